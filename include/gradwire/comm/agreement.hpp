@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "gradwire/comm/channel.hpp"
+#include "gradwire/core/random.hpp"
+
+namespace gradwire::detail {
+
+/// A list of facts that must be the same on every rank, such as a model's tensors. Ranks compare a hash, and
+/// exchange the lists only to word the error.
+class Agreement {
+ public:
+  /// Neither holds a tab or a line end; `in_quotes` makes a user's text so.
+  void add(std::string_view label, std::string_view value) { facts_ += text(label, "\t", value, "\n"); }
+
+  /// Part of an operation of `channel`.
+  void require(Channel& channel, std::string_view advice) const {
+    channel.meet(Call("set-up check"), Summary{hash_bytes(std::as_bytes(std::span(facts_))), facts_.size()});
+    int other = 1;
+    while (other < channel.size() && channel.note_of<Summary>(other).hash == channel.note_of<Summary>(0).hash) ++other;
+    if (other == channel.size()) return;
+
+    const std::string first = facts_of(channel, 0);
+    const std::string second = facts_of(channel, other);
+    const std::size_t same = static_cast<std::size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
+    const std::size_t start = same == 0 ? 0 : first.rfind('\n', same - 1) + 1;
+    const Fact a = fact_at(first, start);
+    const Fact b = fact_at(second, start);
+    channel.disagree(text("ranks disagree on ", a.label.empty() ? b.label : a.label, ": rank ",
+                          channel.group().world_rank(0), " has ", a.value, ", rank ",
+                          channel.group().world_rank(other), " has ", b.value, ".\n", advice));
+  }
+
+ private:
+  struct Summary {
+    std::uint64_t hash, length;
+  };
+  struct Fact {
+    std::string_view label, value;
+  };
+
+  std::string facts_of(Channel& channel, int rank) const {
+    std::string facts = facts_;
+    facts.resize(channel.note_of<Summary>(rank).length);
+    channel.broadcast(std::as_writable_bytes(std::span(facts)), rank);
+    return facts;
+  }
+
+  static Fact fact_at(std::string_view facts, std::size_t start) {
+    if (start == facts.size()) return {"", "none"};
+    const std::size_t tab = facts.find('\t', start);
+    return {facts.substr(start, tab - start), facts.substr(tab + 1, facts.find('\n', tab) - tab - 1)};
+  }
+
+  std::string facts_;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,219 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <ranges>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "gradwire/comm/channel.hpp"
+#include "gradwire/comm/point_to_point.hpp"
+#include "gradwire/core/integer.hpp"
+
+namespace gradwire {
+namespace detail {
+
+template <class In, class Out>
+concept SameElements = std::same_as<std::ranges::range_value_t<In>, std::ranges::range_value_t<Out>>;
+
+template <Elements R>
+auto bytes_of(R& elements) {
+  const std::span values(std::ranges::data(elements), std::ranges::size(elements));
+  if constexpr (WritableElements<R&>) {
+    return std::as_writable_bytes(values);
+  } else {
+    return std::as_bytes(values);
+  }
+}
+
+template <Elements R>
+inline constexpr DType dtype_in = dtype_of<std::ranges::range_value_t<R>>();
+
+}  // namespace detail
+
+/// A world of ranks and its collectives. Every backend is one, so code that chooses its backend at run time
+/// takes an `AnyBackend&`. A copy is another handle to the same world.
+///
+/// All ranks make the same collective calls in the same order, from one thread at a time. After a `Mismatch`,
+/// `Timeout` or `PeerFailure`, every later call throws that error again.
+class AnyBackend {
+ public:
+  /// For gradwire's own use.
+  explicit AnyBackend(std::shared_ptr<detail::Channel> channel) : channel_(std::move(channel)) {}
+  [[nodiscard]] detail::Channel& channel() const { return *channel_; }
+
+  [[nodiscard]] int rank() const { return channel_->rank(); }
+  [[nodiscard]] int size() const { return channel_->size(); }
+  /// The same, among the ranks on this host.
+  [[nodiscard]] int local_rank() const { return neighbours_before(rank()); }
+  [[nodiscard]] int local_size() const { return neighbours_before(size()); }
+  /// What this rank has sent through this world's own calls. Each sync counts for itself.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return channel_->group().bytes_sent(); }
+
+  void barrier() {
+    channel_->run("barrier", [&] { channel_->meet(detail::Call("barrier")); });
+  }
+
+  /// In place. All ranks get the same bits.
+  template <WritableElements R>
+  void all_reduce(R&& data, Op op = Op::sum) {
+    const detail::Reduction reduction = detail::reduction_of<std::ranges::range_value_t<R>>(op);
+    collective(call("all_reduce", data).with(op), [&] { channel_->all_reduce(detail::bytes_of(data), reduction); });
+  }
+
+  template <WritableElements R>
+  void broadcast(R&& data, int root) {
+    require_rank("broadcast", root);
+    collective(call("broadcast", data).from(root), [&] { channel_->broadcast(detail::bytes_of(data), root); });
+  }
+
+  /// `out` gets every rank's `in`, in rank order. `in` may lie in `out`.
+  template <Elements In, WritableElements Out>
+    requires detail::SameElements<In, Out>
+  void all_gather(const In& in, Out&& out) {
+    require_parts("all_gather", "output", std::ranges::size(out), "input", std::ranges::size(in));
+    const std::span<std::byte> all = detail::bytes_of(out);
+    const detail::Partition parts{all.size(), size()};
+    collective(call("all_gather", in), [&] {
+      Host::copy(detail::bytes_of(in), parts[rank()].of(all));
+      channel_->all_gather(all, parts);
+    });
+  }
+
+  /// `out` gets the reduction of this rank's part of every rank's `in`. It may be that part of `in`.
+  template <Elements In, WritableElements Out>
+    requires detail::SameElements<In, Out>
+  void reduce_scatter(const In& in, Out&& out, Op op = Op::sum) {
+    require_parts("reduce_scatter", "input", std::ranges::size(in), "output", std::ranges::size(out));
+    const std::span<const std::byte> all = detail::bytes_of(in);
+    const detail::Scatter job{all, {all.size(), size()}, detail::bytes_of(out),
+                              detail::reduction_of<std::ranges::range_value_t<In>>(op)};
+    if (job.output.data() != job.bytes[rank()].of(all).data()) require_apart("reduce_scatter", all, job.output);
+    collective(call("reduce_scatter", in).with(op), [&] { channel_->reduce_scatter(job); });
+  }
+
+  /// Part r of `in` goes to rank r, and part r of `out` comes from it.
+  template <Elements In, WritableElements Out>
+    requires detail::SameElements<In, Out>
+  void all_to_all(const In& in, Out&& out) {
+    const std::span<const std::byte> from = detail::bytes_of(in);
+    const std::span<std::byte> to = detail::bytes_of(out);
+    require_equal_parts(std::ranges::size(in), std::ranges::size(out));
+    require_apart("all_to_all", from, to);
+    const detail::Partition parts{from.size(), size()};
+    collective(call("all_to_all", in), [&] {
+      Host::copy(parts[rank()].of(from), parts[rank()].of(to));
+      channel_->all_to_all([&](int peer) { return parts[peer].of(from); }, [&](int peer) { return parts[peer].of(to); });
+    });
+  }
+
+  /// May wait until `to` receives. Two ranks that both send first should call `send_recv`.
+  template <Elements R>
+  void send(const R& data, int to) {
+    const auto out = message<const std::byte>("send", data, to);
+    channel_->run("send", [&] { detail::send_and_receive(channel_->group(), out, std::nullopt); });
+  }
+
+  /// `data` has the type and length of what `from` sends.
+  template <WritableElements R>
+  void recv(R&& data, int from) {
+    const auto in = message<std::byte>("recv", data, from);
+    channel_->run("recv", [&] { detail::send_and_receive(channel_->group(), std::nullopt, in); });
+  }
+
+  /// Receives from whichever rank has sent, and returns that rank.
+  template <WritableElements R>
+  int recv_any(R&& data) {
+    if (size() == 1) throw InvalidArgument("recv_any has nobody to receive from in a world of one rank.");
+    int from = 0;
+    channel_->run("recv_any", [&] { from = senders_.find(channel_->group()); });
+    recv(data, from);
+    return from;
+  }
+
+  template <Elements Out, WritableElements In>
+  void send_recv(const Out& outgoing, int to, In&& incoming, int from) {
+    const auto out = message<const std::byte>("send_recv", outgoing, to);
+    const auto in = message<std::byte>("send_recv", incoming, from);
+    require_apart("send_recv", out.bytes, in.bytes);
+    channel_->run("send_recv", [&] { detail::send_and_receive(channel_->group(), out, in); });
+  }
+
+  /// The world of the ranks that give this `color`, ordered by `key` and then by rank. Its errors name ranks
+  /// by their numbers in the whole world.
+  [[nodiscard]] AnyBackend split(int color, int key = 0) { return AnyBackend(channel_->open("split", color, key)); }
+
+  /// Zeroed memory for collectives and tensors, on a cache line. All ranks call this together.
+  template <Element T>
+  [[nodiscard]] Buffer<T> allocate(Count count) {
+    if (count < 0) throw InvalidArgument(detail::text("cannot allocate ", std::int64_t{count}, " elements."));
+    Buffer<T> buffer = detail::allocate_on_host<T>(static_cast<std::size_t>(count));
+    Host::zero(std::as_writable_bytes(buffer.span()));
+    return buffer;
+  }
+
+ private:
+  template <Elements R>
+  static detail::Call call(std::string_view name, const R& data) {
+    return {name, detail::dtype_in<R>, std::ranges::size(data)};
+  }
+
+  void collective(const detail::Call& call, detail::FunctionRef<void()> move_data) {
+    channel_->run(call.name(), [&] {
+      channel_->meet(call);
+      move_data();
+    });
+  }
+
+  template <class Byte, Elements R>
+  detail::Message<Byte> message(std::string_view operation, R& data, int peer) const {
+    require_rank(operation, peer);
+    if (peer == rank()) refuse(operation, "names itself as the peer.");
+    return {peer, detail::dtype_in<R>, detail::bytes_of(data)};
+  }
+
+  [[nodiscard]] int neighbours_before(int end) const {
+    const detail::Group& group = channel_->group();
+    const auto host_of = [&](int member) { return group.link()->host_of(group.world_rank(member)); };
+    int count = 0;
+    for (int other = 0; other < end; ++other) count += static_cast<int>(host_of(other) == host_of(rank()));
+    return count;
+  }
+
+  [[noreturn]] void refuse(std::string_view operation, std::string_view reason) const {
+    throw InvalidArgument(detail::text(operation, " on rank ", rank(), " ", reason));
+  }
+
+  void require_rank(std::string_view operation, int peer) const {
+    if (peer < 0 || peer >= size()) refuse(operation, detail::text("names rank ", peer, ", but ranks go from 0 to ", size() - 1, "."));
+  }
+
+  void require_parts(std::string_view operation, std::string_view whole, std::size_t whole_length,
+                     std::string_view part, std::size_t part_length) const {
+    if (whole_length == part_length * static_cast<std::size_t>(size())) return;
+    refuse(operation, detail::text("has an ", whole, " of length ", whole_length, ". It must be ", size(),
+                                   " times the length of the ", part, ", which is ", part_length, "."));
+  }
+
+  void require_equal_parts(std::size_t in, std::size_t out) const {
+    if (in == out && in % static_cast<std::size_t>(size()) == 0) return;
+    refuse("all_to_all", detail::text("has an input of length ", in, " and an output of length ", out,
+                                      ". Both must be the same multiple of ", size(), "."));
+  }
+
+  void require_apart(std::string_view operation, std::span<const std::byte> in, std::span<const std::byte> out) const {
+    if (detail::overlap(in, out)) refuse(operation, "has an input and an output that overlap.");
+  }
+
+  std::shared_ptr<detail::Channel> channel_;
+  detail::SenderFinder senders_;
+};
+
+/// `Threads`, `Mpi`, `Ring` or `AnyBackend`. A user's own `Transport` becomes one through `Ring`.
+template <class B>
+concept Backend = std::derived_from<B, AnyBackend>;
+
+}  // namespace gradwire

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include "gradwire/comm/options.hpp"
+
+namespace gradwire {
+
+/// The clock of one rank's wait in one operation. A backend polls, and calls `wait_for` whenever nothing
+/// has moved.
+class Deadline {
+ public:
+  static constexpr int any_rank = -1;
+
+  Deadline(const detail::Patience& patience, int rank, std::string_view operation)
+      : patience_(&patience), rank_(rank), operation_(operation) {}
+
+  /// Lets a moment pass: it spins at first, then yields, then sleeps. Logs a warning when half of the time
+  /// is gone, and throws a `Timeout` that names `peer` when all of it is.
+  void wait_for(int peer) {
+    if (polls_ < spins) {
+      if (++polls_ == spins) since_ = Clock::now();
+      return relax();
+    }
+    const Seconds idle = waited();
+    if (idle >= patience_->timeout) {
+      throw Timeout(detail::text(waiting(peer), " for ", patience_->timeout.count(),
+                                 " s and gave up. It is stuck, dead or in another call. If it is only slow, "
+                                 "raise GRADWIRE_TIMEOUT_S."));
+    }
+    if (!warned_ && idle >= patience_->timeout / 2 && patience_->log) {
+      warned_ = true;
+      patience_->log(detail::text(Error::prefix, waiting(peer), " for half of its ", patience_->timeout.count(), " s."));
+    }
+    // A sleep is a small share of the time already waited, so it adds little to any wait.
+    idle < yield_time ? std::this_thread::yield() : std::this_thread::sleep_for(std::min(idle / 32, longest_sleep));
+  }
+
+  /// Starts the clock again, because something moved.
+  void renew() {
+    polls_ = 0;
+    warned_ = false;
+  }
+
+  /// The time since something last moved, to within a few microseconds.
+  [[nodiscard]] Seconds waited() const { return polls_ < spins ? Seconds(0) : Seconds(Clock::now() - since_); }
+
+  /// Such as "rank 0 waited in all_reduce for rank 2".
+  [[nodiscard]] std::string waiting(int peer) const {
+    return detail::text("rank ", rank_, " waited in ", operation_, " for ",
+                        peer == any_rank ? "any rank" : detail::text("rank ", peer));
+  }
+
+  /// Throws because of what another rank reported.
+  [[noreturn]] void abandon(std::string_view cause) const {
+    throw PeerFailure(detail::text("rank ", rank_, " stopped in ", operation_, " because ", cause));
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr int spins = 48;
+  static constexpr Seconds yield_time{2e-3};
+  static constexpr Seconds longest_sleep{1e-3};
+
+  static void relax() {
+#if defined(__x86_64__)
+    __asm__ volatile("pause");
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+  }
+
+  const detail::Patience* patience_;
+  int rank_;
+  std::string_view operation_;
+  int polls_ = 0;
+  bool warned_ = false;
+  Clock::time_point since_;
+};
+
+}  // namespace gradwire

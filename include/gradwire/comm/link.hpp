@@ -1,0 +1,63 @@
+#pragma once
+
+// What a built-in backend implements. It moves bytes; algorithms, agreement and errors lie above it.
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gradwire/comm/transport.hpp"
+#include "gradwire/core/function_ref.hpp"
+
+namespace gradwire::detail {
+
+/// A channel's two streams of messages, so that a message sent before a collective can be received after.
+enum class Lane : std::uint8_t { collective, direct };
+inline constexpr int lane_count = 2;
+
+/// One rank's end of one channel. Peers are ranks of the whole world.
+class Wire {
+ public:
+  virtual ~Wire() = default;
+
+  /// As `Transport::transfer`.
+  virtual void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
+                        Deadline& deadline) = 0;
+
+  /// A transfer whose messages are needed only while `use` runs. A wire that can read a peer's memory points
+  /// `receives` there, and copies nothing. `use` must not wait or throw.
+  virtual void borrow(Lane lane, std::span<const Send> sends, std::span<Receive> receives, Deadline& deadline,
+                      FunctionRef<void()> use) {
+    transfer(lane, sends, receives, deadline);
+    use();
+  }
+
+  /// Waits until one of `peers` has sent something, and returns the first such.
+  virtual int probe(Lane lane, std::span<const int> peers, Deadline& deadline) = 0;
+
+  /// The channel has failed. A `cause` that is not empty is news to the other ranks, and ends their waits.
+  virtual void fail(const std::string& cause) = 0;
+};
+
+/// One rank's connection to its world.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
+  /// A number that ranks share just if they are on one host.
+  [[nodiscard]] virtual int host_of(int rank) const = 0;
+
+  /// Opens channel `id` among `members`, without waiting for them.
+  virtual std::unique_ptr<Wire> open(int id, std::span<const int> members) = 0;
+
+  /// The lowest channel id that this rank has not used. Channel 0 is the world's own.
+  std::atomic<int> next_channel = 1;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <array>
+#include <list>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "gradwire/comm/deadline.hpp"
+#include "gradwire/comm/mpi/session.hpp"
+
+namespace gradwire::detail {
+
+/// News between the ranks of an MPI world, outside all channels: that a channel failed, or that a rank is
+/// done. MPI itself tells a waiting rank neither.
+class MpiNotices {
+ public:
+  static constexpr int tag = 0;
+  /// In place of a channel: the rank ends in order, or because of an error.
+  static constexpr int leaving = -1;
+  static constexpr int dying = -2;
+
+  explicit MpiNotices(MPI_Comm comm) : comm_(comm) {}
+
+  /// Does not wait.
+  void tell(std::span<const int> peers, int channel, const std::string& cause) {
+    const std::scoped_lock lock(mutex_);
+    for (const int peer : peers) {
+      Outgoing& notice = outgoing_->emplace_back();
+      notice.body.channel = channel;
+      cause.copy(notice.body.cause.data(), notice.body.cause.size() - 1);
+      MPI_Isend(&notice.body, sizeof(Body), MPI_BYTE, peer, tag, comm_, &notice.request);
+    }
+  }
+
+  /// Whether all that `tell` posted has left this rank.
+  bool flushed() {
+    const std::scoped_lock lock(mutex_);
+    outgoing_->remove_if([](Outgoing& notice) {
+      int done = 0;
+      return MPI_Test(&notice.request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+    });
+    return outgoing_->empty();
+  }
+
+  /// MPI may still read the notices that have not left, so their memory must never be freed.
+  void abandon() {
+    if (!flushed()) static_cast<void>(outgoing_.release());
+  }
+
+  /// Why `channel` has failed, if a rank has said so.
+  std::optional<std::string> failure_of(int channel) {
+    const std::scoped_lock lock(mutex_);
+    listen();
+    const auto found = failures_.find(channel);
+    return found == failures_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  /// Why `peer` will send nothing more, if it has said so.
+  std::optional<std::string> ending_of(int peer) {
+    const std::scoped_lock lock(mutex_);
+    listen();
+    const auto found = endings_.find(peer);
+    return found == endings_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  /// Whether any rank has reported an error.
+  bool any_failure() {
+    const std::scoped_lock lock(mutex_);
+    listen();
+    return !failures_.empty();
+  }
+
+ private:
+  struct Body {
+    int channel = 0;
+    std::array<char, 1020> cause{};
+  };
+  struct Outgoing {
+    Body body;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  void listen() {
+    for (;;) {
+      int found = 0;
+      MPI_Status status;
+      check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, tag, comm_, &found, &status), "MPI_Iprobe");
+      if (found == 0) return;
+      Body body;
+      // A message this short has arrived whole, so the receive does not wait.
+      check_mpi(MPI_Recv(&body, sizeof body, MPI_BYTE, status.MPI_SOURCE, tag, comm_, MPI_STATUS_IGNORE), "MPI_Recv");
+      if (body.channel < 0) endings_.emplace(status.MPI_SOURCE, body.cause.data());
+      if (body.channel != leaving) failures_.emplace(body.channel, body.cause.data());
+    }
+  }
+
+  MPI_Comm comm_;
+  std::mutex mutex_;
+  std::unique_ptr<std::list<Outgoing>> outgoing_ = std::make_unique<std::list<Outgoing>>();
+  std::map<int, std::string> failures_;
+  std::map<int, std::string> endings_;
+};
+
+}  // namespace gradwire::detail

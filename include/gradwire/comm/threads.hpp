@@ -1,0 +1,96 @@
+#pragma once
+
+#include <concepts>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "gradwire/comm/backend.hpp"
+#include "gradwire/comm/thread_link.hpp"
+
+namespace gradwire {
+
+/// Ranks that are threads of this process and read each other's memory. `run_threads` makes them.
+class Threads : public AnyBackend {
+ public:
+  using AnyBackend::AnyBackend;
+};
+
+namespace detail {
+
+/// The error that started a failure. A `PeerFailure` only echoes one, however early it comes.
+class FirstError {
+ public:
+  void offer(std::exception_ptr error, bool echo) {
+    const std::scoped_lock lock(mutex_);
+    if (error_ && (echo || !echo_)) return;
+    error_ = std::move(error);
+    echo_ = echo;
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::exception_ptr error_;
+  bool echo_ = false;
+};
+
+inline void run_rank(Threads& world, FunctionRef<void(Threads&)> body, Notice& ending, FirstError& first) {
+  try {
+    body(world);
+    ending.post(text("rank ", world.rank(), " has already returned. Make the same calls on every rank."));
+  } catch (const PeerFailure&) {
+    first.offer(std::current_exception(), true);
+    ending.post(cause_of(std::current_exception()));
+  } catch (...) {
+    first.offer(std::current_exception(), false);
+    ending.post(text("rank ", world.rank(), " threw: ", cause_of(std::current_exception())));
+  }
+}
+
+inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body, const BackendOptions& options) {
+  const Patience patience(options);
+  const auto hub = std::make_shared<Hub>(ranks);
+  std::vector<Threads> worlds;
+  worlds.reserve(static_cast<std::size_t>(ranks));
+  for (int rank = 0; rank < ranks; ++rank) {
+    worlds.emplace_back(Channel::of_world(std::make_shared<ThreadLink>(hub, rank), std::make_unique<DirectRoute>(), patience));
+  }
+
+  FirstError first;
+  std::vector<std::thread> threads;
+  threads.reserve(worlds.size());
+  for (Threads& world : worlds) {
+    Notice& ending = hub->ending(world.rank());
+    try {
+      threads.emplace_back(run_rank, std::ref(world), body, std::ref(ending), std::ref(first));
+    } catch (const std::exception& refusal) {
+      const std::string cause = text("the thread of rank ", world.rank(), " could not start: ", refusal.what());
+      first.offer(std::make_exception_ptr(Error(cause)), false);
+      ending.post(cause);
+    }
+  }
+  for (std::thread& thread : threads) thread.join();
+  first.rethrow();
+}
+
+}  // namespace detail
+
+/// Calls `body` on `ranks` threads at once, waits for them all, and rethrows the first error. When a rank
+/// throws or returns, ranks that wait for it get an error at once.
+template <std::invocable<Threads&> Body>
+void run_threads(Count ranks, Body&& body, const BackendOptions& options = {}) {
+  constexpr std::int64_t most = 512;  // Each pair of ranks has mailboxes of its own.
+  if (ranks < 1 || ranks > most) {
+    throw InvalidArgument(detail::text("run_threads got ", std::int64_t{ranks}, " ranks. It takes 1 to ", most, "."));
+  }
+  detail::run_ranks(static_cast<int>(ranks), [&](Threads& world) { body(world); }, options);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "gradwire/core/error.hpp"
+#include "gradwire/device/host.hpp"
+
+namespace gradwire {
+
+/// A stateless map from floats to bytes and back.
+///
+/// - `max_bytes(n)` bounds the message for n values, and does not fall as n grows.
+/// - `encode` gets finite values and that much room, and returns the bytes that it used. `seed` differs by
+///   rank, step and message.
+/// - `decode_add` adds `factor` times the decoded values to `sums`.
+///
+/// Messages start on a multiple of four bytes. A codec may also have:
+///
+/// - `feedback`: true if what it drops must be kept and sent later.
+/// - `block`: messages always take `max_bytes`, and values may be cut at multiples of `block`. Each rank
+///   then sums only a part, and traffic does not grow with the number of ranks.
+/// - `validate()`, which throws on bad settings, and `describe()`, by which ranks compare their settings.
+template <class C, class D = Host>
+concept Codec = std::copy_constructible<C> &&
+                requires(const C codec, D& device, std::span<float> sums, std::span<const float> values,
+                         std::span<std::byte> room, std::span<const std::byte> message, std::uint64_t seed) {
+                  { codec.max_bytes(values.size()) } -> std::convertible_to<std::size_t>;
+                  { codec.encode(device, values, room, seed) } -> std::convertible_to<std::size_t>;
+                  codec.decode_add(device, message, 1.0f, sums);
+                };
+
+namespace detail {
+
+/// A codec's optional members, with their defaults.
+struct CodecTraits {
+  std::string description = "a custom codec";
+  std::size_t block = 0;
+  bool feedback = false;
+  bool identity = false;  ///< Its messages are the values, so ranks can sum them without it.
+};
+
+/// Also checks the codec's settings.
+template <class C>
+CodecTraits traits_of(const C& codec) {
+  if constexpr (requires { { codec.traits() } -> std::convertible_to<CodecTraits>; }) {
+    return codec.traits();
+  } else {
+    CodecTraits traits;
+    if constexpr (requires { codec.validate(); }) codec.validate();
+    if constexpr (requires { codec.describe(); }) traits.description = codec.describe();
+    if constexpr (requires { codec.block; }) traits.block = codec.block;
+    if constexpr (requires { codec.feedback; }) traits.feedback = codec.feedback;
+    return traits;
+  }
+}
+
+inline void require_message_room(std::span<const std::byte> room, std::size_t needed) {
+  if (room.size() < needed) {
+    throw InvalidArgument(text("encode got room for ", room.size(), " bytes, and needs ", needed, "."));
+  }
+}
+
+[[noreturn]] inline void refuse_message(std::span<const std::byte> message, std::size_t count) {
+  throw Error(text("a message of ", message.size(), " bytes is not an encoding of ", count, " values."));
+}
+
+}  // namespace detail
+}  // namespace gradwire

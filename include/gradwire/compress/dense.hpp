@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "gradwire/compress/codec.hpp"
+
+namespace gradwire {
+namespace detail {
+
+struct AddScaled {
+  float factor;
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(const V& value, V& sum) const {
+    sum += factor * value;
+  }
+};
+
+}  // namespace detail
+
+/// No compression. Ranks sum the gradients where they lie, in the precision of the `Parameters`.
+struct Dense {
+  static detail::CodecTraits traits() { return {.description = "none", .block = 1, .identity = true}; }
+  static constexpr std::size_t max_bytes(std::size_t count) { return count * sizeof(float); }
+
+  template <Device D>
+  static std::size_t encode(D& device, std::span<const float> values, std::span<std::byte> message,
+                            std::uint64_t /*seed*/) {
+    detail::require_message_room(message, values.size_bytes());
+    device.copy(std::as_bytes(values), message);
+    return values.size_bytes();
+  }
+
+  template <Device D>
+  static void decode_add(D& device, std::span<const std::byte> message, float factor, std::span<float> sums) {
+    if (message.size() != sums.size_bytes()) detail::refuse_message(message, sums.size());
+    device.for_each(detail::AddScaled{factor}, detail::elements_in<const float>(message), sums);
+  }
+};
+
+}  // namespace gradwire

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "gradwire/compress/any_codec.hpp"
+#include "gradwire/compress/float16.hpp"
+#include "gradwire/compress/quantize.hpp"
+#include "gradwire/compress/sparse.hpp"
+
+namespace gradwire {
+
+/// The forms that `parse_codec` takes, for help texts.
+inline constexpr std::string_view codec_specs =
+    "none, fp16, bf16, quantize:8, quantize:4, quantize:2, topk:RATIO, threshold:TAU, or a chain such as "
+    "topk:0.01+fp16";
+
+namespace detail {
+
+/// The first stage of a spec, and what follows its plus sign.
+struct SpecStage {
+  std::string name;
+  std::optional<double> number;
+  std::optional<std::string_view> rest;
+};
+
+inline std::string lower_trimmed(std::string_view typed) {
+  constexpr std::string_view spaces = " \t\r\n";
+  typed = typed.substr(0, typed.find_last_not_of(spaces) + 1);
+  typed.remove_prefix(typed.empty() ? 0 : typed.find_first_not_of(spaces));
+  std::string lower(typed);
+  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return lower;
+}
+
+inline std::optional<SpecStage> first_stage(std::string_view spec) {
+  std::size_t plus = spec.find('+');
+  // The plus of an exponent, as in 1e+3, joins nothing.
+  while (plus != std::string_view::npos && spec.find_first_of("0123456789", plus) == plus + 1) {
+    plus = spec.find('+', plus + 1);
+  }
+  const std::string_view head = spec.substr(0, plus);
+  const std::size_t colon = head.find(':');
+  SpecStage stage{lower_trimmed(head.substr(0, colon)), std::nullopt, std::nullopt};
+  if (plus != std::string_view::npos) stage.rest = spec.substr(plus + 1);
+  if (colon != std::string_view::npos) {
+    stage.number = parse_number(head.substr(colon + 1));
+    if (!stage.number || abs(*stage.number) > double{std::numeric_limits<float>::max()}) return std::nullopt;
+  }
+  return stage;
+}
+
+template <Device D>
+std::optional<BasicAnyCodec<D>> value_codec(const SpecStage& stage) {
+  if (stage.name == "quantize") {
+    if (stage.number == 8) return Quantize<8>{};
+    if (stage.number == 4) return Quantize<4>{};
+    if (stage.number == 2) return Quantize<2>{};
+  } else if (!stage.number) {
+    if (stage.name == "none") return Dense{};
+    if (stage.name == "fp16") return Fp16{};
+    if (stage.name == "bf16") return Bf16{};
+  }
+  return std::nullopt;
+}
+
+inline constexpr int longest_chain = 8;
+
+template <Device D>
+std::optional<BasicAnyCodec<D>> parse_stages(std::string_view spec, int stages_left) {
+  const std::optional<SpecStage> stage = first_stage(spec);
+  if (!stage || stages_left == 0) return std::nullopt;
+  if (stage->name != "topk" && stage->name != "threshold") return stage->rest ? std::nullopt : value_codec<D>(*stage);
+  const auto next = parse_stages<D>(stage->rest.value_or("none"), stages_left - 1);
+  if (!stage->number || !next) return std::nullopt;
+  if (stage->name == "topk") return TopK{.ratio = *stage->number} | *next;
+  return Threshold{.tau = static_cast<float>(*stage->number)} | *next;
+}
+
+}  // namespace detail
+
+/// The codec that a spec such as "topk:0.01+fp16" names. Letter case and spaces do not matter.
+template <Device D = Host>
+BasicAnyCodec<D> parse_codec(std::string_view spec) {
+  if (auto codec = detail::parse_stages<D>(spec, detail::longest_chain)) return *codec;
+  throw InvalidArgument(detail::text("unknown codec spec ", detail::in_quotes(spec), ". Use ", codec_specs, "."));
+}
+
+}  // namespace gradwire

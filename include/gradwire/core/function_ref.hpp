@@ -1,0 +1,28 @@
+#pragma once
+
+#include <concepts>
+#include <type_traits>
+
+namespace gradwire::detail {
+
+template <class Signature>
+class FunctionRef;
+
+/// A borrowed callable, for passing a lambda to plain code without allocating.
+template <class Result, class... Args>
+class FunctionRef<Result(Args...)> {
+ public:
+  template <std::invocable<Args...> F>
+    requires(!std::same_as<F, FunctionRef>)
+  FunctionRef(const F& callable)
+      : callable_(&callable),
+        call_([](const void* f, Args... args) -> Result { return (*static_cast<const F*>(f))(args...); }) {}
+
+  Result operator()(Args... args) const { return call_(callable_, args...); }
+
+ private:
+  const void* callable_;
+  Result (*call_)(const void*, Args...);
+};
+
+}  // namespace gradwire::detail

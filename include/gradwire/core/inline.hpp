@@ -1,0 +1,12 @@
+#pragma once
+
+/// Marks a formula: a function that is inlined into the loop that calls it, on whichever device and
+/// instruction set that loop was built for.
+#if defined(__CUDACC__)
+#define GRADWIRE_INLINE __host__ __device__ __forceinline__
+#else
+#define GRADWIRE_INLINE __attribute__((always_inline)) inline
+#endif
+
+/// The same for code that only ever runs on the host.
+#define GRADWIRE_HOST_INLINE __attribute__((always_inline)) inline

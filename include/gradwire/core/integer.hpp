@@ -1,0 +1,26 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+namespace gradwire {
+namespace detail {
+
+/// A `Value` that any integer type initializes, also between braces, where C++ would refuse to narrow.
+template <std::integral Value>
+class AnyInteger {
+ public:
+  template <std::integral From>
+  constexpr AnyInteger(From value) : value_(static_cast<Value>(value)) {}
+  constexpr operator Value() const { return value_; }
+
+ private:
+  Value value_;
+};
+
+}  // namespace detail
+
+using Count = detail::AnyInteger<std::int64_t>;
+using Seed = detail::AnyInteger<std::uint64_t>;
+
+}  // namespace gradwire

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <ranges>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "gradwire/core/device.hpp"
+#include "gradwire/core/random.hpp"
+#include "gradwire/core/tensor_table.hpp"
+
+namespace gradwire {
+namespace detail {
+
+template <class E, class T>
+concept StoredAs = std::same_as<E, T> || (std::same_as<T, float> && Float16<canonical_t<E>>);
+
+/// A view of memory that a `Parameters<T>` can borrow. It refuses other types and temporaries.
+template <Real T>
+struct TensorMemory : View {
+  TensorMemory() = default;
+
+  template <WritableElements R>
+    requires std::ranges::borrowed_range<R> && StoredAs<std::ranges::range_value_t<R>, T>
+  TensorMemory(R&& elements) : View(std::forward<R>(elements)) {}
+};
+
+}  // namespace detail
+
+/// A model's tensors, by name. It borrows their memory and never copies it.
+///
+/// `T` is the type of sums and updates. With float, tensors may also be `Half` or `BFloat16`.
+template <Real T = float, class D = Host>
+class Parameters {
+ public:
+  Parameters() = default;
+  explicit Parameters(D device) : device_(std::move(device)) {}
+
+  /// An empty gradient counts as zeros until `rebind` supplies one.
+  Slot add(std::string_view name, detail::TensorMemory<T> weights, detail::TensorMemory<T> gradient,
+           Shape shape = {}, TensorOptions options = {}) {
+    return table_.add({std::string(name), std::move(shape), weights, gradient, options});
+  }
+
+  /// A tensor without a gradient, such as batch-norm statistics or a counter.
+  void add_buffer(std::string_view name, View values, Shape shape = {}) {
+    table_.add_buffer({std::string(name), std::move(shape), values, {}, {}});
+  }
+
+  /// Points a slot at memory that came late or moved. Residuals and optimizer state stay with the slot.
+  void rebind(Slot slot, detail::TensorMemory<T> weights, detail::TensorMemory<T> gradient) {
+    table_.rebind(slot, weights, gradient);
+  }
+
+  const Tensor& operator[](Slot slot) const { return table_.at(slot); }
+  [[nodiscard]] std::span<const Tensor> tensors() const { return table_.parameters(); }
+  [[nodiscard]] std::span<const Tensor> buffers() const { return table_.buffers(); }
+  [[nodiscard]] const D& device() const { return device_; }
+
+  /// For gradwire's own use.
+  [[nodiscard]] const detail::TensorTable& table() const { return table_; }
+
+ private:
+  static_assert(Device<D>);
+
+  D device_;
+  detail::TensorTable table_;
+};
+
+/// A hash of the bits of all weights. Ranks that have not drifted apart get the same one.
+template <Real T>
+std::uint64_t weights_hash(const Parameters<T, Host>& parameters) {
+  std::uint64_t hash = 0;
+  for (const Tensor& tensor : parameters.tensors()) hash = detail::hash_bytes(tensor.weights.bytes(), hash);
+  return hash;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <span>
+
+namespace gradwire::detail {
+
+constexpr std::size_t ceil_div(std::size_t n, std::size_t unit) { return (n + unit - 1) / unit; }
+constexpr std::size_t round_up(std::size_t n, std::size_t unit) { return ceil_div(n, unit) * unit; }
+
+/// The indices from `begin` up to `end`.
+struct Range {
+  std::size_t begin = 0;
+  std::size_t end = 0;
+
+  [[nodiscard]] constexpr std::size_t size() const { return end - begin; }
+  [[nodiscard]] constexpr bool empty() const { return begin == end; }
+
+  [[nodiscard]] constexpr Range intersect(Range other) const {
+    const std::size_t first = std::max(begin, other.begin);
+    return {first, std::max(first, std::min(end, other.end))};
+  }
+
+  /// The `index`-th run of `length` indices. Runs past the end are empty.
+  [[nodiscard]] constexpr Range chunk(std::size_t index, std::size_t length) const {
+    const std::size_t first = std::min(end, begin + index * length);
+    return {first, std::min(end, first + length)};
+  }
+
+  template <class T>
+  [[nodiscard]] constexpr std::span<T> of(std::span<T> all) const {
+    return all.subspan(begin, size());
+  }
+};
+
+/// `count` elements cut into `parts` ranges as equal as cuts at multiples of `unit` allow, the longer first.
+struct Partition {
+  std::size_t count = 0;
+  int parts = 1;
+  std::size_t unit = 1;
+
+  [[nodiscard]] constexpr Range operator[](int part) const { return {start(part), start(part + 1)}; }
+  [[nodiscard]] constexpr std::size_t longest() const { return start(1); }
+  /// The same cuts, counted in bytes.
+  [[nodiscard]] constexpr Partition times(std::size_t bytes) const { return {count * bytes, parts, unit * bytes}; }
+
+ private:
+  [[nodiscard]] constexpr std::size_t start(int part) const {
+    const std::size_t units = ceil_div(count, unit);
+    const auto index = static_cast<std::size_t>(part);
+    const auto total = static_cast<std::size_t>(parts);
+    return std::min(count, (units / total * index + std::min(index, units % total)) * unit);
+  }
+};
+
+inline bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
+  const std::less<> before;
+  return !a.empty() && !b.empty() && before(a.data(), b.data() + b.size()) &&
+         before(b.data(), a.data() + a.size());
+}
+
+}  // namespace gradwire::detail

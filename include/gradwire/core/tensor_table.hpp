@@ -1,0 +1,128 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradwire/core/dtype.hpp"
+#include "gradwire/core/error.hpp"
+#include "gradwire/core/range.hpp"
+#include "gradwire/core/shape.hpp"
+
+namespace gradwire {
+
+/// The place of a tensor in its `Parameters`.
+struct Slot {
+  std::size_t index = 0;
+  bool operator==(const Slot&) const = default;
+};
+
+struct TensorOptions {
+  float lr_scale = 1;    ///< Multiplies the optimizer's rate.
+  bool decay = true;     ///< False sets the optimizer's `weight_decay` to 0 for this tensor.
+  bool compress = true;  ///< False sends the gradient dense, whatever the codec.
+};
+
+struct Tensor {
+  std::string name;
+  Shape shape;
+  View weights;
+  View gradient;  ///< Empty for a buffer, and while a parameter has none.
+  TensorOptions options;
+};
+
+namespace detail {
+
+/// The checked list of tensors behind `Parameters`.
+class TensorTable {
+ public:
+  Slot add(Tensor tensor) {
+    check_gradient(tensor.name, tensor.weights, tensor.gradient);
+    if (!is_finite(tensor.options.lr_scale) || tensor.options.lr_scale < 0) {
+      refuse(tensor.name, text("has lr_scale ", tensor.options.lr_scale, ". It must be 0 or more."));
+    }
+    append(parameters_, std::move(tensor));
+    return {parameters_.size() - 1};
+  }
+
+  void add_buffer(Tensor tensor) { append(buffers_, std::move(tensor)); }
+
+  void rebind(Slot slot, View weights, View gradient) {
+    const Tensor& old = at(slot);
+    if (weights.size() != old.weights.size() || weights.type() != old.weights.type()) {
+      refuse(old.name, text("has ", old.weights.size(), " ", name_of(old.weights.type()),
+                            " weights, and cannot be rebound to ", weights.size(), " of type ",
+                            name_of(weights.type()), "."));
+    }
+    check_gradient(old.name, weights, gradient);
+    parameters_[slot.index].weights = weights;
+    parameters_[slot.index].gradient = gradient;
+  }
+
+  [[nodiscard]] const Tensor& at(Slot slot) const {
+    if (slot.index >= parameters_.size()) {
+      throw InvalidArgument(text("there is no slot ", slot.index, " among ", parameters_.size(),
+                                 " parameters. Use a Slot that add returned."));
+    }
+    return parameters_[slot.index];
+  }
+
+  [[nodiscard]] const std::vector<Tensor>& parameters() const { return parameters_; }
+  [[nodiscard]] const std::vector<Tensor>& buffers() const { return buffers_; }
+
+  /// Memory that is listed twice would be averaged or updated twice.
+  void require_disjoint() const {
+    struct Region {
+      std::span<const std::byte> bytes;
+      const Tensor* tensor;
+    };
+    std::vector<Region> regions;
+    for (const Tensor& tensor : parameters_) {
+      for (const View& view : {tensor.weights, tensor.gradient}) {
+        if (!view.empty()) regions.push_back({view.bytes(), &tensor});
+      }
+    }
+    std::ranges::sort(regions, std::less{}, [](const Region& region) { return region.bytes.data(); });
+    for (std::size_t i = 1; i < regions.size(); ++i) {
+      if (overlap(regions[i - 1].bytes, regions[i].bytes)) {
+        refuse(regions[i - 1].tensor->name,
+               text("shares memory with ", in_quotes(regions[i].tensor->name), ". Add tied weights once."));
+      }
+    }
+  }
+
+ private:
+  [[noreturn]] static void refuse(const std::string& name, const std::string& reason) {
+    throw InvalidArgument(text("tensor ", in_quotes(name), " ", reason));
+  }
+
+  static void check_gradient(const std::string& name, View weights, View gradient) {
+    if (!gradient.empty() && gradient.size() != weights.size()) {
+      refuse(name, text("has ", weights.size(), " weights but a gradient of length ", gradient.size(),
+                        ". The two must have the same length."));
+    }
+    if (overlap(weights.bytes(), gradient.bytes())) refuse(name, "has its gradient in the memory of its weights.");
+  }
+
+  void append(std::vector<Tensor>& list, Tensor tensor) {
+    if (tensor.name.empty()) throw InvalidArgument("a tensor's name must not be empty.");
+    if (tensor.shape.extents().empty()) tensor.shape = {tensor.weights.size()};
+    if (element_count(tensor.shape) != tensor.weights.size()) {
+      refuse(tensor.name, text("has ", tensor.weights.size(), " elements, which do not fit its shape ",
+                               describe(tensor.shape), "."));
+    }
+    if (!names_.insert(tensor.name).second) refuse(tensor.name, "was added twice. Names must be unique.");
+    list.push_back(std::move(tensor));
+  }
+
+  std::vector<Tensor> parameters_;
+  std::vector<Tensor> buffers_;
+  std::set<std::string> names_;
+};
+
+}  // namespace detail
+}  // namespace gradwire

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <charconv>
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
+#include <locale>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <string_view>
+
+namespace gradwire::detail {
+
+/// One piece of a message. Numbers print in their shortest exact form, whatever the locale.
+class Word {
+ public:
+  explicit Word(std::string_view words) : words_(words) {}
+
+  template <class Number>
+    requires std::integral<Number> || std::floating_point<Number>
+  explicit Word(Number number) {
+    const char* end = std::to_chars(digits_.data(), digits_.data() + digits_.size(), number).ptr;
+    digit_count_ = static_cast<std::size_t>(end - digits_.data());
+  }
+
+  [[nodiscard]] std::string_view view() const {
+    return digit_count_ > 0 ? std::string_view(digits_.data(), digit_count_) : words_;
+  }
+
+ private:
+  std::string_view words_;
+  std::array<char, 32> digits_{};
+  std::size_t digit_count_ = 0;
+};
+
+[[gnu::cold]] inline std::string join(std::initializer_list<Word> words) {
+  std::string joined;
+  for (const Word& word : words) joined += word.view();
+  return joined;
+}
+
+template <class... Words>
+  requires(std::constructible_from<Word, const Words&> && ...)
+std::string text(const Words&... words) {
+  return join({Word(words)...});
+}
+
+/// A user's text in quotes, with control characters spelled out so that it stays on one line of a log.
+inline std::string in_quotes(std::string_view raw) {
+  constexpr std::string_view hex = "0123456789abcdef";
+  std::string out = "\"";
+  for (const char c : raw) {
+    const auto code = static_cast<unsigned char>(c);
+    if (code < 0x20 || code == 0x7f) {
+      out += {'\\', 'x', hex[code / 16], hex[code % 16]};
+    } else {
+      if (c == '"' || c == '\\') out += '\\';
+      out += c;
+    }
+  }
+  return out += '"';
+}
+
+/// The decimal number that `typed` holds, spaces aside, or nothing.
+inline std::optional<double> parse_number(std::string_view typed) {
+  std::istringstream in{std::string(typed)};
+  in.imbue(std::locale::classic());
+  double number = 0;
+  char extra = 0;
+  if (!(in >> number) || in >> extra) return std::nullopt;
+  return number;
+}
+
+}  // namespace gradwire::detail

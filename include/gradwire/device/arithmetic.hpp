@@ -1,0 +1,84 @@
+#pragma once
+
+// Passes over tensors that every step needs, for any device.
+
+#include <concepts>
+#include <span>
+
+#include "gradwire/core/device.hpp"
+#include "gradwire/core/dtype.hpp"
+#include "gradwire/device/flush_to_zero.hpp"
+
+namespace gradwire::detail {
+
+/// Calls `use` with the typed span of a tensor of a `Parameters<T>`.
+template <Real T, class Use>
+auto visit_tensor(View tensor, const Use& use) {
+  if constexpr (std::same_as<T, float>) {
+    if (tensor.holds<Half>()) return use(tensor.as<Half>());
+    if (tensor.holds<BFloat16>()) return use(tensor.as<BFloat16>());
+  }
+  return use(tensor.as<T>());
+}
+
+template <class E>
+std::span<const E> read_only(std::span<E> values) {
+  return values;
+}
+
+template <Element T, Device D>
+Buffer<T> zeros(const D& device, std::size_t count) {
+  Buffer<T> buffer = device.template allocate<T>(count);
+  device.zero(std::as_writable_bytes(buffer.span()));
+  return buffer;
+}
+
+template <Real T>
+struct Scale {
+  T factor;
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(const V& from, V& to) const {
+    to = factor * from;
+  }
+};
+
+/// `to = factor * from`, computed in `T`. The two are the same memory or do not overlap.
+template <Real T, Device D, Floating From, Floating To>
+void convert(const D& device, std::span<From> from, std::span<To> to, T factor = 1) {
+  if (std::same_as<std::remove_const_t<From>, To> && factor == 1) {
+    device.copy(std::as_bytes(from), std::as_writable_bytes(to));
+  } else {
+    device.template for_each<T>(Scale<T>{factor}, read_only(from), to);
+  }
+}
+
+/// Copies a tensor of a `Parameters<T>` into an array of `T`.
+template <Device D, Real T>
+void widen(const D& device, View from, std::span<T> to) {
+  visit_tensor<T>(from, [&](auto values) { convert<T>(device, values, to); });
+}
+
+/// Writes `factor * from` into a tensor of a `Parameters<T>`.
+template <Device D, Real T>
+void narrow(const D& device, std::span<T> from, View to, std::type_identity_t<T> factor = 1) {
+  visit_tensor<T>(to, [&](auto values) { convert<T>(device, from, values, factor); });
+}
+
+struct Square {
+  template <Value V>
+  GRADWIRE_INLINE V operator()(const V& x) const {
+    return x * x;
+  }
+};
+
+/// Not finite only if a value is not. Floats whose squares leave their range are summed again in double.
+template <Device D, Real T>
+double sum_of_squares(const D& device, std::span<const T> values) {
+  const FlushToZero guard;
+  const double sum = device.template sum<T>(Square{}, values);
+  if (std::same_as<T, double> || (is_finite(sum) && sum > 0x1p-70)) return sum;
+  return device.template sum<double>(Square{}, values);
+}
+
+}  // namespace gradwire::detail

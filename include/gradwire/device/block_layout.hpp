@@ -1,0 +1,38 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+
+#include "gradwire/core/range.hpp"
+
+namespace gradwire::detail {
+
+/// How a fixed-width codec maps a value to a code of `bits` bits, given its block's scale and a random
+/// word, and back. `scale` maps a block's largest magnitude to the scale; an unscaled format has none.
+template <class F>
+concept BlockFormat = 32 % F::bits == 0 && requires(float x, std::uint32_t word) {
+  { F::code(x, x, word) } -> std::same_as<std::uint32_t>;
+  { F::value(word, x) } -> std::same_as<float>;
+};
+
+inline constexpr std::size_t block_length = 256;
+
+/// The wire format of a `BlockFormat`, on every device: all codes, then one float scale per block.
+///
+/// Codes come in groups of eight 32-bit words. Value i of a group sits in word i % 8, at bit (i / 8) * bits,
+/// so that packing is shifts and ors between whole registers, of any width, with no shuffle.
+template <BlockFormat F>
+struct BlockLayout {
+  static constexpr bool scaled = requires { F::scale(1.0f); };
+  static constexpr std::size_t group_words = 8;
+  static constexpr std::size_t codes_per_word = 32 / F::bits;
+  static constexpr std::size_t group_length = group_words * codes_per_word;
+  static constexpr std::size_t block_words = block_length / codes_per_word;
+
+  static constexpr std::size_t code_words(std::size_t count) { return ceil_div(count, group_length) * group_words; }
+  static constexpr std::size_t scale_words(std::size_t count) { return scaled ? ceil_div(count, block_length) : 0; }
+  static constexpr std::size_t bytes(std::size_t count) { return 4 * (code_words(count) + scale_words(count)); }
+};
+
+}  // namespace gradwire::detail

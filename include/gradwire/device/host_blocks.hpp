@@ -1,0 +1,113 @@
+#pragma once
+
+// The host's loops over blocks of fixed-width codes.
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "gradwire/core/random.hpp"
+#include "gradwire/device/block_layout.hpp"
+#include "gradwire/device/host_map.hpp"
+
+namespace gradwire::detail {
+
+template <BlockFormat F>
+struct EncodeKernel {
+  using Layout = BlockLayout<F>;
+
+  /// `values` and `words` start at block `blocks.begin`; `scales` starts at block 0.
+  template <class Set>
+  GRADWIRE_HOST_INLINE static void run(Range blocks, std::uint64_t seed, const float* values,
+                                       std::uint32_t* words, std::uint32_t* scales) {
+    using V = Pack<float, Set>;
+    using U = Bits<V>;
+    for (std::size_t block = blocks.begin; block < blocks.end; ++block) {
+      float scale = 1;
+      if constexpr (Layout::scaled) {
+        scale = F::scale(largest<V>(values));
+        scales[block] = to_bits(scale);
+      }
+      const U counters = lane_indices<U>() + static_cast<std::uint32_t>(mix64(seed + block));
+      for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
+        const std::size_t first = word / Layout::group_words * Layout::group_length + word % Layout::group_words;
+        U packed;
+#pragma GCC unroll 4
+        for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
+          const std::size_t at = first + slot * Layout::group_words;
+          packed |= F::code(load<V>(values + at), scale, draw(counters + at)) << (slot * F::bits);
+        }
+        store(packed, words + word);
+      }
+      values += block_length;
+      words += Layout::block_words;
+    }
+  }
+
+ private:
+  /// Magnitudes order as their bits do, and integer maxima have the shorter latency.
+  template <class V>
+  GRADWIRE_HOST_INLINE static float largest(const float* values) {
+    Bits<V> most;
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < block_length; i += V::lanes) most = max(most, to_bits(abs(load<V>(values + i))));
+    std::uint32_t bits = 0;
+    for (std::size_t lane = 0; lane < V::lanes; ++lane) bits = max(bits, most.raw[lane]);
+    return from_bits(bits);
+  }
+};
+
+template <BlockFormat F>
+struct DecodeKernel {
+  using Layout = BlockLayout<F>;
+
+  template <class Set>
+  GRADWIRE_HOST_INLINE static void run(Range blocks, float factor, const std::uint32_t* words,
+                                       const std::uint32_t* scales, float* sums) {
+    using V = Pack<float, Set>;
+    using U = Bits<V>;
+    for (std::size_t block = blocks.begin; block < blocks.end; ++block) {
+      const float scale = Layout::scaled ? from_bits(scales[block]) : 1.0f;
+      for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
+        const std::size_t first = word / Layout::group_words * Layout::group_length + word % Layout::group_words;
+        const U packed = load<U>(words + word);
+#pragma GCC unroll 4
+        for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
+          float* at = sums + first + slot * Layout::group_words;
+          const U code = (packed >> (slot * F::bits)) & ((1U << F::bits) - 1);
+          store(load<V>(at) + factor * F::value(code, scale), at);
+        }
+      }
+      words += Layout::block_words;
+      sums += block_length;
+    }
+  }
+};
+
+template <BlockFormat F>
+void encode_blocks(Isa isa, std::span<const float> values, std::span<std::uint32_t> message, std::uint64_t seed) {
+  using Layout = BlockLayout<F>;
+  const std::size_t whole = values.size() / block_length;
+  const auto words = message.first(Layout::code_words(values.size()));
+  std::uint32_t* scales = message.data() + words.size();
+  run_kernel<EncodeKernel<F>>(isa, Range{0, whole}, seed, values.data(), words.data(), scales);
+  if (values.size() % block_length == 0) return;
+  PaddedTail<const float, block_length> last_values(values.subspan(whole * block_length));
+  PaddedTail<std::uint32_t, Layout::block_words> last_words(words.subspan(whole * Layout::block_words));
+  run_kernel<EncodeKernel<F>>(isa, Range{whole, whole + 1}, seed, last_values.data(), last_words.data(), scales);
+}
+
+template <BlockFormat F>
+void add_blocks(Isa isa, std::span<const std::uint32_t> message, float factor, std::span<float> sums) {
+  using Layout = BlockLayout<F>;
+  const std::size_t whole = sums.size() / block_length;
+  const auto words = message.first(Layout::code_words(sums.size()));
+  const std::uint32_t* scales = message.data() + words.size();
+  run_kernel<DecodeKernel<F>>(isa, Range{0, whole}, factor, words.data(), scales, sums.data());
+  if (sums.size() % block_length == 0) return;
+  PaddedTail<const std::uint32_t, Layout::block_words> last_words(words.subspan(whole * Layout::block_words));
+  PaddedTail<float, block_length> last_sums(sums.subspan(whole * block_length));
+  run_kernel<DecodeKernel<F>>(isa, Range{whole, whole + 1}, factor, last_words.data(), scales, last_sums.data());
+}
+
+}  // namespace gradwire::detail

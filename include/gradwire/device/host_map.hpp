@@ -1,0 +1,106 @@
+#pragma once
+
+// The host's element-wise loop, behind `Host::for_each` and `Host::sum`.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <span>
+#include <type_traits>
+
+#include "gradwire/device/pack_memory.hpp"
+
+namespace gradwire::detail {
+
+/// The lanes of the widest pack. Loops run on multiples of this.
+inline constexpr std::size_t most_lanes = 8;
+
+/// Calls a formula on each pack of some arrays, and returns the sum of its results if it has any.
+template <Real T>
+struct MapKernel {
+  /// Lanes add up this many elements in `T` before their sum moves to a double.
+  static constexpr std::size_t run_length = 4096;
+
+  /// `count` is a multiple of `most_lanes`, and only the first `live` results count.
+  template <class Set, class F, class... E>
+  GRADWIRE_HOST_INLINE static double run(const F& formula, std::size_t count, std::size_t live, E*... arrays) {
+    using P = Pack<T, Set>;
+    if constexpr (std::is_void_v<decltype(apply<P>(formula, Operand<P, E>(arrays)...))>) {
+      for (std::size_t i = 0; i < count; i += P::lanes) apply<P>(formula, Operand<P, E>(arrays + i)...);
+      return 0;
+    } else {
+      double total = 0;
+      for (std::size_t first = 0; first < count; first += run_length) {
+        P a, b, c, d;  // Four sums take turns, so that no addition waits for the one before it.
+        const std::size_t last = std::min(count, first + run_length);
+        for (std::size_t i = first; i < last; i += P::lanes) {
+          P result = apply<P>(formula, Operand<P, E>(arrays + i)...);
+          if (live < count) [[unlikely]] {
+            result = select(lane_indices<P>() + i < live, result, 0);
+          }
+          result += a;
+          a = b, b = c, c = d, d = result;
+        }
+        const P sums = (a + b) + (c + d);
+        for (std::size_t lane = 0; lane < P::lanes; ++lane) total += static_cast<double>(sums.raw[lane]);
+      }
+      return total;
+    }
+  }
+
+ private:
+  /// A pack that is loaded now and, unless its array is const, stored at the end of the expression.
+  template <class P, class E>
+  class Operand {
+   public:
+    GRADWIRE_HOST_INLINE explicit Operand(E* home) : pack_(load<P>(home)), home_(home) {}
+    Operand(const Operand&) = delete;
+    Operand& operator=(const Operand&) = delete;
+    GRADWIRE_HOST_INLINE ~Operand() {
+      if constexpr (!std::is_const_v<E>) store(pack_, home_);
+    }
+    GRADWIRE_HOST_INLINE P& pack() { return pack_; }
+
+   private:
+    P pack_;
+    E* home_;
+  };
+
+  template <class P, class F, class... E>
+  GRADWIRE_HOST_INLINE static auto apply(const F& formula, Operand<P, E>&&... operands) {
+    return formula(operands.pack()...);
+  }
+};
+
+/// The last few elements of an array, padded with zeros to a length that a kernel takes. They are written
+/// back on destruction, unless the array is const.
+template <class E, std::size_t Length>
+class PaddedTail {
+ public:
+  explicit PaddedTail(std::span<E> tail) : tail_(tail) { std::memcpy(data_bytes(), tail.data(), tail.size_bytes()); }
+  PaddedTail(const PaddedTail&) = delete;
+  PaddedTail& operator=(const PaddedTail&) = delete;
+  ~PaddedTail() {
+    if constexpr (!std::is_const_v<E>) std::memcpy(tail_.data(), data_bytes(), tail_.size_bytes());
+  }
+  E* data() { return padded_.data(); }
+
+ private:
+  std::byte* data_bytes() { return reinterpret_cast<std::byte*>(padded_.data()); }
+
+  std::span<E> tail_;
+  std::array<std::remove_const_t<E>, Length> padded_{};
+};
+
+/// The tail runs through the very instructions that the rest does, so every element rounds alike.
+template <Real T, class F, class... E>
+double map(Isa isa, const F& formula, std::size_t count, std::span<E>... arrays) {
+  const std::size_t tail = count % most_lanes;
+  const std::size_t whole = count - tail;
+  const double total = run_kernel<MapKernel<T>>(isa, formula, whole, whole, arrays.data()...);
+  if (tail == 0) return total;
+  return total + run_kernel<MapKernel<T>>(isa, formula, most_lanes, tail,
+                                          PaddedTail<E, most_lanes>(arrays.subspan(whole, tail)).data()...);
+}
+
+}  // namespace gradwire::detail

@@ -1,0 +1,130 @@
+#pragma once
+
+// All that differs between instruction sets: the few operations that vector types have no operator for, and
+// the entry point that compiles a kernel for each set.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+
+#include "gradwire/core/inline.hpp"
+#include "gradwire/device/isa.hpp"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace gradwire::detail {
+
+template <class T, std::size_t Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));  // NOLINT(modernize-use-using): GCC needs it
+};
+template <class T, std::size_t Lanes>
+using Vector = typename VectorOf<T, Lanes>::type;
+
+template <class S>
+concept InstructionSet = requires {
+  { S::bytes } -> std::convertible_to<std::size_t>;
+  { S::converts_halves } -> std::convertible_to<bool>;
+};
+
+// Vectors cross these functions by reference. By value, a call that is not inlined, as at -O0, would put
+// them in registers on one side and look for them in memory on the other.
+
+struct Portable {
+  static constexpr std::size_t bytes = 16;
+  static constexpr bool converts_halves = false;
+
+  static void sqrt(Vector<float, 4>& x) {
+    for (int i = 0; i < 4; ++i) x[i] = __builtin_sqrtf(x[i]);
+  }
+  static void sqrt(Vector<double, 2>& x) {
+    for (int i = 0; i < 2; ++i) x[i] = __builtin_sqrt(x[i]);
+  }
+  /// Bit i is set where lane i of a comparison holds.
+  static std::uint32_t lane_bits(const Vector<std::uint32_t, 4>& mask) {
+    const auto bits = mask & Vector<std::uint32_t, 4>{1, 2, 4, 8};
+    return bits[0] | bits[1] | bits[2] | bits[3];
+  }
+
+  template <class Kernel, class... Args>
+  [[gnu::flatten, gnu::noinline]] static auto run(Args... args) {
+    return Kernel::template run<Portable>(args...);
+  }
+};
+
+#if defined(__x86_64__)
+
+#define GRADWIRE_AVX2 __attribute__((target("avx2,fma,f16c")))
+
+struct Avx2 {
+  static constexpr std::size_t bytes = 32;
+  static constexpr bool converts_halves = true;
+  using Floats = Vector<float, 8>;
+  using Words = Vector<std::uint32_t, 8>;
+
+  GRADWIRE_AVX2 static void sqrt(Floats& x) { x = _mm256_sqrt_ps(x); }
+  GRADWIRE_AVX2 static void sqrt(Vector<double, 4>& x) { x = _mm256_sqrt_pd(x); }
+  GRADWIRE_AVX2 static std::uint32_t lane_bits(const Words& mask) {
+    return static_cast<std::uint32_t>(_mm256_movemask_ps(reinterpret_cast<Floats>(mask)));
+  }
+  GRADWIRE_AVX2 static void to_halves(const Floats& x, Words& codes) {
+    codes = reinterpret_cast<Words>(_mm256_cvtepu16_epi32(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)));
+  }
+  GRADWIRE_AVX2 static void from_halves(const Words& codes, Floats& x) {
+    const auto wide = reinterpret_cast<__m256i>(codes);
+    x = _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
+  }
+
+  template <class Kernel, class... Args>
+  [[gnu::flatten, gnu::noinline]] GRADWIRE_AVX2 static auto run(Args... args) {
+    return Kernel::template run<Avx2>(args...);
+  }
+};
+
+#undef GRADWIRE_AVX2
+using Tuned = Avx2;
+
+#elif defined(__aarch64__)
+
+struct Neon {
+  static constexpr std::size_t bytes = 16;
+  static constexpr bool converts_halves = true;
+  using Floats = Vector<float, 4>;
+  using Words = Vector<std::uint32_t, 4>;
+
+  static void sqrt(Floats& x) { x = vsqrtq_f32(x); }
+  static void sqrt(Vector<double, 2>& x) { x = vsqrtq_f64(x); }
+  static std::uint32_t lane_bits(const Words& mask) { return vaddvq_u32(mask & Words{1, 2, 4, 8}); }
+  static void to_halves(const Floats& x, Words& codes) {
+    codes = vmovl_u16(vreinterpret_u16_f16(vcvt_f16_f32(x)));
+  }
+  static void from_halves(const Words& codes, Floats& x) {
+    x = vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(codes)));
+  }
+
+  template <class Kernel, class... Args>
+  [[gnu::flatten, gnu::noinline]] static auto run(Args... args) {
+    return Kernel::template run<Neon>(args...);
+  }
+};
+
+using Tuned = Neon;
+
+#else
+
+using Tuned = Portable;
+
+#endif
+
+/// Calls `Kernel::run<Set>(args...)`, compiled for `isa` with all that it calls inlined. Arguments go by
+/// value, so that the kernel can keep them in registers while it stores through pointers.
+template <class Kernel, class... Args>
+auto run_kernel(Isa isa, const Args&... args) {
+  return isa == Isa::portable ? Portable::run<Kernel>(args...) : Tuned::run<Kernel>(args...);
+}
+
+}  // namespace gradwire::detail

@@ -1,0 +1,68 @@
+#pragma once
+
+// The door to MPI: include this, and link with an MPI library.
+
+#include <mpi.h>
+
+#include <exception>
+#include <memory>
+#include <utility>
+
+#include "gradwire/comm/backend.hpp"
+#include "gradwire/comm/mpi/link.hpp"
+
+namespace gradwire {
+
+/// Ranks that are MPI processes. All ranks construct and destroy it together, and it outlives all that uses it.
+class Mpi : public AnyBackend {
+ public:
+  /// All processes of the job. Starts MPI if nobody has, and then also finalizes it.
+  explicit Mpi(const BackendOptions& options = {}) : Mpi(start(detail::Patience(options))) {}
+
+  /// Works on a duplicate of `comm`, so that its messages never meet the caller's.
+  explicit Mpi(MPI_Comm comm, const BackendOptions& options = {}) : Mpi(adopt(comm, detail::Patience(options))) {}
+
+  Mpi(const Mpi&) = delete;
+  Mpi& operator=(const Mpi&) = delete;
+
+  /// After a failure, or while an exception unwinds, it neither finalizes, which would hang, nor aborts,
+  /// which would cut off the report. The program exits non-zero, and the launcher ends the other ranks.
+  ~Mpi() {
+    try {
+      if (link_->close(std::uncaught_exceptions() > exceptions_) && started_mpi_) MPI_Finalize();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): MPI is broken, and that too is a reason not to finalize
+    }
+  }
+
+ private:
+  struct Connection {
+    std::shared_ptr<detail::MpiLink> link;
+    detail::Patience patience;
+    bool started_mpi;
+  };
+
+  explicit Mpi(const Connection& connection)
+      : AnyBackend(detail::Channel::of_world(connection.link, std::make_unique<detail::DirectRoute>(), connection.patience)),
+        link_(connection.link),
+        started_mpi_(connection.started_mpi) {}
+
+  static Connection start(const detail::Patience& patience) {
+    const bool started_mpi = detail::start_mpi();
+    Connection connection = adopt(MPI_COMM_WORLD, patience);
+    connection.started_mpi = started_mpi;
+    return connection;
+  }
+
+  static Connection adopt(MPI_Comm comm, const detail::Patience& patience) {
+    if (!detail::mpi_running()) throw InvalidArgument("Mpi got a communicator while MPI is not running. Call MPI_Init first.");
+    if (comm == MPI_COMM_NULL) throw InvalidArgument("Mpi got MPI_COMM_NULL.");
+    detail::require_matching_launcher();
+    return {std::make_shared<detail::MpiLink>(comm, patience), patience, false};
+  }
+
+  std::shared_ptr<detail::MpiLink> link_;
+  bool started_mpi_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+}  // namespace gradwire

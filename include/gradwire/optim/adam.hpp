@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstddef>
+
+#include "gradwire/optim/optimizer.hpp"
+
+namespace gradwire {
+namespace detail {
+
+enum class Decay : bool { coupled, decoupled };
+
+template <Decay Kind>
+struct BasicAdam {
+  float lr = 1e-3f;
+  std::array<float, 2> betas{0.9f, 0.999f};
+  float eps = 1e-8f;
+  float weight_decay = Kind == Decay::decoupled ? 0.01f : 0.0f;
+  bool amsgrad = false;  ///< Divides by the largest second moment so far (Reddi et al., 2018).
+
+  static constexpr std::array state{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  [[nodiscard]] std::size_t states_used() const { return amsgrad ? 3 : 2; }
+
+  void validate() const {
+    require_fraction("Adam's betas[0]", betas[0]);
+    require_fraction("Adam's betas[1]", betas[1]);
+    require_not_negative("Adam's eps", eps);
+    require_not_negative("Adam's weight_decay", weight_decay);
+  }
+
+  /// Computed in double and rounded to `V` once. Both bias corrections are folded into `rate` and `eps`.
+  struct Constants {
+    double beta1, beta2, rate, eps, shrink;
+  };
+
+  [[nodiscard]] Constants prepare(const Step& step) const {
+    const double beta1 = betas[0], beta2 = betas[1], rate = step.lr;
+    const double root = std::sqrt(1 - std::pow(beta2, step.t));
+    return {beta1, beta2, rate * root / (1 - std::pow(beta1, step.t)), root * double{eps},
+            1 - rate * double{weight_decay}};
+  }
+
+  template <class V>
+  GRADWIRE_INLINE void operator()(const Constants& c, V& weight, V grad, V& m, V& v) const {
+    advance(c, weight, grad, m, v);
+    weight -= V(c.rate) * m / (sqrt(v) + V(c.eps));
+  }
+
+  template <class V>
+  GRADWIRE_INLINE void operator()(const Constants& c, V& weight, V grad, V& m, V& v, V& largest_v) const {
+    advance(c, weight, grad, m, v);
+    largest_v = max(largest_v, v);
+    weight -= V(c.rate) * m / (sqrt(largest_v) + V(c.eps));
+  }
+
+ private:
+  template <class V>
+  GRADWIRE_INLINE void advance(const Constants& c, V& weight, V grad, V& m, V& v) const {
+    if constexpr (Kind == Decay::decoupled) {
+      weight *= V(c.shrink);
+    } else {
+      grad += weight_decay * weight;
+    }
+    m = V(c.beta1) * m + V(1 - c.beta1) * grad;
+    v = V(c.beta2) * v + V(1 - c.beta2) * grad * grad;
+  }
+};
+
+}  // namespace detail
+
+/// Adam (Kingma and Ba, 2015), as torch.optim.Adam computes it.
+using Adam = detail::BasicAdam<detail::Decay::coupled>;
+
+/// Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as torch.optim.AdamW computes it.
+using AdamW = detail::BasicAdam<detail::Decay::decoupled>;
+
+}  // namespace gradwire

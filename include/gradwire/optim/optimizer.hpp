@@ -1,0 +1,92 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+#include "gradwire/core/error.hpp"
+#include "gradwire/device/pack.hpp"
+
+namespace gradwire {
+
+/// What an optimizer knows about the update of one tensor.
+struct Step {
+  float lr = 0;        ///< The optimizer's rate times the tensor's `lr_scale`.
+  std::int64_t t = 1;  ///< Which update of this tensor it is, counted from 1.
+};
+
+namespace detail {
+
+/// The first argument of an optimizer's formula.
+template <class O>
+auto constants_of(const O& optimizer, const Step& step) {
+  if constexpr (requires { optimizer.prepare(step); }) {
+    return optimizer.prepare(step);
+  } else {
+    return step;
+  }
+}
+
+template <class O>
+using ConstantsOf = decltype(constants_of(std::declval<const O&>(), Step{}));
+
+template <class V, std::size_t>
+using StateArgument = V&;
+
+template <class O, class V, std::size_t... Index>
+consteval bool takes_states(std::index_sequence<Index...> /*states*/) {
+  return std::invocable<const O&, const ConstantsOf<O>&, V&, V, StateArgument<V, Index>...>;
+}
+
+/// The formula can be called as `(step, weight, grad, state...)` with `Count` states.
+template <class O, std::size_t Count>
+concept UpdatesElement = takes_states<O, Pack<float, Portable>>(std::make_index_sequence<Count>{});
+
+template <class O>
+concept Formula = requires {
+  { O::state[0] } -> std::convertible_to<std::string_view>;
+  requires UpdatesElement<O, O::state.size()>;
+};
+
+template <class O>
+concept ChosenAtRunTime = requires { typename O::ErasedOptimizer; };
+
+}  // namespace detail
+
+/// Settings, the names of the state kept per element, and the update of one element:
+///
+///     float lr;
+///     static constexpr std::array state{"momentum"};
+///     template <class V>
+///     GRADWIRE_INLINE void operator()(const Step&, V& weight, V grad, V& momentum) const;
+///
+/// State starts at zero. An optimizer may also have:
+///
+/// - `weight_decay`, which is 0 for tensors that were added with `.decay = false`.
+/// - `prepare(const Step&)`, whose result the formula gets in place of the `Step`.
+/// - `states_used()`, with an overload of the formula for that many of the first states. The others then
+///   take neither memory nor time.
+/// - `validate()`, which throws on bad settings.
+template <class O>
+concept Optimizer = std::copy_constructible<O> && requires(O optimizer) { optimizer.lr = 1.0f; } &&
+                    (detail::Formula<O> || detail::ChosenAtRunTime<O>);
+
+namespace detail {
+
+inline void require_not_negative(std::string_view setting, double value) {
+  if (!is_finite(value) || value < 0) {
+    throw InvalidArgument(text(setting, " is ", static_cast<float>(value), ". It must be finite, and 0 or more."));
+  }
+}
+
+inline void require_fraction(std::string_view setting, float value) {
+  if (!is_finite(value) || value < 0 || value >= 1) {
+    throw InvalidArgument(text(setting, " is ", value, ". It must be in [0, 1)."));
+  }
+}
+
+}  // namespace detail
+}  // namespace gradwire

@@ -1,0 +1,135 @@
+#pragma once
+
+// Runs an optimizer's formula over ranges of tensors. This is all that is instantiated per optimizer.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "gradwire/core/tensor_table.hpp"
+#include "gradwire/device/flush_to_zero.hpp"
+#include "gradwire/device/host.hpp"
+#include "gradwire/optim/optimizer.hpp"
+
+namespace gradwire::detail {
+
+/// A part of one tensor to update.
+template <Real T>
+struct UpdateRange {
+  std::span<T> weights;
+  std::span<const T> gradient;
+  std::size_t state_offset = 0;
+  std::int64_t t = 1;
+  TensorOptions options;
+};
+
+/// One step's work. Each state is one array, in which every range has its own stretch.
+template <Real T>
+struct UpdateJob {
+  std::span<const UpdateRange<T>> ranges;
+  std::span<const std::span<T>> states;
+  T gradient_scale = 1;
+};
+
+template <Formula O, Real T>
+struct UpdateElement {
+  O optimizer;
+  ConstantsOf<O> constants;
+  T gradient_scale;
+
+  template <Value V, std::same_as<V>... States>
+  GRADWIRE_INLINE void operator()(V& weight, const V& gradient, States&... states) const {
+    optimizer(constants, weight, gradient_scale * gradient, states...);
+  }
+};
+
+/// What a strategy asks of an optimizer. `AnyOptimizer` has the same members.
+template <Formula O>
+struct Updater {
+  const O& optimizer;
+
+  void validate() const {
+    require_not_negative("the learning rate lr", optimizer.lr);
+    if constexpr (requires { optimizer.validate(); }) optimizer.validate();
+  }
+
+  /// The names of the states that the present settings need.
+  [[nodiscard]] std::span<const std::string_view> state_names() const {
+    if constexpr (requires { optimizer.states_used(); }) {
+      return std::span(names).first(std::min<std::size_t>(optimizer.states_used(), names.size()));
+    } else {
+      return names;
+    }
+  }
+
+  /// `job` has one state per name.
+  template <Device D, Real T, std::size_t Count = O::state.size()>
+  void update(const D& device, const UpdateJob<T>& job) const {
+    if constexpr (UpdatesElement<O, Count>) {
+      if (job.states.size() == Count) return run(device, job, std::make_index_sequence<Count>{});
+    }
+    if constexpr (Count > 0 && requires { optimizer.states_used(); }) {
+      update<D, T, Count - 1>(device, job);
+    } else {
+      throw InvalidArgument(text("the optimizer has no formula for the ", job.states.size(), " states it uses."));
+    }
+  }
+
+ private:
+  static constexpr auto names = [] {
+    std::array<std::string_view, O::state.size()> all;
+    std::ranges::copy(O::state, all.begin());
+    return all;
+  }();
+
+  template <Device D, Real T, std::size_t... Index>
+  void run(const D& device, const UpdateJob<T>& job, std::index_sequence<Index...> /*states*/) const {
+    const FlushToZero guard;
+    for (const UpdateRange<T>& range : job.ranges) {
+      O local = optimizer;
+      local.lr *= range.options.lr_scale;
+      if constexpr (requires { local.weight_decay = 0; }) {
+        if (!range.options.decay) local.weight_decay = 0;
+      }
+      const Step step{static_cast<float>(local.lr), range.t};
+      device.template for_each<T>(UpdateElement<O, T>{local, constants_of(local, step), job.gradient_scale},
+                                  range.weights, range.gradient,
+                                  job.states[Index].subspan(range.state_offset, range.weights.size())...);
+    }
+  }
+};
+
+template <Formula O>
+Updater<O> updater(const O& optimizer) {
+  return {optimizer};
+}
+
+template <ChosenAtRunTime O>
+const O& updater(const O& optimizer) {
+  return optimizer;
+}
+
+inline constexpr std::size_t most_states = 8;
+
+/// A hash of what an optimizer does to a few fixed values. By it ranks notice, every step, that their
+/// settings differ, with no need to know what a user's optimizer holds.
+template <Real T, Optimizer O>
+std::uint64_t fingerprint(const O& optimizer, Isa isa) {
+  const std::size_t state_count = updater(optimizer).state_names().size();
+  if (state_count > most_states) {
+    throw InvalidArgument(text("the optimizer uses ", state_count, " states. The limit is ", most_states, "."));
+  }
+  using Row = std::array<T, most_lanes>;
+  constexpr Row gradient{0x1p-30, -0x1p-15, 0.75, -300, 0, 0x1p-7, -0.5, 3};
+  std::array<Row, 1 + most_states> rows{Row{0, 0, 0, 0, 1, -0x1p20, 0.25, -2}};
+  std::array<std::span<T>, most_states> states;
+  for (std::size_t i = 0; i < most_states; ++i) states[i] = rows[1 + i];
+  const std::array ranges{UpdateRange<T>{rows[0], gradient, 0, 1, {}}, UpdateRange<T>{rows[0], gradient, 0, 2, {}}};
+  updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, std::span(states).first(state_count), 1});
+  return hash_bytes(std::as_bytes(std::span(rows).first(1 + state_count)));
+}
+
+}  // namespace gradwire::detail

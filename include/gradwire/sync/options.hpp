@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "gradwire/core/integer.hpp"
+
+namespace gradwire {
+
+struct SyncOptions {
+  /// If above 0, a mean gradient with a larger norm is scaled down to it, as by torch's clip_grad_norm_.
+  double clip_norm = 0;
+  /// Of stochastic rounding.
+  Seed seed = 0;
+  /// Tensors travel together in buckets of up to this size. A larger tensor is a bucket of its own.
+  Count bucket_bytes = 4 << 20;
+  /// Whether what the codec drops is kept and sent later. Unset, the codec decides.
+  std::optional<bool> feedback{};
+};
+
+struct StepOptions {
+  /// The number of samples of which this rank's gradients are the mean. With 0 they are not read.
+  Count samples = 1;
+  /// The factor by which this rank's gradients are too large.
+  double loss_scale = 1;
+  /// Skips this step on all ranks.
+  bool skip = false;
+};
+
+struct StepResult {
+  /// False, on all ranks, if a rank skipped, if there were no samples, or if a gradient was not finite.
+  bool applied = false;
+  /// Of the mean gradient, unscaled and before clipping. NaN if a gradient was not finite.
+  double grad_norm = 0;
+  /// Over all ranks.
+  std::int64_t samples = 0;
+  /// By this rank, in this step.
+  std::uint64_t bytes_sent = 0;
+};
+
+}  // namespace gradwire

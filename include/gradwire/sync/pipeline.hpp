@@ -1,0 +1,201 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "gradwire/comm/backend.hpp"
+#include "gradwire/compress/dense.hpp"
+#include "gradwire/core/parameters.hpp"
+#include "gradwire/core/state.hpp"
+#include "gradwire/sync/block_exchange.hpp"
+#include "gradwire/sync/setup.hpp"
+#include "gradwire/sync/sparse_exchange.hpp"
+
+namespace gradwire::detail {
+
+/// Who holds the mean of a dense bucket after its exchange. All ranks hold that of a compressed one.
+enum class Ownership : bool { replicated, sharded };
+
+/// A checked codec and the exchange that suits it.
+template <Real T, Device D>
+struct Compression {
+  CodecTraits traits;
+  std::size_t sample_bytes;
+  std::unique_ptr<Exchange<T, D>> exchange;  ///< None for `Dense`.
+
+  template <Codec<D> C>
+  Compression(const C& codec, int ranks) : traits(traits_of(codec)), sample_bytes(codec.max_bytes(1 << 20)) {
+    if constexpr (!std::same_as<C, Dense>) {
+      if (traits.identity) return;
+      if (traits.block > 0) {
+        exchange = std::make_unique<BlockExchange<T, D>>(codec);
+      } else {
+        exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
+      }
+    }
+  }
+};
+
+/// The one path of a synchronous step: begin, submit each bucket, verdict. What follows a good verdict, be it
+/// an update or handing the mean back, is the caller's.
+template <Real T, Device D>
+class Pipeline {
+ public:
+  /// What a bucket has in this step.
+  struct Mean {
+    std::span<T> values;  ///< Empty if no rank has a gradient for any of its tensors.
+    Range owned;          ///< The part of `values` that holds the mean on this rank.
+    Buffer<T> staging;    ///< Behind `values`, unless that is a gradient's own memory.
+    Feedback feedback;
+  };
+
+  /// Checks that ranks agree, and copies rank 0's weights to all.
+  Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters, Compression<T, D> compression,
+           Ownership ownership, const SyncOptions& options)
+      : table_(&parameters.table()),
+        tensor_count_(table_->parameters().size() + table_->buffers().size()),
+        device_(parameters.device()),
+        options_(options),
+        buckets_(plan(*table_, options, compression.exchange != nullptr)),
+        queue_(buckets_, table_->parameters().size()),
+        means_(buckets_.size()),
+        round_(*table_, world.size()),
+        dense_(ownership == Ownership::sharded),
+        compressed_(std::move(compression.exchange)),
+        channel_(world.channel().open(name, 0, 0)) {
+    channel_->run(name, [&] {
+      require_same_settings(*channel_, dtype_of<T>(), compression.traits, compression.sample_bytes, options);
+      require_same_tensors(*channel_, "parameter", table_->parameters());
+      require_same_tensors(*channel_, "buffer", table_->buffers());
+      if constexpr (std::same_as<D, Host>) device_ = Host(common_isa(*channel_, device_.isa()));
+      for (std::size_t i = 0; i < buckets_.size(); ++i) {
+        const Bucket& bucket = buckets_[i];
+        const bool sharded = ownership == Ownership::sharded && !bucket.compressed;
+        means_[i].owned = sharded ? shares(bucket)[channel_->rank()] : Range{0, bucket.count};
+        if (bucket.compressed && options.feedback.value_or(compression.traits.feedback)) {
+          means_[i].feedback = Feedback(device_, bucket.count);
+        }
+      }
+      broadcast_tensors(*channel_, *table_);
+    });
+  }
+
+  /// After a good verdict it calls `apply` with the factor that clips the mean, as part of the operation.
+  StepResult step(const StepOptions& options, OptimizerPrint optimizer, FunctionRef<void(T)> apply) {
+    validate(options);
+    require_no_new_tensors();
+    StepResult result;
+    const std::uint64_t sent_before = bytes_sent();
+    channel_->run("step", [&] {
+      const bool wanted = round_.begin(*channel_, options, optimizer);
+      result.samples = round_.samples();
+      if (!wanted) return;
+      queue_.restart();
+      queue_.mark_all_ready();
+      result.grad_norm = Round::verdict(*channel_, submit_ready_buckets());
+      result.applied = is_finite(result.grad_norm);
+      if (!result.applied) return;
+      commit();
+      apply(clip_factor(result.grad_norm));
+    });
+    result.bytes_sent = bytes_sent() - sent_before;
+    return result;
+  }
+
+  void broadcast_weights() {
+    require_no_new_tensors();
+    channel_->run("broadcast_weights", [&] { broadcast_tensors(*channel_, *table_); });
+  }
+
+  void visit_state(StateVisitor visit) {
+    visit({"", "step", 0, std::span(&steps_, 1)});
+    for (std::size_t i = 0; i < buckets_.size(); ++i) {
+      if (!means_[i].feedback.enabled()) continue;
+      for (const Member& member : buckets_[i].members) {
+        visit({tensor(member.slot).name, "residual", 0, member.range.of(means_[i].feedback.current())});
+      }
+    }
+  }
+
+  [[nodiscard]] const Tensor& tensor(std::size_t slot) const { return table_->parameters()[slot]; }
+  [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
+  [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
+  [[nodiscard]] const Mean& mean(std::size_t bucket) const { return means_[bucket]; }
+  [[nodiscard]] Partition shares(const Bucket& bucket) const { return shares_of<T>(bucket, channel_->size()); }
+  [[nodiscard]] bool used(std::size_t slot) const { return round_.used(slot); }
+  [[nodiscard]] const D& device() const { return device_; }
+  [[nodiscard]] Channel& channel() const { return *channel_; }
+  [[nodiscard]] std::uint64_t bytes_sent() const { return channel_->group().bytes_sent(); }
+
+ private:
+  static std::vector<Bucket> plan(const TensorTable& table, const SyncOptions& options, bool compress) {
+    validate(options);
+    table.require_disjoint();
+    return plan_buckets(table.parameters(), static_cast<std::size_t>(options.bucket_bytes) / sizeof(T), compress);
+  }
+
+  void require_no_new_tensors() const {
+    if (table_->parameters().size() + table_->buffers().size() == tensor_count_) return;
+    throw InvalidArgument("a tensor was added after the sync was made. Add all first; rebind takes memory that comes late.");
+  }
+
+  /// Returns this rank's share of the mean's sum of squares, or NaN.
+  double submit_ready_buckets() {
+    double squares = 0;
+    bool finite = true;
+    while (const std::optional<std::size_t> index = queue_.pop()) {
+      const Bucket& bucket = buckets_[*index];
+      Mean& mean = means_[*index];
+      mean.values = {};
+      if (!round_.take_attendance(*channel_, bucket)) continue;
+      mean.values = memory_for(bucket, mean.staging);
+      const std::uint64_t seed = derive(options_.seed, steps_, channel_->rank(), *index);
+      Exchange<T, D>& exchange = bucket.compressed ? *compressed_ : dense_;
+      finite &= exchange.average({*channel_, device_, round_, bucket, mean.feedback, seed, mean.values});
+      const double share = sum_of_squares(device_, read_only(shares(bucket)[channel_->rank()].of(mean.values)));
+      finite &= is_finite(share);
+      squares += share;
+    }
+    return finite ? squares : not_a_number();
+  }
+
+  std::span<T> memory_for(const Bucket& bucket, Buffer<T>& staging) {
+    const View gradient = tensor(bucket.members.front().slot).gradient;
+    if (gradient.size() == bucket.count && gradient.holds<T>()) return gradient.as<T>();
+    if (staging.empty()) staging = device_.template allocate<T>(bucket.count);
+    return staging.span();
+  }
+
+  void commit() {
+    for (Mean& mean : means_) {
+      if (!mean.values.empty()) mean.feedback.commit();
+    }
+    ++steps_;
+  }
+
+  [[nodiscard]] T clip_factor(double norm) const {
+    return static_cast<T>(options_.clip_norm > 0 ? std::min(1.0, options_.clip_norm / (norm + 1e-6)) : 1.0);
+  }
+
+  const TensorTable* table_;
+  std::size_t tensor_count_;
+  D device_;
+  SyncOptions options_;
+  std::vector<Bucket> buckets_;
+  BucketQueue queue_;
+  std::vector<Mean> means_;
+  Round round_;
+  DenseExchange<T, D> dense_;
+  std::unique_ptr<Exchange<T, D>> compressed_;
+  std::unique_ptr<Channel> channel_;
+  std::int64_t steps_ = 0;  ///< Those that were applied.
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "gradwire/comm/channel.hpp"
+#include "gradwire/sync/buckets.hpp"
+#include "gradwire/sync/options.hpp"
+
+namespace gradwire::detail {
+
+/// An optimizer's settings, as ranks compare them at every step.
+struct OptimizerPrint {
+  std::uint64_t hash = 0;
+  float lr = 0;
+};
+
+inline void validate(const StepOptions& options) {
+  if (options.samples < 0 || options.samples > (std::int64_t{1} << 40)) {
+    throw InvalidArgument(text("a step's samples is ", std::int64_t{options.samples}, ". It must be from 0 to 2^40."));
+  }
+  if (!is_finite(options.loss_scale) || options.loss_scale <= 0) {
+    throw InvalidArgument(text("a step's loss_scale is ", options.loss_scale, ". It must be finite and above 0."));
+  }
+}
+
+/// What the ranks agree on during one step: at its beginning, for each bucket, and in the verdict. Every
+/// rank computes each decision from the same notes in the same order, so all decide alike.
+class Round {
+ public:
+  Round(const TensorTable& table, int ranks)
+      : table_(&table), weights_(static_cast<std::size_t>(ranks)), used_(table.parameters().size()), flags_(used_.size()) {}
+
+  /// Returns whether there is anything to exchange.
+  bool begin(Channel& channel, const StepOptions& options, OptimizerPrint optimizer) {
+    own_samples_ = options.samples;
+    const auto has_gradient = [](const Tensor& tensor) { return tensor.gradient.size() == tensor.weights.size(); };
+    const bool complete = own_samples_ > 0 && std::ranges::all_of(table_->parameters(), has_gradient);
+    channel.meet(Call("step"), Opening{own_samples_, options.loss_scale, optimizer.hash, optimizer.lr, options.skip, complete});
+
+    samples_ = 0;
+    all_used_ = false;
+    bool skip = false;
+    for (int rank = 0; rank < channel.size(); ++rank) {
+      const auto note = channel.note_of<Opening>(rank);
+      if (note.optimizer != channel.note_of<Opening>(0).optimizer) refuse_optimizers(channel, rank);
+      samples_ += note.samples;
+      all_used_ = all_used_ || note.complete;
+      skip = skip || note.skip;
+    }
+    if (skip || samples_ == 0) return false;
+    for (int rank = 0; rank < channel.size(); ++rank) {
+      const auto note = channel.note_of<Opening>(rank);
+      weights_[static_cast<std::size_t>(rank)] = static_cast<double>(note.samples) / static_cast<double>(samples_) / note.loss_scale;
+    }
+    return true;
+  }
+
+  /// Learns which of the bucket's tensors have a gradient on some rank, and returns whether any has. That
+  /// takes a message only if every rank lacks some gradient.
+  bool take_attendance(Channel& channel, const Bucket& bucket) {
+    const std::span<std::uint8_t> flags = std::span(flags_).first(bucket.members.size());
+    for (std::size_t i = 0; i < flags.size(); ++i) flags[i] = all_used_ || !gradient(bucket.members[i].slot).empty() ? 1 : 0;
+    if (!all_used_) channel.all_reduce(std::as_writable_bytes(flags), reduction_of<std::uint8_t, Op::max>());
+    for (std::size_t i = 0; i < flags.size(); ++i) used_[bucket.members[i].slot] = flags[i];
+    return std::ranges::find(flags, 1) != flags.end();
+  }
+
+  /// Each rank gives the sum of squares of its share of the mean, or NaN if it saw something not finite.
+  /// Returns the norm, which is then NaN on all.
+  static double verdict(Channel& channel, double squares) {
+    channel.meet(Call("verdict"), squares);
+    double total = 0;
+    for (int rank = 0; rank < channel.size(); ++rank) {
+      const auto share = channel.note_of<double>(rank);
+      if (!is_finite(share)) return not_a_number();
+      total += share;
+    }
+    return std::sqrt(total);
+  }
+
+  [[nodiscard]] std::int64_t samples() const { return samples_; }
+  /// The mean is the sum of the ranks' gradients times these, which also undo each rank's loss scale.
+  [[nodiscard]] std::span<const double> weights() const { return weights_; }
+  /// This rank's gradient, which is empty if it counts as zeros.
+  [[nodiscard]] View gradient(std::size_t slot) const { return own_samples_ > 0 ? table_->parameters()[slot].gradient : View(); }
+  [[nodiscard]] bool used(std::size_t slot) const { return used_[slot] != 0; }
+
+ private:
+  struct Opening {
+    std::int64_t samples;
+    double loss_scale;
+    std::uint64_t optimizer;
+    float lr;
+    bool skip;
+    bool complete;  ///< It has a gradient for every tensor.
+    std::uint16_t padding = 0;
+  };
+
+  [[noreturn]] static void refuse_optimizers(Channel& channel, int other) {
+    const float first = channel.note_of<Opening>(0).lr;
+    const float second = channel.note_of<Opening>(other).lr;
+    channel.disagree(text("ranks disagree on the optimizer: rank ", channel.group().world_rank(0), " has lr ", first,
+                          ", rank ", channel.group().world_rank(other),
+                          first == second ? " has that too, but computes another update" : text(" has lr ", second),
+                          ".\nUse the same optimizer and settings on every rank."));
+  }
+
+  const TensorTable* table_;
+  std::int64_t own_samples_ = 0;
+  std::int64_t samples_ = 0;
+  bool all_used_ = false;
+  std::vector<double> weights_;
+  std::vector<std::uint8_t> used_;
+  std::vector<std::uint8_t> flags_;
+};
+
+}  // namespace gradwire::detail

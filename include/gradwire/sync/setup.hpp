@@ -1,0 +1,75 @@
+#pragma once
+
+// What happens once, when a sync is made: checks of this rank's settings, then of all ranks against each other.
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "gradwire/comm/agreement.hpp"
+#include "gradwire/compress/codec.hpp"
+#include "gradwire/core/tensor_table.hpp"
+#include "gradwire/sync/options.hpp"
+
+namespace gradwire::detail {
+
+inline void validate(const SyncOptions& options) {
+  if (!is_finite(options.clip_norm) || options.clip_norm < 0) {
+    throw InvalidArgument(text("clip_norm is ", options.clip_norm, ". It must be finite, and above 0 or 0 for none."));
+  }
+  if (options.bucket_bytes < 1) {
+    throw InvalidArgument(text("bucket_bytes is ", std::int64_t{options.bucket_bytes}, ". It must be above 0."));
+  }
+}
+
+inline std::string describe(const Tensor& tensor) {
+  std::string words = text(in_quotes(tensor.name), " ", describe(tensor.shape));
+  if (tensor.weights.type() != DType::f32) words += text(" of ", name_of(tensor.weights.type()));
+  if (tensor.options.lr_scale != 1) words += text(" with lr_scale ", tensor.options.lr_scale);
+  if (!tensor.options.decay) words += " without decay";
+  if (!tensor.options.compress) words += " uncompressed";
+  return words;
+}
+
+inline void require_same_tensors(Channel& channel, std::string_view kind, std::span<const Tensor> tensors) {
+  Agreement agreement;
+  for (std::size_t i = 0; i < tensors.size(); ++i) agreement.add(text(kind, " ", i), describe(tensors[i]));
+  agreement.require(channel, text("Add the same ", kind, "s in the same order on every rank."));
+}
+
+/// `sample_bytes` is the codec's bound for some fixed count, which tells apart codecs without a description.
+inline void require_same_settings(Channel& channel, DType sums, const CodecTraits& codec, std::size_t sample_bytes,
+                                  const SyncOptions& options) {
+  Agreement agreement;
+  agreement.add("the type of their Parameters", name_of(sums));
+  agreement.add("the codec", in_quotes(codec.description));
+  agreement.add("the size of the codec's messages", text(sample_bytes, " bytes in blocks of ", codec.block));
+  agreement.add("feedback", options.feedback.value_or(codec.feedback) ? "it on" : "it off");
+  agreement.add("clip_norm", text(options.clip_norm));
+  agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));
+  agreement.require(channel, "Use the same codec and options on every rank.");
+}
+
+/// The instruction set that all ranks run. Sets round differently, so replicas that used two would drift.
+inline Isa common_isa(Channel& channel, Isa own) {
+  channel.meet(Call("set-up check"), own);
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    const Isa other = channel.note_of<Isa>(rank);
+    if (other == own) continue;
+    if (own != Isa::portable) {
+      channel.warn(text("rank ", channel.group().world_rank(channel.rank()), " gives up ", to_string(own),
+                        " for the portable loops, because rank ", channel.group().world_rank(rank), " runs ", to_string(other), "."));
+    }
+    return Isa::portable;
+  }
+  return own;
+}
+
+inline void broadcast_tensors(Channel& channel, const TensorTable& table) {
+  channel.meet(Call("broadcast_weights"));
+  for (const Tensor& tensor : table.parameters()) channel.broadcast(tensor.weights.bytes(), 0);
+  for (const Tensor& tensor : table.buffers()) channel.broadcast(tensor.weights.bytes(), 0);
+}
+
+}  // namespace gradwire::detail

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradwire/core/error.hpp"
+#include "gradwire/core/integer.hpp"
+#include "gradwire/core/random.hpp"
+#include "gradwire/core/range.hpp"
+
+namespace gradwire {
+
+struct SamplerOptions {
+  Count samples = 0;
+  Count batch_size = 1;  ///< Per rank.
+  int rank = 0;
+  int ranks = 1;
+  Seed seed = 0;
+  bool shuffle = true;
+};
+
+/// Deals the indices of a data set to the ranks, each index once per epoch, with no padding and no message.
+///
+/// The ranks' batches of one step are together the batch that one rank would get with `ranks` times the
+/// batch size. An epoch's last batches may be short or empty.
+class Sampler {
+ public:
+  explicit Sampler(const SamplerOptions& options) : options_(checked(options)), order_(static_cast<std::size_t>(options.samples)) {
+    start_epoch(0);
+  }
+
+  /// The order depends on the seed and the epoch alone.
+  void start_epoch(std::int64_t epoch) {
+    std::iota(order_.begin(), order_.end(), std::size_t{0});
+    if (!options_.shuffle) return;
+    // Not std::shuffle, whose result differs between standard libraries.
+    const std::uint64_t key = detail::derive(options_.seed, epoch);
+    for (std::size_t i = order_.size(); i > 1; --i) std::swap(order_[i - 1], order_[detail::mix64(key + i) % i]);
+  }
+
+  /// Per epoch, and the same on every rank.
+  [[nodiscard]] std::int64_t steps() const { return static_cast<std::int64_t>(detail::ceil_div(order_.size(), global_batch())); }
+
+  [[nodiscard]] std::span<const std::size_t> batch(std::int64_t step) const {
+    const auto all = detail::Range{0, order_.size()}.chunk(static_cast<std::size_t>(step), global_batch()).of(std::span(order_));
+    return detail::Partition{all.size(), options_.ranks}[options_.rank].of(all);
+  }
+
+ private:
+  static const SamplerOptions& checked(const SamplerOptions& options) {
+    if (options.samples < 0) throw InvalidArgument(detail::text("a Sampler got ", std::int64_t{options.samples}, " samples."));
+    if (options.batch_size < 1) {
+      throw InvalidArgument(detail::text("batch_size is ", std::int64_t{options.batch_size}, ". It must be 1 or more."));
+    }
+    if (options.rank < 0 || options.rank >= options.ranks) {
+      throw InvalidArgument(detail::text("a Sampler got rank ", options.rank, " of ", options.ranks, "."));
+    }
+    return options;
+  }
+
+  [[nodiscard]] std::size_t global_batch() const {
+    const std::size_t own = std::min(static_cast<std::size_t>(options_.batch_size), order_.size() + 1);
+    return own * static_cast<std::size_t>(options_.ranks);
+  }
+
+  SamplerOptions options_;
+  std::vector<std::size_t> order_;
+};
+
+}  // namespace gradwire
