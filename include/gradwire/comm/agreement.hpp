@@ -16,10 +16,10 @@ namespace gradwire::detail {
 class Agreement {
  public:
   /// Neither holds a tab or a line end; `in_quotes` makes a user's text so.
-  void add(std::string_view label, std::string_view value) { facts_ += text(label, "\t", value, "\n"); }
+  GRADWIRE_COLD void add(std::string_view label, std::string_view value) { facts_ += text(label, "\t", value, "\n"); }
 
   /// Part of an operation of `channel`.
-  void require(Channel& channel, std::string_view advice) const {
+  GRADWIRE_COLD void require(Channel& channel, std::string_view advice) const {
     channel.meet(Call("set-up check"), Summary{hash_bytes(std::as_bytes(std::span(facts_))), facts_.size()});
     int other = 1;
     while (other < channel.size() && channel.note_of<Summary>(other).hash == channel.note_of<Summary>(0).hash) ++other;
@@ -44,7 +44,7 @@ class Agreement {
     std::string_view label, value;
   };
 
-  std::string facts_of(Channel& channel, int rank) const {
+  GRADWIRE_COLD std::string facts_of(Channel& channel, int rank) const {
     std::string facts = facts_;
     facts.resize(channel.note_of<Summary>(rank).length);
     channel.broadcast(std::as_writable_bytes(std::span(facts)), rank);

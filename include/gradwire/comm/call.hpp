@@ -39,7 +39,7 @@ class Call {
 
   [[nodiscard]] std::string_view name() const { return {name_.begin(), std::find(name_.begin(), name_.end(), '\0')}; }
 
-  [[nodiscard]] std::string describe() const {
+  GRADWIRE_COLD [[nodiscard]] std::string describe() const {
     std::string words(name());
     if (op_ != none) words += text(" (", name_of(static_cast<Op>(op_)), ")");
     if (type_ != none) words += text(" of ", count_, " ", name_of(static_cast<DType>(type_)));

@@ -25,7 +25,7 @@ concept Note = std::is_trivially_copyable_v<T> && sizeof(T) <= note_bytes;
 /// drives it, and it keeps its first error.
 class Channel {
  public:
-  Channel(std::shared_ptr<Link> link, int id, std::vector<int> members, std::unique_ptr<Route> route,
+  GRADWIRE_COLD Channel(std::shared_ptr<Link> link, int id, std::vector<int> members, std::unique_ptr<Route> route,
           Patience patience)
       : patience_(std::move(patience)),
         group_(std::move(link), id, std::move(members), patience_),
@@ -34,10 +34,10 @@ class Channel {
 
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
-  ~Channel() = default;
+  GRADWIRE_COLD ~Channel() = default;
 
   /// Channel 0, of all ranks.
-  static std::unique_ptr<Channel> of_world(const std::shared_ptr<Link>& link, std::unique_ptr<Route> route,
+  GRADWIRE_COLD static std::unique_ptr<Channel> of_world(const std::shared_ptr<Link>& link, std::unique_ptr<Route> route,
                                            Patience patience) {
     std::vector<int> everyone(static_cast<std::size_t>(link->size()));
     std::iota(everyone.begin(), everyone.end(), 0);
@@ -69,7 +69,7 @@ class Channel {
   }
 
   /// Throws an error that every rank is throwing too.
-  [[noreturn]] void disagree(std::string_view message) {
+  GRADWIRE_COLD [[noreturn]] void disagree(std::string_view message) {
     known_to_all_ = true;
     throw Mismatch(message);
   }
@@ -132,7 +132,7 @@ class Channel {
 
   /// A new channel of the ranks that give the same `color`, ordered by `key` and then by rank. It takes
   /// this channel's kind of route unless it is given one. It is an operation of its own.
-  std::unique_ptr<Channel> open(std::string_view purpose, int color, int key, std::unique_ptr<Route> route = nullptr) {
+  GRADWIRE_COLD std::unique_ptr<Channel> open(std::string_view purpose, int color, int key, std::unique_ptr<Route> route = nullptr) {
     struct Wish {
       int id, color, key;
     };

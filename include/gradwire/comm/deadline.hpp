@@ -50,13 +50,13 @@ class Deadline {
   [[nodiscard]] Seconds waited() const { return polls_ < spins ? Seconds(0) : Seconds(Clock::now() - since_); }
 
   /// Such as "rank 0 waited in all_reduce for rank 2".
-  [[nodiscard]] std::string waiting(int peer) const {
+  GRADWIRE_COLD [[nodiscard]] std::string waiting(int peer) const {
     return detail::text("rank ", rank_, " waited in ", operation_, " for ",
                         peer == any_rank ? "any rank" : detail::text("rank ", peer));
   }
 
   /// Throws because of what another rank reported.
-  [[noreturn]] void abandon(std::string_view cause) const {
+  GRADWIRE_COLD [[noreturn]] void abandon(std::string_view cause) const {
     throw PeerFailure(detail::text("rank ", rank_, " stopped in ", operation_, " because ", cause));
   }
 

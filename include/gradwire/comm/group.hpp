@@ -16,7 +16,7 @@ namespace gradwire::detail {
 class Group {
  public:
   /// `members` lists ranks of the world, this one among them.
-  Group(std::shared_ptr<Link> link, int id, std::vector<int> members, const Patience& patience)
+  GRADWIRE_COLD Group(std::shared_ptr<Link> link, int id, std::vector<int> members, const Patience& patience)
       : link_(std::move(link)),
         members_(std::move(members)),
         rank_(rank_of(link_->rank())),

@@ -32,7 +32,7 @@ inline std::optional<std::string_view> environment(const char* name) {
   return value;
 }
 
-inline Seconds timeout_of(const BackendOptions& options) {
+GRADWIRE_COLD inline Seconds timeout_of(const BackendOptions& options) {
   const auto positive = [](double seconds) { return is_finite(seconds) && seconds > 0; };
   if (options.timeout) {
     if (positive(options.timeout->count())) return *options.timeout;

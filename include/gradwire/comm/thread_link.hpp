@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -20,7 +19,7 @@ namespace gradwire::detail {
 /// A piece of news that is set once and can be polled cheaply.
 class Notice {
  public:
-  void post(const std::string& news) {
+  GRADWIRE_COLD void post(const std::string& news) {
     const std::scoped_lock lock(mutex_);
     if (posted_) return;
     news_ = news;
@@ -39,7 +38,7 @@ class Notice {
 /// What the ranks of one channel share.
 class Board {
  public:
-  explicit Board(int ranks)
+  GRADWIRE_COLD explicit Board(int ranks)
       : ranks_(static_cast<std::size_t>(ranks)),
         mailboxes_(lane_count * ranks_ * ranks_),
         storage_(allocate_on_host<std::byte>(mailboxes_.size() * Mailbox::storage_bytes)) {
@@ -64,7 +63,7 @@ class Board {
   }
 
   /// Once this returns, nobody reads lent memory any more, so its owner may free it.
-  void fail(const std::string& cause) {
+  GRADWIRE_COLD void fail(const std::string& cause) {
     failure_.post(cause);
     while (readers_ > 0) std::this_thread::yield();
   }
@@ -82,7 +81,7 @@ class Board {
 /// What all ranks of one `run_threads` share.
 class Hub {
  public:
-  explicit Hub(int ranks) : endings_(static_cast<std::size_t>(ranks)) {}
+  GRADWIRE_COLD explicit Hub(int ranks) : endings_(static_cast<std::size_t>(ranks)) {}
 
   [[nodiscard]] int size() const { return static_cast<int>(endings_.size()); }
 
@@ -90,19 +89,29 @@ class Hub {
   Notice& ending(int rank) { return endings_[static_cast<std::size_t>(rank)]; }
 
   /// The groups of a `split` have one id, and are told apart by a member.
-  std::shared_ptr<Board> board(int id, int first_member) {
+  GRADWIRE_COLD std::shared_ptr<Board> board(int id, int first_member) {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(boards_, [](const auto& entry) { return entry.second.expired(); });
-    std::weak_ptr<Board>& known = boards_[{id, first_member}];
-    std::shared_ptr<Board> board = known.lock();
-    if (!board) known = board = std::make_shared<Board>(size());
+    Entry* vacant = nullptr;
+    for (Entry& entry : boards_) {
+      std::shared_ptr<Board> board = entry.board.lock();
+      if (board && entry.id == id && entry.first_member == first_member) return board;
+      if (!board) vacant = &entry;
+    }
+    auto board = std::make_shared<Board>(size());
+    (vacant != nullptr ? *vacant : boards_.emplace_back()) = {id, first_member, board};
     return board;
   }
 
  private:
+  struct Entry {
+    int id = 0;
+    int first_member = 0;
+    std::weak_ptr<Board> board;
+  };
+
   std::vector<Notice> endings_;
   std::mutex mutex_;
-  std::map<std::pair<int, int>, std::weak_ptr<Board>> boards_;
+  std::vector<Entry> boards_;
 };
 
 class ThreadWire final : public Wire {
@@ -201,7 +210,7 @@ class ThreadLink final : public Link {
   [[nodiscard]] int size() const override { return hub_->size(); }
   [[nodiscard]] int host_of(int /*rank*/) const override { return 0; }
 
-  std::unique_ptr<Wire> open(int id, std::span<const int> members) override {
+  GRADWIRE_COLD std::unique_ptr<Wire> open(int id, std::span<const int> members) override {
     return std::make_unique<ThreadWire>(hub_, hub_->board(id, members.front()), rank_);
   }
 

@@ -24,7 +24,7 @@ namespace detail {
 /// The error that started a failure. A `PeerFailure` only echoes one, however early it comes.
 class FirstError {
  public:
-  void offer(std::exception_ptr error, bool echo) {
+  GRADWIRE_COLD void offer(std::exception_ptr error, bool echo) {
     const std::scoped_lock lock(mutex_);
     if (error_ && (echo || !echo_)) return;
     error_ = std::move(error);
@@ -41,7 +41,7 @@ class FirstError {
   bool echo_ = false;
 };
 
-inline void run_rank(Threads& world, FunctionRef<void(Threads&)> body, Notice& ending, FirstError& first) {
+GRADWIRE_COLD inline void run_rank(Threads& world, FunctionRef<void(Threads&)> body, Notice& ending, FirstError& first) {
   try {
     body(world);
     ending.post(text("rank ", world.rank(), " has already returned. Make the same calls on every rank."));
@@ -54,7 +54,7 @@ inline void run_rank(Threads& world, FunctionRef<void(Threads&)> body, Notice& e
   }
 }
 
-inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body, const BackendOptions& options) {
+GRADWIRE_COLD inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body, const BackendOptions& options) {
   const Patience patience(options);
   const auto hub = std::make_shared<Hub>(ranks);
   std::vector<Threads> worlds;

@@ -38,7 +38,7 @@ struct Chain {
   S selector;
   C codec;
 
-  [[nodiscard]] detail::CodecTraits traits() const {
+  GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     const detail::CodecTraits first = detail::traits_of(selector);
     const detail::CodecTraits second = detail::traits_of(codec);
     return {.description = second.identity ? first.description : first.description + "+" + second.description,

@@ -64,7 +64,7 @@ inline void require_message_room(std::span<const std::byte> room, std::size_t ne
   }
 }
 
-[[noreturn]] inline void refuse_message(std::span<const std::byte> message, std::size_t count) {
+GRADWIRE_COLD [[noreturn]] inline void refuse_message(std::span<const std::byte> message, std::size_t count) {
   throw Error(text("a message of ", message.size(), " bytes is not an encoding of ", count, " values."));
 }
 

@@ -34,10 +34,14 @@ bool weigh(const D& device, View gradient, float factor, std::span<const float> 
     residual.empty() ? device.zero(std::as_writable_bytes(out)) : convert<float>(device, residual, out);
     return true;
   }
-  const double magnitudes = visit_tensor<T>(gradient, [&](auto values) {
-    return residual.empty() ? device.sum(Weigh{factor}, read_only(values), out)
-                            : device.sum(Weigh{factor}, read_only(values), residual, out);
-  });
+  std::span<const float> values = out;
+  if (gradient.holds<float>()) {
+    values = gradient.as<float>();
+  } else {
+    visit_tensor<T>(gradient, [&](auto stored) { convert<T>(device, stored, out, static_cast<T>(factor)); });
+    factor = 1;
+  }
+  const double magnitudes = residual.empty() ? device.sum(Weigh{factor}, values, out) : device.sum(Weigh{factor}, values, residual, out);
   return is_finite(magnitudes) || is_finite(sum_of_squares(device, read_only(out)));
 }
 

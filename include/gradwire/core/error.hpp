@@ -13,7 +13,7 @@ namespace gradwire {
 class Error : public std::runtime_error {
  public:
   static constexpr std::string_view prefix = "gradwire: ";
-  explicit Error(std::string_view message) : std::runtime_error(detail::text(prefix, message)) {}
+  GRADWIRE_COLD explicit Error(std::string_view message) : std::runtime_error(detail::text(prefix, message)) {}
 };
 
 /// A bad argument or setting. It is found before anything is sent or changed, so the call can be repeated.
@@ -43,7 +43,7 @@ class PeerFailure : public Error {
 namespace detail {
 
 /// What `error` says, for quoting to other ranks.
-inline std::string cause_of(const std::exception_ptr& error) {
+GRADWIRE_COLD inline std::string cause_of(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& known) {

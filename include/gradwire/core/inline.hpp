@@ -10,3 +10,6 @@
 
 /// The same for code that only ever runs on the host.
 #define GRADWIRE_HOST_INLINE __attribute__((always_inline)) inline
+
+/// Marks set-up and error paths. They are compiled once and for size, which keeps users' builds short.
+#define GRADWIRE_COLD [[gnu::cold, gnu::noinline]]

@@ -44,7 +44,7 @@ inline std::optional<std::size_t> element_count(const Shape& shape) {
   return count;
 }
 
-inline std::string describe(const Shape& shape) {
+GRADWIRE_COLD inline std::string describe(const Shape& shape) {
   std::string list;
   for (const std::int64_t extent : shape.extents()) list += text(list.empty() ? "" : ", ", extent);
   return text("[", list, "]");

@@ -40,7 +40,7 @@ namespace detail {
 /// The checked list of tensors behind `Parameters`.
 class TensorTable {
  public:
-  Slot add(Tensor tensor) {
+  GRADWIRE_COLD Slot add(Tensor tensor) {
     check_gradient(tensor.name, tensor.weights, tensor.gradient);
     if (!is_finite(tensor.options.lr_scale) || tensor.options.lr_scale < 0) {
       refuse(tensor.name, text("has lr_scale ", tensor.options.lr_scale, ". It must be 0 or more."));
@@ -49,7 +49,7 @@ class TensorTable {
     return {parameters_.size() - 1};
   }
 
-  void add_buffer(Tensor tensor) { append(buffers_, std::move(tensor)); }
+  GRADWIRE_COLD void add_buffer(Tensor tensor) { append(buffers_, std::move(tensor)); }
 
   void rebind(Slot slot, View weights, View gradient) {
     const Tensor& old = at(slot);
@@ -75,7 +75,7 @@ class TensorTable {
   [[nodiscard]] const std::vector<Tensor>& buffers() const { return buffers_; }
 
   /// Memory that is listed twice would be averaged or updated twice.
-  void require_disjoint() const {
+  GRADWIRE_COLD void require_disjoint() const {
     struct Region {
       std::span<const std::byte> bytes;
       const Tensor* tensor;
@@ -86,7 +86,7 @@ class TensorTable {
         if (!view.empty()) regions.push_back({view.bytes(), &tensor});
       }
     }
-    std::ranges::sort(regions, std::less{}, [](const Region& region) { return region.bytes.data(); });
+    std::sort(regions.begin(), regions.end(), [](const Region& a, const Region& b) { return std::less{}(a.bytes.data(), b.bytes.data()); });
     for (std::size_t i = 1; i < regions.size(); ++i) {
       if (overlap(regions[i - 1].bytes, regions[i].bytes)) {
         refuse(regions[i - 1].tensor->name,
@@ -96,7 +96,7 @@ class TensorTable {
   }
 
  private:
-  [[noreturn]] static void refuse(const std::string& name, const std::string& reason) {
+  GRADWIRE_COLD [[noreturn]] static void refuse(const std::string& name, const std::string& reason) {
     throw InvalidArgument(text("tensor ", in_quotes(name), " ", reason));
   }
 
@@ -108,7 +108,7 @@ class TensorTable {
     if (overlap(weights.bytes(), gradient.bytes())) refuse(name, "has its gradient in the memory of its weights.");
   }
 
-  void append(std::vector<Tensor>& list, Tensor tensor) {
+  GRADWIRE_COLD void append(std::vector<Tensor>& list, Tensor tensor) {
     if (tensor.name.empty()) throw InvalidArgument("a tensor's name must not be empty.");
     if (tensor.shape.extents().empty()) tensor.shape = {tensor.weights.size()};
     if (element_count(tensor.shape) != tensor.weights.size()) {

@@ -11,16 +11,19 @@
 #include <string>
 #include <string_view>
 
+#include "gradwire/core/inline.hpp"
+
 namespace gradwire::detail {
 
 /// One piece of a message. Numbers print in their shortest exact form, whatever the locale.
 class Word {
  public:
-  explicit Word(std::string_view words) : words_(words) {}
+  GRADWIRE_COLD explicit Word(std::string_view words) : words_(words) {}
+  GRADWIRE_COLD explicit Word(const char* words) : words_(words) {}
 
   template <class Number>
     requires std::integral<Number> || std::floating_point<Number>
-  explicit Word(Number number) {
+  GRADWIRE_COLD explicit Word(Number number) {
     const char* end = std::to_chars(digits_.data(), digits_.data() + digits_.size(), number).ptr;
     digit_count_ = static_cast<std::size_t>(end - digits_.data());
   }
@@ -35,20 +38,19 @@ class Word {
   std::size_t digit_count_ = 0;
 };
 
-[[gnu::cold]] inline std::string join(std::initializer_list<Word> words) {
+GRADWIRE_COLD inline std::string join(std::initializer_list<Word> words) {
   std::string joined;
   for (const Word& word : words) joined += word.view();
   return joined;
 }
 
 template <class... Words>
-  requires(std::constructible_from<Word, const Words&> && ...)
-std::string text(const Words&... words) {
+GRADWIRE_HOST_INLINE std::string text(const Words&... words) {
   return join({Word(words)...});
 }
 
 /// A user's text in quotes, with control characters spelled out so that it stays on one line of a log.
-inline std::string in_quotes(std::string_view raw) {
+GRADWIRE_COLD inline std::string in_quotes(std::string_view raw) {
   constexpr std::string_view hex = "0123456789abcdef";
   std::string out = "\"";
   for (const char c : raw) {
@@ -64,7 +66,7 @@ inline std::string in_quotes(std::string_view raw) {
 }
 
 /// The decimal number that `typed` holds, spaces aside, or nothing.
-inline std::optional<double> parse_number(std::string_view typed) {
+GRADWIRE_COLD inline std::optional<double> parse_number(std::string_view typed) {
   std::istringstream in{std::string(typed)};
   in.imbue(std::locale::classic());
   double number = 0;

@@ -2,10 +2,6 @@
 
 #include <cstdint>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
-
 namespace gradwire::detail {
 
 /// Within its scope, this thread's subnormal results become zero. Moments that decay while their gradient
@@ -20,8 +16,8 @@ class FlushToZero {
  private:
 #if defined(__x86_64__)
   static constexpr std::uint64_t flush_bit = 1U << 15U;
-  static std::uint64_t control() { return _mm_getcsr(); }
-  static void set_control(std::uint64_t bits) { _mm_setcsr(static_cast<unsigned>(bits)); }
+  static std::uint64_t control() { return __builtin_ia32_stmxcsr(); }
+  static void set_control(std::uint64_t bits) { __builtin_ia32_ldmxcsr(static_cast<unsigned>(bits)); }
 #elif defined(__aarch64__)
   static constexpr std::uint64_t flush_bit = 1U << 24U;
   static std::uint64_t control() {

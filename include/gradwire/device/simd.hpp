@@ -10,9 +10,7 @@
 #include "gradwire/core/inline.hpp"
 #include "gradwire/device/isa.hpp"
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
+#if defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
@@ -60,23 +58,30 @@ struct Portable {
 
 #define GRADWIRE_AVX2 __attribute__((target("avx2,fma,f16c")))
 
+/// It calls the builtins behind <immintrin.h>, which would add most of a second to every file that includes us.
 struct Avx2 {
   static constexpr std::size_t bytes = 32;
   static constexpr bool converts_halves = true;
   using Floats = Vector<float, 8>;
   using Words = Vector<std::uint32_t, 8>;
 
-  GRADWIRE_AVX2 static void sqrt(Floats& x) { x = _mm256_sqrt_ps(x); }
-  GRADWIRE_AVX2 static void sqrt(Vector<double, 4>& x) { x = _mm256_sqrt_pd(x); }
+  GRADWIRE_AVX2 static void sqrt(Floats& x) { x = __builtin_ia32_sqrtps256(x); }
+  GRADWIRE_AVX2 static void sqrt(Vector<double, 4>& x) { x = __builtin_ia32_sqrtpd256(x); }
   GRADWIRE_AVX2 static std::uint32_t lane_bits(const Words& mask) {
-    return static_cast<std::uint32_t>(_mm256_movemask_ps(reinterpret_cast<Floats>(mask)));
+    return static_cast<std::uint32_t>(__builtin_ia32_movmskps256(reinterpret_cast<Floats>(mask)));
   }
   GRADWIRE_AVX2 static void to_halves(const Floats& x, Words& codes) {
-    codes = reinterpret_cast<Words>(_mm256_cvtepu16_epi32(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)));
+    const Vector<short, 8> halves = __builtin_ia32_vcvtps2ph256(x, 0);  // 0 rounds to nearest even.
+#if defined(__clang__)
+    codes = __builtin_convertvector(reinterpret_cast<Vector<std::uint16_t, 8>>(halves), Words);
+#else
+    codes = reinterpret_cast<Words>(__builtin_ia32_pmovzxwd256(halves));
+#endif
   }
   GRADWIRE_AVX2 static void from_halves(const Words& codes, Floats& x) {
-    const auto wide = reinterpret_cast<__m256i>(codes);
-    x = _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
+    const auto wide = reinterpret_cast<Vector<int, 8>>(codes);
+    const Vector<int, 4> low = __builtin_ia32_vextractf128_si256(wide, 0);
+    x = __builtin_ia32_vcvtph2ps256(__builtin_ia32_packusdw128(low, __builtin_ia32_vextractf128_si256(wide, 1)));
   }
 
   template <class Kernel, class... Args>

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <functional>
 #include <optional>
 #include <span>
 #include <utility>
@@ -33,34 +32,33 @@ struct Bucket {
 /// A bucket of several tensors is copied into one array, while a lone tensor is exchanged where it lies. So a
 /// dense tensor goes alone once it is long enough that a copy costs more than a message. Compressed tensors
 /// stay together, because a codec such as top-k chooses better among more values.
-inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, std::size_t limit, bool compress) {
+GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, std::size_t limit, bool compress) {
   std::vector<Bucket> buckets;
-  std::array<std::optional<std::size_t>, 2> open;  // A dense and a compressed bucket that still have room.
+  std::array<Bucket, 2> open{Bucket{{}, 0, false}, Bucket{{}, 0, true}};  // Those that still have room.
+  // A bucket leaves when its first tensor is ready, and takes that tensor's place in the order.
+  const auto close = [&](Bucket& bucket) {
+    if (bucket.members.empty()) return;
+    std::reverse(bucket.members.begin(), bucket.members.end());
+    for (Member& member : bucket.members) member.range = {bucket.count - member.range.end, bucket.count - member.range.begin};
+    auto place = buckets.end();
+    while (place != buckets.begin() && (place - 1)->members[0].slot < bucket.members[0].slot) --place;
+    buckets.insert(place, std::exchange(bucket, {{}, 0, bucket.compressed}));
+  };
   for (std::size_t slot = tensors.size(); slot-- > 0;) {
     const std::size_t count = tensors[slot].weights.size();
     if (count == 0) continue;
     const bool compressed = compress && tensors[slot].options.compress;
-    std::optional<std::size_t>& current = open[compressed ? 1 : 0];
-    const bool alone = count >= (compressed ? limit : limit / 16);
-    std::size_t index = current.value_or(buckets.size());
-    if (alone || !current || buckets[index].count + count > limit) {
-      index = buckets.size();
-      buckets.push_back({{}, 0, compressed});
-      if (!alone) current = index;
+    if (count >= (compressed ? limit : limit / 16)) {
+      Bucket alone{{{slot, {0, count}}}, count, compressed};
+      close(alone);
+      continue;
     }
-    buckets[index].members.push_back({slot, {0, count}});
-    buckets[index].count += count;
+    Bucket& bucket = open[compressed ? 1 : 0];
+    if (bucket.count + count > limit) close(bucket);
+    bucket.members.push_back({slot, {bucket.count, bucket.count + count}});
+    bucket.count += count;
   }
-  for (Bucket& bucket : buckets) {
-    std::ranges::reverse(bucket.members);
-    std::size_t offset = 0;
-    for (Member& member : bucket.members) {
-      member.range = {offset, offset + member.range.size()};
-      offset = member.range.end;
-    }
-  }
-  // A bucket is complete when its first tensor is.
-  std::ranges::sort(buckets, std::greater{}, [](const Bucket& bucket) { return bucket.members.front().slot; });
+  for (Bucket& bucket : open) close(bucket);
   return buckets;
 }
 

@@ -16,7 +16,7 @@ namespace gradwire::detail {
 template <Real T, Device D>
 class OwnedWeights {
  public:
-  explicit OwnedWeights(const Pipeline<T, D>& pipeline) : steps_(pipeline.tensors().size()) {
+  GRADWIRE_COLD explicit OwnedWeights(const Pipeline<T, D>& pipeline) : steps_(pipeline.tensors().size()) {
     for (std::size_t bucket = 0; bucket < pipeline.buckets().size(); ++bucket) {
       for (const Member& member : pipeline.buckets()[bucket].members) {
         const Range owned = member.range.intersect(pipeline.mean(bucket).owned);
@@ -68,7 +68,7 @@ class OwnedWeights {
     }
   }
 
-  void refresh_masters(const Pipeline<T, D>& pipeline) {
+  GRADWIRE_COLD void refresh_masters(const Pipeline<T, D>& pipeline) {
     for (const Piece& piece : pieces_) {
       if (!piece.master.empty()) widen(pipeline.device(), weights_of(pipeline, piece), piece.master.span());
     }

@@ -23,7 +23,7 @@ namespace gradwire::detail {
 /// Who holds the mean of a dense bucket after its exchange. All ranks hold that of a compressed one.
 enum class Ownership : bool { replicated, sharded };
 
-/// A checked codec and the exchange that suits it.
+/// A checked codec and the exchange that suits it. No other exchange is compiled.
 template <Real T, Device D>
 struct Compression {
   CodecTraits traits;
@@ -31,14 +31,18 @@ struct Compression {
   std::unique_ptr<Exchange<T, D>> exchange;  ///< None for `Dense`.
 
   template <Codec<D> C>
-  Compression(const C& codec, int ranks) : traits(traits_of(codec)), sample_bytes(codec.max_bytes(1 << 20)) {
-    if constexpr (!std::same_as<C, Dense>) {
-      if (traits.identity) return;
-      if (traits.block > 0) {
-        exchange = std::make_unique<BlockExchange<T, D>>(codec);
-      } else {
+  GRADWIRE_COLD Compression(const C& codec, int ranks) : traits(traits_of(codec)), sample_bytes(codec.max_bytes(1 << 20)) {
+    if constexpr (std::same_as<C, BasicAnyCodec<D>>) {
+      if (traits.block == 0) {
         exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
+      } else if (!traits.identity) {
+        exchange = std::make_unique<BlockExchange<T, D>>(codec);
       }
+    } else if constexpr (requires { C::block; }) {
+      static_assert(C::block > 0, "a codec's block is a constant above 0");
+      exchange = std::make_unique<BlockExchange<T, D>>(codec);
+    } else if constexpr (!std::same_as<C, Dense>) {
+      exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
     }
   }
 };
@@ -57,7 +61,7 @@ class Pipeline {
   };
 
   /// Checks that ranks agree, and copies rank 0's weights to all.
-  Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters, Compression<T, D> compression,
+  GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters, Compression<T, D> compression,
            Ownership ownership, const SyncOptions& options)
       : table_(&parameters.table()),
         tensor_count_(table_->parameters().size() + table_->buffers().size()),

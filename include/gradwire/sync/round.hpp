@@ -33,7 +33,7 @@ inline void validate(const StepOptions& options) {
 /// rank computes each decision from the same notes in the same order, so all decide alike.
 class Round {
  public:
-  Round(const TensorTable& table, int ranks)
+  GRADWIRE_COLD Round(const TensorTable& table, int ranks)
       : table_(&table), weights_(static_cast<std::size_t>(ranks)), used_(table.parameters().size()), flags_(used_.size()) {}
 
   /// Returns whether there is anything to exchange.
@@ -102,7 +102,7 @@ class Round {
     std::uint16_t padding = 0;
   };
 
-  [[noreturn]] static void refuse_optimizers(Channel& channel, int other) {
+  GRADWIRE_COLD [[noreturn]] static void refuse_optimizers(Channel& channel, int other) {
     const float first = channel.note_of<Opening>(0).lr;
     const float second = channel.note_of<Opening>(other).lr;
     channel.disagree(text("ranks disagree on the optimizer: rank ", channel.group().world_rank(0), " has lr ", first,

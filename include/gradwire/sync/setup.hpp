@@ -14,7 +14,7 @@
 
 namespace gradwire::detail {
 
-inline void validate(const SyncOptions& options) {
+GRADWIRE_COLD inline void validate(const SyncOptions& options) {
   if (!is_finite(options.clip_norm) || options.clip_norm < 0) {
     throw InvalidArgument(text("clip_norm is ", options.clip_norm, ". It must be finite, and above 0 or 0 for none."));
   }
@@ -23,7 +23,7 @@ inline void validate(const SyncOptions& options) {
   }
 }
 
-inline std::string describe(const Tensor& tensor) {
+GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
   std::string words = text(in_quotes(tensor.name), " ", describe(tensor.shape));
   if (tensor.weights.type() != DType::f32) words += text(" of ", name_of(tensor.weights.type()));
   if (tensor.options.lr_scale != 1) words += text(" with lr_scale ", tensor.options.lr_scale);
@@ -32,14 +32,14 @@ inline std::string describe(const Tensor& tensor) {
   return words;
 }
 
-inline void require_same_tensors(Channel& channel, std::string_view kind, std::span<const Tensor> tensors) {
+GRADWIRE_COLD inline void require_same_tensors(Channel& channel, std::string_view kind, std::span<const Tensor> tensors) {
   Agreement agreement;
   for (std::size_t i = 0; i < tensors.size(); ++i) agreement.add(text(kind, " ", i), describe(tensors[i]));
   agreement.require(channel, text("Add the same ", kind, "s in the same order on every rank."));
 }
 
 /// `sample_bytes` is the codec's bound for some fixed count, which tells apart codecs without a description.
-inline void require_same_settings(Channel& channel, DType sums, const CodecTraits& codec, std::size_t sample_bytes,
+GRADWIRE_COLD inline void require_same_settings(Channel& channel, DType sums, const CodecTraits& codec, std::size_t sample_bytes,
                                   const SyncOptions& options) {
   Agreement agreement;
   agreement.add("the type of their Parameters", name_of(sums));
@@ -52,7 +52,7 @@ inline void require_same_settings(Channel& channel, DType sums, const CodecTrait
 }
 
 /// The instruction set that all ranks run. Sets round differently, so replicas that used two would drift.
-inline Isa common_isa(Channel& channel, Isa own) {
+GRADWIRE_COLD inline Isa common_isa(Channel& channel, Isa own) {
   channel.meet(Call("set-up check"), own);
   for (int rank = 0; rank < channel.size(); ++rank) {
     const Isa other = channel.note_of<Isa>(rank);
@@ -66,7 +66,7 @@ inline Isa common_isa(Channel& channel, Isa own) {
   return own;
 }
 
-inline void broadcast_tensors(Channel& channel, const TensorTable& table) {
+GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, const TensorTable& table) {
   channel.meet(Call("broadcast_weights"));
   for (const Tensor& tensor : table.parameters()) channel.broadcast(tensor.weights.bytes(), 0);
   for (const Tensor& tensor : table.buffers()) channel.broadcast(tensor.weights.bytes(), 0);

@@ -5,6 +5,7 @@
 
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/core/integer.hpp"
+#include "gradwire/train/reports.hpp"
 
 namespace gradwire {
 
@@ -12,13 +13,6 @@ namespace gradwire {
 struct Score {
   double loss = 0;    ///< The mean over the batch.
   Count correct = 0;  ///< The number of samples that it got right.
-};
-
-/// Means over the samples of all ranks, each sample counted once. With no samples they are 0.
-struct Metrics {
-  std::int64_t samples = 0;
-  double loss = 0;
-  double accuracy = 0;
 };
 
 namespace detail {

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace train {
+
+/// Linear layers with ReLU between them and a cross-entropy loss. It knows nothing of gradwire.
+class Network {
+ public:
+  /// `weight` is [outputs, inputs] in row-major order, as in torch.nn.Linear.
+  struct Layer {
+    std::size_t inputs = 0, outputs = 0;
+    std::vector<float> weight, bias, weight_grad, bias_grad;
+  };
+
+  struct Outcome {
+    double mean_loss = 0;
+    std::size_t correct = 0;
+  };
+
+  /// Weights start as torch.nn.Linear's do: uniform within 1 / sqrt(inputs).
+  Network(const std::vector<std::size_t>& widths, std::uint64_t seed);
+
+  /// Room for the next batch, one sample after another.
+  std::span<float> input(std::size_t samples);
+  Outcome forward(std::span<const std::uint8_t> labels);
+  /// Sets the gradients to those of the last forward's mean loss.
+  void backward();
+
+  std::vector<Layer>& layers() { return layers_; }
+
+ private:
+  Outcome cross_entropy(std::span<const std::uint8_t> labels);
+
+  std::vector<Layer> layers_;
+  std::size_t samples_ = 0;
+  std::vector<std::vector<float>> values_;  ///< The input, then each layer's output.
+  std::vector<std::vector<float>> deltas_;  ///< The loss's gradient by each layer's output, before its ReLU.
+};
+
+}  // namespace train
