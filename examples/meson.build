@@ -1,6 +1,6 @@
-short_examples = {}
+short_examples = []
 foreach name : ['plain_trainer', 'own_codec', 'own_optimizer', 'own_backend']
-  short_examples += {name: executable(name, name + '.cpp', dependencies: gradwire_dep)}
+  short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep)
 endforeach
 
 train_deps = []

@@ -1,0 +1,69 @@
+doctest_dep = dependency('doctest', required: get_option('tests'), include_type: 'system')
+if not doctest_dep.found()
+  subdir_done()
+endif
+test_dep = declare_dependency(dependencies: [gradwire_dep, doctest_dep], include_directories: '.')
+test_main = static_library('test_main', 'support/main.cpp', dependencies: doctest_dep)
+long = 1200
+
+# One rank's arithmetic. These also run on other processors, under an emulator.
+kernel_tests = executable('kernel_tests',
+  'core/half_test.cpp', 'core/parameters_test.cpp', 'core/range_test.cpp',
+  'device/host_test.cpp', 'device/select_test.cpp',
+  'compress/conformance_test.cpp', 'compress/spec_test.cpp', 'optim/optimizers_test.cpp',
+  dependencies: test_dep, link_with: test_main)
+test('kernels', kernel_tests, suite: 'library', timeout: long)
+if meson.is_cross_build()
+  subdir_done()
+endif
+
+backend_tests = static_library('backend_tests',
+  'comm/conformance_test.cpp', 'comm/faults_test.cpp',
+  'sync/gradient_sync_test.cpp', 'sync/data_parallel_test.cpp', 'sync/errors_test.cpp', 'train/trainer_test.cpp',
+  dependencies: test_dep)
+thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
+
+thread_tests = executable('thread_tests', 'comm/threads_test.cpp', 'sync/buckets_test.cpp', 'train/sampler_test.cpp',
+  dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
+test('threads', thread_tests, args: '--test-suite-exclude=huge', suite: 'library', timeout: long)
+test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)
+
+allocation_tests = executable('allocation_tests', 'sync/allocation_test.cpp',
+  dependencies: test_dep, link_with: [thread_worlds, test_main])
+test('allocations', allocation_tests, suite: 'programs', timeout: long)
+
+python = find_program('python3')
+skip = ['-c', 'import sys; print(sys.argv[1]); sys.exit(77)']
+programs = environment({'PYTHONDONTWRITEBYTECODE': '1', 'EXAMPLES': meson.project_build_root() / 'examples', 'DATA': get_option('data')})
+
+if mpi_dep.found()
+  launchers = {'mpich': ['mpiexec.mpich', 'mpiexec'], 'ompi-c': ['mpiexec.openmpi', 'mpiexec'], 'mpi-c': ['mpiexec']}
+  mpiexec = find_program(launchers[mpi_dep.name()])
+  # Open MPI must be told that more ranks than cores, and root, are meant.
+  programs.set('OMPI_MCA_rmaps_base_oversubscribe', '1')
+  programs.set('PRTE_MCA_rmaps_default_mapping_policy', ':oversubscribe')
+  programs.set('OMPI_ALLOW_RUN_AS_ROOT', '1')
+  programs.set('OMPI_ALLOW_RUN_AS_ROOT_CONFIRM', '1')
+  programs.set('MPIEXEC', mpiexec.full_path())
+
+  mpi_tests = executable('mpi_tests', 'support/mpi_worlds.cpp', dependencies: [test_dep, gradwire_mpi_dep], link_whole: backend_tests)
+  test('mpi', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge'], env: programs, suite: 'mpi', timeout: long)
+  test('mpi, 2 GB', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite=huge'], env: programs, suite: 'huge', timeout: long)
+
+  mpi_job = executable('mpi_job', 'programs/mpi_job.cpp', dependencies: gradwire_mpi_dep)
+  programs.set('MPI_JOB', mpi_job.full_path())
+  test('mpi jobs', python, args: files('programs/mpi_job_test.py'), env: programs, depends: mpi_job, suite: 'mpi', timeout: long)
+else
+  test('mpi', python, args: skip + 'no MPI was found', suite: 'mpi')
+endif
+
+test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs')
+
+if have_train
+  network_tests = executable('network_tests', 'examples/network_test.cpp', dependencies: [test_dep, train_parts_dep], link_with: test_main)
+  test('network', network_tests, suite: 'programs')
+  test('gradwire-train', python, args: files('programs/train_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
+  test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: gradwire_train, suite: 'long', timeout: 3 * long)
+else
+  test('gradwire-train', python, args: skip + 'zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')
+endif

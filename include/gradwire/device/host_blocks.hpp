@@ -32,9 +32,10 @@ struct EncodeKernel {
       for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
         const std::size_t first = word / Layout::group_words * Layout::group_length + word % Layout::group_words;
         U packed;
-#pragma GCC unroll 4
+#pragma GCC unroll 16
         for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
           const std::size_t at = first + slot * Layout::group_words;
+          prefetch_ahead(values + at);
           packed |= F::code(load<V>(values + at), scale, draw(counters + at)) << (slot * F::bits);
         }
         store(packed, words + word);
@@ -71,9 +72,10 @@ struct DecodeKernel {
       for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
         const std::size_t first = word / Layout::group_words * Layout::group_length + word % Layout::group_words;
         const U packed = load<U>(words + word);
-#pragma GCC unroll 4
+#pragma GCC unroll 16
         for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
           float* at = sums + first + slot * Layout::group_words;
+          prefetch_ahead(at);
           const U code = (packed >> (slot * F::bits)) & ((1U << F::bits) - 1);
           store(load<V>(at) + factor * F::value(code, scale), at);
         }

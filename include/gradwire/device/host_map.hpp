@@ -8,6 +8,7 @@
 #include <span>
 #include <type_traits>
 
+#include "gradwire/core/range.hpp"
 #include "gradwire/device/pack_memory.hpp"
 
 namespace gradwire::detail {
@@ -15,37 +16,61 @@ namespace gradwire::detail {
 /// The lanes of the widest pack. Loops run on multiples of this.
 inline constexpr std::size_t most_lanes = 8;
 
+/// The order in which a loop visits its arrays: short turns that rotate through a few distant stripes. One
+/// core gets more from memory when it follows about eight streams than when it follows one to four.
+template <std::size_t Arrays>
+class Turns {
+ public:
+  GRADWIRE_HOST_INLINE explicit Turns(std::size_t count) : count_(count), per_stripe_(count / (stripes * length)) {}
+
+  [[nodiscard]] GRADWIRE_HOST_INLINE std::size_t size() const { return ceil_div(count_, length); }
+
+  GRADWIRE_HOST_INLINE Range operator[](std::size_t turn) const {
+    const std::size_t place = turn < stripes * per_stripe_ ? turn % stripes * per_stripe_ + turn / stripes : turn;
+    return {place * length, std::min(count_, (place + 1) * length)};
+  }
+
+ private:
+  static constexpr std::size_t length = 64;
+  static constexpr std::size_t stripes = Arrays <= 3 ? 4 : 2;
+
+  std::size_t count_;
+  std::size_t per_stripe_;
+};
+
 /// Calls a formula on each pack of some arrays, and returns the sum of its results if it has any.
 template <Real T>
 struct MapKernel {
-  /// Lanes add up this many elements in `T` before their sum moves to a double.
-  static constexpr std::size_t run_length = 4096;
+  /// Lanes add up this many turns in `T` before their sum moves to a double.
+  static constexpr std::size_t turns_per_sum = 64;
 
-  /// `count` is a multiple of `most_lanes`, and only the first `live` results count.
+  /// `count` is a multiple of `most_lanes`. In a padded tail, only the first `live` results count.
   template <class Set, class F, class... E>
   GRADWIRE_HOST_INLINE static double run(const F& formula, std::size_t count, std::size_t live, E*... arrays) {
     using P = Pack<T, Set>;
-    if constexpr (std::is_void_v<decltype(apply<P>(formula, Operand<P, E>(arrays)...))>) {
-      for (std::size_t i = 0; i < count; i += P::lanes) apply<P>(formula, Operand<P, E>(arrays + i)...);
-      return 0;
-    } else {
-      double total = 0;
-      for (std::size_t first = 0; first < count; first += run_length) {
-        P a, b, c, d;  // Four sums take turns, so that no addition waits for the one before it.
-        const std::size_t last = std::min(count, first + run_length);
-        for (std::size_t i = first; i < last; i += P::lanes) {
+    const Turns<sizeof...(E)> turns(count);
+    double total = 0;
+    P a, b, c, d;  // Four sums take turns, so that no addition waits for the one before it.
+    for (std::size_t turn = 0; turn < turns.size(); ++turn) {
+      const Range range = turns[turn];
+      if constexpr (std::is_void_v<decltype(apply<P>(formula, Operand<P, E>(arrays)...))>) {
+        for (std::size_t i = range.begin; i < range.end; i += P::lanes) apply<P>(formula, Operand<P, E>(arrays + i)...);
+      } else {
+        for (std::size_t i = range.begin; i < range.end; i += P::lanes) {
           P result = apply<P>(formula, Operand<P, E>(arrays + i)...);
           if (live < count) [[unlikely]] {
-            result = select(lane_indices<P>() + i < live, result, 0);
+            result = select(lane_indices<P>() < static_cast<int>(live) - static_cast<int>(i), result, 0);
           }
           result += a;
           a = b, b = c, c = d, d = result;
         }
+        if ((turn + 1) % turns_per_sum != 0 && turn + 1 != turns.size()) continue;
         const P sums = (a + b) + (c + d);
         for (std::size_t lane = 0; lane < P::lanes; ++lane) total += static_cast<double>(sums.raw[lane]);
+        a = b = c = d = 0;
       }
-      return total;
     }
+    return total;
   }
 
  private:
@@ -53,7 +78,7 @@ struct MapKernel {
   template <class P, class E>
   class Operand {
    public:
-    GRADWIRE_HOST_INLINE explicit Operand(E* home) : pack_(load<P>(home)), home_(home) {}
+    GRADWIRE_HOST_INLINE explicit Operand(E* home) : pack_(load<P>(home)), home_(home) { prefetch_ahead(home); }
     Operand(const Operand&) = delete;
     Operand& operator=(const Operand&) = delete;
     GRADWIRE_HOST_INLINE ~Operand() {

@@ -40,6 +40,7 @@ struct CollectKernel {
       std::uint64_t hits = 0;
 #pragma GCC unroll 16
       for (std::size_t lane = 0; lane < stride; lane += V::lanes) {
+        prefetch_ahead(values + i + lane);
         hits |= std::uint64_t{Set::lane_bits((to_bits(abs(load<V>(values + i + lane))) >= least).raw)} << lane;
       }
       for (; hits != 0; hits &= hits - 1) {

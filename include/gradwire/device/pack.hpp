@@ -26,7 +26,7 @@ struct alignas(Set::bytes) Pack {
 
   template <class Number>
     requires std::is_arithmetic_v<Number>
-  GRADWIRE_HOST_INLINE Pack(Number number) : raw(static_cast<T>(number) - Raw{}) {}
+  GRADWIRE_HOST_INLINE Pack(Number number) : raw{} { Set::splat(static_cast<T>(number), raw); }
 
   // Not defaulted: a type with a copy constructor of its own is passed in memory under every instruction
   // set, so a formula that is not inlined still finds its arguments.

@@ -40,6 +40,15 @@ GRADWIRE_HOST_INLINE void store(const P& pack, Stored* to) {
   }
 }
 
+/// Asks for memory that a loop will reach soon. The processor's own prefetcher stops at every page, which
+/// leaves one core well short of the bandwidth that it could have.
+template <class Stored>
+GRADWIRE_HOST_INLINE void prefetch_ahead(const Stored* at) {
+  constexpr std::uintptr_t distance = 2048;
+  // By integers, since the address may lie past the end of the array.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + distance));  // NOLINT(performance-no-int-to-ptr)
+}
+
 /// 0, 1, 2 and so on.
 template <class P>
 GRADWIRE_HOST_INLINE P lane_indices() {

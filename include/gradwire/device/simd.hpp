@@ -32,8 +32,16 @@ concept InstructionSet = requires {
 // Vectors cross these functions by reference. By value, a call that is not inlined, as at -O0, would put
 // them in registers on one side and look for them in memory on the other.
 
-struct Portable {
+struct Narrow {
   static constexpr std::size_t bytes = 16;
+
+  template <class T, class Raw>
+  static void splat(T x, Raw& all) {
+    all = x - Raw{};
+  }
+};
+
+struct Portable : Narrow {
   static constexpr bool converts_halves = false;
 
   static void sqrt(Vector<float, 4>& x) {
@@ -65,6 +73,11 @@ struct Avx2 {
   using Floats = Vector<float, 8>;
   using Words = Vector<std::uint32_t, 8>;
 
+  /// Outside an AVX function, GCC would take this apart into eight insertions before inlining it.
+  template <class T, class Raw>
+  GRADWIRE_AVX2 static void splat(T x, Raw& all) {
+    all = x - Raw{};
+  }
   GRADWIRE_AVX2 static void sqrt(Floats& x) { x = __builtin_ia32_sqrtps256(x); }
   GRADWIRE_AVX2 static void sqrt(Vector<double, 4>& x) { x = __builtin_ia32_sqrtpd256(x); }
   GRADWIRE_AVX2 static std::uint32_t lane_bits(const Words& mask) {
@@ -95,8 +108,7 @@ using Tuned = Avx2;
 
 #elif defined(__aarch64__)
 
-struct Neon {
-  static constexpr std::size_t bytes = 16;
+struct Neon : Narrow {
   static constexpr bool converts_halves = true;
   using Floats = Vector<float, 4>;
   using Words = Vector<std::uint32_t, 4>;

@@ -21,12 +21,10 @@ class MpiLink final : public Link, public std::enable_shared_from_this<MpiLink> 
     Deadline deadline(patience, rank_, "the start of Mpi");
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Comm_idup(original, &comm_, &request), "MPI_Comm_idup");
-    for (int done = 0; check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test"), done == 0;) {
-      deadline.wait_for(Deadline::any_rank);
-    }
+    await(request, deadline);
     check_mpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     notices_ = std::make_unique<MpiNotices>(comm_);
-    find_hosts();
+    find_hosts(deadline);
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -65,20 +63,30 @@ class MpiLink final : public Link, public std::enable_shared_from_this<MpiLink> 
   }
 
  private:
-  /// Every rank has just finished the duplication, so these blocking calls do not wait long.
-  void find_hosts() {
-    int size = 0;
-    int first_here = rank_;
-    MPI_Comm host = MPI_COMM_NULL;
-    check_mpi(MPI_Comm_size(comm_, &size), "MPI_Comm_size");
-    check_mpi(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host), "MPI_Comm_split_type");
-    check_mpi(MPI_Bcast(&first_here, 1, MPI_INT, 0, host), "MPI_Bcast");
-    check_mpi(MPI_Comm_free(&host), "MPI_Comm_free");
-    hosts_.resize(static_cast<std::size_t>(size));
-    check_mpi(MPI_Allgather(&first_here, 1, MPI_INT, hosts_.data(), 1, MPI_INT, comm_), "MPI_Allgather");
+  static void await(MPI_Request& request, Deadline& deadline) {
+    for (int done = 0;; deadline.wait_for(Deadline::any_rank)) {
+      check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+      if (done != 0) return;
+    }
   }
 
-  /// It waits for a failed rank too, so that the job is ended by that rank's exit status and not by this one's.
+  /// A host is known by its lowest rank. The split has no form that can time out, but every rank has just
+  /// finished the duplication.
+  void find_hosts(Deadline& deadline) {
+    int size = 0;
+    check_mpi(MPI_Comm_size(comm_, &size), "MPI_Comm_size");
+    MPI_Comm host = MPI_COMM_NULL;
+    check_mpi(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host), "MPI_Comm_split_type");
+    hosts_.assign(static_cast<std::size_t>(size), rank_);
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Ibcast(&hosts_[static_cast<std::size_t>(rank_)], 1, MPI_INT, 0, host, &request), "MPI_Ibcast");
+    await(request, deadline);
+    check_mpi(MPI_Comm_free(&host), "MPI_Comm_free");
+    check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_INT, hosts_.data(), 1, MPI_INT, comm_, &request), "MPI_Iallgather");
+    await(request, deadline);
+  }
+
+  /// If a rank has failed, this one lingers, so that the job ends with that rank's message and exit status.
   bool all_leave(std::span<const int> peers) try {
     Deadline deadline(patience_, rank_, "the end of Mpi");
     for (const int peer : peers) {

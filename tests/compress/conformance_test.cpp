@@ -1,0 +1,226 @@
+// What holds for every codec, then what each kind promises beyond that.
+
+#include <gradwire/compress/spec.hpp>
+#include <numeric>
+
+#include "support/checks.hpp"
+#include "support/codecs.hpp"
+
+using test::Floats;
+using Bytes = std::vector<std::byte>;
+
+namespace {
+
+static_assert(gw::Codec<gw::Dense> && gw::Codec<gw::Fp16> && gw::Codec<gw::Quantize<4>> && gw::Codec<gw::TopK>);
+static_assert(gw::Codec<decltype(gw::Threshold{} | gw::Bf16{})> && gw::Codec<gw::AnyCodec> && !gw::Codec<int>);
+
+constexpr std::array<std::size_t, 9> counts{0, 1, 7, 31, 255, 256, 257, 1000, 20'011};
+
+/// Also checks that nothing is written past `max_bytes`.
+Bytes encode(const gw::AnyCodec& codec, const Floats& values, std::uint64_t seed = 1, gw::Isa isa = gw::best_isa()) {
+  gw::Host host(isa);
+  const std::size_t bound = codec.max_bytes(values.size());
+  Bytes message(bound + 64, std::byte{0xa5});
+  const std::size_t used = codec.encode(host, values, std::span(message).first(bound), seed);
+  if (std::count(message.end() - 64, message.end(), std::byte{0xa5}) != 64) FAIL("encode wrote past its room");
+  message.resize(used);
+  return message;
+}
+
+Floats decode(const gw::AnyCodec& codec, const Bytes& message, std::size_t count, gw::Isa isa = gw::best_isa()) {
+  gw::Host host(isa);
+  Floats sums(count);
+  codec.decode_add(host, message, 1, sums);
+  return sums;
+}
+
+Floats round_trip(const gw::AnyCodec& codec, const Floats& values, std::uint64_t seed = 1) {
+  return decode(codec, encode(codec, values, seed), values.size());
+}
+
+void for_every_codec(const std::function<void(const gw::AnyCodec&)>& check) {
+  for (const std::string spec : test::all_codecs) {
+    INFO(spec);
+    check(gw::parse_codec(spec));
+  }
+}
+
+Floats scaled(Floats values, float factor) {
+  for (float& value : values) value *= factor;
+  return values;
+}
+
+/// The message of a block format, built one value at a time from the documented layout.
+template <class Format>
+Bytes by_layout(const Floats& values, std::uint64_t seed) {
+  using Layout = gw::detail::BlockLayout<Format>;
+  std::vector<std::uint32_t> words(Layout::bytes(values.size()) / 4);
+  for (std::size_t first = 0; first < values.size(); first += 256) {
+    const auto block = std::span(values).subspan(first, std::min<std::size_t>(256, values.size() - first));
+    float scale = 1;
+    if constexpr (Layout::scaled) {
+      scale = Format::scale(std::abs(std::ranges::max(block, {}, [](float x) { return std::abs(x); })));
+      words[Layout::code_words(values.size()) + first / 256] = gw::to_bits(scale);
+    }
+    for (std::size_t i = 0; i < block.size(); ++i) {
+      const auto counter = static_cast<std::uint32_t>(gw::detail::mix64(seed + first / 256) + i);
+      const std::size_t group = (first + i) / (256 / Format::bits), place = i % (256 / Format::bits);
+      words[8 * group + place % 8] |= Format::code(block[i], scale, gw::detail::draw(counter)) << (place / 8 * Format::bits);
+    }
+  }
+  const auto bytes = std::as_bytes(std::span(words));
+  return {bytes.begin(), bytes.end()};
+}
+
+}  // namespace
+
+TEST_CASE("decode_add adds the factor times the values") {
+  for_every_codec([](const gw::AnyCodec& codec) {
+    for (const std::size_t count : counts) {
+      const Bytes message = encode(codec, test::normal(count, 1));
+      Floats sums = test::normal(count + 1, 2), expected = sums;
+      const Floats decoded = decode(codec, message, count);
+      for (std::size_t i = 0; i < count; ++i) expected[i] -= 0.25f * decoded[i];
+      gw::Host host;
+      codec.decode_add(host, message, -0.25f, std::span(sums).first(count));
+      CHECK(test::distance(sums, expected) < 1e-6);
+    }
+  });
+}
+
+TEST_CASE("every instruction set writes the same message and reads the same values" * doctest::skip(!test::has_subnormals)) {
+  for_every_codec([](const gw::AnyCodec& codec) {
+    for (const std::size_t count : counts) {
+      for (const float size : {1.0f, 1e-41f, 1e37f}) {
+        const Floats values = scaled(test::normal(count, 3), size);
+        const Bytes message = encode(codec, values, 9, gw::Isa::portable);
+        CHECK(message == encode(codec, values, 9));
+        CHECK(test::distance(decode(codec, message, count, gw::Isa::portable), decode(codec, message, count)) == 0);
+      }
+    }
+  });
+}
+
+TEST_CASE("block messages have the documented layout" * doctest::skip(!test::has_subnormals)) {
+  using namespace gw::detail;
+  for (const std::size_t count : counts) {
+    const Floats values = test::normal(count, 4);
+    CHECK(encode(gw::Fp16{}, values, 5) == by_layout<Fp16Format>(values, 5));
+    CHECK(encode(gw::Bf16{}, values, 5) == by_layout<Bf16Format>(values, 5));
+    CHECK(encode(gw::Quantize<8>{}, values, 5) == by_layout<QuantizeFormat<8>>(values, 5));
+    CHECK(encode(gw::Quantize<4>{}, values, 5) == by_layout<QuantizeFormat<4>>(values, 5));
+    CHECK(encode(gw::Quantize<2>{}, values, 5) == by_layout<QuantizeFormat<2>>(values, 5));
+  }
+}
+
+TEST_CASE("zeros stay zeros, and finite stays finite") {
+  for_every_codec([](const gw::AnyCodec& codec) {
+    CHECK(test::distance(round_trip(codec, Floats(300, 0)), Floats(300, 0)) == 0);
+    constexpr float largest = std::numeric_limits<float>::max();
+    for (const Floats& values : {Floats(300, largest), Floats{-largest, 1e-45f, 1, largest}, Floats(300, 1e-45f)}) {
+      CHECK(std::ranges::all_of(round_trip(codec, values), [](float x) { return gw::detail::key_of(x) < 0x7f80'0000; }));
+    }
+  });
+}
+
+TEST_CASE("a message of the wrong length, or too little room for one, is refused") {
+  for_every_codec([](const gw::AnyCodec& codec) {
+    const Floats values = test::normal(300, 5);
+    Bytes message = encode(codec, values);
+    for (const std::size_t length : {message.size() + 4, message.size() - 4, std::size_t{0}}) {
+      message.resize(length);
+      test::check_error([&] { decode(codec, message, 300); }, {"is not an encoding of"});
+    }
+    gw::Host host;
+    test::check_error<gw::InvalidArgument>([&] { codec.encode(host, values, message, 0); }, {"room for 0 bytes"});
+  });
+}
+
+TEST_CASE("a sparse message with an index out of range is refused") {
+  Bytes message = encode(gw::TopK{.ratio = 0.1}, test::normal(10, 1));
+  message[4] = std::byte{10};
+  test::check_error([&] { decode(gw::TopK{.ratio = 0.1}, message, 10); }, {"index 10 for 10 values"});
+}
+
+TEST_CASE("messages are as small as promised") {
+  const Floats values = test::normal(25'600, 6);
+  const auto above = static_cast<std::size_t>(std::ranges::count_if(values, [](float x) { return std::abs(x) >= 3; }));
+  const std::size_t scales = 400;
+  CHECK(encode(gw::Dense{}, values).size() == 102'400);
+  CHECK(encode(gw::Bf16{}, values).size() == 51'200);
+  CHECK(encode(gw::Fp16{}, values).size() == 51'200 + scales);
+  CHECK(encode(gw::Quantize<8>{}, values).size() == 25'600 + scales);
+  CHECK(encode(gw::Quantize<4>{}, values).size() == 12'800 + scales);
+  CHECK(encode(gw::Quantize<2>{}, values).size() == 6'400 + scales);
+  CHECK(encode(gw::TopK{.ratio = 0.01}, values).size() == 4 + 256 * 8);
+  CHECK(encode(gw::TopK{.ratio = 0.01} | gw::Fp16{}, values).size() == 4 + 256 * 6 + 4);
+  CHECK(encode(gw::Threshold{.tau = 3}, values).size() == 4 + above * 8);
+  CHECK(encode(gw::Threshold{.tau = 100}, values).size() == 4);
+}
+
+TEST_CASE("16-bit codecs keep their precision at any scale") {
+  for (const float size : {1e-25f, 1e-9f, 1.0f, 1e9f, 1e37f}) {
+    const Floats values = scaled(test::normal(1000, 7), size);
+    const Floats fp16 = round_trip(gw::Fp16{}, values), bf16 = round_trip(gw::Bf16{}, values);
+    int wrong = 0;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      wrong += std::abs(fp16[i] - values[i]) > std::abs(values[i]) * 0x1p-11f;
+      wrong += std::abs(bf16[i] - values[i]) > std::abs(values[i]) * 0x1p-8f;
+    }
+    CHECK(wrong == 0);
+  }
+}
+
+TEST_CASE("Quantize is within a level, unbiased, and exact on a constant") {
+  for (const auto& [spec, levels] : {std::pair{"quantize:8", 127}, {"quantize:4", 7}, {"quantize:2", 1}}) {
+    const gw::AnyCodec codec = gw::parse_codec(spec);
+    Floats values = test::normal(256, 8, 0.2f);
+    values[0] = 1;
+    const double level = 1.0 / levels;
+    constexpr int draws = 4000;
+    test::Doubles mean(256);
+    double worst = 0;
+    for (int seed = 0; seed < draws; ++seed) {
+      const Floats decoded = round_trip(codec, values, static_cast<std::uint64_t>(seed));
+      worst = std::max(worst, test::distance(decoded, values));
+      for (std::size_t i = 0; i < 256; ++i) mean[i] += double{decoded[i]} / draws;
+    }
+    CHECK(worst <= level * 1.001);
+    CHECK(test::distance(mean, values) < 5 * 0.5 * level / std::sqrt(draws));  // Five standard deviations.
+    CHECK(test::distance(round_trip(codec, Floats(100'000, -3.5f)), Floats(100'000, -3.5f)) < (test::has_subnormals ? 1e-30 : 1e-6));
+  }
+}
+
+TEST_CASE("Quantize draws independently for neighbours and for blocks") {
+  Floats values(256 * 400, 0.5f);
+  for (std::size_t i = 0; i < values.size(); i += 256) values[i] = 1;
+  const Floats coins = round_trip(gw::Quantize<2>{}, values);
+  for (const std::size_t lag : {1UL, 2UL, 8UL, 64UL, 256UL}) {
+    double alike = 0;
+    for (std::size_t i = lag; i < coins.size(); ++i) alike += coins[i] == coins[i - lag] ? 1 : 0;
+    CHECK(std::abs(alike / static_cast<double>(coins.size() - lag) - 0.5) < 0.01);
+  }
+}
+
+TEST_CASE("TopK ranks by magnitude, gives ties to the lower index, and keeps at least one") {
+  CHECK(round_trip(gw::TopK{.ratio = 0.33}, {1, -9, 3}) == Floats{0, -9, 0});
+  CHECK(round_trip(gw::TopK{.ratio = 0.3}, Floats(10, 2)) == Floats{2, 2, 2, 0, 0, 0, 0, 0, 0, 0});
+  CHECK(round_trip(gw::TopK{.ratio = 0.01}, {1, 2, 3, 7, 4, 5, 6}) == Floats{0, 0, 0, 7, 0, 0, 0});
+  CHECK(round_trip(gw::TopK{.ratio = 1}, {1, 0, -2}) == Floats{1, 0, -2});
+  CHECK(gw::TopK{.ratio = 0.01}.max_kept(149) == 1);
+  CHECK(gw::TopK{.ratio = 0.01}.max_kept(150) == 2);
+}
+
+TEST_CASE("Threshold keeps magnitudes of at least tau") {
+  CHECK(round_trip(gw::Threshold{.tau = 2}, {1.999f, 2, -2, -1, 5}) == Floats{0, 2, -2, 0, 5});
+}
+
+TEST_CASE("a chain encodes what its selector keeps") {
+  const Floats values{0.1f, 1.001f, -3.003f, 0.2f};
+  CHECK(round_trip(gw::TopK{.ratio = 0.5} | gw::Bf16{}, values) == Floats{0, 1, -3, 0});
+  CHECK(round_trip(gw::TopK{.ratio = 0.5} | gw::Threshold{.tau = 2} | gw::Bf16{}, values) == Floats{0, 0, -3, 0});
+}
+
+TEST_CASE("a sparse codec refuses more values than it can index") {
+  test::check_error<gw::InvalidArgument>([] { static_cast<void>(gw::TopK{}.max_bytes(1UL << 32U)); }, {"fewer than 2^32"});
+}

@@ -1,0 +1,33 @@
+"""Runs the programs that Meson names in the environment."""
+
+import json
+import os
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+EXAMPLES = Path(os.environ["EXAMPLES"])
+FASHION = Path(os.environ["DATA"])
+MPIEXEC = os.environ.get("MPIEXEC")
+
+needs_mpi = unittest.skipUnless(MPIEXEC, "no MPI was found")
+needs_fashion = unittest.skipUnless(FASHION.is_dir(), "Fashion-MNIST is not installed")
+
+
+def run(*command, processes=None, timeout=300, **environment):
+    """The exit status, and all that the command printed."""
+    launcher = [MPIEXEC, "-n", processes] if processes else []
+    done = subprocess.run([str(word) for word in (*launcher, *command)], env={**os.environ, **environment},
+                          stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+                          text=True, timeout=timeout, check=False)
+    return done.returncode, done.stdout
+
+
+def train(*flags, processes=None):
+    """The summary of a run of gradwire-train that must succeed."""
+    with tempfile.TemporaryDirectory() as out:
+        status, output = run(EXAMPLES / "gradwire-train", "--out", out, *flags, processes=processes)
+        if status != 0:
+            raise AssertionError(output)
+        return json.loads(Path(out, "summary.json").read_text(encoding="utf-8"))

@@ -1,0 +1,122 @@
+"""gradwire-train as its users call it, mostly on a small data set made here."""
+
+import gzip
+import random
+import struct
+import tempfile
+import unittest
+from pathlib import Path
+
+from support import EXAMPLES, FASHION, needs_fashion, needs_mpi, run, train
+
+IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+
+
+def idx(shape, values):
+    return struct.pack(f">HBB{len(shape)}I", 0, 8, len(shape), *shape) + bytes(values)
+
+
+def small_data_set():
+    """4 x 4 images of noise, in which the label's pixel is bright."""
+    noise = random.Random(1)
+    files = {}
+    for part, count in (("train", 1001), ("t10k", 101)):
+        labels = [noise.randrange(10) for _ in range(count)]
+        pixels = [255 if pixel == label else noise.randrange(60) for label in labels for pixel in range(16)]
+        files[f"{part}-images-idx3-ubyte"] = idx((count, 4, 4), pixels)
+        files[f"{part}-labels-idx1-ubyte"] = idx((count,), labels)
+    return files
+
+
+class Train(unittest.TestCase):
+    files = small_data_set()
+
+    def folder(self, files=None):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        for name, content in (self.files if files is None else files).items():
+            if content is not None:
+                Path(scratch.name, name).write_bytes(content)
+        return scratch.name
+
+    def fit(self, *flags, files=None, processes=None):
+        return train("--data", self.folder(files), "--batch-size", 16, "--epochs", 3, *flags, processes=processes)
+
+    def refuses(self, flags, *words, files=None, processes=None):
+        out = self.folder({})
+        flags = flags if "--out" in flags else [*flags, "--out", out]
+        status, output = run(EXAMPLES / "gradwire-train", "--data", self.folder(files), *flags, processes=processes)
+        self.assertIn(status, (1, 2), output)
+        for word in words:
+            self.assertIn(word, output)
+        self.assertFalse(Path(out, "summary.json").exists())
+
+    def test_every_codec_and_optimizer_learns_with_no_drift(self):
+        for flags in ([], ["--compress", "Quantize:4"], ["--compress", "topk:0.05+fp16", "--backend", "RING"],
+                      ["--optimizer", "adam"], ["--optimizer", "AdamW", "--clip-norm", 1]):
+            summary = self.fit("--ranks", 3, *flags)
+            self.assertGreater(summary["accuracy"], 0.95, flags)
+            self.assertEqual(summary["weights_hash"], summary["weights_hash"][:1] * 3)
+            self.assertGreater(summary["train_seconds"], 0)
+
+    def test_bytes_sent_is_the_mean_per_rank(self):
+        model_bytes, steps = 4 * (17 * 512 + 513 * 256 + 257 * 10), 3 * 32
+        self.assertAlmostEqual(self.fit()["bytes_sent"] / (model_bytes * (steps + 0.5)), 1, places=3)
+
+    def test_a_seed_repeats_a_run(self):
+        hashes = [self.fit("--compress", "quantize:8", "--seed", seed)["weights_hash"] for seed in (1, 1, 2)]
+        self.assertEqual(hashes[0], hashes[1])
+        self.assertNotEqual(hashes[0], hashes[2])
+
+    @needs_mpi
+    def test_processes_give_the_bits_that_threads_give(self):
+        self.assertEqual(self.fit("--ranks", 5, processes=3)["weights_hash"], self.fit("--ranks", 3)["weights_hash"])
+        ring = ("--backend", "ring", "--ranks", 3)
+        self.assertEqual(self.fit(*ring, processes=3)["weights_hash"], self.fit(*ring)["weights_hash"])
+
+    @needs_mpi
+    def test_threads_under_a_launcher_are_refused(self):
+        self.refuses(["--backend", "threads"], "each would train alone", processes=2)
+
+    def test_gzipped_plain_and_renamed_files_give_the_same_run(self):
+        expected = self.fit()["weights_hash"]
+        for files in ({name + ".gz": gzip.compress(data) for name, data in self.files.items()},
+                      {name + ".gz": data for name, data in self.files.items()},
+                      {name.replace("-idx", ".idx"): data for name, data in self.files.items()}):
+            self.assertEqual(self.fit(files=files)["weights_hash"], expected)
+
+    def test_a_bad_data_file_is_named(self):
+        images, packed = self.files[IMAGES], gzip.compress(self.files[IMAGES])
+        for name, content, words in (
+                (IMAGES, None, "is missing"), (IMAGES, b"", "is cut off"), (IMAGES, images[:10], "is cut off"),
+                (IMAGES, images[:-1], "is cut off"), (IMAGES, packed[:500], "is cut off"),
+                (IMAGES, packed[:-3], "is cut off"), (IMAGES, packed[:-8] + bytes(8), "is damaged"),
+                (IMAGES, images + b"x", "goes on after"), (IMAGES, b"<html>404</html>", "not an IDX file"),
+                (IMAGES, idx((2**32 - 1, 2**32 - 1, 1), []), "is cut off"), (IMAGES, idx((2**31,) * 3, []), "is damaged"),
+                (IMAGES, self.files[LABELS], "images need 3"), (IMAGES, idx((0, 4, 4), []), "no images"),
+                (LABELS, idx((2,), [1, 2]), "2 labels for 1001 images"), (LABELS, idx((1001,), [10] * 1001), "label 10")):
+            with self.subTest(words):
+                self.refuses([], name, words, files={**self.files, name: content})
+
+    def test_a_bad_flag_is_named(self):
+        for flags, words in ((["--compress", "zip:3"], '"zip:3"'), (["--compress", "topk:1.5"], "ratio is 1.5"),
+                             (["--lr", "-0.1"], "lr is -0.1"), (["--ranks", "0"], "--ranks"), (["--backend", "udp"], "udp"),
+                             (["--batch-size", "0"], "--batch-size"), (["--optimizer", "newton"], "newton"),
+                             (["--backend", "mpi", "--ranks", "2"], "mpiexec -n 2"), (["--resume"], "no checkpoints"),
+                             (["--out", "/dev/null/out"], "cannot write to /dev/null/out")):
+            with self.subTest(words):
+                self.refuses(flags, words)
+
+    def test_help_lists_the_flags(self):
+        status, output = run(EXAMPLES / "gradwire-train", "--help")
+        self.assertEqual(status, 0)
+        for flag in "backend ranks model compress optimizer strategy lr epochs batch-size seed data out".split():
+            self.assertIn("--" + flag, output)
+
+    @needs_fashion
+    def test_one_epoch_of_fashion_mnist(self):
+        self.assertGreater(train("--data", FASHION, "--epochs", 1, "--compress", "topk:0.01+fp16")["accuracy"], 0.83)
+
+
+if __name__ == "__main__":
+    unittest.main()
