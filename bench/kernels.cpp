@@ -57,7 +57,8 @@ void add(const std::string& name, Prepare prepare) {
 
 void add_codec(const std::string& spec) {
   const gw::AnyCodec codec = gw::parse_codec(spec);
-  add("encode/" + spec, [=](Arrays& a) { return [&a, codec] { codec.encode(a.host, a.gradient, a.message, 1); }; });
+  add("encode/" + spec,
+      [=](Arrays& a) { return [&a, codec] { codec.encode(a.host, a.gradient, a.message, 1); }; });
   add("decode_add/" + spec, [=](Arrays& a) {
     const auto message = a.message.span().first(codec.encode(a.host, a.gradient, a.message, 1));
     return [&a, codec, message] { codec.decode_add(a.host, message, 0.5f, a.work[0]); };
@@ -85,7 +86,8 @@ void add_optimizer(const std::string& name, const gw::AnyOptimizer& optimizer) {
 }
 
 void add_peers() {
-  add("peer/memcpy", [](Arrays& a) { return [&a] { std::memcpy(a.work[0].data(), a.gradient.data(), 4 * count); }; });
+  add("peer/memcpy",
+      [](Arrays& a) { return [&a] { std::memcpy(a.work[0].data(), a.gradient.data(), 4 * count); }; });
   // It only finds the threshold: no residual, and no indices.
   add("peer/nth_element", [](Arrays& a) {
     return [&a] {
@@ -93,7 +95,8 @@ void add_peers() {
       std::nth_element(a.work[0].begin(), a.work[0].begin() + count / 100, a.work[0].end(), std::greater{});
     };
   });
-  add("peer/adamw_O3_native", [](Arrays& a) { return [&a] { hand_written_adamw(a.work[0], a.gradient, a.work[1], a.work[2]); }; });
+  add("peer/adamw_O3_native",
+      [](Arrays& a) { return [&a] { hand_written_adamw(a.work[0], a.gradient, a.work[1], a.work[2]); }; });
 }
 
 }  // namespace
@@ -102,7 +105,8 @@ int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   add_peers();
-  for (const char* spec : {"none", "fp16", "bf16", "quantize:8", "quantize:4", "quantize:2", "topk:0.01", "topk:0.01+fp16", "threshold:0.01"}) {
+  for (const char* spec : {"none", "fp16", "bf16", "quantize:8", "quantize:4", "quantize:2", "topk:0.01",
+                           "topk:0.01+fp16", "threshold:0.01"}) {
     add_codec(spec);
   }
   add_optimizer("sgd", gw::Sgd{});

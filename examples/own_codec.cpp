@@ -27,7 +27,8 @@ struct Largest {
     return sizeof message;
   }
 
-  static void decode_add(gw::Host& /*device*/, std::span<const std::byte> bytes, float factor, std::span<float> sums) {
+  static void decode_add(gw::Host& /*device*/, std::span<const std::byte> bytes, float factor,
+                         std::span<float> sums) {
     Message message{};
     std::memcpy(&message, bytes.data(), sizeof message);
     sums[message.index] += factor * message.value;

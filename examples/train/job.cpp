@@ -31,8 +31,9 @@ Job::Job(const Settings& settings)
       train_(read_images(settings.data, "train")),
       test_(read_images(settings.data, "t10k")) {
   if (train_.pixels != test_.pixels) {
-    throw std::runtime_error("in " + settings.data.string() + ", training images have " + std::to_string(train_.pixels) +
-                             " pixels and test images " + std::to_string(test_.pixels) + ".");
+    throw std::runtime_error("in " + settings.data.string() + ", training images have " +
+                             std::to_string(train_.pixels) + " pixels and test images " +
+                             std::to_string(test_.pixels) + ".");
   }
 }
 
@@ -40,14 +41,18 @@ void Job::run(gw::AnyBackend& world) const {
   const Settings& s = settings_;
   const bool leads = world.rank() == 0;
   Mlp model(train_.pixels, s.seed);
-  gw::DataParallel dp(world, model.parameters(), codec_, optimizer_, {.clip_norm = s.clip_norm, .seed = s.seed});
+  gw::DataParallel dp(world, model.parameters(), codec_, optimizer_,
+                      {.clip_norm = s.clip_norm, .seed = s.seed});
 
   Progress progress(s.epochs);
-  gw::TrainerOptions options{.epochs = s.epochs, .batch_size = s.batch_size, .seed = s.seed, .schedule = gw::Cosine{}};
+  gw::TrainerOptions options{
+      .epochs = s.epochs, .batch_size = s.batch_size, .seed = s.seed, .schedule = gw::Cosine{}};
   if (leads) {
     prepare_output(s);
-    std::cout << s.model << " on " << train_.size() << " images: backend " << s.backend << ", ranks " << world.size()
-              << ", compress " << codec_.describe() << ", optimizer " << s.optimizer << ", lr " << s.lr << '\n' << std::flush;
+    std::cout << s.model << " on " << train_.size() << " images: backend " << s.backend << ", ranks "
+              << world.size() << ", compress " << codec_.describe() << ", optimizer " << s.optimizer
+              << ", lr " << s.lr << '\n'
+              << std::flush;
     options.on_step = [&](const gw::StepReport& report) { progress.step(report); };
     options.on_epoch = [&](const gw::EpochReport& report) { progress.epoch(report); };
   }

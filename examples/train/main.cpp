@@ -30,12 +30,13 @@ void launch(train::Settings settings) {
   const bool launched = launcher && launcher->size > 1;
   if (settings.backend.empty()) settings.backend = launched ? "mpi" : "threads";
   if (launched && settings.backend == "threads") {
-    throw std::runtime_error(std::string(launcher->name) + " started " + std::to_string(launcher->size) +
-                             " processes, and with --backend threads each would train alone. Use --backend mpi.");
+    throw std::runtime_error(
+        std::string(launcher->name) + " started " + std::to_string(launcher->size) +
+        " processes, and with --backend threads each would train alone. Use --backend mpi.");
   }
   if (!launcher && settings.backend == "mpi" && settings.ranks.value_or(1) != 1) {
-    throw std::runtime_error("--ranks counts threads. For MPI, run: mpiexec -n " + std::to_string(*settings.ranks) +
-                             " gradwire-train --backend mpi");
+    throw std::runtime_error("--ranks counts threads. For MPI, run: mpiexec -n " +
+                             std::to_string(*settings.ranks) + " gradwire-train --backend mpi");
   }
 
   const train::Job job(settings);
@@ -46,10 +47,12 @@ void launch(train::Settings settings) {
     gw::Mpi world(options);
     return run_rank(job, world, on_ring);
 #else
-    throw std::runtime_error("this program was built without MPI. Install MPICH or Open MPI, and build it again.");
+    throw std::runtime_error(
+        "this program was built without MPI. Install MPICH or Open MPI, and build it again.");
 #endif
   }
-  gw::run_threads(settings.ranks.value_or(2), [&](gw::Threads& world) { run_rank(job, world, on_ring); }, options);
+  gw::run_threads(
+      settings.ranks.value_or(2), [&](gw::Threads& world) { run_rank(job, world, on_ring); }, options);
 }
 
 }  // namespace

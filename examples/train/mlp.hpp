@@ -39,7 +39,8 @@ class Mlp {
     auto input = network_.input(batch.size()).begin();
     labels_.clear();
     for (const std::size_t index : batch) {
-      for (const float pixel : images.image(index)) *input++ = pixel * (1 / (255 * deviation)) - mean / deviation;
+      for (const float pixel : images.image(index))
+        *input++ = pixel * (1 / (255 * deviation)) - mean / deviation;
       labels_.push_back(images.labels[index]);
     }
     const Network::Outcome outcome = network_.forward(labels_);

@@ -8,12 +8,12 @@ namespace train {
 namespace {
 
 /// Eigen is column-major, so a sample is a column and a layer's weight is seen transposed.
-Eigen::Map<Eigen::MatrixXf> matrix(std::vector<float>& values, std::size_t rows, std::size_t columns) {
+Eigen::Map<Eigen::MatrixXf> matrix(Floats& values, std::size_t rows, std::size_t columns) {
   if (values.size() < rows * columns) values.resize(rows * columns);
   return {values.data(), static_cast<Eigen::Index>(rows), static_cast<Eigen::Index>(columns)};
 }
 
-Eigen::Map<Eigen::VectorXf> column(std::vector<float>& values) {
+Eigen::Map<Eigen::VectorXf> column(Floats& values) {
   return {values.data(), static_cast<Eigen::Index>(values.size())};
 }
 
@@ -23,7 +23,7 @@ Network::Network(const std::vector<std::size_t>& widths, std::uint64_t seed)
     : values_(widths.size()), deltas_(widths.size() - 1) {
   std::mt19937_64 random(seed);
   for (std::size_t i = 0; i + 1 < widths.size(); ++i) {
-    const std::vector<float> weight(widths[i] * widths[i + 1]), bias(widths[i + 1]);
+    const Floats weight(widths[i] * widths[i + 1]), bias(widths[i + 1]);
     Layer& layer = layers_.emplace_back(Layer{widths[i], widths[i + 1], weight, bias, weight, bias});
     const float bound = 1 / std::sqrt(static_cast<float>(layer.inputs));
     std::uniform_real_distribution<float> uniform(-bound, bound);
@@ -43,7 +43,8 @@ Network::Outcome Network::forward(std::span<const std::uint8_t> labels) {
     Layer& layer = layers_[i];
     auto out = matrix(values_[i + 1], layer.outputs, samples_);
     out.colwise() = column(layer.bias);
-    out.noalias() += matrix(layer.weight, layer.inputs, layer.outputs).transpose() * matrix(values_[i], layer.inputs, samples_);
+    out.noalias() += matrix(layer.weight, layer.inputs, layer.outputs).transpose() *
+                     matrix(values_[i], layer.inputs, samples_);
     if (i + 1 < layers_.size()) out = out.cwiseMax(0.0f);
   }
   return cross_entropy(labels);

@@ -2,10 +2,25 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <span>
 #include <vector>
 
 namespace train {
+
+/// Eigen splits its loops by the address of an array. Only with a fixed alignment does a run round alike
+/// every time.
+template <class T>
+struct LineAllocator {
+  using value_type = T;
+  static constexpr std::align_val_t line{64};
+
+  static T* allocate(std::size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), line)); }
+  static void deallocate(T* memory, std::size_t /*count*/) { ::operator delete(memory, line); }
+  bool operator==(const LineAllocator&) const = default;
+};
+
+using Floats = std::vector<float, LineAllocator<float>>;
 
 /// Linear layers with ReLU between them and a cross-entropy loss. It knows nothing of gradwire.
 class Network {
@@ -13,7 +28,7 @@ class Network {
   /// `weight` is [outputs, inputs] in row-major order, as in torch.nn.Linear.
   struct Layer {
     std::size_t inputs = 0, outputs = 0;
-    std::vector<float> weight, bias, weight_grad, bias_grad;
+    Floats weight, bias, weight_grad, bias_grad;
   };
 
   struct Outcome {
@@ -37,8 +52,8 @@ class Network {
 
   std::vector<Layer> layers_;
   std::size_t samples_ = 0;
-  std::vector<std::vector<float>> values_;  ///< The input, then each layer's output.
-  std::vector<std::vector<float>> deltas_;  ///< The loss's gradient by each layer's output, before its ReLU.
+  std::vector<Floats> values_;  ///< The input, then each layer's output.
+  std::vector<Floats> deltas_;  ///< The loss's gradient by each layer's output, before its ReLU.
 };
 
 }  // namespace train

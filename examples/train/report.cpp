@@ -29,7 +29,8 @@ std::string hex(std::uint64_t number) {
 }
 
 [[noreturn]] void refuse_output(const std::filesystem::path& path, const std::error_code& error) {
-  throw std::runtime_error("cannot write to " + path.string() + ": " + error.message() + ". Give --out another folder.");
+  throw std::runtime_error("cannot write to " + path.string() + ": " + error.message() +
+                           ". Give --out another folder.");
 }
 
 }  // namespace
@@ -39,16 +40,19 @@ Progress::Progress(int epochs) : epochs_(epochs), terminal_(isatty(STDOUT_FILENO
 void Progress::step(const gradwire::StepReport& report) {
   if (Clock::now() - shown_ < std::chrono::milliseconds(terminal_ ? 100 : 10'000)) return;
   shown_ = Clock::now();
-  std::cout << (terminal_ ? clear_line : "") << "epoch " << report.epoch << '/' << epochs_ << "  step " << report.step << '/'
-            << report.steps << "  loss " << fixed(report.loss, 4) << (terminal_ ? "" : "\n") << std::flush;
+  std::cout << (terminal_ ? clear_line : "") << "epoch " << report.epoch << '/' << epochs_ << "  step "
+            << report.step << '/' << report.steps << "  loss " << fixed(report.loss, 4)
+            << (terminal_ ? "" : "\n") << std::flush;
 }
 
 void Progress::epoch(const gradwire::EpochReport& report) {
   shown_ = Clock::now();
   std::cout << (terminal_ ? clear_line : "") << "epoch " << report.epoch << '/' << epochs_ << "  train loss "
-            << fixed(report.train_loss, 4) << "  test loss " << fixed(report.validation.loss, 4) << "  accuracy "
-            << fixed(100 * report.validation.accuracy, 2) << "%  " << fixed(report.train_seconds, 1) << " s";
-  if (report.skipped_steps > 0) std::cout << "  (" << report.skipped_steps << " steps skipped: gradients not finite)";
+            << fixed(report.train_loss, 4) << "  test loss " << fixed(report.validation.loss, 4)
+            << "  accuracy " << fixed(100 * report.validation.accuracy, 2) << "%  "
+            << fixed(report.train_seconds, 1) << " s";
+  if (report.skipped_steps > 0)
+    std::cout << "  (" << report.skipped_steps << " steps skipped: gradients not finite)";
   std::cout << '\n' << std::flush;
 }
 
@@ -61,8 +65,9 @@ void prepare_output(const Settings& settings) {
 
 void write_summary(const Settings& settings, const Summary& summary) {
   const std::filesystem::path path = settings.out / "summary.json";
-  std::cout << "accuracy " << fixed(100 * summary.test.accuracy, 2) << "%, " << fixed(summary.bytes_sent / 1e6, 1)
-            << " MB sent per rank, " << fixed(summary.train_seconds, 1) << " s of training\n";
+  std::cout << "accuracy " << fixed(100 * summary.test.accuracy, 2) << "%, "
+            << fixed(summary.bytes_sent / 1e6, 1) << " MB sent per rank, " << fixed(summary.train_seconds, 1)
+            << " s of training\n";
 
   std::vector<std::string> hashes(summary.weights_hash.size());
   std::ranges::transform(summary.weights_hash, hashes.begin(), hex);

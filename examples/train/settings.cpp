@@ -10,13 +10,18 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   std::optional<float> lr;
   std::int64_t seed = 0;
   bool resume = false;
-  const auto one_of = [](const std::vector<std::string>& names) { return CLI::IsMember(names, CLI::ignore_case); };
-  const auto at_least = [](int least) { return CLI::Range(least, std::numeric_limits<int>::max()).description(""); };
+  const auto one_of = [](const std::vector<std::string>& names) {
+    return CLI::IsMember(names, CLI::ignore_case);
+  };
+  const auto at_least = [](int least) {
+    return CLI::Range(least, std::numeric_limits<int>::max()).description("");
+  };
 
   CLI::App app("Trains a Fashion-MNIST classifier data-parallel, and writes summary.json.", "gradwire-train");
   app.add_option("--backend", s.backend, "Default: mpi under mpiexec, else threads; ring runs over either")
       ->transform(one_of({"threads", "mpi", "ring"}));
-  app.add_option("--ranks", s.ranks, "The number of threads (default 2). Under mpiexec, mpiexec decides")->check(at_least(1));
+  app.add_option("--ranks", s.ranks, "The number of threads (default 2). Under mpiexec, mpiexec decides")
+      ->check(at_least(1));
   app.add_option("--lr", lr, "The first learning rate of the cosine. Default: 0.05 for sgd, else 0.001");
   app.add_option("--weight-decay", s.weight_decay, "Default: 0.01 for adamw, else 0");
   app.add_flag("--resume", resume, "Refused: this version writes no checkpoints");
@@ -24,7 +29,8 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   app.add_option("--model", s.model, "784-512-256-10 with ReLU")->transform(one_of({"mlp"}));
   app.add_option("--strategy", s.strategy, "How ranks work together")->transform(one_of({"data-parallel"}));
   app.add_option("--compress", s.compress, std::string(codec_specs))->type_name("SPEC");
-  app.add_option("--optimizer", s.optimizer, "With torch.optim's formulas")->transform(one_of({"sgd", "adam", "adamw"}));
+  app.add_option("--optimizer", s.optimizer, "With torch.optim's formulas")
+      ->transform(one_of({"sgd", "adam", "adamw"}));
   app.add_option("--momentum", s.momentum, "Of sgd");
   app.add_option("--clip-norm", s.clip_norm, "The largest norm of the mean gradient; 0 for no limit");
   app.add_option("--epochs", s.epochs, "Passes over the training set")->check(at_least(0));
@@ -34,8 +40,11 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   app.add_option("--out", s.out, "The folder for summary.json")->type_name("DIR");
   try {
     app.parse(argc, argv);
-    if (resume) throw CLI::ValidationError("--resume", "this version writes no checkpoints, so there is none to resume");
-    if (app.count("--momentum") > 0 && s.optimizer != "sgd") throw CLI::ValidationError("--momentum", "only sgd takes it");
+    if (resume)
+      throw CLI::ValidationError("--resume",
+                                 "this version writes no checkpoints, so there is none to resume");
+    if (app.count("--momentum") > 0 && s.optimizer != "sgd")
+      throw CLI::ValidationError("--momentum", "only sgd takes it");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

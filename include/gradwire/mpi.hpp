@@ -13,14 +13,16 @@
 
 namespace gradwire {
 
-/// Ranks that are MPI processes. All ranks construct and destroy it together, and it outlives all that uses it.
+/// Ranks that are MPI processes. All ranks construct and destroy it together, and it outlives all that uses
+/// it.
 class Mpi : public AnyBackend {
  public:
   /// All processes of the job. Starts MPI if nobody has, and then also finalizes it.
   explicit Mpi(const BackendOptions& options = {}) : Mpi(start(detail::Patience(options))) {}
 
   /// Works on a duplicate of `comm`, so that its messages never meet the caller's.
-  explicit Mpi(MPI_Comm comm, const BackendOptions& options = {}) : Mpi(adopt(comm, detail::Patience(options))) {}
+  explicit Mpi(MPI_Comm comm, const BackendOptions& options = {})
+      : Mpi(adopt(comm, detail::Patience(options))) {}
 
   Mpi(const Mpi&) = delete;
   Mpi& operator=(const Mpi&) = delete;
@@ -29,21 +31,22 @@ class Mpi : public AnyBackend {
   /// which would cut off the report. The program exits non-zero, and the launcher ends the other ranks.
   ~Mpi() {
     try {
-      if (link_->close(std::uncaught_exceptions() > exceptions_) && started_mpi_) MPI_Finalize();
+      if (world_->close(std::uncaught_exceptions() > exceptions_) && started_mpi_) MPI_Finalize();
     } catch (...) {  // NOLINT(bugprone-empty-catch): MPI is broken, and that too is a reason not to finalize
     }
   }
 
  private:
   struct Connection {
-    std::shared_ptr<detail::MpiLink> link;
+    std::shared_ptr<detail::MpiWorld> world;
     detail::Patience patience;
     bool started_mpi;
   };
 
   explicit Mpi(const Connection& connection)
-      : AnyBackend(detail::Channel::of_world(connection.link, std::make_unique<detail::DirectRoute>(), connection.patience)),
-        link_(connection.link),
+      : AnyBackend(detail::Channel::of_world(std::make_shared<detail::MpiLink>(connection.world),
+                                             std::make_unique<detail::DirectRoute>(), connection.patience)),
+        world_(connection.world),
         started_mpi_(connection.started_mpi) {}
 
   static Connection start(const detail::Patience& patience) {
@@ -54,13 +57,14 @@ class Mpi : public AnyBackend {
   }
 
   static Connection adopt(MPI_Comm comm, const detail::Patience& patience) {
-    if (!detail::mpi_running()) throw InvalidArgument("Mpi got a communicator while MPI is not running. Call MPI_Init first.");
+    if (!detail::mpi_running())
+      throw InvalidArgument("Mpi got a communicator while MPI is not running. Call MPI_Init first.");
     if (comm == MPI_COMM_NULL) throw InvalidArgument("Mpi got MPI_COMM_NULL.");
     detail::require_matching_launcher();
-    return {std::make_shared<detail::MpiLink>(comm, patience), patience, false};
+    return {std::make_shared<detail::MpiWorld>(comm, patience), patience, false};
   }
 
-  std::shared_ptr<detail::MpiLink> link_;
+  std::shared_ptr<detail::MpiWorld> world_;
   bool started_mpi_;
   int exceptions_ = std::uncaught_exceptions();
 };

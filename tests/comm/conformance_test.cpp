@@ -39,7 +39,8 @@ std::vector<T> reduced(gw::Op op, std::size_t ranks, std::size_t first, std::siz
     double result = sample<T>(0, first + i);
     for (std::size_t rank = 1; rank < ranks; ++rank) {
       const double x = sample<T>(rank, first + i);
-      result = op == gw::Op::min ? std::min(result, x) : (op == gw::Op::max ? std::max(result, x) : result + x);
+      result =
+          op == gw::Op::min ? std::min(result, x) : (op == gw::Op::max ? std::max(result, x) : result + x);
     }
     results[i] = from_double<T>(op == gw::Op::mean ? result / static_cast<double>(ranks) : result);
   }
@@ -73,13 +74,15 @@ Ints numbered(std::size_t first, std::size_t count) {
 }  // namespace
 
 TEST_CASE("ranks are numbered, and on one host local numbers are the same") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Ints all(size_of(world));
-    world.all_gather(Ints{world.rank()}, all);
-    CHECK(all == numbered(0, size_of(world)));
-    CHECK(world.local_rank() == world.rank());
-    CHECK(world.local_size() == world.size());
-  }, {.built_in_only = true});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Ints all(size_of(world));
+        world.all_gather(Ints{world.rank()}, all);
+        CHECK(all == numbered(0, size_of(world)));
+        CHECK(world.local_rank() == world.rank());
+        CHECK(world.local_size() == world.size());
+      },
+      {.built_in_only = true});
 }
 
 TEST_CASE("all_reduce and reduce_scatter are right for every type, operation and count") {
@@ -153,7 +156,8 @@ TEST_CASE("broadcast, all_gather and all_to_all put each part in its place") {
       CHECK(all == numbered(0, count * size));
 
       Ints expected;
-      for (std::size_t from = 0; from < size; ++from) std::ranges::copy(numbered((from * size + rank) * count, count), std::back_inserter(expected));
+      for (std::size_t from = 0; from < size; ++from)
+        std::ranges::copy(numbered((from * size + rank) * count, count), std::back_inserter(expected));
       world.all_to_all(numbered(rank * size * count, size * count), all);
       CHECK(all == expected);
     }
@@ -171,36 +175,41 @@ TEST_CASE("reduce_scatter and all_gather work in place") {
 }
 
 TEST_CASE("messages between two ranks keep their order") {
-  on_every_backend([](gw::AnyBackend& world) {
-    const int next = (world.rank() + 1) % world.size(), previous = (world.rank() + world.size() - 1) % world.size();
-    for (std::size_t i = 0; i < 30; ++i) {
-      const std::size_t count = counts[i % counts.size()];
-      Ints got(count);
-      if (world.rank() == 0) world.send(numbered(i, count), 1);
-      if (world.rank() == 1) {
-        world.recv(got, 0);
-        CHECK(got == numbered(i, count));
-      }
-      world.send_recv(numbered(rank_of(world), count), next, got, previous);
-      CHECK(got == numbered(static_cast<std::size_t>(previous), count));
-    }
-  }, {.sizes = {2, 3, 4, 7}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const int next = (world.rank() + 1) % world.size(),
+                  previous = (world.rank() + world.size() - 1) % world.size();
+        for (std::size_t i = 0; i < 30; ++i) {
+          const std::size_t count = counts[i % counts.size()];
+          Ints got(count);
+          if (world.rank() == 0) world.send(numbered(i, count), 1);
+          if (world.rank() == 1) {
+            world.recv(got, 0);
+            CHECK(got == numbered(i, count));
+          }
+          world.send_recv(numbered(rank_of(world), count), next, got, previous);
+          CHECK(got == numbered(static_cast<std::size_t>(previous), count));
+        }
+      },
+      {.sizes = {2, 3, 4, 7}});
 }
 
 TEST_CASE("recv_any takes each sender's messages in order, and none from a collective") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Ints next(size_of(world));
-    for (int i = 0; i < 20 * (world.rank() == 0 ? world.size() - 1 : 1); ++i) {
-      std::array message{world.rank(), i};
-      if (world.rank() > 0) {
-        world.send(message, 0);
-      } else {
-        const int from = world.recv_any(message);
-        CHECK(message == std::array{from, next[static_cast<std::size_t>(from)]++});
-      }
-    }
-    world.barrier();
-  }, {.sizes = {2, 3, 4, 7}, .built_in_only = true});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Ints next(size_of(world));
+        for (int i = 0; i < 20 * (world.rank() == 0 ? world.size() - 1 : 1); ++i) {
+          std::array message{world.rank(), i};
+          if (world.rank() > 0) {
+            world.send(message, 0);
+          } else {
+            const int from = world.recv_any(message);
+            CHECK(message == std::array{from, next[static_cast<std::size_t>(from)]++});
+          }
+        }
+        world.barrier();
+      },
+      {.sizes = {2, 3, 4, 7}, .built_in_only = true});
 }
 
 TEST_CASE("nobody leaves a barrier before everybody has come") {
@@ -252,34 +261,38 @@ TEST_CASE("an all_reduce sends 2 m (N - 1) / N bytes, and a header to each rank"
 }
 
 TEST_CASE("two ranks each send 64 MB in every algorithm") {
-  on_every_backend([](gw::AnyBackend& world) {
-    constexpr std::size_t count = 16 << 20;
-    const int other = 1 - world.rank();
-    Ints two(2 * count, world.rank() + 1), spare(2 * count), one(count);
-    world.all_to_all(two, spare);
-    CHECK((spare.front() == 1 && spare.back() == 2));
-    world.reduce_scatter(two, one);
-    CHECK(std::ranges::count(one, 3) == count);
-    world.all_gather(one, spare);
-    world.all_reduce(spare);
-    CHECK(std::ranges::count(spare, 6) == 2 * count);
-    world.send_recv(std::span(two).first(count), other, one, other);
-    CHECK(std::ranges::count(one, other + 1) == count);
-    world.broadcast(one, 1);
-    CHECK(std::ranges::count(one, 1) == count);
-  }, {.sizes = {2}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        constexpr std::size_t count = 16 << 20;
+        const int other = 1 - world.rank();
+        Ints two(2 * count, world.rank() + 1), spare(2 * count), one(count);
+        world.all_to_all(two, spare);
+        CHECK((spare.front() == 1 && spare.back() == 2));
+        world.reduce_scatter(two, one);
+        CHECK(std::ranges::count(one, 3) == count);
+        world.all_gather(one, spare);
+        world.all_reduce(spare);
+        CHECK(std::ranges::count(spare, 6) == 2 * count);
+        world.send_recv(std::span(two).first(count), other, one, other);
+        CHECK(std::ranges::count(one, other + 1) == count);
+        world.broadcast(one, 1);
+        CHECK(std::ranges::count(one, 1) == count);
+      },
+      {.sizes = {2}});
 }
 
 TEST_CASE("more than 2^31 elements" * doctest::test_suite("huge")) {
-  on_every_backend([](gw::AnyBackend& world) {
-    constexpr std::size_t count = (std::size_t{1} << 31U) + 1001;
-    auto data = world.allocate<std::uint8_t>(count);
-    const std::array<std::size_t, 5> places{0, count / 2, count - 1002, count - 1001, count - 1};
-    for (const std::size_t place : places) data[place] = static_cast<std::uint8_t>(1 + world.rank());
-    world.all_reduce(data);
-    for (const std::size_t place : places) CHECK(data[place] == 3);
-    data[count - 2] = static_cast<std::uint8_t>(7 * world.rank());
-    world.broadcast(data, 1);
-    CHECK(data[count - 2] == 7);
-  }, {.sizes = {2}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        constexpr std::size_t count = (std::size_t{1} << 31U) + 1001;
+        auto data = world.allocate<std::uint8_t>(count);
+        const std::array<std::size_t, 5> places{0, count / 2, count - 1002, count - 1001, count - 1};
+        for (const std::size_t place : places) data[place] = static_cast<std::uint8_t>(1 + world.rank());
+        world.all_reduce(data);
+        for (const std::size_t place : places) CHECK(data[place] == 3);
+        data[count - 2] = static_cast<std::uint8_t>(7 * world.rank());
+        world.broadcast(data, 1);
+        CHECK(data[count - 2] == 7);
+      },
+      {.sizes = {2}});
 }

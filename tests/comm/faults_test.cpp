@@ -13,17 +13,21 @@ namespace {
 
 /// With this deadline, a test that passes has seen news and not a timeout, which is another error type.
 const test::Worlds& three_ranks() {
-  static const test::Worlds worlds{.sizes = {3}, .options = {.timeout = gw::Seconds(20)}, .built_in_only = true};
+  static const test::Worlds worlds{
+      .sizes = {3}, .options = {.timeout = gw::Seconds(20)}, .built_in_only = true};
   return worlds;
 }
 
 /// The last rank makes the odd call. All must name both sides, and keep that error.
-void check_disagreement(const test::Body& usual, const test::Body& odd, const std::string& first, const std::string& last) {
-  on_every_backend([&](gw::AnyBackend& world) {
-    const std::initializer_list<std::string> parts{"rank 0 called " + first, "rank 2 called " + last};
-    check_error<gw::Mismatch>([&] { (world.rank() == 2 ? odd : usual)(world); }, parts);
-    check_error<gw::Mismatch>([&] { world.barrier(); }, parts);
-  }, {.sizes = {3}});
+void check_disagreement(const test::Body& usual, const test::Body& odd, const std::string& first,
+                        const std::string& last) {
+  on_every_backend(
+      [&](gw::AnyBackend& world) {
+        const std::initializer_list<std::string> parts{"rank 0 called " + first, "rank 2 called " + last};
+        check_error<gw::Mismatch>([&] { (world.rank() == 2 ? odd : usual)(world); }, parts);
+        check_error<gw::Mismatch>([&] { world.barrier(); }, parts);
+      },
+      {.sizes = {3}});
 }
 
 template <class T>
@@ -42,75 +46,102 @@ TEST_CASE("ranks that pass different lengths, types, operations, roots or collec
   check_disagreement(reduce<float>(5000), reduce<float>(0), usual, "all_reduce (sum) of 0 float");
   check_disagreement(reduce<float>(5000), reduce<int>(5000), usual, "all_reduce (sum) of 5000 int32");
   check_disagreement(reduce<float>(5000), reduce<float>(5000, gw::Op::max), usual, "all_reduce (max)");
-  check_disagreement(reduce<float>(5000), [](gw::AnyBackend& world) { world.barrier(); }, usual, "barrier");
-  check_disagreement(broadcast_from(0), broadcast_from(1), "broadcast of 5 float from rank 0", "broadcast of 5 float from rank 1");
+  check_disagreement(
+      reduce<float>(5000), [](gw::AnyBackend& world) { world.barrier(); }, usual, "barrier");
+  check_disagreement(broadcast_from(0), broadcast_from(1), "broadcast of 5 float from rank 0",
+                     "broadcast of 5 float from rank 1");
 }
 
 TEST_CASE("a message of another length is an error on both sides") {
-  on_every_backend([](gw::AnyBackend& world) {
-    check_error([&] {
-      if (world.rank() == 0) world.send(Floats(100'000), 1);
-      if (world.rank() == 1) world.recv(Floats(3), 0);
-      world.barrier();
-    }, {"rank 0 sent a message of 100000 float, but rank 1 expected a message of 3 float"});
-  }, three_ranks());
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        check_error(
+            [&] {
+              if (world.rank() == 0) world.send(Floats(100'000), 1);
+              if (world.rank() == 1) world.recv(Floats(3), 0);
+              world.barrier();
+            },
+            {"rank 0 sent a message of 100000 float, but rank 1 expected a message of 3 float"});
+      },
+      three_ranks());
 }
 
 TEST_CASE("a bad argument is named, and the world goes on") {
-  on_every_backend([](gw::AnyBackend& world) {
-    using gw::InvalidArgument;
-    Floats six(6), four(4), two(2);
-    check_error<InvalidArgument>([&] { world.broadcast(six, 3); }, {"broadcast", "names rank 3", "0 to 2"});
-    check_error<InvalidArgument>([&] { world.send(six, -1); }, {"send", "names rank -1"});
-    check_error<InvalidArgument>([&] { world.recv(six, world.rank()); }, {"recv", "names itself"});
-    check_error<InvalidArgument>([&] { world.all_gather(two, four); }, {"all_gather", "length 4", "which is 2"});
-    check_error<InvalidArgument>([&] { world.reduce_scatter(six, four); }, {"reduce_scatter", "length 6", "which is 4"});
-    check_error<InvalidArgument>([&] { world.reduce_scatter(six, std::span(six).subspan(1, 2)); }, {"overlap"});
-    check_error<InvalidArgument>([&] { world.all_to_all(six, four); }, {"all_to_all", "length 6", "length 4"});
-    check_error<InvalidArgument>([&] { world.all_to_all(six, six); }, {"overlap"});
-    check_error<InvalidArgument>([&] { static_cast<void>(world.allocate<float>(-1)); }, {"-1 elements"});
-    Floats ones(1, 1);
-    world.all_reduce(ones);
-    CHECK(ones[0] == 3);
-  }, {.sizes = {3}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        using gw::InvalidArgument;
+        Floats six(6), four(4), two(2);
+        check_error<InvalidArgument>([&] { world.broadcast(six, 3); },
+                                     {"broadcast", "names rank 3", "0 to 2"});
+        check_error<InvalidArgument>([&] { world.send(six, -1); }, {"send", "names rank -1"});
+        check_error<InvalidArgument>([&] { world.recv(six, world.rank()); }, {"recv", "names itself"});
+        check_error<InvalidArgument>([&] { world.all_gather(two, four); },
+                                     {"all_gather", "length 4", "which is 2"});
+        check_error<InvalidArgument>([&] { world.reduce_scatter(six, four); },
+                                     {"reduce_scatter", "length 6", "which is 4"});
+        check_error<InvalidArgument>([&] { world.reduce_scatter(six, std::span(six).subspan(1, 2)); },
+                                     {"overlap"});
+        check_error<InvalidArgument>([&] { world.all_to_all(six, four); },
+                                     {"all_to_all", "length 6", "length 4"});
+        check_error<InvalidArgument>([&] { world.all_to_all(six, six); }, {"overlap"});
+        check_error<InvalidArgument>([&] { static_cast<void>(world.allocate<float>(-1)); }, {"-1 elements"});
+        Floats ones(1, 1);
+        world.all_reduce(ones);
+        CHECK(ones[0] == 3);
+      },
+      {.sizes = {3}});
 }
 
 TEST_CASE("a stuck rank is named in a warning, and then in an error") {
   static std::atomic<int> warnings;
-  const auto log = [](std::string_view warning) { warnings += warning.find("in all_reduce for rank 1") != std::string_view::npos; };
-  on_every_backend([](gw::AnyBackend& world) {
-    if (world.rank() == 1) return std::this_thread::sleep_for(std::chrono::milliseconds(1500));
-    const int before = warnings;
-    check_error([&] { world.all_reduce(Floats(5000)); }, {"waited in all_reduce for rank 1 for 0.8 s"});
-    CHECK(warnings > before);
-  }, {.sizes = {3}, .options = {.timeout = gw::Seconds(0.8), .log = log}});
+  const auto log = [](std::string_view warning) {
+    warnings += warning.find("in all_reduce for rank 1") != std::string_view::npos;
+  };
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        if (world.rank() == 1) return std::this_thread::sleep_for(std::chrono::milliseconds(1500));
+        const int before = warnings;
+        check_error([&] { world.all_reduce(Floats(5000)); }, {"waited in all_reduce for rank 1 for 0.8 s"});
+        CHECK(warnings > before);
+      },
+      {.sizes = {3}, .options = {.timeout = gw::Seconds(0.8), .log = log}});
 }
 
 TEST_CASE("a rank that comes after the others gave up gets their error, and none of their memory") {
-  on_every_backend([](gw::AnyBackend& world) {
-    if (world.rank() == 0) {
-      check_error<gw::Timeout>([&] { world.send(Floats(1 << 20, 1), 1); }, {"rank 0 waited in send for rank 1"});
-      std::this_thread::sleep_for(std::chrono::milliseconds(600));
-    } else {
-      std::this_thread::sleep_for(std::chrono::milliseconds(900));
-      check_error<gw::PeerFailure>([&] { world.recv(Floats(1 << 20), 0); }, {"rank 0 waited in send for rank 1"});
-    }
-  }, {.sizes = {2}, .options = {.timeout = gw::Seconds(0.5)}, .built_in_only = true});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        if (world.rank() == 0) {
+          check_error<gw::Timeout>([&] { world.send(Floats(1 << 20, 1), 1); },
+                                   {"rank 0 waited in send for rank 1"});
+          std::this_thread::sleep_for(std::chrono::milliseconds(600));
+        } else {
+          std::this_thread::sleep_for(std::chrono::milliseconds(900));
+          check_error<gw::PeerFailure>([&] { world.recv(Floats(1 << 20), 0); },
+                                       {"rank 0 waited in send for rank 1"});
+        }
+      },
+      {.sizes = {2}, .options = {.timeout = gw::Seconds(0.5)}, .built_in_only = true});
 }
 
 TEST_CASE("a rank that throws or returns early is named without waiting for the deadline") {
   for (const bool throws : {true, false}) {
-    on_every_backend([&](gw::AnyBackend& world) {
-      world.barrier();
-      if (world.rank() == 1 && throws) throw test::Quit();
-      if (world.rank() == 1) return;
-      check_error<gw::PeerFailure>([&] { world.all_reduce(Floats(5000)); }, {"stopped in all_reduce because", "rank 1 "});
-    }, three_ranks());
+    on_every_backend(
+        [&](gw::AnyBackend& world) {
+          world.barrier();
+          if (world.rank() == 1 && throws) throw test::Quit();
+          if (world.rank() == 1) return;
+          check_error<gw::PeerFailure>([&] { world.all_reduce(Floats(5000)); },
+                                       {"stopped in all_reduce because", "rank 1 "});
+        },
+        three_ranks());
   }
 }
 
 TEST_CASE("recv_any ends when nobody is left to send") {
-  on_every_backend([](gw::AnyBackend& world) {
-    if (world.rank() == 0) check_error<gw::PeerFailure>([&] { world.recv_any(Floats(1)); }, {"recv_any", "has already"});
-  }, three_ranks());
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        if (world.rank() == 0)
+          check_error<gw::PeerFailure>([&] { world.recv_any(Floats(1)); }, {"recv_any", "has already"});
+      },
+      three_ranks());
 }

@@ -26,19 +26,22 @@ class Variable {
 
 TEST_CASE("run_threads rethrows the first cause, not its echoes") {
   for (int round = 0; round < 20; ++round) {
-    check_error<std::logic_error>([] {
-      gw::run_threads(4, [](gw::Threads& world) {
-        if (world.rank() == 2) throw std::logic_error("no such layer");
-        check_error<gw::PeerFailure>([&] { world.barrier(); }, {"rank 2 threw: no such layer"});
-        world.barrier();
-      });
-    }, {"no such layer"});
+    check_error<std::logic_error>(
+        [] {
+          gw::run_threads(4, [](gw::Threads& world) {
+            if (world.rank() == 2) throw std::logic_error("no such layer");
+            check_error<gw::PeerFailure>([&] { world.barrier(); }, {"rank 2 threw: no such layer"});
+            world.barrier();
+          });
+        },
+        {"no such layer"});
   }
 }
 
 TEST_CASE("run_threads refuses a bad number of ranks") {
   for (const int ranks : {0, -1, 100'000}) {
-    check_error<gw::InvalidArgument>([&] { gw::run_threads(ranks, [](gw::Threads&) {}); }, {std::to_string(ranks) + " ranks"});
+    check_error<gw::InvalidArgument>([&] { gw::run_threads(ranks, [](gw::Threads&) {}); },
+                                     {std::to_string(ranks) + " ranks"});
   }
 }
 

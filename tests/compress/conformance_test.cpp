@@ -11,23 +11,28 @@ using Bytes = std::vector<std::byte>;
 
 namespace {
 
-static_assert(gw::Codec<gw::Dense> && gw::Codec<gw::Fp16> && gw::Codec<gw::Quantize<4>> && gw::Codec<gw::TopK>);
-static_assert(gw::Codec<decltype(gw::Threshold{} | gw::Bf16{})> && gw::Codec<gw::AnyCodec> && !gw::Codec<int>);
+static_assert(gw::Codec<gw::Dense> && gw::Codec<gw::Fp16> && gw::Codec<gw::Quantize<4>> &&
+              gw::Codec<gw::TopK>);
+static_assert(gw::Codec<decltype(gw::Threshold{} | gw::Bf16{})> && gw::Codec<gw::AnyCodec> &&
+              !gw::Codec<int>);
 
 constexpr std::array<std::size_t, 9> counts{0, 1, 7, 31, 255, 256, 257, 1000, 20'011};
 
 /// Also checks that nothing is written past `max_bytes`.
-Bytes encode(const gw::AnyCodec& codec, const Floats& values, std::uint64_t seed = 1, gw::Isa isa = gw::best_isa()) {
+Bytes encode(const gw::AnyCodec& codec, const Floats& values, std::uint64_t seed = 1,
+             gw::Isa isa = gw::best_isa()) {
   gw::Host host(isa);
   const std::size_t bound = codec.max_bytes(values.size());
   Bytes message(bound + 64, std::byte{0xa5});
   const std::size_t used = codec.encode(host, values, std::span(message).first(bound), seed);
-  if (std::count(message.end() - 64, message.end(), std::byte{0xa5}) != 64) FAIL("encode wrote past its room");
+  if (std::count(message.end() - 64, message.end(), std::byte{0xa5}) != 64)
+    FAIL("encode wrote past its room");
   message.resize(used);
   return message;
 }
 
-Floats decode(const gw::AnyCodec& codec, const Bytes& message, std::size_t count, gw::Isa isa = gw::best_isa()) {
+Floats decode(const gw::AnyCodec& codec, const Bytes& message, std::size_t count,
+              gw::Isa isa = gw::best_isa()) {
   gw::Host host(isa);
   Floats sums(count);
   codec.decode_add(host, message, 1, sums);
@@ -65,7 +70,8 @@ Bytes by_layout(const Floats& values, std::uint64_t seed) {
     for (std::size_t i = 0; i < block.size(); ++i) {
       const auto counter = static_cast<std::uint32_t>(gw::detail::mix64(seed + first / 256) + i);
       const std::size_t group = (first + i) / (256 / Format::bits), place = i % (256 / Format::bits);
-      words[8 * group + place % 8] |= Format::code(block[i], scale, gw::detail::draw(counter)) << (place / 8 * Format::bits);
+      words[8 * group + place % 8] |= Format::code(block[i], scale, gw::detail::draw(counter))
+                                      << (place / 8 * Format::bits);
     }
   }
   const auto bytes = std::as_bytes(std::span(words));
@@ -88,14 +94,16 @@ TEST_CASE("decode_add adds the factor times the values") {
   });
 }
 
-TEST_CASE("every instruction set writes the same message and reads the same values" * doctest::skip(!test::has_subnormals)) {
+TEST_CASE("every instruction set writes the same message and reads the same values" *
+          doctest::skip(!test::has_subnormals)) {
   for_every_codec([](const gw::AnyCodec& codec) {
     for (const std::size_t count : counts) {
       for (const float size : {1.0f, 1e-41f, 1e37f}) {
         const Floats values = scaled(test::normal(count, 3), size);
         const Bytes message = encode(codec, values, 9, gw::Isa::portable);
         CHECK(message == encode(codec, values, 9));
-        CHECK(test::distance(decode(codec, message, count, gw::Isa::portable), decode(codec, message, count)) == 0);
+        CHECK(test::distance(decode(codec, message, count, gw::Isa::portable),
+                             decode(codec, message, count)) == 0);
       }
     }
   });
@@ -117,8 +125,10 @@ TEST_CASE("zeros stay zeros, and finite stays finite") {
   for_every_codec([](const gw::AnyCodec& codec) {
     CHECK(test::distance(round_trip(codec, Floats(300, 0)), Floats(300, 0)) == 0);
     constexpr float largest = std::numeric_limits<float>::max();
-    for (const Floats& values : {Floats(300, largest), Floats{-largest, 1e-45f, 1, largest}, Floats(300, 1e-45f)}) {
-      CHECK(std::ranges::all_of(round_trip(codec, values), [](float x) { return gw::detail::key_of(x) < 0x7f80'0000; }));
+    for (const Floats& values :
+         {Floats(300, largest), Floats{-largest, 1e-45f, 1, largest}, Floats(300, 1e-45f)}) {
+      CHECK(std::ranges::all_of(round_trip(codec, values),
+                                [](float x) { return gw::detail::key_of(x) < 0x7f80'0000; }));
     }
   });
 }
@@ -132,7 +142,8 @@ TEST_CASE("a message of the wrong length, or too little room for one, is refused
       test::check_error([&] { decode(codec, message, 300); }, {"is not an encoding of"});
     }
     gw::Host host;
-    test::check_error<gw::InvalidArgument>([&] { codec.encode(host, values, message, 0); }, {"room for 0 bytes"});
+    test::check_error<gw::InvalidArgument>([&] { codec.encode(host, values, message, 0); },
+                                           {"room for 0 bytes"});
   });
 }
 
@@ -144,7 +155,8 @@ TEST_CASE("a sparse message with an index out of range is refused") {
 
 TEST_CASE("messages are as small as promised") {
   const Floats values = test::normal(25'600, 6);
-  const auto above = static_cast<std::size_t>(std::ranges::count_if(values, [](float x) { return std::abs(x) >= 3; }));
+  const auto above =
+      static_cast<std::size_t>(std::ranges::count_if(values, [](float x) { return std::abs(x) >= 3; }));
   const std::size_t scales = 400;
   CHECK(encode(gw::Dense{}, values).size() == 102'400);
   CHECK(encode(gw::Bf16{}, values).size() == 51'200);
@@ -187,7 +199,8 @@ TEST_CASE("Quantize is within a level, unbiased, and exact on a constant") {
     }
     CHECK(worst <= level * 1.001);
     CHECK(test::distance(mean, values) < 5 * 0.5 * level / std::sqrt(draws));  // Five standard deviations.
-    CHECK(test::distance(round_trip(codec, Floats(100'000, -3.5f)), Floats(100'000, -3.5f)) < (test::has_subnormals ? 1e-30 : 1e-6));
+    CHECK(test::distance(round_trip(codec, Floats(100'000, -3.5f)), Floats(100'000, -3.5f)) <
+          (test::has_subnormals ? 1e-30 : 1e-6));
   }
 }
 
@@ -218,9 +231,11 @@ TEST_CASE("Threshold keeps magnitudes of at least tau") {
 TEST_CASE("a chain encodes what its selector keeps") {
   const Floats values{0.1f, 1.001f, -3.003f, 0.2f};
   CHECK(round_trip(gw::TopK{.ratio = 0.5} | gw::Bf16{}, values) == Floats{0, 1, -3, 0});
-  CHECK(round_trip(gw::TopK{.ratio = 0.5} | gw::Threshold{.tau = 2} | gw::Bf16{}, values) == Floats{0, 0, -3, 0});
+  CHECK(round_trip(gw::TopK{.ratio = 0.5} | gw::Threshold{.tau = 2} | gw::Bf16{}, values) ==
+        Floats{0, 0, -3, 0});
 }
 
 TEST_CASE("a sparse codec refuses more values than it can index") {
-  test::check_error<gw::InvalidArgument>([] { static_cast<void>(gw::TopK{}.max_bytes(1UL << 32U)); }, {"fewer than 2^32"});
+  test::check_error<gw::InvalidArgument>([] { static_cast<void>(gw::TopK{}.max_bytes(1UL << 32U)); },
+                                         {"fewer than 2^32"});
 }

@@ -42,10 +42,12 @@ TEST_CASE("Parameters names what is wrong, and stays as it was") {
   using gw::InvalidArgument;
   check_error<InvalidArgument>([&] { params.add("b", w, five); }, {"\"b\"", "6 weights", "length 5"});
   check_error<InvalidArgument>([&] { params.add("fc.weight", five, {}); }, {"\"fc.weight\" was added twice"});
-  check_error<InvalidArgument>([&] { params.add_buffer("fc.weight", five); }, {"\"fc.weight\" was added twice"});
+  check_error<InvalidArgument>([&] { params.add_buffer("fc.weight", five); },
+                               {"\"fc.weight\" was added twice"});
   check_error<InvalidArgument>([&] { params.add("b", five, {}, {2, 3}); }, {"\"b\"", "5 elements", "[2, 3]"});
   check_error<InvalidArgument>([&] { params.add("b", five, {}, {-1, -5}); }, {"[-1, -5]"});
-  check_error<InvalidArgument>([&] { params.add("b", five, five); }, {"\"b\" has its gradient in the memory"});
+  check_error<InvalidArgument>([&] { params.add("b", five, five); },
+                               {"\"b\" has its gradient in the memory"});
   check_error<InvalidArgument>([&] { params.add("b", five, {}, {}, {.lr_scale = -1}); }, {"lr_scale -1"});
   check_error<InvalidArgument>([&] { params.add("", five, {}); }, {"name must not be empty"});
   check_error<InvalidArgument>([&] { params.add("a\n\"b", w, five); }, {R"("a\x0a\"b")"});

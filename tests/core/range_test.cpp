@@ -12,7 +12,8 @@ TEST_CASE("a partition covers every element once, in parts that differ by at mos
         for (int part = 0; part < parts; ++part) {
           const gw::detail::Range range = partition[part];
           sound = sound && range.begin == next && range.size() <= partition.longest();
-          sound = sound && (range.end == count || (range.end % unit == 0 && range.size() + unit >= partition.longest()));
+          sound = sound && (range.end == count ||
+                            (range.end % unit == 0 && range.size() + unit >= partition.longest()));
           next = range.end;
         }
         CHECK(sound);

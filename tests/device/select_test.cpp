@@ -26,7 +26,9 @@ std::map<std::string, Floats> awkward_inputs(std::size_t count) {
   add("one spike", [&](std::size_t i) { return i == count - 1 ? -3e38f : 0; });
   add("periodic", [&](std::size_t i) { return i % 128 == 0 ? 100 * noise[i] : noise[i]; });
   // Large just where the sample looks, so that its estimate is too high.
-  add("hostile", [&](std::size_t i) { return i % 128 == (gw::detail::mix64(i / 128) >> 57U) ? 1000 + noise[i] : noise[i]; });
+  add("hostile", [&](std::size_t i) {
+    return i % 128 == (gw::detail::mix64(i / 128) >> 57U) ? 1000 + noise[i] : noise[i];
+  });
   return inputs;
 }
 
@@ -48,7 +50,8 @@ TEST_CASE("select_largest equals a stable sort by magnitude") {
           Floats kept(k);
           gw::Host(isa).select_largest(values, indices, kept);
           CHECK(indices == expected);
-          CHECK(std::equal(kept.begin(), kept.end(), expected.begin(), [&](float x, std::uint32_t i) { return x == values[i]; }));
+          CHECK(std::equal(kept.begin(), kept.end(), expected.begin(),
+                           [&](float x, std::uint32_t i) { return x == values[i]; }));
         }
       }
     }

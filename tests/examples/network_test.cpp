@@ -8,7 +8,8 @@ TEST_CASE("the network's gradients match finite differences") {
   std::ranges::copy(test::normal(15, 1), network.input(3).begin());
   network.forward(labels);
   network.backward();
-  const auto check = [&](test::Floats& values, const test::Floats& gradient) {
+  const auto check = [&](train::Floats& values, const train::Floats& computed) {
+    const test::Floats gradient(computed.begin(), computed.end());
     test::Doubles slopes;
     for (float& value : values) {
       constexpr float step = 2e-3f;

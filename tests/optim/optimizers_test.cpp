@@ -30,7 +30,7 @@ struct Reference {
   template <class O>
   void step(const O& o, double g, int t) {
     const double lr = o.lr, beta1 = o.betas[0], beta2 = o.betas[1], decay = o.weight_decay;
-    std::same_as<O, gw::AdamW> ? w *= 1 - lr * decay : g += decay * w;
+    std::same_as<O, gw::AdamW> ? w *= 1 - lr* decay : g += decay * w;
     m = beta1 * m + (1 - beta1) * g;
     v = beta2 * v + (1 - beta2) * g * g;
     largest_v = std::max(largest_v, v);
@@ -49,12 +49,14 @@ struct Arrays {
   static std::vector<T> converted(const test::Floats& values) { return {values.begin(), values.end()}; }
 
   template <class O>
-  void step(const O& optimizer, const test::Floats& gradient, int t, gw::Isa isa, gw::TensorOptions options = {}) {
+  void step(const O& optimizer, const test::Floats& gradient, int t, gw::Isa isa,
+            gw::TensorOptions options = {}) {
     const std::vector<T> g = converted(gradient);
     const std::array ranges{gw::detail::UpdateRange<T>{w, g, 0, t, options}};
     const std::array<std::span<T>, 3> spans{states[0], states[1], states[2]};
     const auto& updater = gw::detail::updater(optimizer);
-    updater.update(gw::Host(isa), gw::detail::UpdateJob<T>{ranges, std::span(spans).first(updater.state_names().size()), 1});
+    updater.update(gw::Host(isa),
+                   gw::detail::UpdateJob<T>{ranges, std::span(spans).first(updater.state_names().size()), 1});
   }
 };
 
@@ -80,12 +82,15 @@ void check_against_reference(const O& optimizer) {
 TEST_CASE_TEMPLATE("optimizers follow their formulas over 100 steps", T, float, double) {
   check_against_reference<T>(gw::Sgd{.lr = 0.1f, .weight_decay = 0.01f});
   check_against_reference<T>(gw::Sgd{.lr = 0.05f, .momentum = 0.9f});
-  check_against_reference<T>(gw::Sgd{.lr = 0.05f, .momentum = 0.9f, .dampening = 0.5f, .weight_decay = 0.01f});
+  check_against_reference<T>(
+      gw::Sgd{.lr = 0.05f, .momentum = 0.9f, .dampening = 0.5f, .weight_decay = 0.01f});
   check_against_reference<T>(gw::Sgd{.lr = 0.05f, .momentum = 0.9f, .nesterov = true});
   check_against_reference<T>(gw::Adam{});
-  check_against_reference<T>(gw::Adam{.lr = 0.01f, .betas = {0.8f, 0.9f}, .eps = 1e-2f, .weight_decay = 0.1f});
+  check_against_reference<T>(
+      gw::Adam{.lr = 0.01f, .betas = {0.8f, 0.9f}, .eps = 1e-2f, .weight_decay = 0.1f});
   check_against_reference<T>(gw::AdamW{.lr = 0.01f});
-  check_against_reference<T>(gw::AdamW{.lr = 0.01f, .betas = {0.9f, 0.9f}, .weight_decay = 0.1f, .amsgrad = true});
+  check_against_reference<T>(
+      gw::AdamW{.lr = 0.01f, .betas = {0.9f, 0.9f}, .weight_decay = 0.1f, .amsgrad = true});
 }
 
 TEST_CASE("defaults are those of torch.optim") {
@@ -112,7 +117,8 @@ TEST_CASE("moments that decay for 2000 steps end as zeros, not as slow subnormal
     CHECK(test::same_bits(arrays.states[1], test::Floats(count, 0)));
   }
   const volatile float tiny = 1e-38f;
-  CHECK_MESSAGE((gw::to_bits(tiny * 0.25f) != 0) == test::has_subnormals, "the caller's own arithmetic is as it was");
+  CHECK_MESSAGE((gw::to_bits(tiny * 0.25f) != 0) == test::has_subnormals,
+                "the caller's own arithmetic is as it was");
 }
 
 TEST_CASE("the fingerprint changes with every setting") {
@@ -120,9 +126,10 @@ TEST_CASE("the fingerprint changes with every setting") {
   std::vector<std::uint64_t> prints;
   for (const gw::AnyOptimizer& optimizer : std::vector<gw::AnyOptimizer>{
            gw::Sgd{}, gw::Sgd{.lr = 1.0001e-3f}, gw::Sgd{.momentum = 0.9f}, gw::Sgd{.momentum = 0.9001f},
-           gw::Sgd{.momentum = 0.9f, .dampening = 0.01f}, gw::Sgd{.weight_decay = 1e-4f}, gw::Sgd{.momentum = 0.9f, .nesterov = true},
-           gw::Adam{}, gw::Adam{.betas = {0.91f, 0.999f}}, gw::Adam{.betas = {0.9f, 0.9991f}}, gw::Adam{.eps = 1.1e-8f},
-           gw::Adam{.weight_decay = 0.01f}, gw::Adam{.amsgrad = true}, gw::AdamW{}, gw::AdamW{.weight_decay = 0.011f}}) {
+           gw::Sgd{.momentum = 0.9f, .dampening = 0.01f}, gw::Sgd{.weight_decay = 1e-4f},
+           gw::Sgd{.momentum = 0.9f, .nesterov = true}, gw::Adam{}, gw::Adam{.betas = {0.91f, 0.999f}},
+           gw::Adam{.betas = {0.9f, 0.9991f}}, gw::Adam{.eps = 1.1e-8f}, gw::Adam{.weight_decay = 0.01f},
+           gw::Adam{.amsgrad = true}, gw::AdamW{}, gw::AdamW{.weight_decay = 0.011f}}) {
     CHECK(std::ranges::count(prints, fingerprint<float>(optimizer, isa)) == 0);
     prints.push_back(fingerprint<float>(optimizer, isa));
   }

@@ -86,7 +86,8 @@ void check_error(gw::detail::FunctionRef<void()> action, std::initializer_list<s
     message = error.what();
   }
   for (const std::string& part : parts) {
-    CHECK_MESSAGE(message.find(part) != std::string::npos, "wanted an error with: ", part, "\n  got: ", message);
+    CHECK_MESSAGE(message.find(part) != std::string::npos, "wanted an error with: ", part,
+                  "\n  got: ", message);
   }
 }
 

@@ -21,7 +21,8 @@ struct Model {
       w.resize(w.size() + size);
     }
     g.resize(w.size());
-    for (std::size_t i = 0; i < sizes.size(); ++i) params.add("t" + std::to_string(i), weights(i), gradient(i));
+    for (std::size_t i = 0; i < sizes.size(); ++i)
+      params.add("t" + std::to_string(i), weights(i), gradient(i));
   }
 
   std::span<T> weights(std::size_t i) { return ranges[i].of(std::span(w)); }
@@ -46,12 +47,16 @@ struct Model {
 template <class Sync>
 std::vector<std::byte> all_state(Sync& sync) {
   std::vector<std::byte> bytes;
-  sync.visit_state([&](const gw::State& piece) { bytes.insert(bytes.end(), piece.values.bytes().begin(), piece.values.bytes().end()); });
+  sync.visit_state([&](const gw::State& piece) {
+    bytes.insert(bytes.end(), piece.values.bytes().begin(), piece.values.bytes().end());
+  });
   return bytes;
 }
 
 /// A gradient that any rank can compute for any other.
-inline Floats gradient_of(std::size_t rank, std::size_t step, std::size_t count) { return normal(count, 1000 * step + rank); }
+inline Floats gradient_of(std::size_t rank, std::size_t step, std::size_t count) {
+  return normal(count, 1000 * step + rank);
+}
 
 inline Doubles mean_gradient(std::size_t ranks, std::size_t step, std::size_t count) {
   Doubles mean(count);

@@ -31,7 +31,8 @@ int world_rank() {
 
 MPI_Comm first_ranks(int size) {
   static std::map<int, MPI_Comm> known;
-  if (!known.contains(size)) MPI_Comm_split(MPI_COMM_WORLD, world_rank() < size ? 0 : MPI_UNDEFINED, 0, &known[size]);
+  if (!known.contains(size))
+    MPI_Comm_split(MPI_COMM_WORLD, world_rank() < size ? 0 : MPI_UNDEFINED, 0, &known[size]);
   return known[size];
 }
 

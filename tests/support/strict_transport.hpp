@@ -24,8 +24,8 @@ class StrictTransport {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
-  void transfer(int channel, std::span<const gradwire::Send> sends, std::span<const gradwire::Receive> receives,
-                gradwire::Deadline& deadline) {
+  void transfer(int channel, std::span<const gradwire::Send> sends,
+                std::span<const gradwire::Receive> receives, gradwire::Deadline& deadline) {
     check(sends);
     check(receives);
     std::unique_lock lock(network_->mutex);
@@ -46,7 +46,8 @@ class StrictTransport {
     for (const gradwire::Receive& receive : receives) {
       const std::array key{channel, receive.peer, rank_};
       while (!offers.contains(key)) wait_for(receive.peer);
-      if (offers[key].size() != receive.bytes.size()) throw std::logic_error("a receive does not match its send");
+      if (offers[key].size() != receive.bytes.size())
+        throw std::logic_error("a receive does not match its send");
       std::ranges::copy(offers[key], receive.bytes.begin());
       offers.erase(key);
     }
@@ -60,8 +61,10 @@ class StrictTransport {
   void check(std::span<const Message> messages) const {
     std::set<int> peers;
     for (const Message& message : messages) {
-      const bool valid = message.peer >= 0 && message.peer < size_ && message.peer != rank_ && !message.bytes.empty();
-      if (!valid || !peers.insert(message.peer).second) throw std::logic_error("transfer's contract was broken");
+      const bool valid =
+          message.peer >= 0 && message.peer < size_ && message.peer != rank_ && !message.bytes.empty();
+      if (!valid || !peers.insert(message.peer).second)
+        throw std::logic_error("transfer's contract was broken");
     }
   }
 

@@ -12,7 +12,8 @@ std::vector<gw::detail::Bucket> plan(const std::vector<int>& sizes, bool compres
   std::deque<test::Floats> memory;
   std::vector<gw::Tensor> tensors;
   for (const int size : sizes) {
-    tensors.push_back({"", {}, memory.emplace_back(static_cast<std::size_t>(std::abs(size))), {}, {.compress = size >= 0}});
+    tensors.push_back(
+        {"", {}, memory.emplace_back(static_cast<std::size_t>(std::abs(size))), {}, {.compress = size >= 0}});
   }
   return gw::detail::plan_buckets(tensors, 160, compress);
 }

@@ -25,7 +25,8 @@ std::vector<T> fit(gw::AnyBackend& world, const O& optimizer) {
     model.fill_gradient(0);
     for (std::size_t sample = share.begin; sample < share.end; ++sample) {
       const Floats x = gradient_of(sample, step, model.g.size());
-      for (std::size_t i = 0; i < x.size(); ++i) model.g[i] += (model.w[i] - static_cast<T>(x[i])) / static_cast<T>(share.size());
+      for (std::size_t i = 0; i < x.size(); ++i)
+        model.g[i] += (model.w[i] - static_cast<T>(x[i])) / static_cast<T>(share.size());
     }
     CHECK(dp.step({.samples = share.size()}).applied);
   }
@@ -53,7 +54,8 @@ TEST_CASE("a step equals averaging and then updating, and no rank drifts") {
       gw::GradientSync sync(world, split.params, gw::parse_codec(spec), small_buckets);
       Doubles w(fused.w.size()), velocity = w;
       for (std::size_t step = 0; step < 3; ++step) {
-        for (Model<>* model : {&fused, &split}) model->set_gradient(gradient_of(rank_of(world), step, w.size()));
+        for (Model<>* model : {&fused, &split})
+          model->set_gradient(gradient_of(rank_of(world), step, w.size()));
         CHECK(dp.step().grad_norm == sync.average().grad_norm);
         for (std::size_t i = 0; i < w.size(); ++i) {
           velocity[i] = 0.9 * velocity[i] + double{split.g[i]};
@@ -87,7 +89,8 @@ TEST_CASE("construction and broadcast_weights copy rank 0's weights and buffers"
 TEST_CASE("clipping with a sharded update uses the norm of the whole mean") {
   on_every_backend([](gw::AnyBackend& world) {
     Model model(sizes());
-    gw::DataParallel dp(world, model.params, gw::Dense{}, gw::Sgd{.lr = 1}, {.clip_norm = 1, .bucket_bytes = 8000});
+    gw::DataParallel dp(world, model.params, gw::Dense{}, gw::Sgd{.lr = 1},
+                        {.clip_norm = 1, .bucket_bytes = 8000});
     Doubles expected = mean_gradient(size_of(world), 0, model.g.size());
     const double norm = norm_of(expected);
     for (double& value : expected) value /= -norm;
@@ -110,134 +113,154 @@ TEST_CASE("each dense moment is kept by just one rank") {
 }
 
 TEST_CASE("steps that are not applied leave no trace in the run") {
-  on_every_backend([](gw::AnyBackend& world) {
-    for (const std::string spec : all_codecs) {
-      INFO(spec);
-      Model smooth(sizes()), bumpy(sizes());
-      AnyParallel first(world, smooth.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
-      AnyParallel second(world, bumpy.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
-      for (std::size_t step = 0; step < 3; ++step) {
-        bumpy.fill_gradient(1);
-        if (world.rank() == 1) bumpy.g[1000 * step] = nan();
-        CHECK(!second.step().applied);
-        CHECK(!second.step({.skip = world.rank() == 0}).applied);
-        CHECK(!second.step({.samples = 0}).applied);
-        for (Model<>* model : {&smooth, &bumpy}) model->set_gradient(gradient_of(rank_of(world), step, model->g.size()));
-        CHECK((first.step().applied && second.step().applied));
-      }
-      CHECK(same_bits(smooth.w, bumpy.w));
-      CHECK(all_state(first) == all_state(second));
-    }
-  }, {.sizes = {3}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const std::string spec : all_codecs) {
+          INFO(spec);
+          Model smooth(sizes()), bumpy(sizes());
+          AnyParallel first(world, smooth.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
+          AnyParallel second(world, bumpy.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
+          for (std::size_t step = 0; step < 3; ++step) {
+            bumpy.fill_gradient(1);
+            if (world.rank() == 1) bumpy.g[1000 * step] = nan();
+            CHECK(!second.step().applied);
+            CHECK(!second.step({.skip = world.rank() == 0}).applied);
+            CHECK(!second.step({.samples = 0}).applied);
+            for (Model<>* model : {&smooth, &bumpy})
+              model->set_gradient(gradient_of(rank_of(world), step, model->g.size()));
+            CHECK((first.step().applied && second.step().applied));
+          }
+          CHECK(same_bits(smooth.w, bumpy.w));
+          CHECK(all_state(first) == all_state(second));
+        }
+      },
+      {.sizes = {3}});
 }
 
 TEST_CASE("a missing gradient counts as zeros, and a tensor with none on any rank sits the step out") {
-  on_every_backend([](gw::AnyBackend& world) {
-    for (const std::string spec : {"none", "fp16", "topk:0.5"}) {
-      INFO(spec);
-      Model missing(sizes()), zeros(sizes());
-      AnyParallel first(world, missing.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
-      AnyParallel second(world, zeros.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
-      for (Model<>* model : {&missing, &zeros}) model->set_gradient(gradient_of(rank_of(world), 0, model->g.size()));
-      const std::size_t lacking = std::array{1UL, 4UL, 5UL}[rank_of(world)];
-      missing.params.rebind({lacking}, missing.weights(lacking), {});
-      std::ranges::fill(zeros.gradient(lacking), 0.0f);
-      CHECK((first.step().applied && second.step().applied));
-      CHECK(same_bits(missing.w, zeros.w));
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const std::string spec : {"none", "fp16", "topk:0.5"}) {
+          INFO(spec);
+          Model missing(sizes()), zeros(sizes());
+          AnyParallel first(world, missing.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
+          AnyParallel second(world, zeros.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
+          for (Model<>* model : {&missing, &zeros})
+            model->set_gradient(gradient_of(rank_of(world), 0, model->g.size()));
+          const std::size_t lacking = std::array{1UL, 4UL, 5UL}[rank_of(world)];
+          missing.params.rebind({lacking}, missing.weights(lacking), {});
+          std::ranges::fill(zeros.gradient(lacking), 0.0f);
+          CHECK((first.step().applied && second.step().applied));
+          CHECK(same_bits(missing.w, zeros.w));
 
-      // A bucket of its own, and a member of a shared one.
-      for (const std::size_t i : {1UL, 4UL}) missing.params.rebind({i}, missing.weights(i), {});
-      const auto snapshot = [&](std::size_t i) {
-        Floats values;
-        for (const Floats& all : {missing.w, missing.state(first, "residual"), missing.state(first, "exp_avg")}) {
-          std::ranges::copy(missing.ranges[i].of(std::span(all)), std::back_inserter(values));
+          // A bucket of its own, and a member of a shared one.
+          for (const std::size_t i : {1UL, 4UL}) missing.params.rebind({i}, missing.weights(i), {});
+          const auto snapshot = [&](std::size_t i) {
+            Floats values;
+            for (const Floats& all :
+                 {missing.w, missing.state(first, "residual"), missing.state(first, "exp_avg")}) {
+              std::ranges::copy(missing.ranges[i].of(std::span(all)), std::back_inserter(values));
+            }
+            return values;
+          };
+          const std::array before{snapshot(1), snapshot(4), snapshot(5)};
+          missing.fill_gradient(3);
+          CHECK(first.step().applied);
+          CHECK((snapshot(1) == before[0] && snapshot(4) == before[1] && snapshot(5) != before[2]));
+          first.visit_state([](const gw::State& state) {
+            if (state.name == "step" && !state.tensor.empty() && state.tensor != "t2") {
+              CHECK(state.values.as<std::int64_t>()[0] ==
+                    (state.tensor == "t1" || state.tensor == "t4" ? 1 : 2));
+            }
+          });
         }
-        return values;
-      };
-      const std::array before{snapshot(1), snapshot(4), snapshot(5)};
-      missing.fill_gradient(3);
-      CHECK(first.step().applied);
-      CHECK((snapshot(1) == before[0] && snapshot(4) == before[1] && snapshot(5) != before[2]));
-      first.visit_state([](const gw::State& state) {
-        if (state.name == "step" && !state.tensor.empty() && state.tensor != "t2") {
-          CHECK(state.values.as<std::int64_t>()[0] == (state.tensor == "t1" || state.tensor == "t4" ? 1 : 2));
-        }
-      });
-    }
-  }, {.sizes = {3}});
+      },
+      {.sizes = {3}});
 }
 
 TEST_CASE("settings change between steps, and tensors have their own") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Floats big(100, 1), big_grad(100), bias(2, 1), bias_grad(2);
-    gw::Parameters params;
-    params.add("big", big, big_grad);
-    params.add("bias", bias, bias_grad, {}, {.lr_scale = 2, .decay = false, .compress = false});
-    gw::DataParallel dp(world, params, gw::Threshold{.tau = 10}, gw::Sgd{.lr = 0.25f, .weight_decay = 1});
-    bias_grad = {1, 1};
-    dp.step();
-    CHECK((big[0] == 0.75f && bias[0] == 0.5f));
-    dp.optimizer().lr = 0.5f;
-    dp.optimizer().momentum = 0.5f;
-    for (int step = 0; step < 2; ++step) {
-      bias_grad[0] = bias_grad[1] = 1;
-      dp.step();
-    }
-    CHECK(bias[1] == 0.5f - 1 - 1.5f);
-  }, {.sizes = {1, 2}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Floats big(100, 1), big_grad(100), bias(2, 1), bias_grad(2);
+        gw::Parameters params;
+        params.add("big", big, big_grad);
+        params.add("bias", bias, bias_grad, {}, {.lr_scale = 2, .decay = false, .compress = false});
+        gw::DataParallel dp(world, params, gw::Threshold{.tau = 10}, gw::Sgd{.lr = 0.25f, .weight_decay = 1});
+        bias_grad = {1, 1};
+        dp.step();
+        CHECK((big[0] == 0.75f && bias[0] == 0.5f));
+        dp.optimizer().lr = 0.5f;
+        dp.optimizer().momentum = 0.5f;
+        for (int step = 0; step < 2; ++step) {
+          bias_grad[0] = bias_grad[1] = 1;
+          dp.step();
+        }
+        CHECK(bias[1] == 0.5f - 1 - 1.5f);
+      },
+      {.sizes = {1, 2}});
 }
 
 TEST_CASE("16-bit tensors mix with floats, and master weights add up what they could not") {
-  on_every_backend([](gw::AnyBackend& world) {
-    for (const char* spec : {"none", "fp16", "topk:1"}) {
-      std::vector<gw::BFloat16> big(1000, gw::BFloat16(1));
-      std::vector<gw::Half> big_grad(1000), small(9, gw::Half(1));
-      Floats small_grad(9);
-      gw::Parameters params;
-      params.add("big", big, big_grad);
-      params.add("small", small, small_grad);
-      AnyParallel dp(world, params, gw::parse_codec(spec), gw::Sgd{.lr = 0x1p-13f}, small_buckets);
-      const auto run = [&] {
-        for (int step = 0; step < 64; ++step) {
-          std::ranges::fill(big_grad, gw::Half(1024));
-          std::ranges::fill(small_grad, 1024.0f);
-          dp.step({.loss_scale = 1024});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const char* spec : {"none", "fp16", "topk:1"}) {
+          std::vector<gw::BFloat16> big(1000, gw::BFloat16(1));
+          std::vector<gw::Half> big_grad(1000), small(9, gw::Half(1));
+          Floats small_grad(9);
+          gw::Parameters params;
+          params.add("big", big, big_grad);
+          params.add("small", small, small_grad);
+          AnyParallel dp(world, params, gw::parse_codec(spec), gw::Sgd{.lr = 0x1p-13f}, small_buckets);
+          const auto run = [&] {
+            for (int step = 0; step < 64; ++step) {
+              std::ranges::fill(big_grad, gw::Half(1024));
+              std::ranges::fill(small_grad, 1024.0f);
+              dp.step({.loss_scale = 1024});
+            }
+          };
+          run();
+          CHECK((distance(big, Floats(1000, 1 - 0x1p-7f)) == 0 &&
+                 distance(small, Floats(9, 1 - 0x1p-7f)) == 0));
+          std::ranges::fill(big, gw::BFloat16(0.5f));
+          dp.broadcast_weights();
+          run();
+          CHECK(distance(big, Floats(1000, 0.5f - 0x1p-7f)) == 0);
         }
-      };
-      run();
-      CHECK((distance(big, Floats(1000, 1 - 0x1p-7f)) == 0 && distance(small, Floats(9, 1 - 0x1p-7f)) == 0));
-      std::ranges::fill(big, gw::BFloat16(0.5f));
-      dp.broadcast_weights();
-      run();
-      CHECK(distance(big, Floats(1000, 0.5f - 0x1p-7f)) == 0);
-    }
-  }, {.sizes = {1, 3}});
+      },
+      {.sizes = {1, 3}});
 }
 
 TEST_CASE("doubles go through codecs too") {
-  on_every_backend([](gw::AnyBackend& world) {
-    for (const char* spec : {"fp16", "topk:1"}) {
-      Model<double> model(sizes());
-      gw::DataParallel dp(world, model.params, gw::parse_codec(spec), gw::Sgd{.lr = 1}, small_buckets);
-      model.set_gradient(gradient_of(rank_of(world), 0, model.g.size()));
-      dp.step();
-      for (double& value : model.w) value = -value;
-      CHECK(distance(model.w, mean_gradient(3, 0, model.w.size())) < 0.005);
-    }
-  }, {.sizes = {3}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const char* spec : {"fp16", "topk:1"}) {
+          Model<double> model(sizes());
+          gw::DataParallel dp(world, model.params, gw::parse_codec(spec), gw::Sgd{.lr = 1}, small_buckets);
+          model.set_gradient(gradient_of(rank_of(world), 0, model.g.size()));
+          dp.step();
+          for (double& value : model.w) value = -value;
+          CHECK(distance(model.w, mean_gradient(3, 0, model.w.size())) < 0.005);
+        }
+      },
+      {.sizes = {3}});
 }
 
-TEST_CASE("ranks on different instruction sets settle on one, say so, and do not drift" * doctest::skip(gw::best_isa() == gw::Isa::portable)) {
-  static thread_local std::string warning;
-  on_every_backend([](gw::AnyBackend& world) {
-    warning.clear();
-    Model model(sizes(), gw::Host(world.rank() == 1 ? gw::Isa::portable : gw::best_isa()));
-    AnyParallel dp(world, model.params, gw::Fp16{}, gw::AdamW{});
-    for (std::size_t step = 0; step < 5; ++step) {
-      model.set_gradient(gradient_of(rank_of(world), step, model.g.size()));
-      dp.step();
-    }
-    CHECK(same_on_all_ranks(world, model.w));
-    CHECK((warning.find("rank 1 runs portable") != std::string::npos) == (world.rank() == 0));
-  }, {.sizes = {2}, .options = {.log = [](std::string_view words) { warning = words; }}});
+TEST_CASE("ranks on different instruction sets settle on one, say so, and do not drift" *
+          doctest::skip(gw::best_isa() == gw::Isa::portable)) {
+  static std::atomic<int> warnings;
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const int before = warnings;
+        Model model(sizes(), gw::Host(world.rank() == 1 ? gw::Isa::portable : gw::best_isa()));
+        AnyParallel dp(world, model.params, gw::Fp16{}, gw::AdamW{});
+        for (std::size_t step = 0; step < 5; ++step) {
+          model.set_gradient(gradient_of(rank_of(world), step, model.g.size()));
+          dp.step();
+        }
+        CHECK(same_on_all_ranks(world, model.w));
+        if (world.rank() == 0) CHECK(warnings == before + 1);
+      },
+      {.sizes = {2}, .options = {.log = [](std::string_view words) {
+                       warnings += words.ends_with("because rank 1 runs portable.");
+                     }}});
 }

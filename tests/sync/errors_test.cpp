@@ -12,11 +12,13 @@ struct Unruly {
   std::size_t extra_bytes = 0;
 
   static std::size_t max_bytes(std::size_t count) { return gw::Dense::max_bytes(count); }
-  std::size_t encode(gw::Host& host, std::span<const float> values, std::span<std::byte> message, std::uint64_t seed) const {
+  std::size_t encode(gw::Host& host, std::span<const float> values, std::span<std::byte> message,
+                     std::uint64_t seed) const {
     if (throws) throw std::logic_error("the codec broke");
     return gw::Dense::encode(host, values, message, seed) + extra_bytes;
   }
-  static void decode_add(gw::Host& host, std::span<const std::byte> message, float factor, std::span<float> sums) {
+  static void decode_add(gw::Host& host, std::span<const std::byte> message, float factor,
+                         std::span<float> sums) {
     gw::Dense::decode_add(host, message, factor, sums);
   }
 };
@@ -24,81 +26,114 @@ struct Unruly {
 }  // namespace
 
 TEST_CASE("ranks that disagree at construction all name both sides, and their world goes on") {
-  on_every_backend([](gw::AnyBackend& world) {
-    const bool odd = world.rank() == 2;
-    Floats a(6), b(6);
-    const auto refuses = [&](const std::function<void(gw::Parameters<>&)>& add, const char* spec, gw::SyncOptions options, const std::string& words) {
-      gw::Parameters params;
-      params.add("first", a, {});
-      add(params);
-      check_error<gw::Mismatch>([&] { const AnyParallel dp(world, params, gw::parse_codec(spec), gw::Sgd{}, options); }, {words});
-    };
-    const auto nothing = [](gw::Parameters<>& /*params*/) {};
-    refuses([&](auto& p) { p.add(odd ? "fc2.bias" : "fc2.weight", b, {}, odd ? gw::Shape{6} : gw::Shape{2, 3}); }, "none", {},
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const bool odd = world.rank() == 2;
+        Floats a(6), b(6);
+        const auto refuses = [&](const std::function<void(gw::Parameters<>&)>& add, const char* spec,
+                                 gw::SyncOptions options, const std::string& words) {
+          gw::Parameters params;
+          params.add("first", a, {});
+          add(params);
+          check_error<gw::Mismatch>(
+              [&] { const AnyParallel dp(world, params, gw::parse_codec(spec), gw::Sgd{}, options); },
+              {words});
+        };
+        const auto nothing = [](gw::Parameters<>& /*params*/) {};
+        refuses(
+            [&](auto& p) {
+              p.add(odd ? "fc2.bias" : "fc2.weight", b, {}, odd ? gw::Shape{6} : gw::Shape{2, 3});
+            },
+            "none", {},
             R"(disagree on parameter 1: rank 0 has "fc2.weight" [2, 3], rank 2 has "fc2.bias" [6].)");
-    refuses([&](auto& p) { if (odd) p.add("more", b, {}); }, "none", {}, R"(parameter 1: rank 0 has none, rank 2 has "more" [6])");
-    refuses([&](auto& p) { if (!odd) p.add_buffer("mean", b); }, "none", {}, R"(buffer 0: rank 0 has "mean" [6], rank 2 has none)");
-    refuses([&](auto& p) { p.add("b", b, {}, {}, {.decay = !odd}); }, "none", {}, R"(rank 2 has "b" [6] without decay)");
-    refuses(nothing, odd ? "topk:0.02" : "topk:0.01", {}, R"(the codec: rank 0 has "topk:0.01", rank 2 has "topk:0.02")");
-    refuses(nothing, odd ? "fp16" : "none", {}, R"(the codec: rank 0 has "none", rank 2 has "fp16")");
-    refuses(nothing, "none", {.clip_norm = odd ? 2.0 : 1.0}, "clip_norm: rank 0 has 1, rank 2 has 2");
-    refuses(nothing, "fp16", {.feedback = odd}, "feedback: rank 0 has it off, rank 2 has it on");
-    world.barrier();
-  }, {.sizes = {3}});
+        refuses(
+            [&](auto& p) {
+              if (odd) p.add("more", b, {});
+            },
+            "none", {}, R"(parameter 1: rank 0 has none, rank 2 has "more" [6])");
+        refuses(
+            [&](auto& p) {
+              if (!odd) p.add_buffer("mean", b);
+            },
+            "none", {}, R"(buffer 0: rank 0 has "mean" [6], rank 2 has none)");
+        refuses([&](auto& p) { p.add("b", b, {}, {}, {.decay = !odd}); }, "none", {},
+                R"(rank 2 has "b" [6] without decay)");
+        refuses(nothing, odd ? "topk:0.02" : "topk:0.01", {},
+                R"(the codec: rank 0 has "topk:0.01", rank 2 has "topk:0.02")");
+        refuses(nothing, odd ? "fp16" : "none", {}, R"(the codec: rank 0 has "none", rank 2 has "fp16")");
+        refuses(nothing, "none", {.clip_norm = odd ? 2.0 : 1.0}, "clip_norm: rank 0 has 1, rank 2 has 2");
+        refuses(nothing, "fp16", {.feedback = odd}, "feedback: rank 0 has it off, rank 2 has it on");
+        world.barrier();
+      },
+      {.sizes = {3}});
 }
 
 TEST_CASE("optimizer settings that differ between ranks are an error before anything changes") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Model model({10});
-    model.fill_gradient(1);
-    gw::DataParallel by_rate(world, model.params, gw::Dense{}, gw::Sgd{.lr = 0.5f});
-    gw::DataParallel by_momentum(world, model.params, gw::Dense{}, gw::Sgd{.momentum = world.rank() == 1 ? 0.8f : 0.9f});
-    if (world.rank() == 1) by_rate.optimizer().lr = 0.25f;
-    check_error<gw::Mismatch>([&] { by_rate.step(); }, {"rank 0 has lr 0.5, rank 1 has lr 0.25"});
-    check_error<gw::Mismatch>([&] { by_momentum.step(); }, {"rank 1 has that too, but computes another update"});
-    CHECK(model.w == Floats(10, 0));
-  }, {.sizes = {2}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model model({10});
+        model.fill_gradient(1);
+        gw::DataParallel by_rate(world, model.params, gw::Dense{}, gw::Sgd{.lr = 0.5f});
+        gw::DataParallel by_momentum(world, model.params, gw::Dense{},
+                                     gw::Sgd{.momentum = world.rank() == 1 ? 0.8f : 0.9f});
+        if (world.rank() == 1) by_rate.optimizer().lr = 0.25f;
+        check_error<gw::Mismatch>([&] { by_rate.step(); }, {"rank 0 has lr 0.5, rank 1 has lr 0.25"});
+        check_error<gw::Mismatch>([&] { by_momentum.step(); },
+                                  {"rank 1 has that too, but computes another update"});
+        CHECK(model.w == Floats(10, 0));
+      },
+      {.sizes = {2}});
 }
 
 TEST_CASE("a bad argument is named, and the next step works") {
-  on_every_backend([](gw::AnyBackend& world) {
-    using gw::InvalidArgument;
-    Model model({10});
-    const auto make = [&](auto codec, gw::Sgd sgd, gw::SyncOptions options) { const gw::DataParallel dp(world, model.params, codec, sgd, options); };
-    check_error<InvalidArgument>([&] { make(gw::TopK{.ratio = 1.5}, {}, {}); }, {"ratio is 1.5"});
-    check_error<InvalidArgument>([&] { make(gw::Dense{}, {.lr = -1}, {}); }, {"lr is -1"});
-    check_error<InvalidArgument>([&] { make(gw::Dense{}, {}, {.clip_norm = -1}); }, {"clip_norm is -1"});
-    check_error<InvalidArgument>([&] { make(gw::Dense{}, {}, {.bucket_bytes = 0}); }, {"bucket_bytes is 0"});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        using gw::InvalidArgument;
+        Model model({10});
+        const auto make = [&](auto codec, gw::Sgd sgd, gw::SyncOptions options) {
+          const gw::DataParallel dp(world, model.params, codec, sgd, options);
+        };
+        check_error<InvalidArgument>([&] { make(gw::TopK{.ratio = 1.5}, {}, {}); }, {"ratio is 1.5"});
+        check_error<InvalidArgument>([&] { make(gw::Dense{}, {.lr = -1}, {}); }, {"lr is -1"});
+        check_error<InvalidArgument>([&] { make(gw::Dense{}, {}, {.clip_norm = -1}); }, {"clip_norm is -1"});
+        check_error<InvalidArgument>([&] { make(gw::Dense{}, {}, {.bucket_bytes = 0}); },
+                                     {"bucket_bytes is 0"});
 
-    gw::DataParallel dp(world, model.params, gw::Dense{}, gw::Sgd{});
-    check_error<InvalidArgument>([&] { dp.step({.samples = -3}); }, {"samples is -3"});
-    check_error<InvalidArgument>([&] { dp.step({.loss_scale = 0}); }, {"loss_scale is 0"});
-    dp.optimizer().lr = -0.5f;
-    check_error<InvalidArgument>([&] { dp.step(); }, {"lr is -0.5"});
-    dp.optimizer().lr = 0.5f;
-    CHECK(dp.step().applied);
+        gw::DataParallel dp(world, model.params, gw::Dense{}, gw::Sgd{});
+        check_error<InvalidArgument>([&] { dp.step({.samples = -3}); }, {"samples is -3"});
+        check_error<InvalidArgument>([&] { dp.step({.loss_scale = 0}); }, {"loss_scale is 0"});
+        dp.optimizer().lr = -0.5f;
+        check_error<InvalidArgument>([&] { dp.step(); }, {"lr is -0.5"});
+        dp.optimizer().lr = 0.5f;
+        CHECK(dp.step().applied);
 
-    model.params.add("tied", model.weights(0).subspan(5), {});
-    check_error<InvalidArgument>([&] { dp.step(); }, {"added after the sync was made"});
-    check_error<InvalidArgument>([&] { make(gw::Dense{}, {}, {}); }, {R"("t0" shares memory with "tied")"});
-  }, {.sizes = {2}});
+        model.params.add("tied", model.weights(0).subspan(5), {});
+        check_error<InvalidArgument>([&] { dp.step(); }, {"added after the sync was made"});
+        check_error<InvalidArgument>([&] { make(gw::Dense{}, {}, {}); },
+                                     {R"("t0" shares memory with "tied")"});
+      },
+      {.sizes = {2}});
 }
 
 TEST_CASE("a codec that throws or overruns on one rank stops all, with its cause") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Model model({10});
-    gw::GradientSync throwing(world, model.params, Unruly{.throws = world.rank() == 1});
-    gw::GradientSync overrunning(world, model.params, Unruly{.extra_bytes = world.rank() == 1 ? 4U : 0U});
-    check_error<std::exception>([&] { throwing.average(); }, {"the codec broke"});
-    check_error([&] { overrunning.average(); }, {"in 44 bytes, but its max_bytes says 40"});
-  }, {.sizes = {3}, .built_in_only = true});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model model({10});
+        gw::GradientSync throwing(world, model.params, Unruly{.throws = world.rank() == 1});
+        gw::GradientSync overrunning(world, model.params, Unruly{.extra_bytes = world.rank() == 1 ? 4U : 0U});
+        check_error<std::exception>([&] { throwing.average(); }, {"the codec broke"});
+        check_error([&] { overrunning.average(); }, {"in 44 bytes, but its max_bytes says 40"});
+      },
+      {.sizes = {3}, .built_in_only = true});
 }
 
 TEST_CASE("a rank that leaves out a step is named") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Model model({10});
-    gw::DataParallel dp(world, model.params, gw::Dense{}, gw::Sgd{});
-    dp.step();
-    if (world.rank() == 0) check_error([&] { dp.step(); }, {"in step", "rank 1"});
-  }, {.sizes = {2}, .options = {.timeout = gw::Seconds(1)}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model model({10});
+        gw::DataParallel dp(world, model.params, gw::Dense{}, gw::Sgd{});
+        dp.step();
+        if (world.rank() == 0) check_error([&] { dp.step(); }, {"in step", "rank 1"});
+      },
+      {.sizes = {2}, .options = {.timeout = gw::Seconds(1)}});
 }

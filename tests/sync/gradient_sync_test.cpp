@@ -16,13 +16,16 @@ const std::vector<std::size_t>& sizes() {
 }
 constexpr gw::SyncOptions small_buckets{.bucket_bytes = 8000};
 
-void with_every_codec(const std::function<void(gw::AnyBackend&, const gw::AnyCodec&)>& body, const Worlds& worlds = {}) {
-  on_every_backend([&](gw::AnyBackend& world) {
-    for (const std::string spec : all_codecs) {
-      INFO(spec);
-      body(world, gw::parse_codec(spec));
-    }
-  }, worlds);
+void with_every_codec(const std::function<void(gw::AnyBackend&, const gw::AnyCodec&)>& body,
+                      const Worlds& worlds = {}) {
+  on_every_backend(
+      [&](gw::AnyBackend& world) {
+        for (const std::string spec : all_codecs) {
+          INFO(spec);
+          body(world, gw::parse_codec(spec));
+        }
+      },
+      worlds);
 }
 
 /// What a step may lose without feedback, for standard normal gradients.
@@ -48,7 +51,8 @@ TEST_CASE("all ranks get the same mean, and its norm") {
     CHECK(result.grad_norm == doctest::Approx(norm_of({model.g.begin(), model.g.end()})).epsilon(1e-6));
     CHECK(same_on_all_ranks(world, model.g));
     CHECK(same_on_all_ranks(world, Doubles{result.grad_norm}));
-    if (!codec.traits().feedback) CHECK(distance(model.g, mean_gradient(size_of(world), 0, model.g.size())) < tolerance(codec));
+    if (!codec.traits().feedback)
+      CHECK(distance(model.g, mean_gradient(size_of(world), 0, model.g.size())) < tolerance(codec));
   });
 }
 
@@ -63,9 +67,11 @@ TEST_CASE("with feedback nothing is lost, whatever samples, loss scales and poin
       const float loss_scale = std::ldexp(1.0f, 10 - static_cast<int>(step + rank_of(world)));
       Floats moved = gradient_of(rank_of(world), step, count);
       for (float& value : moved) value *= loss_scale;
-      for (std::size_t i = 0; i < sizes().size(); ++i) model.params.rebind({i}, model.weights(i), model.ranges[i].of(std::span(moved)));
+      for (std::size_t i = 0; i < sizes().size(); ++i)
+        model.params.rebind({i}, model.weights(i), model.ranges[i].of(std::span(moved)));
 
-      const gw::StepResult result = sync.average({.samples = samples_of(rank_of(world)), .loss_scale = loss_scale});
+      const gw::StepResult result =
+          sync.average({.samples = samples_of(rank_of(world)), .loss_scale = loss_scale});
       for (std::size_t i = 0; i < count; ++i) delivered[i] += double{moved[i]};
       for (std::size_t rank = 0; rank < size_of(world); ++rank) {
         const Floats gradient = gradient_of(rank, step, count);
@@ -95,18 +101,21 @@ TEST_CASE("one gradient, then zeros: all of it arrives in time") {
 }
 
 TEST_CASE("constants come through: sums do not overflow the wire type, and scales do not divide by zero") {
-  on_every_backend([](gw::AnyBackend& world) {
-    for (const std::string spec : {"none", "fp16", "quantize:8", "quantize:4", "quantize:2", "topk:1", "threshold:1+fp16"}) {
-      Model model({1000, 600'000 / size_of(world)});
-      Sync sync(world, model.params, gw::parse_codec(spec));
-      for (const float value : {30'000.0f, 100.0f, 3.5f, 0.0f, 0x1.8p127f}) {
-        INFO(spec, " of ", value);
-        model.fill_gradient(value);
-        CHECK(sync.average().applied);
-        CHECK(distance(model.g, Floats(model.g.size(), value)) <= 1e-6 * double{value});
-      }
-    }
-  }, {.sizes = {1, 4}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const std::string spec :
+             {"none", "fp16", "quantize:8", "quantize:4", "quantize:2", "topk:1", "threshold:1+fp16"}) {
+          Model model({1000, 600'000 / size_of(world)});
+          Sync sync(world, model.params, gw::parse_codec(spec));
+          for (const float value : {30'000.0f, 100.0f, 3.5f, 0.0f, 0x1.8p127f}) {
+            INFO(spec, " of ", value);
+            model.fill_gradient(value);
+            CHECK(sync.average().applied);
+            CHECK(distance(model.g, Floats(model.g.size(), value)) <= 1e-6 * double{value});
+          }
+        }
+      },
+      {.sizes = {1, 4}});
 }
 
 TEST_CASE("when nothing reaches the threshold, the step ends and the residual keeps it all") {
@@ -126,48 +135,54 @@ TEST_CASE("when nothing reaches the threshold, the step ends and the residual ke
 }
 
 TEST_CASE("ranks with 64, 3 and 0 samples give the gradient of all 67") {
-  on_every_backend([](gw::AnyBackend& world) {
-    for (const char* spec : {"none", "fp16", "topk:1"}) {
-      Model model(sizes());
-      Sync sync(world, model.params, gw::parse_codec(spec), small_buckets);
-      model.fill_gradient(std::array{1.0f, 68.0f, nan()}[rank_of(world)]);
-      const gw::StepResult result = sync.average({.samples = std::array{64, 3, 0}[rank_of(world)]});
-      CHECK(result.samples == 67);
-      CHECK(distance(model.g, Floats(model.g.size(), 4)) < (std::string(spec) == "fp16" ? 4e-3 : 1e-6));
-    }
-  }, {.sizes = {3}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const char* spec : {"none", "fp16", "topk:1"}) {
+          Model model(sizes());
+          Sync sync(world, model.params, gw::parse_codec(spec), small_buckets);
+          model.fill_gradient(std::array{1.0f, 68.0f, nan()}[rank_of(world)]);
+          const gw::StepResult result = sync.average({.samples = std::array{64, 3, 0}[rank_of(world)]});
+          CHECK(result.samples == 67);
+          CHECK(distance(model.g, Floats(model.g.size(), 4)) < (std::string(spec) == "fp16" ? 4e-3 : 1e-6));
+        }
+      },
+      {.sizes = {3}});
 }
 
 TEST_CASE("an inf or NaN on one rank fills all gradients with NaN, and changes no residual") {
-  with_every_codec([](gw::AnyBackend& world, const gw::AnyCodec& codec) {
-    Model model(sizes());
-    Sync sync(world, model.params, codec, small_buckets);
-    model.set_gradient(gradient_of(rank_of(world), 0, model.g.size()));
-    sync.average();
-    const auto before = all_state(sync);
-    for (const std::size_t place : {std::size_t{0}, std::size_t{2000}, model.g.size() - 1}) {
-      model.fill_gradient(1);
-      if (world.rank() == world.size() - 1) model.g[place] = place == 0 ? infinity() : nan();
-      const gw::StepResult result = sync.average();
-      CHECK(!result.applied);
-      CHECK(!gw::detail::is_finite(result.grad_norm));
-      CHECK(std::ranges::all_of(model.g, is_nan));
-      CHECK(all_state(sync) == before);
-    }
-  }, {.sizes = {1, 3}});
+  with_every_codec(
+      [](gw::AnyBackend& world, const gw::AnyCodec& codec) {
+        Model model(sizes());
+        Sync sync(world, model.params, codec, small_buckets);
+        model.set_gradient(gradient_of(rank_of(world), 0, model.g.size()));
+        sync.average();
+        const auto before = all_state(sync);
+        for (const std::size_t place : {std::size_t{0}, std::size_t{2000}, model.g.size() - 1}) {
+          model.fill_gradient(1);
+          if (world.rank() == world.size() - 1) model.g[place] = place == 0 ? infinity() : nan();
+          const gw::StepResult result = sync.average();
+          CHECK(!result.applied);
+          CHECK(!gw::detail::is_finite(result.grad_norm));
+          CHECK(std::ranges::all_of(model.g, is_nan));
+          CHECK(all_state(sync) == before);
+        }
+      },
+      {.sizes = {1, 3}});
 }
 
 TEST_CASE("one rank's skip, or no samples at all, leaves everything as it was") {
-  with_every_codec([](gw::AnyBackend& world, const gw::AnyCodec& codec) {
-    Model model({100});
-    Sync sync(world, model.params, codec);
-    const auto before = all_state(sync);
-    model.fill_gradient(0.25f);
-    CHECK(!sync.average({.skip = world.rank() == 1}).applied);
-    CHECK(!sync.average({.samples = 0}).applied);
-    CHECK(model.g == Floats(100, 0.25f));
-    CHECK(all_state(sync) == before);
-  }, {.sizes = {3}});
+  with_every_codec(
+      [](gw::AnyBackend& world, const gw::AnyCodec& codec) {
+        Model model({100});
+        Sync sync(world, model.params, codec);
+        const auto before = all_state(sync);
+        model.fill_gradient(0.25f);
+        CHECK(!sync.average({.skip = world.rank() == 1}).applied);
+        CHECK(!sync.average({.samples = 0}).applied);
+        CHECK(model.g == Floats(100, 0.25f));
+        CHECK(all_state(sync) == before);
+      },
+      {.sizes = {3}});
 }
 
 TEST_CASE("clipping scales the mean to the limit, and reports the norm before") {
@@ -187,27 +202,31 @@ TEST_CASE("clipping scales the mean to the limit, and reports the norm before") 
 }
 
 TEST_CASE("stochastic rounding differs by rank, step and seed, and repeats for one seed") {
-  on_every_backend([](gw::AnyBackend& world) {
-    const auto two_steps = [&](int seed) {
-      Model model({256});
-      gw::GradientSync sync(world, model.params, gw::Quantize<2>{}, {.seed = seed, .feedback = true});
-      std::array<Floats, 2> means;
-      for (Floats& mean : means) {
-        model.fill_gradient(0.5f);
-        model.g[0] = 1;
-        sync.average();
-        mean = model.g;
-        const Floats residual = model.state(sync, "residual");
-        CHECK(same_on_all_ranks(world, residual) == (world.rank() == 0));
-        sync.visit_state([](const gw::State& state) { if (state.name == "residual") gw::Host::zero(state.values.bytes()); });
-      }
-      return means;
-    };
-    const auto means = two_steps(1);
-    CHECK(means[0] != means[1]);
-    CHECK(means == two_steps(1));
-    CHECK(means != two_steps(2));
-  }, {.sizes = {3}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const auto two_steps = [&](int seed) {
+          Model model({256});
+          gw::GradientSync sync(world, model.params, gw::Quantize<2>{}, {.seed = seed, .feedback = true});
+          std::array<Floats, 2> means;
+          for (Floats& mean : means) {
+            model.fill_gradient(0.5f);
+            model.g[0] = 1;
+            sync.average();
+            mean = model.g;
+            const Floats residual = model.state(sync, "residual");
+            CHECK(same_on_all_ranks(world, residual) == (world.rank() == 0));
+            sync.visit_state([](const gw::State& state) {
+              if (state.name == "residual") gw::Host::zero(state.values.bytes());
+            });
+          }
+          return means;
+        };
+        const auto means = two_steps(1);
+        CHECK(means[0] != means[1]);
+        CHECK(means == two_steps(1));
+        CHECK(means != two_steps(2));
+      },
+      {.sizes = {3}});
 }
 
 TEST_CASE("bytes sent follow each exchange's formula") {
@@ -228,20 +247,22 @@ TEST_CASE("bytes sent follow each exchange's formula") {
 }
 
 TEST_CASE("several syncs and the caller's collectives share a world, from two threads too") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Model first({5000}), second({3000});
-    gw::GradientSync one(world, first.params);
-    gw::GradientSync other(world, second.params, gw::Bf16{});
-    const auto run = [&](auto& sync, Model<>& model, float unit) {
-      for (int step = 1; step <= 20; ++step) {
-        model.fill_gradient(unit * static_cast<float>(step * world.rank()));
-        sync.average();
-        CHECK(model.g.back() == doctest::Approx(unit * static_cast<float>(step)));
-      }
-    };
-    std::thread background([&] { run(other, second, -1); });
-    run(one, first, 2);
-    world.barrier();
-    background.join();
-  }, {.sizes = {3}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model first({5000}), second({3000});
+        gw::GradientSync one(world, first.params);
+        gw::GradientSync other(world, second.params, gw::Bf16{});
+        const auto run = [&](auto& sync, Model<>& model, float unit) {
+          for (int step = 1; step <= 20; ++step) {
+            model.fill_gradient(unit * static_cast<float>(step * world.rank()));
+            sync.average();
+            CHECK(model.g.back() == doctest::Approx(unit * static_cast<float>(step)));
+          }
+        };
+        std::thread background([&] { run(other, second, -1); });
+        run(one, first, 2);
+        world.barrier();
+        background.join();
+      },
+      {.sizes = {3}});
 }

@@ -10,7 +10,8 @@ namespace {
 /// One epoch's indices, step by step and rank by rank.
 Indices epoch_order(gw::SamplerOptions options, int epoch) {
   std::vector<gw::Sampler> samplers;
-  for (options.rank = 0; options.rank < options.ranks; ++options.rank) samplers.emplace_back(options).start_epoch(epoch);
+  for (options.rank = 0; options.rank < options.ranks; ++options.rank)
+    samplers.emplace_back(options).start_epoch(epoch);
   Indices order;
   for (std::int64_t step = 0; step < samplers[0].steps(); ++step) {
     for (const gw::Sampler& sampler : samplers) {
@@ -53,6 +54,8 @@ TEST_CASE("every sample is as likely as any other to come first") {
 }
 
 TEST_CASE("a bad option is named") {
-  test::check_error<gw::InvalidArgument>([] { const gw::Sampler sampler({.batch_size = 0}); }, {"batch_size is 0"});
-  test::check_error<gw::InvalidArgument>([] { const gw::Sampler sampler({.rank = 2, .ranks = 2}); }, {"rank 2 of 2"});
+  test::check_error<gw::InvalidArgument>([] { const gw::Sampler sampler({.batch_size = 0}); },
+                                         {"batch_size is 0"});
+  test::check_error<gw::InvalidArgument>([] { const gw::Sampler sampler({.rank = 2, .ranks = 2}); },
+                                         {"rank 2 of 2"});
 }

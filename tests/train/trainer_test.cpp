@@ -23,7 +23,8 @@ struct MeanModel : Model<> {
     CHECK(!batch.empty());
     double loss = 0;
     for (const std::size_t i : batch) loss += std::pow(double{w[0] - data[i]}, 2) / 2;
-    const auto even = std::ranges::count_if(batch, [&](std::size_t i) { return std::fmod(data[i], 2.0f) == 0; });
+    const auto even =
+        std::ranges::count_if(batch, [&](std::size_t i) { return std::fmod(data[i], 2.0f) == 0; });
     return {.loss = loss / static_cast<double>(batch.size()), .correct = even};
   }
 };
@@ -41,7 +42,8 @@ struct Run {
   gw::DataParallel<gw::AnyBackend, gw::Dense, gw::Sgd> dp;
   gw::Trainer<MeanModel, decltype(dp)> trainer;
 
-  Run(gw::AnyBackend& world, gw::TrainerOptions options) : dp(world, model.params, {}, {.lr = 0.1f}), trainer(model, dp, std::move(options)) {}
+  Run(gw::AnyBackend& world, gw::TrainerOptions options)
+      : dp(world, model.params, {}, {.lr = 0.1f}), trainer(model, dp, std::move(options)) {}
 };
 
 }  // namespace
@@ -75,32 +77,42 @@ TEST_CASE("N ranks fit as one rank with the N-fold batch does, also when some ru
 }
 
 TEST_CASE("the schedule drives the rate, callbacks see every step, and the rate is put back") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Doubles rates;
-    std::vector<std::int64_t> epochs;
-    Run run(world, {.epochs = 2, .batch_size = 1, .schedule = gw::Cosine{},
-                    .on_step = [&](const gw::StepReport& step) { rates.push_back(step.lr); },
-                    .on_epoch = [&](const gw::EpochReport& epoch) { epochs.push_back(epoch.epoch); }});
-    run.trainer.fit(counting(4));
-    CHECK(distance(rates, Doubles{0.1, 0.05 + 0.05 * std::sqrt(0.5), 0.05, 0.05 - 0.05 * std::sqrt(0.5)}) < 1e-8);
-    CHECK(epochs == std::vector<std::int64_t>{1, 2});
-    CHECK(run.dp.optimizer().lr == 0.1f);
-  }, {.sizes = {2}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Doubles rates;
+        std::vector<std::int64_t> epochs;
+        Run run(world, {.epochs = 2,
+                        .batch_size = 1,
+                        .schedule = gw::Cosine{},
+                        .on_step = [&](const gw::StepReport& step) { rates.push_back(step.lr); },
+                        .on_epoch = [&](const gw::EpochReport& epoch) { epochs.push_back(epoch.epoch); }});
+        run.trainer.fit(counting(4));
+        CHECK(distance(rates, Doubles{0.1, 0.05 + 0.05 * std::sqrt(0.5), 0.05,
+                                      0.05 - 0.05 * std::sqrt(0.5)}) < 1e-8);
+        CHECK(epochs == std::vector<std::int64_t>{1, 2});
+        CHECK(run.dp.optimizer().lr == 0.1f);
+      },
+      {.sizes = {2}});
 }
 
 TEST_CASE("a step with a NaN is counted, and left out of the loss") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Run run(world, {.batch_size = 1, .shuffle = false});
-    const gw::EpochReport report = run.trainer.fit(Floats{nan(), 5, 2, 2}).at(0);
-    CHECK((report.skipped_steps == 1 && report.train_loss == 2));
-  }, {.sizes = {2}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Run run(world, {.batch_size = 1, .shuffle = false});
+        const gw::EpochReport report = run.trainer.fit(Floats{nan(), 5, 2, 2}).at(0);
+        CHECK((report.skipped_steps == 1 && report.train_loss == 2));
+      },
+      {.sizes = {2}});
 }
 
 TEST_CASE("bad options, an empty set, and ranks with different data are named") {
-  on_every_backend([](gw::AnyBackend& world) {
-    check_error<gw::InvalidArgument>([&] { const Run run(world, {.batch_size = 0}); }, {"batch_size 0"});
-    Run run(world, {});
-    check_error<gw::InvalidArgument>([&] { run.trainer.fit(Floats{}); }, {"training set is empty"});
-    check_error<gw::Mismatch>([&] { run.trainer.fit(counting(10 + rank_of(world))); }, {"size of the data set: rank 0 has 10, rank 1 has 11"});
-  }, {.sizes = {2}});
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        check_error<gw::InvalidArgument>([&] { const Run run(world, {.batch_size = 0}); }, {"batch_size 0"});
+        Run run(world, {});
+        check_error<gw::InvalidArgument>([&] { run.trainer.fit(Floats{}); }, {"training set is empty"});
+        check_error<gw::Mismatch>([&] { run.trainer.fit(counting(10 + rank_of(world))); },
+                                  {"size of the data set: rank 0 has 10, rank 1 has 11"});
+      },
+      {.sizes = {2}});
 }

@@ -16,18 +16,22 @@ namespace gradwire::detail {
 class Agreement {
  public:
   /// Neither holds a tab or a line end; `in_quotes` makes a user's text so.
-  GRADWIRE_COLD void add(std::string_view label, std::string_view value) { facts_ += text(label, "\t", value, "\n"); }
+  GRADWIRE_COLD void add(std::string_view label, std::string_view value) {
+    facts_ += text(label, "\t", value, "\n");
+  }
 
   /// Part of an operation of `channel`.
   GRADWIRE_COLD void require(Channel& channel, std::string_view advice) const {
     channel.meet(Call("set-up check"), Summary{hash_bytes(std::as_bytes(std::span(facts_))), facts_.size()});
     int other = 1;
-    while (other < channel.size() && channel.note_of<Summary>(other).hash == channel.note_of<Summary>(0).hash) ++other;
+    while (other < channel.size() && channel.note_of<Summary>(other).hash == channel.note_of<Summary>(0).hash)
+      ++other;
     if (other == channel.size()) return;
 
     const std::string first = facts_of(channel, 0);
     const std::string second = facts_of(channel, other);
-    const std::size_t same = static_cast<std::size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
+    const std::size_t same =
+        static_cast<std::size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
     const std::size_t start = same == 0 ? 0 : first.rfind('\n', same - 1) + 1;
     const Fact a = fact_at(first, start);
     const Fact b = fact_at(second, start);

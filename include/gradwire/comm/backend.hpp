@@ -61,13 +61,15 @@ class AnyBackend {
   template <WritableElements R>
   void all_reduce(R&& data, Op op = Op::sum) {
     const detail::Reduction reduction = detail::reduction_of<std::ranges::range_value_t<R>>(op);
-    collective(call("all_reduce", data).with(op), [&] { channel_->all_reduce(detail::bytes_of(data), reduction); });
+    collective(call("all_reduce", data).with(op),
+               [&] { channel_->all_reduce(detail::bytes_of(data), reduction); });
   }
 
   template <WritableElements R>
   void broadcast(R&& data, int root) {
     require_rank("broadcast", root);
-    collective(call("broadcast", data).from(root), [&] { channel_->broadcast(detail::bytes_of(data), root); });
+    collective(call("broadcast", data).from(root),
+               [&] { channel_->broadcast(detail::bytes_of(data), root); });
   }
 
   /// `out` gets every rank's `in`, in rank order. `in` may lie in `out`.
@@ -89,9 +91,12 @@ class AnyBackend {
   void reduce_scatter(const In& in, Out&& out, Op op = Op::sum) {
     require_parts("reduce_scatter", "input", std::ranges::size(in), "output", std::ranges::size(out));
     const std::span<const std::byte> all = detail::bytes_of(in);
-    const detail::Scatter job{all, {all.size(), size()}, detail::bytes_of(out),
+    const detail::Scatter job{all,
+                              {all.size(), size()},
+                              detail::bytes_of(out),
                               detail::reduction_of<std::ranges::range_value_t<In>>(op)};
-    if (job.output.data() != job.bytes[rank()].of(all).data()) require_apart("reduce_scatter", all, job.output);
+    if (job.output.data() != job.bytes[rank()].of(all).data())
+      require_apart("reduce_scatter", all, job.output);
     collective(call("reduce_scatter", in).with(op), [&] { channel_->reduce_scatter(job); });
   }
 
@@ -106,7 +111,8 @@ class AnyBackend {
     const detail::Partition parts{from.size(), size()};
     collective(call("all_to_all", in), [&] {
       Host::copy(parts[rank()].of(from), parts[rank()].of(to));
-      channel_->all_to_all([&](int peer) { return parts[peer].of(from); }, [&](int peer) { return parts[peer].of(to); });
+      channel_->all_to_all([&](int peer) { return parts[peer].of(from); },
+                           [&](int peer) { return parts[peer].of(to); });
     });
   }
 
@@ -144,7 +150,9 @@ class AnyBackend {
 
   /// The world of the ranks that give this `color`, ordered by `key` and then by rank. Its errors name ranks
   /// by their numbers in the whole world.
-  [[nodiscard]] AnyBackend split(int color, int key = 0) { return AnyBackend(channel_->open("split", color, key)); }
+  [[nodiscard]] AnyBackend split(int color, int key = 0) {
+    return AnyBackend(channel_->open("split", color, key));
+  }
 
   /// Zeroed memory for collectives and tensors, on a cache line. All ranks call this together.
   template <Element T>
@@ -188,7 +196,8 @@ class AnyBackend {
   }
 
   void require_rank(std::string_view operation, int peer) const {
-    if (peer < 0 || peer >= size()) refuse(operation, detail::text("names rank ", peer, ", but ranks go from 0 to ", size() - 1, "."));
+    if (peer < 0 || peer >= size())
+      refuse(operation, detail::text("names rank ", peer, ", but ranks go from 0 to ", size() - 1, "."));
   }
 
   void require_parts(std::string_view operation, std::string_view whole, std::size_t whole_length,
@@ -204,7 +213,8 @@ class AnyBackend {
                                       ". Both must be the same multiple of ", size(), "."));
   }
 
-  void require_apart(std::string_view operation, std::span<const std::byte> in, std::span<const std::byte> out) const {
+  void require_apart(std::string_view operation, std::span<const std::byte> in,
+                     std::span<const std::byte> out) const {
     if (detail::overlap(in, out)) refuse(operation, "has an input and an output that overlap.");
   }
 

@@ -16,7 +16,9 @@ namespace gradwire::detail {
 class Call {
  public:
   Call() = default;
-  explicit Call(std::string_view name) { std::copy_n(name.begin(), std::min(name.size(), name_.size()), name_.begin()); }
+  explicit Call(std::string_view name) {
+    std::copy_n(name.begin(), std::min(name.size(), name_.size()), name_.begin());
+  }
 
   Call(std::string_view name, DType type, std::size_t count) : Call(name) {
     type_ = static_cast<std::uint8_t>(type);
@@ -37,7 +39,9 @@ class Call {
 
   bool operator==(const Call&) const = default;
 
-  [[nodiscard]] std::string_view name() const { return {name_.begin(), std::find(name_.begin(), name_.end(), '\0')}; }
+  [[nodiscard]] std::string_view name() const {
+    return {name_.begin(), std::find(name_.begin(), name_.end(), '\0')};
+  }
 
   GRADWIRE_COLD [[nodiscard]] std::string describe() const {
     std::string words(name());

@@ -25,8 +25,8 @@ concept Note = std::is_trivially_copyable_v<T> && sizeof(T) <= note_bytes;
 /// drives it, and it keeps its first error.
 class Channel {
  public:
-  GRADWIRE_COLD Channel(std::shared_ptr<Link> link, int id, std::vector<int> members, std::unique_ptr<Route> route,
-          Patience patience)
+  GRADWIRE_COLD Channel(std::shared_ptr<Link> link, int id, std::vector<int> members,
+                        std::unique_ptr<Route> route, Patience patience)
       : patience_(std::move(patience)),
         group_(std::move(link), id, std::move(members), patience_),
         route_(std::move(route)),
@@ -37,8 +37,8 @@ class Channel {
   GRADWIRE_COLD ~Channel() = default;
 
   /// Channel 0, of all ranks.
-  GRADWIRE_COLD static std::unique_ptr<Channel> of_world(const std::shared_ptr<Link>& link, std::unique_ptr<Route> route,
-                                           Patience patience) {
+  GRADWIRE_COLD static std::unique_ptr<Channel> of_world(const std::shared_ptr<Link>& link,
+                                                         std::unique_ptr<Route> route, Patience patience) {
     std::vector<int> everyone(static_cast<std::size_t>(link->size()));
     std::iota(everyone.begin(), everyone.end(), 0);
     return std::make_unique<Channel>(link, 0, std::move(everyone), std::move(route), std::move(patience));
@@ -132,7 +132,8 @@ class Channel {
 
   /// A new channel of the ranks that give the same `color`, ordered by `key` and then by rank. It takes
   /// this channel's kind of route unless it is given one. It is an operation of its own.
-  GRADWIRE_COLD std::unique_ptr<Channel> open(std::string_view purpose, int color, int key, std::unique_ptr<Route> route = nullptr) {
+  GRADWIRE_COLD std::unique_ptr<Channel> open(std::string_view purpose, int color, int key,
+                                              std::unique_ptr<Route> route = nullptr) {
     struct Wish {
       int id, color, key;
     };
@@ -150,7 +151,8 @@ class Channel {
       }
       for (int& member : members) member = group_.world_rank(member);
       link->next_channel = id + 1;
-      opened = std::make_unique<Channel>(link, id, members, route ? std::move(route) : route_->another(), patience_);
+      opened = std::make_unique<Channel>(link, id, members, route ? std::move(route) : route_->another(),
+                                         patience_);
       meet(Call(purpose));  // Nobody sends on the new channel, or closes it, before all have opened it.
     });
     return opened;
@@ -165,13 +167,16 @@ class Channel {
   Envelope& envelope(int rank) { return envelopes_[static_cast<std::size_t>(rank)]; }
 
   void exchange_envelopes() {
-    const auto bytes_of = [&](int rank) { return std::span<std::byte>(std::as_writable_bytes(std::span(&envelope(rank), 1))); };
+    const auto bytes_of = [&](int rank) {
+      return std::span<std::byte>(std::as_writable_bytes(std::span(&envelope(rank), 1)));
+    };
     all_to_all([&](int /*to*/) { return bytes_of(rank()); }, bytes_of);
     for (int other = 1; other < size(); ++other) {
       if (envelope(other).call == envelope(0).call) continue;
       disagree(text("ranks disagree on the operation: rank ", group_.world_rank(0), " called ",
                     envelope(0).call.describe(), ", rank ", group_.world_rank(other), " called ",
-                    envelope(other).call.describe(), ".\nMake the same calls in the same order on every rank."));
+                    envelope(other).call.describe(),
+                    ".\nMake the same calls in the same order on every rank."));
     }
   }
 

@@ -34,10 +34,12 @@ class Deadline {
     }
     if (!warned_ && idle >= patience_->timeout / 2 && patience_->log) {
       warned_ = true;
-      patience_->log(detail::text(Error::prefix, waiting(peer), " for half of its ", patience_->timeout.count(), " s."));
+      patience_->log(
+          detail::text(Error::prefix, waiting(peer), " for half of its ", patience_->timeout.count(), " s."));
     }
     // A sleep is a small share of the time already waited, so it adds little to any wait.
-    idle < yield_time ? std::this_thread::yield() : std::this_thread::sleep_for(std::min(idle / 32, longest_sleep));
+    idle < yield_time ? std::this_thread::yield()
+                      : std::this_thread::sleep_for(std::min(idle / 32, longest_sleep));
   }
 
   /// Starts the clock again, because something moved.
@@ -47,7 +49,9 @@ class Deadline {
   }
 
   /// The time since something last moved, to within a few microseconds.
-  [[nodiscard]] Seconds waited() const { return polls_ < spins ? Seconds(0) : Seconds(Clock::now() - since_); }
+  [[nodiscard]] Seconds waited() const {
+    return polls_ < spins ? Seconds(0) : Seconds(Clock::now() - since_);
+  }
 
   /// Such as "rank 0 waited in all_reduce for rank 2".
   GRADWIRE_COLD [[nodiscard]] std::string waiting(int peer) const {

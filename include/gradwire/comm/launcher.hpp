@@ -34,7 +34,8 @@ inline std::optional<Launcher> find_launcher() {
   };
   for (const Known& launcher : known) {
     const auto size = number(launcher.size);
-    if (detail::environment(launcher.proof) && size) return Launcher{launcher.name, number(launcher.rank).value_or(0), *size};
+    if (detail::environment(launcher.proof) && size)
+      return Launcher{launcher.name, number(launcher.rank).value_or(0), *size};
   }
   return std::nullopt;
 }

@@ -15,9 +15,12 @@
 
 namespace gradwire::detail {
 
-/// A channel's two streams of messages, so that a message sent before a collective can be received after.
-enum class Lane : std::uint8_t { collective, direct };
-inline constexpr int lane_count = 2;
+/// A channel's separate streams of messages, so that one sent before a collective can be received after it.
+enum class Lane : std::uint8_t { collective, direct, go_ahead };
+inline constexpr int lane_count = 3;
+
+/// Messages up to this length are copied as they are sent. Longer ones may be read from the sender's memory.
+inline constexpr std::size_t short_message_bytes = 1024;
 
 /// One rank's end of one channel. Peers are ranks of the whole world.
 class Wire {

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <span>
 
+#include "gradwire/comm/link.hpp"
 #include "gradwire/core/buffer.hpp"
 
 namespace gradwire::detail {
@@ -16,7 +17,7 @@ namespace gradwire::detail {
 class Mailbox {
  public:
   static constexpr std::size_t slot_count = 8;
-  static constexpr std::size_t slot_bytes = 1024;
+  static constexpr std::size_t slot_bytes = short_message_bytes;
   static constexpr std::size_t storage_bytes = slot_count * slot_bytes;
 
   static constexpr bool is_lent(std::size_t bytes) { return bytes > slot_bytes; }
@@ -59,7 +60,9 @@ class Mailbox {
   [[nodiscard]] std::uint64_t unread() const {
     return posted_.load(std::memory_order_relaxed) - taken_.load(std::memory_order_acquire);
   }
-  [[nodiscard]] std::byte* slot(std::uint64_t number) const { return storage_ + number % slot_count * slot_bytes; }
+  [[nodiscard]] std::byte* slot(std::uint64_t number) const {
+    return storage_ + number % slot_count * slot_bytes;
+  }
 
   alignas(cache_line) std::atomic<std::uint64_t> posted_ = 0;
   std::byte* storage_ = nullptr;

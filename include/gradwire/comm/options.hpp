@@ -36,7 +36,8 @@ GRADWIRE_COLD inline Seconds timeout_of(const BackendOptions& options) {
   const auto positive = [](double seconds) { return is_finite(seconds) && seconds > 0; };
   if (options.timeout) {
     if (positive(options.timeout->count())) return *options.timeout;
-    throw InvalidArgument(text("the timeout is ", options.timeout->count(), " s. It must be finite and above 0."));
+    throw InvalidArgument(
+        text("the timeout is ", options.timeout->count(), " s. It must be finite and above 0."));
   }
   const auto typed = environment("GRADWIRE_TIMEOUT_S");
   if (!typed) return std::chrono::minutes(10);

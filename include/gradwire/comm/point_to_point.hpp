@@ -2,6 +2,8 @@
 
 // Messages between two ranks. Each is announced by its type and length, which the receiver checks.
 
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <span>
 #include <vector>
@@ -31,6 +33,13 @@ inline void send_and_receive(Group& group, const std::optional<Message<const std
     throw Mismatch(text("rank ", group.world_rank(in->peer), " sent ", heard.describe(), ", but rank ",
                         group.world_rank(group.rank()), " expected ", in->announcement().describe(), "."));
   }
+  // A sender offers its memory only to a receiver that has come, as in a collective. Had it given up and
+  // freed that memory, a late receiver would otherwise still try to read it.
+  std::array<std::byte, 2> go{};
+  if (in && in->bytes.size() > short_message_bytes) group.send(in->peer, std::span(go).first(1));
+  if (out && out->bytes.size() > short_message_bytes) group.receive(out->peer, std::span(go).last(1));
+  group.transfer(Lane::go_ahead);
+
   if (out) group.send(out->peer, out->bytes);
   if (in) group.receive(in->peer, in->bytes);
   group.transfer(Lane::direct);
@@ -41,7 +50,8 @@ class SenderFinder {
  public:
   int find(Group& group) {
     if (order_.empty()) {
-      for (int distance = 1; distance < group.size(); ++distance) order_.push_back(group.world_rank(group.after(distance)));
+      for (int distance = 1; distance < group.size(); ++distance)
+        order_.push_back(group.world_rank(group.after(distance)));
     }
     const int sender = group.wire().probe(Lane::direct, order_, group.deadline());
     std::rotate(order_.begin(), std::find(order_.begin(), order_.end(), sender) + 1, order_.end());

@@ -84,8 +84,8 @@ void fold_floats(std::span<const Term> terms, int ranks, std::span<std::byte> ou
       host.for_each<T>(Extreme<Kind>{}, so_far, next, result);
     } else {
       const auto divisor = static_cast<T>(Kind == Op::mean && term == last ? ranks : 1);
-      host.for_each<T>(WeightedSum<T>{static_cast<T>(weight), static_cast<T>(terms[term].weight), divisor}, so_far,
-                       next, result);
+      host.for_each<T>(WeightedSum<T>{static_cast<T>(weight), static_cast<T>(terms[term].weight), divisor},
+                       so_far, next, result);
     }
   };
 
@@ -93,14 +93,16 @@ void fold_floats(std::span<const Term> terms, int ranks, std::span<std::byte> ou
   const auto input = [&](std::size_t term, Range range) {
     return std::span(reinterpret_cast<const E*>(terms[term].bytes) + range.begin, range.size());
   };
-  if (last == 1) return apply(1, terms[0].weight, input(0, {0, results.size()}), input(1, {0, results.size()}), results);
+  if (last == 1)
+    return apply(1, terms[0].weight, input(0, {0, results.size()}), input(1, {0, results.size()}), results);
 
   std::array<T, 2048> partials;  // NOLINT(cppcoreguidelines-pro-type-member-init): written before it is read
   for (std::size_t i = 0; i < ceil_div(results.size(), partials.size()); ++i) {
     const Range range = Range{0, results.size()}.chunk(i, partials.size());
     const std::span<T> partial = std::span(partials).first(range.size());
     apply(1, terms[0].weight, input(0, range), input(1, range), partial);
-    for (std::size_t term = 2; term < last; ++term) apply(term, 1, std::span<const T>(partial), input(term, range), partial);
+    for (std::size_t term = 2; term < last; ++term)
+      apply(term, 1, std::span<const T>(partial), input(term, range), partial);
     apply(last, 1, std::span<const T>(partial), input(last, range), range.of(results));
   }
 }
@@ -111,13 +113,15 @@ __extension__ using Int128 = __int128;
 template <Integer E, Op Kind>
 void fold_integers(std::span<const Term> terms, int ranks, std::span<std::byte> out) {
   using Wide = std::conditional_t<sizeof(E) == 8, Int128, std::int64_t>;
-  using Sum = std::conditional_t<Kind == Op::mean, Wide, std::conditional_t<Kind == Op::sum, std::make_unsigned_t<E>, E>>;
+  using Sum = std::conditional_t<Kind == Op::mean, Wide,
+                                 std::conditional_t<Kind == Op::sum, std::make_unsigned_t<E>, E>>;
   // Loops of a fixed length over local arrays are vectorized at -O2.
   constexpr std::size_t length = 1024 / sizeof(E);
   for (std::size_t at = 0; at < out.size(); at += length * sizeof(E)) {
     const std::size_t bytes = std::min(length * sizeof(E), out.size() - at);
     std::array<E, length> next{};
-    std::array<Sum, length> sums;  // NOLINT(cppcoreguidelines-pro-type-member-init): written before it is read
+    std::array<Sum, length>
+        sums;  // NOLINT(cppcoreguidelines-pro-type-member-init): written before it is read
     std::memcpy(next.data(), terms[0].bytes + at, bytes);
     for (std::size_t i = 0; i < length; ++i) sums[i] = static_cast<Sum>(+next[i]);
     for (const Term& term : terms.subspan(1)) {

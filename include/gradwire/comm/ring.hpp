@@ -59,13 +59,15 @@ class TransportLink final : public Link {
 class Ring : public AnyBackend {
  public:
   /// Runs over the messages of `world`, with its options. All ranks call this together.
-  explicit Ring(AnyBackend& world) : AnyBackend(world.channel().open("Ring", 0, 0, std::make_unique<detail::RingRoute>())) {}
+  explicit Ring(AnyBackend& world)
+      : AnyBackend(world.channel().open("Ring", 0, 0, std::make_unique<detail::RingRoute>())) {}
 
   /// Runs over a user's transport, which must outlive it and serve no other `Ring`.
   template <Transport T>
   explicit Ring(T& transport, const BackendOptions& options = {})
       : AnyBackend(detail::Channel::of_world(std::make_shared<detail::TransportLink<T>>(transport),
-                                             std::make_unique<detail::RingRoute>(), detail::Patience(options))) {}
+                                             std::make_unique<detail::RingRoute>(),
+                                             detail::Patience(options))) {}
 };
 
 }  // namespace gradwire

@@ -58,13 +58,15 @@ class DirectRoute : public Route {
       const std::span<std::byte> output = job.output_chunk(i, length);
       for (int distance = 1; distance < group.size(); ++distance) {
         group.send(group.after(distance), job.chunk(group.after(distance), i, length));
-        group.receive(group.after(-distance), inbox.subspan(static_cast<std::size_t>(distance - 1) * length, output.size()));
+        group.receive(group.after(-distance),
+                      inbox.subspan(static_cast<std::size_t>(distance - 1) * length, output.size()));
       }
       group.borrow([&](std::span<const Receive> arrived) {
         for (int distance = 0; distance < group.size(); ++distance) {
           const int rank = group.after(-distance);
-          const std::byte* bytes = distance == 0 ? job.chunk(rank, i, length).data()
-                                                 : arrived[static_cast<std::size_t>(distance - 1)].bytes.data();
+          const std::byte* bytes = distance == 0
+                                       ? job.chunk(rank, i, length).data()
+                                       : arrived[static_cast<std::size_t>(distance - 1)].bytes.data();
           terms_[static_cast<std::size_t>(rank)] = {bytes, job.reduction.weight_of(rank)};
         }
         job.reduction.fold(terms_, group.size(), output);
@@ -114,12 +116,14 @@ class RingRoute final : public DirectRoute {
         const std::span<const std::byte> own = job.chunk(group.after(-1 - round), i, length);
         // Partial sums take turns in two buffers, since the next rank reads one while this one writes.
         const std::span<std::byte> sum =
-            last ? job.output_chunk(i, length) : buffers.subspan(round % 2 == 0 ? length : 2 * length, own.size());
+            last ? job.output_chunk(i, length)
+                 : buffers.subspan(round % 2 == 0 ? length : 2 * length, own.size());
         group.send(group.after(1), outgoing);
         group.receive(group.after(-1), buffers.first(own.size()));
         group.borrow([&](std::span<const Receive> arrived) {
-          const std::array terms{Term{arrived[0].bytes.data(), round == 1 ? job.reduction.weight_of(group.after(-1)) : 1},
-                                 Term{own.data(), job.reduction.weight_of(group.rank())}};
+          const std::array terms{
+              Term{arrived[0].bytes.data(), round == 1 ? job.reduction.weight_of(group.after(-1)) : 1},
+              Term{own.data(), job.reduction.weight_of(group.rank())}};
           job.reduction.fold(terms, last ? group.size() : 1, sum);
         });
         outgoing = sum;

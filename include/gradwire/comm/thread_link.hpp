@@ -138,7 +138,8 @@ class ThreadWire final : public Wire {
 
   int probe(Lane lane, std::span<const int> peers, Deadline& deadline) override {
     for (;;) {
-      const bool all_ended = std::ranges::all_of(peers, [&](int peer) { return hub_->ending(peer).posted(); });
+      const bool all_ended =
+          std::ranges::all_of(peers, [&](int peer) { return hub_->ending(peer).posted(); });
       for (const int peer : peers) {
         if (board_->mailbox(lane, peer, rank_).has_mail()) return peer;
       }

@@ -41,7 +41,8 @@ class FirstError {
   bool echo_ = false;
 };
 
-GRADWIRE_COLD inline void run_rank(Threads& world, FunctionRef<void(Threads&)> body, Notice& ending, FirstError& first) {
+GRADWIRE_COLD inline void run_rank(Threads& world, FunctionRef<void(Threads&)> body, Notice& ending,
+                                   FirstError& first) {
   try {
     body(world);
     ending.post(text("rank ", world.rank(), " has already returned. Make the same calls on every rank."));
@@ -54,13 +55,15 @@ GRADWIRE_COLD inline void run_rank(Threads& world, FunctionRef<void(Threads&)> b
   }
 }
 
-GRADWIRE_COLD inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body, const BackendOptions& options) {
+GRADWIRE_COLD inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body,
+                                    const BackendOptions& options) {
   const Patience patience(options);
   const auto hub = std::make_shared<Hub>(ranks);
   std::vector<Threads> worlds;
   worlds.reserve(static_cast<std::size_t>(ranks));
   for (int rank = 0; rank < ranks; ++rank) {
-    worlds.emplace_back(Channel::of_world(std::make_shared<ThreadLink>(hub, rank), std::make_unique<DirectRoute>(), patience));
+    worlds.emplace_back(Channel::of_world(std::make_shared<ThreadLink>(hub, rank),
+                                          std::make_unique<DirectRoute>(), patience));
   }
 
   FirstError first;
@@ -71,7 +74,8 @@ GRADWIRE_COLD inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body,
     try {
       threads.emplace_back(run_rank, std::ref(world), body, std::ref(ending), std::ref(first));
     } catch (const std::exception& refusal) {
-      const std::string cause = text("the thread of rank ", world.rank(), " could not start: ", refusal.what());
+      const std::string cause =
+          text("the thread of rank ", world.rank(), " could not start: ", refusal.what());
       first.offer(std::make_exception_ptr(Error(cause)), false);
       ending.post(cause);
     }
@@ -88,9 +92,11 @@ template <std::invocable<Threads&> Body>
 void run_threads(Count ranks, Body&& body, const BackendOptions& options = {}) {
   constexpr std::int64_t most = 512;  // Each pair of ranks has mailboxes of its own.
   if (ranks < 1 || ranks > most) {
-    throw InvalidArgument(detail::text("run_threads got ", std::int64_t{ranks}, " ranks. It takes 1 to ", most, "."));
+    throw InvalidArgument(
+        detail::text("run_threads got ", std::int64_t{ranks}, " ranks. It takes 1 to ", most, "."));
   }
-  detail::run_ranks(static_cast<int>(ranks), [&](Threads& world) { body(world); }, options);
+  detail::run_ranks(
+      static_cast<int>(ranks), [&](Threads& world) { body(world); }, options);
 }
 
 }  // namespace gradwire

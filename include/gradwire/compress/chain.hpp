@@ -15,11 +15,12 @@ namespace gradwire {
 /// Picks the values that travel. `select` writes at most `max_kept(n)` of them with their indices, each
 /// index once, and returns their number.
 template <class S, class D = Host>
-concept Selector = std::copy_constructible<S> && requires(const S selector, D& device, std::span<const float> values,
-                                                          std::span<std::uint32_t> indices, std::span<float> kept) {
-  { selector.max_kept(values.size()) } -> std::convertible_to<std::size_t>;
-  { selector.select(device, values, indices, kept) } -> std::convertible_to<std::size_t>;
-};
+concept Selector =
+    std::copy_constructible<S> && requires(const S selector, D& device, std::span<const float> values,
+                                           std::span<std::uint32_t> indices, std::span<float> kept) {
+      { selector.max_kept(values.size()) } -> std::convertible_to<std::size_t>;
+      { selector.select(device, values, indices, kept) } -> std::convertible_to<std::size_t>;
+    };
 
 namespace detail {
 

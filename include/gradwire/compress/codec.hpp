@@ -46,7 +46,9 @@ struct CodecTraits {
 /// Also checks the codec's settings.
 template <class C>
 CodecTraits traits_of(const C& codec) {
-  if constexpr (requires { { codec.traits() } -> std::convertible_to<CodecTraits>; }) {
+  if constexpr (requires {
+                  { codec.traits() } -> std::convertible_to<CodecTraits>;
+                }) {
     return codec.traits();
   } else {
     CodecTraits traits;

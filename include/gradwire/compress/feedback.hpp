@@ -29,7 +29,8 @@ struct Weigh {
 /// Prepares what a codec sees: `out = factor * gradient + residual`, where an empty gradient or residual
 /// stands for zeros. Returns whether all of it is finite, since selection or rounding could hide a NaN.
 template <Real T, Device D>
-bool weigh(const D& device, View gradient, float factor, std::span<const float> residual, std::span<float> out) {
+bool weigh(const D& device, View gradient, float factor, std::span<const float> residual,
+           std::span<float> out) {
   if (gradient.empty()) {
     residual.empty() ? device.zero(std::as_writable_bytes(out)) : convert<float>(device, residual, out);
     return true;
@@ -41,7 +42,8 @@ bool weigh(const D& device, View gradient, float factor, std::span<const float> 
     visit_tensor<T>(gradient, [&](auto stored) { convert<T>(device, stored, out, static_cast<T>(factor)); });
     factor = 1;
   }
-  const double magnitudes = residual.empty() ? device.sum(Weigh{factor}, values, out) : device.sum(Weigh{factor}, values, residual, out);
+  const double magnitudes = residual.empty() ? device.sum(Weigh{factor}, values, out)
+                                             : device.sum(Weigh{factor}, values, residual, out);
   return is_finite(magnitudes) || is_finite(sum_of_squares(device, read_only(out)));
 }
 

@@ -62,7 +62,8 @@ struct Threshold {
 
   void validate() const {
     if (!detail::is_finite(tau) || tau < 0) {
-      throw InvalidArgument(detail::text("the Threshold tau is ", tau, ". It must be finite, and 0 or more."));
+      throw InvalidArgument(
+          detail::text("the Threshold tau is ", tau, ". It must be finite, and 0 or more."));
     }
   }
   [[nodiscard]] std::string describe() const { return detail::text("threshold:", tau); }

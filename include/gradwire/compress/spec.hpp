@@ -72,7 +72,8 @@ template <Device D>
 std::optional<BasicAnyCodec<D>> parse_stages(std::string_view spec, int stages_left) {
   const std::optional<SpecStage> stage = first_stage(spec);
   if (!stage || stages_left == 0) return std::nullopt;
-  if (stage->name != "topk" && stage->name != "threshold") return stage->rest ? std::nullopt : value_codec<D>(*stage);
+  if (stage->name != "topk" && stage->name != "threshold")
+    return stage->rest ? std::nullopt : value_codec<D>(*stage);
   const auto next = parse_stages<D>(stage->rest.value_or("none"), stages_left - 1);
   if (!stage->number || !next) return std::nullopt;
   if (stage->name == "topk") return TopK{.ratio = *stage->number} | *next;
@@ -85,7 +86,8 @@ std::optional<BasicAnyCodec<D>> parse_stages(std::string_view spec, int stages_l
 template <Device D = Host>
 BasicAnyCodec<D> parse_codec(std::string_view spec) {
   if (auto codec = detail::parse_stages<D>(spec, detail::longest_chain)) return *codec;
-  throw InvalidArgument(detail::text("unknown codec spec ", detail::in_quotes(spec), ". Use ", codec_specs, "."));
+  throw InvalidArgument(
+      detail::text("unknown codec spec ", detail::in_quotes(spec), ". Use ", codec_specs, "."));
 }
 
 }  // namespace gradwire

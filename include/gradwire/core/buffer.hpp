@@ -50,7 +50,7 @@ GRADWIRE_COLD inline std::shared_ptr<std::byte> allocate_lines(std::size_t count
   if (count > std::numeric_limits<std::size_t>::max() / 2 / element_size) {
     throw InvalidArgument(text("cannot allocate ", count, " elements of ", element_size, " bytes."));
   }
-  auto* memory = static_cast<std::byte*>(::operator new(count * element_size, std::align_val_t{cache_line}));
+  auto* memory = static_cast<std::byte*>(::operator new(count* element_size, std::align_val_t{cache_line}));
   return {memory, [](std::byte* lines) { ::operator delete(lines, std::align_val_t{cache_line}); }};
 }
 

@@ -48,8 +48,8 @@ concept Element = detail::Floating<T> || detail::Integer<detail::canonical_t<T>>
 
 /// A span, vector or array of elements.
 template <class R>
-concept Elements = std::ranges::contiguous_range<R> && std::ranges::sized_range<R> &&
-                   Element<std::ranges::range_value_t<R>>;
+concept Elements =
+    std::ranges::contiguous_range<R> && std::ranges::sized_range<R> && Element<std::ranges::range_value_t<R>>;
 
 template <class R>
 concept WritableElements = Elements<R> && std::ranges::output_range<R, std::ranges::range_value_t<R>>;

@@ -13,7 +13,8 @@ namespace gradwire {
 class Error : public std::runtime_error {
  public:
   static constexpr std::string_view prefix = "gradwire: ";
-  GRADWIRE_COLD explicit Error(std::string_view message) : std::runtime_error(detail::text(prefix, message)) {}
+  GRADWIRE_COLD explicit Error(std::string_view message)
+      : std::runtime_error(detail::text(prefix, message)) {}
 };
 
 /// A bad argument or setting. It is found before anything is sent or changed, so the call can be repeated.

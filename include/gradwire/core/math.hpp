@@ -75,7 +75,7 @@ namespace detail {
 
 /// What a formula computes on: one number, or a pack of them.
 template <class V>
-concept Value = requires(V v) { v * v + v; };
+concept Value = requires(V v) { v* v + v; };
 
 /// The unsigned integers that go with the floats `V`.
 template <class V>

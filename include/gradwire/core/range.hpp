@@ -44,7 +44,9 @@ struct Partition {
   [[nodiscard]] constexpr Range operator[](int part) const { return {start(part), start(part + 1)}; }
   [[nodiscard]] constexpr std::size_t longest() const { return start(1); }
   /// The same cuts, counted in bytes.
-  [[nodiscard]] constexpr Partition times(std::size_t bytes) const { return {count * bytes, parts, unit * bytes}; }
+  [[nodiscard]] constexpr Partition times(std::size_t bytes) const {
+    return {count * bytes, parts, unit * bytes};
+  }
 
  private:
   [[nodiscard]] constexpr std::size_t start(int part) const {

@@ -86,7 +86,8 @@ class TensorTable {
         if (!view.empty()) regions.push_back({view.bytes(), &tensor});
       }
     }
-    std::sort(regions.begin(), regions.end(), [](const Region& a, const Region& b) { return std::less{}(a.bytes.data(), b.bytes.data()); });
+    std::sort(regions.begin(), regions.end(),
+              [](const Region& a, const Region& b) { return std::less{}(a.bytes.data(), b.bytes.data()); });
     for (std::size_t i = 1; i < regions.size(); ++i) {
       if (overlap(regions[i - 1].bytes, regions[i].bytes)) {
         refuse(regions[i - 1].tensor->name,
@@ -105,7 +106,8 @@ class TensorTable {
       refuse(name, text("has ", weights.size(), " weights but a gradient of length ", gradient.size(),
                         ". The two must have the same length."));
     }
-    if (overlap(weights.bytes(), gradient.bytes())) refuse(name, "has its gradient in the memory of its weights.");
+    if (overlap(weights.bytes(), gradient.bytes()))
+      refuse(name, "has its gradient in the memory of its weights.");
   }
 
   GRADWIRE_COLD void append(std::vector<Tensor>& list, Tensor tensor) {

@@ -30,9 +30,15 @@ struct BlockLayout {
   static constexpr std::size_t group_length = group_words * codes_per_word;
   static constexpr std::size_t block_words = block_length / codes_per_word;
 
-  static constexpr std::size_t code_words(std::size_t count) { return ceil_div(count, group_length) * group_words; }
-  static constexpr std::size_t scale_words(std::size_t count) { return scaled ? ceil_div(count, block_length) : 0; }
-  static constexpr std::size_t bytes(std::size_t count) { return 4 * (code_words(count) + scale_words(count)); }
+  static constexpr std::size_t code_words(std::size_t count) {
+    return ceil_div(count, group_length) * group_words;
+  }
+  static constexpr std::size_t scale_words(std::size_t count) {
+    return scaled ? ceil_div(count, block_length) : 0;
+  }
+  static constexpr std::size_t bytes(std::size_t count) {
+    return 4 * (code_words(count) + scale_words(count));
+  }
 };
 
 }  // namespace gradwire::detail

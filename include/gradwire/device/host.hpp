@@ -70,7 +70,8 @@ class Host {
 
   /// Writes the k largest magnitudes, ties to the lower index, in rising order of index. k is the length of
   /// `indices` and of `kept`, and at most that of `values`.
-  void select_largest(std::span<const float> values, std::span<std::uint32_t> indices, std::span<float> kept) {
+  void select_largest(std::span<const float> values, std::span<std::uint32_t> indices,
+                      std::span<float> kept) {
     const std::size_t k = common_length(indices.size(), kept.size());
     if (k == 0) return;
     require_room(values.size(), k);
@@ -99,7 +100,8 @@ class Host {
     const std::size_t count = common_length(indices.size(), values.size());
     for (std::size_t i = 0; i < count; ++i) {
       if (indices[i] >= sums.size()) {
-        throw Error(detail::text("a sparse message has index ", indices[i], " for ", sums.size(), " values."));
+        throw Error(
+            detail::text("a sparse message has index ", indices[i], " for ", sums.size(), " values."));
       }
       sums[indices[i]] += factor * values[i];
     }
@@ -120,15 +122,17 @@ class Host {
   template <std::same_as<std::size_t>... Sizes>
   static std::size_t common_length(std::size_t first, Sizes... others) {
     if (((others != first) || ...)) {
-      throw InvalidArgument(detail::text("a loop got spans of different length: ", std::min({first, others...}),
-                                         " and ", std::max({first, others...}), "."));
+      throw InvalidArgument(
+          detail::text("a loop got spans of different length: ", std::min({first, others...}), " and ",
+                       std::max({first, others...}), "."));
     }
     return first;
   }
 
   static void require_room(std::size_t have, std::size_t need) {
     if (have < need) {
-      throw InvalidArgument(detail::text("a selection got a span of ", have, " elements, and needs ", need, "."));
+      throw InvalidArgument(
+          detail::text("a selection got a span of ", have, " elements, and needs ", need, "."));
     }
   }
 

@@ -30,7 +30,8 @@ struct EncodeKernel {
       }
       const U counters = lane_indices<U>() + static_cast<std::uint32_t>(mix64(seed + block));
       for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
-        const std::size_t first = word / Layout::group_words * Layout::group_length + word % Layout::group_words;
+        const std::size_t first =
+            word / Layout::group_words * Layout::group_length + word % Layout::group_words;
         U packed;
 #pragma GCC unroll 16
         for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
@@ -51,7 +52,8 @@ struct EncodeKernel {
   GRADWIRE_HOST_INLINE static float largest(const float* values) {
     Bits<V> most;
 #pragma GCC unroll 4
-    for (std::size_t i = 0; i < block_length; i += V::lanes) most = max(most, to_bits(abs(load<V>(values + i))));
+    for (std::size_t i = 0; i < block_length; i += V::lanes)
+      most = max(most, to_bits(abs(load<V>(values + i))));
     std::uint32_t bits = 0;
     for (std::size_t lane = 0; lane < V::lanes; ++lane) bits = max(bits, most.raw[lane]);
     return from_bits(bits);
@@ -70,7 +72,8 @@ struct DecodeKernel {
     for (std::size_t block = blocks.begin; block < blocks.end; ++block) {
       const float scale = Layout::scaled ? from_bits(scales[block]) : 1.0f;
       for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
-        const std::size_t first = word / Layout::group_words * Layout::group_length + word % Layout::group_words;
+        const std::size_t first =
+            word / Layout::group_words * Layout::group_length + word % Layout::group_words;
         const U packed = load<U>(words + word);
 #pragma GCC unroll 16
         for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
@@ -87,7 +90,8 @@ struct DecodeKernel {
 };
 
 template <BlockFormat F>
-void encode_blocks(Isa isa, std::span<const float> values, std::span<std::uint32_t> message, std::uint64_t seed) {
+void encode_blocks(Isa isa, std::span<const float> values, std::span<std::uint32_t> message,
+                   std::uint64_t seed) {
   using Layout = BlockLayout<F>;
   const std::size_t whole = values.size() / block_length;
   const auto words = message.first(Layout::code_words(values.size()));
@@ -96,7 +100,8 @@ void encode_blocks(Isa isa, std::span<const float> values, std::span<std::uint32
   if (values.size() % block_length == 0) return;
   PaddedTail<const float, block_length> last_values(values.subspan(whole * block_length));
   PaddedTail<std::uint32_t, Layout::block_words> last_words(words.subspan(whole * Layout::block_words));
-  run_kernel<EncodeKernel<F>>(isa, Range{whole, whole + 1}, seed, last_values.data(), last_words.data(), scales);
+  run_kernel<EncodeKernel<F>>(isa, Range{whole, whole + 1}, seed, last_values.data(), last_words.data(),
+                              scales);
 }
 
 template <BlockFormat F>
@@ -109,7 +114,8 @@ void add_blocks(Isa isa, std::span<const std::uint32_t> message, float factor, s
   if (sums.size() % block_length == 0) return;
   PaddedTail<const std::uint32_t, Layout::block_words> last_words(words.subspan(whole * Layout::block_words));
   PaddedTail<float, block_length> last_sums(sums.subspan(whole * block_length));
-  run_kernel<DecodeKernel<F>>(isa, Range{whole, whole + 1}, factor, last_words.data(), scales, last_sums.data());
+  run_kernel<DecodeKernel<F>>(isa, Range{whole, whole + 1}, factor, last_words.data(), scales,
+                              last_sums.data());
 }
 
 }  // namespace gradwire::detail

@@ -21,12 +21,14 @@ inline constexpr std::size_t most_lanes = 8;
 template <std::size_t Arrays>
 class Turns {
  public:
-  GRADWIRE_HOST_INLINE explicit Turns(std::size_t count) : count_(count), per_stripe_(count / (stripes * length)) {}
+  GRADWIRE_HOST_INLINE explicit Turns(std::size_t count)
+      : count_(count), per_stripe_(count / (stripes * length)) {}
 
   [[nodiscard]] GRADWIRE_HOST_INLINE std::size_t size() const { return ceil_div(count_, length); }
 
   GRADWIRE_HOST_INLINE Range operator[](std::size_t turn) const {
-    const std::size_t place = turn < stripes * per_stripe_ ? turn % stripes * per_stripe_ + turn / stripes : turn;
+    const std::size_t place =
+        turn < stripes * per_stripe_ ? turn % stripes * per_stripe_ + turn / stripes : turn;
     return {place * length, std::min(count_, (place + 1) * length)};
   }
 
@@ -46,7 +48,8 @@ struct MapKernel {
 
   /// `count` is a multiple of `most_lanes`. In a padded tail, only the first `live` results count.
   template <class Set, class F, class... E>
-  GRADWIRE_HOST_INLINE static double run(const F& formula, std::size_t count, std::size_t live, E*... arrays) {
+  GRADWIRE_HOST_INLINE static double run(const F& formula, std::size_t count, std::size_t live,
+                                         E*... arrays) {
     using P = Pack<T, Set>;
     const Turns<sizeof...(E)> turns(count);
     double total = 0;
@@ -54,7 +57,8 @@ struct MapKernel {
     for (std::size_t turn = 0; turn < turns.size(); ++turn) {
       const Range range = turns[turn];
       if constexpr (std::is_void_v<decltype(apply<P>(formula, Operand<P, E>(arrays)...))>) {
-        for (std::size_t i = range.begin; i < range.end; i += P::lanes) apply<P>(formula, Operand<P, E>(arrays + i)...);
+        for (std::size_t i = range.begin; i < range.end; i += P::lanes)
+          apply<P>(formula, Operand<P, E>(arrays + i)...);
       } else {
         for (std::size_t i = range.begin; i < range.end; i += P::lanes) {
           P result = apply<P>(formula, Operand<P, E>(arrays + i)...);
@@ -78,7 +82,9 @@ struct MapKernel {
   template <class P, class E>
   class Operand {
    public:
-    GRADWIRE_HOST_INLINE explicit Operand(E* home) : pack_(load<P>(home)), home_(home) { prefetch_ahead(home); }
+    GRADWIRE_HOST_INLINE explicit Operand(E* home) : pack_(load<P>(home)), home_(home) {
+      prefetch_ahead(home);
+    }
     Operand(const Operand&) = delete;
     Operand& operator=(const Operand&) = delete;
     GRADWIRE_HOST_INLINE ~Operand() {
@@ -102,7 +108,9 @@ struct MapKernel {
 template <class E, std::size_t Length>
 class PaddedTail {
  public:
-  explicit PaddedTail(std::span<E> tail) : tail_(tail) { std::memcpy(data_bytes(), tail.data(), tail.size_bytes()); }
+  explicit PaddedTail(std::span<E> tail) : tail_(tail) {
+    std::memcpy(data_bytes(), tail.data(), tail.size_bytes());
+  }
   PaddedTail(const PaddedTail&) = delete;
   PaddedTail& operator=(const PaddedTail&) = delete;
   ~PaddedTail() {

@@ -41,7 +41,8 @@ struct CollectKernel {
 #pragma GCC unroll 16
       for (std::size_t lane = 0; lane < stride; lane += V::lanes) {
         prefetch_ahead(values + i + lane);
-        hits |= std::uint64_t{Set::lane_bits((to_bits(abs(load<V>(values + i + lane))) >= least).raw)} << lane;
+        hits |= std::uint64_t{Set::lane_bits((to_bits(abs(load<V>(values + i + lane))) >= least).raw)}
+                << lane;
       }
       for (; hits != 0; hits &= hits - 1) {
         const std::size_t index = i + static_cast<std::size_t>(std::countr_zero(hits));
@@ -59,7 +60,8 @@ struct CollectKernel {
 };
 
 /// Appends the values in `range` whose key is at least `least`. There must be room for all of the range.
-inline void collect(Isa isa, std::span<const float> values, Range range, std::uint32_t least, Selection& into) {
+inline void collect(Isa isa, std::span<const float> values, Range range, std::uint32_t least,
+                    Selection& into) {
   into.count += run_kernel<CollectKernel>(isa, values.data(), range, least, into.indices.data() + into.count,
                                           into.values.data() + into.count);
 }
@@ -128,9 +130,11 @@ class TopSelector {
     const std::size_t samples = std::min(count_ / 128, 2 * chunk_length);
     if (samples < 16) return 0;
     const std::size_t stretch = count_ / samples;
-    for (std::size_t i = 0; i < samples; ++i) room[i] = values[i * stretch + ((mix64(i) >> 32U) * stretch >> 32U)];
+    for (std::size_t i = 0; i < samples; ++i)
+      room[i] = values[i * stretch + ((mix64(i) >> 32U) * stretch >> 32U)];
     // Four standard deviations past the expected rank: a second pass is then very rare.
-    const double expected = static_cast<double>(k_) * static_cast<double>(samples) / static_cast<double>(count_);
+    const double expected =
+        static_cast<double>(k_) * static_cast<double>(samples) / static_cast<double>(count_);
     const auto rank = static_cast<std::size_t>(expected + 4 * std::sqrt(expected)) + 4;
     return rank > samples ? 0 : find_cutoff(room.first(samples), rank).key;
   }

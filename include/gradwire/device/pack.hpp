@@ -26,7 +26,9 @@ struct alignas(Set::bytes) Pack {
 
   template <class Number>
     requires std::is_arithmetic_v<Number>
-  GRADWIRE_HOST_INLINE Pack(Number number) : raw{} { Set::splat(static_cast<T>(number), raw); }
+  GRADWIRE_HOST_INLINE Pack(Number number) : raw{} {
+    Set::splat(static_cast<T>(number), raw);
+  }
 
   // Not defaulted: a type with a copy constructor of its own is passed in memory under every instruction
   // set, so a formula that is not inlined still finds its arguments.
@@ -40,8 +42,10 @@ struct alignas(Set::bytes) Pack {
     return Other(reinterpret_cast<typename Other::Raw>(raw));
   }
 
-#define GRADWIRE_ARITHMETIC(op)                                                                            \
-  GRADWIRE_HOST_INLINE friend Pack operator op(const Pack& a, const Pack& b) { return Pack(a.raw op b.raw); } \
+#define GRADWIRE_ARITHMETIC(op)                                                \
+  GRADWIRE_HOST_INLINE friend Pack operator op(const Pack& a, const Pack& b) { \
+    return Pack(a.raw op b.raw);                                               \
+  }                                                                            \
   GRADWIRE_HOST_INLINE Pack& operator op##=(const Pack& other) { return *this = *this op other; }
 #define GRADWIRE_COMPARISON(op)                                                \
   GRADWIRE_HOST_INLINE friend Mask operator op(const Pack& a, const Pack& b) { \

@@ -18,7 +18,8 @@ namespace gradwire::detail {
 
 template <class T, std::size_t Lanes>
 struct VectorOf {
-  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));  // NOLINT(modernize-use-using): GCC needs it
+  typedef T type
+      __attribute__((vector_size(sizeof(T) * Lanes)));  // NOLINT(modernize-use-using): GCC needs it
 };
 template <class T, std::size_t Lanes>
 using Vector = typename VectorOf<T, Lanes>::type;
@@ -66,7 +67,8 @@ struct Portable : Narrow {
 
 #define GRADWIRE_AVX2 __attribute__((target("avx2,fma,f16c")))
 
-/// It calls the builtins behind <immintrin.h>, which would add most of a second to every file that includes us.
+/// It calls the builtins behind <immintrin.h>, which would add most of a second to every file that includes
+/// us.
 struct Avx2 {
   static constexpr std::size_t bytes = 32;
   static constexpr bool converts_halves = true;
@@ -94,7 +96,8 @@ struct Avx2 {
   GRADWIRE_AVX2 static void from_halves(const Words& codes, Floats& x) {
     const auto wide = reinterpret_cast<Vector<int, 8>>(codes);
     const Vector<int, 4> low = __builtin_ia32_vextractf128_si256(wide, 0);
-    x = __builtin_ia32_vcvtph2ps256(__builtin_ia32_packusdw128(low, __builtin_ia32_vextractf128_si256(wide, 1)));
+    x = __builtin_ia32_vcvtph2ps256(
+        __builtin_ia32_packusdw128(low, __builtin_ia32_vextractf128_si256(wide, 1)));
   }
 
   template <class Kernel, class... Args>

@@ -78,7 +78,8 @@ namespace detail {
 
 inline void require_not_negative(std::string_view setting, double value) {
   if (!is_finite(value) || value < 0) {
-    throw InvalidArgument(text(setting, " is ", static_cast<float>(value), ". It must be finite, and 0 or more."));
+    throw InvalidArgument(
+        text(setting, " is ", static_cast<float>(value), ". It must be finite, and 0 or more."));
   }
 }
 

@@ -74,7 +74,8 @@ struct Updater {
     if constexpr (Count > 0 && requires { optimizer.states_used(); }) {
       update<D, T, Count - 1>(device, job);
     } else {
-      throw InvalidArgument(text("the optimizer has no formula for the ", job.states.size(), " states it uses."));
+      throw InvalidArgument(
+          text("the optimizer has no formula for the ", job.states.size(), " states it uses."));
     }
   }
 
@@ -120,14 +121,16 @@ template <Real T, Optimizer O>
 std::uint64_t fingerprint(const O& optimizer, Isa isa) {
   const std::size_t state_count = updater(optimizer).state_names().size();
   if (state_count > most_states) {
-    throw InvalidArgument(text("the optimizer uses ", state_count, " states. The limit is ", most_states, "."));
+    throw InvalidArgument(
+        text("the optimizer uses ", state_count, " states. The limit is ", most_states, "."));
   }
   using Row = std::array<T, most_lanes>;
   constexpr Row gradient{0x1p-30, -0x1p-15, 0.75, -300, 0, 0x1p-7, -0.5, 3};
   std::array<Row, 1 + most_states> rows{Row{0, 0, 0, 0, 1, -0x1p20, 0.25, -2}};
   std::array<std::span<T>, most_states> states;
   for (std::size_t i = 0; i < most_states; ++i) states[i] = rows[1 + i];
-  const std::array ranges{UpdateRange<T>{rows[0], gradient, 0, 1, {}}, UpdateRange<T>{rows[0], gradient, 0, 2, {}}};
+  const std::array ranges{UpdateRange<T>{rows[0], gradient, 0, 1, {}},
+                          UpdateRange<T>{rows[0], gradient, 0, 2, {}}};
   updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, std::span(states).first(state_count), 1});
   return hash_bytes(std::as_bytes(std::span(rows).first(1 + state_count)));
 }

@@ -19,7 +19,8 @@ class BlockExchange final : public CompressedExchange<T, D> {
   /// A chunk stays in the cache from its first encoding to its last decoding.
   [[nodiscard]] bool average_into(const Submission<T, D>& job, std::span<float> mean) override {
     const auto ranks = static_cast<std::size_t>(job.channel.size());
-    const std::size_t length = round_up(std::max<std::size_t>(256 << 10, ranks * (32 << 10)), this->codec().traits().block);
+    const std::size_t length =
+        round_up(std::max<std::size_t>(256 << 10, ranks * (32 << 10)), this->codec().traits().block);
     bool finite = true;
     for (std::size_t i = 0; i * length < mean.size(); ++i) {
       const Range chunk = Range{0, mean.size()}.chunk(i, length);
@@ -45,9 +46,11 @@ class BlockExchange final : public CompressedExchange<T, D> {
     };
 
     for (int rank = 0; rank < ranks && !parts[rank].empty(); ++rank) {
-      this->encode(job, parts[rank].of(values), message(rank == self ? inbox : outbox, rank, rank), derive(seed, rank));
+      this->encode(job, parts[rank].of(values), message(rank == self ? inbox : outbox, rank, rank),
+                   derive(seed, rank));
     }
-    job.channel.all_to_all([&](int to) { return message(outbox, to, to); }, [&](int from) { return message(inbox, from, self); });
+    job.channel.all_to_all([&](int to) { return message(outbox, to, to); },
+                           [&](int from) { return message(inbox, from, self); });
 
     bool finite = true;
     if (const std::span<float> own = parts[self].of(mean); !own.empty()) {
@@ -73,7 +76,8 @@ class BlockExchange final : public CompressedExchange<T, D> {
     if (!finite) job.device.zero(std::as_writable_bytes(mean));
     this->encode(job, mean, message, seed);
     if (!job.feedback.enabled()) return finite;
-    return weigh<float>(job.device, mean, static_cast<float>(job.channel.size()), residual, residual) && finite;
+    return weigh<float>(job.device, mean, static_cast<float>(job.channel.size()), residual, residual) &&
+           finite;
   }
 };
 

@@ -32,14 +32,16 @@ struct Bucket {
 /// A bucket of several tensors is copied into one array, while a lone tensor is exchanged where it lies. So a
 /// dense tensor goes alone once it is long enough that a copy costs more than a message. Compressed tensors
 /// stay together, because a codec such as top-k chooses better among more values.
-GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, std::size_t limit, bool compress) {
+GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, std::size_t limit,
+                                                      bool compress) {
   std::vector<Bucket> buckets;
   std::array<Bucket, 2> open{Bucket{{}, 0, false}, Bucket{{}, 0, true}};  // Those that still have room.
   // A bucket leaves when its first tensor is ready, and takes that tensor's place in the order.
   const auto close = [&](Bucket& bucket) {
     if (bucket.members.empty()) return;
     std::reverse(bucket.members.begin(), bucket.members.end());
-    for (Member& member : bucket.members) member.range = {bucket.count - member.range.end, bucket.count - member.range.begin};
+    for (Member& member : bucket.members)
+      member.range = {bucket.count - member.range.end, bucket.count - member.range.begin};
     auto place = buckets.end();
     while (place != buckets.begin() && (place - 1)->members[0].slot < bucket.members[0].slot) --place;
     buckets.insert(place, std::exchange(bucket, {{}, 0, bucket.compressed}));

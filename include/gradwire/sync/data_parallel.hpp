@@ -16,10 +16,12 @@ class DataParallel {
  public:
   /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` and `parameters`
   /// must outlive it.
-  DataParallel(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer, const SyncOptions& options = {})
+  DataParallel(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
+               const SyncOptions& options = {})
       : world_(&world),
         optimizer_(checked(std::move(optimizer))),
-        pipeline_("DataParallel", world, parameters, {codec, world.size()}, detail::Ownership::sharded, options),
+        pipeline_("DataParallel", world, parameters, {codec, world.size()}, detail::Ownership::sharded,
+                  options),
         owned_(pipeline_) {
     owned_.provide_states(pipeline_.device(), detail::updater(optimizer_).state_names());
   }
@@ -29,7 +31,8 @@ class DataParallel {
   StepResult step(const StepOptions& options = {}) {
     const auto& updater = detail::updater(optimizer_);
     updater.validate();
-    const detail::OptimizerPrint print{detail::fingerprint<T>(optimizer_, host_isa()), static_cast<float>(optimizer_.lr)};
+    const detail::OptimizerPrint print{detail::fingerprint<T>(optimizer_, host_isa()),
+                                       static_cast<float>(optimizer_.lr)};
     owned_.provide_states(pipeline_.device(), updater.state_names());
     return pipeline_.step(options, print, [&](T clip) {
       updater.update(pipeline_.device(), owned_.next_job(pipeline_, updater.state_names().size(), clip));

@@ -38,7 +38,8 @@ Partition shares_of(const Bucket& bucket, int ranks) {
 
 /// Completes `values`, of which each rank holds its share.
 inline void gather_shares(Channel& channel, View values, const Partition& shares) {
-  channel.all_gather([&](int rank) { return values.subview(shares[rank].begin, shares[rank].size()).bytes(); });
+  channel.all_gather(
+      [&](int rank) { return values.subview(shares[rank].begin, shares[rank].size()).bytes(); });
 }
 
 /// Reduce-scatter, in which the ranks' weights are applied as the terms are added, and then all-gather,

@@ -16,7 +16,8 @@ class GradientSync {
   /// must outlive it.
   GradientSync(B& world, Parameters<T, D>& parameters, const C& codec = {}, const SyncOptions& options = {})
       : world_(&world),
-        pipeline_("GradientSync", world, parameters, {codec, world.size()}, detail::Ownership::replicated, options) {}
+        pipeline_("GradientSync", world, parameters, {codec, world.size()}, detail::Ownership::replicated,
+                  options) {}
 
   /// Call it after backward. Every gradient then holds the mean over all samples, unscaled and clipped.
   ///
@@ -26,7 +27,8 @@ class GradientSync {
     const StepResult result = pipeline_.step(options, {}, [&](T clip) { hand_back(clip); });
     if (!detail::is_finite(result.grad_norm)) {
       // All ones is a NaN in every floating type.
-      for (const Tensor& tensor : pipeline_.tensors()) pipeline_.device().fill(tensor.gradient.bytes(), std::byte{0xff});
+      for (const Tensor& tensor : pipeline_.tensors())
+        pipeline_.device().fill(tensor.gradient.bytes(), std::byte{0xff});
     }
     return result;
   }

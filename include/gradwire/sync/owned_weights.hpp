@@ -21,9 +21,11 @@ class OwnedWeights {
       for (const Member& member : pipeline.buckets()[bucket].members) {
         const Range owned = member.range.intersect(pipeline.mean(bucket).owned);
         if (owned.empty()) continue;
-        Piece& piece = pieces_.emplace_back(Piece{bucket, member.slot, owned, owned.begin - member.range.begin, state_length_, {}});
+        Piece& piece = pieces_.emplace_back(
+            Piece{bucket, member.slot, owned, owned.begin - member.range.begin, state_length_, {}});
         state_length_ += round_up(owned.size(), most_lanes);
-        if (!weights_of(pipeline, piece).template holds<T>()) piece.master = pipeline.device().template allocate<T>(owned.size());
+        if (!weights_of(pipeline, piece).template holds<T>())
+          piece.master = pipeline.device().template allocate<T>(owned.size());
       }
     }
     ranges_.reserve(pieces_.size());
@@ -44,9 +46,10 @@ class OwnedWeights {
     ranges_.clear();
     for (const Piece& piece : pieces_) {
       if (!pipeline.used(piece.slot)) continue;
-      ranges_.push_back({piece.master.empty() ? weights_of(pipeline, piece).template as<T>() : piece.master.span(),
-                         piece.in_bucket.of(pipeline.mean(piece.bucket).values), piece.state_offset,
-                         steps_[piece.slot], pipeline.tensor(piece.slot).options});
+      ranges_.push_back(
+          {piece.master.empty() ? weights_of(pipeline, piece).template as<T>() : piece.master.span(),
+           piece.in_bucket.of(pipeline.mean(piece.bucket).values), piece.state_offset, steps_[piece.slot],
+           pipeline.tensor(piece.slot).options});
     }
     return {ranges_, std::span(states_).first(state_count), gradient_scale};
   }
@@ -54,14 +57,16 @@ class OwnedWeights {
   /// Brings the updated weights to the model on every rank.
   void publish(const Pipeline<T, D>& pipeline) const {
     for (const Piece& piece : pieces_) {
-      if (!piece.master.empty() && pipeline.used(piece.slot)) narrow(pipeline.device(), piece.master.span(), weights_of(pipeline, piece));
+      if (!piece.master.empty() && pipeline.used(piece.slot))
+        narrow(pipeline.device(), piece.master.span(), weights_of(pipeline, piece));
     }
     if (pipeline.channel().size() == 1) return;
     for (std::size_t i = 0; i < pipeline.buckets().size(); ++i) {
       const Bucket& bucket = pipeline.buckets()[i];
       if (bucket.compressed || pipeline.mean(i).values.empty()) continue;
       if (bucket.members.size() == 1) {
-        gather_shares(pipeline.channel(), pipeline.tensor(bucket.members[0].slot).weights, pipeline.shares(bucket));
+        gather_shares(pipeline.channel(), pipeline.tensor(bucket.members[0].slot).weights,
+                      pipeline.shares(bucket));
       } else {
         publish_packed(pipeline, bucket, pipeline.mean(i));
       }
@@ -75,12 +80,14 @@ class OwnedWeights {
   }
 
   void visit_state(const Pipeline<T, D>& pipeline, StateVisitor visit) {
-    for (std::size_t slot = 0; slot < steps_.size(); ++slot) visit({pipeline.tensor(slot).name, "step", 0, std::span(&steps_[slot], 1)});
+    for (std::size_t slot = 0; slot < steps_.size(); ++slot)
+      visit({pipeline.tensor(slot).name, "step", 0, std::span(&steps_[slot], 1)});
     for (const Piece& piece : pieces_) {
       const std::string_view tensor = pipeline.tensor(piece.slot).name;
       if (!piece.master.empty()) visit({tensor, "master", piece.offset, piece.master.span()});
       for (std::size_t i = 0; i < states_.size(); ++i) {
-        visit({tensor, state_names_[i], piece.offset, states_[i].subspan(piece.state_offset, piece.in_bucket.size())});
+        visit({tensor, state_names_[i], piece.offset,
+               states_[i].subspan(piece.state_offset, piece.in_bucket.size())});
       }
     }
   }
@@ -101,16 +108,19 @@ class OwnedWeights {
   }
 
   /// Small tensors go in one message, through the memory that their spent gradients had.
-  static void publish_packed(const Pipeline<T, D>& pipeline, const Bucket& bucket, const typename Pipeline<T, D>::Mean& mean) {
+  static void publish_packed(const Pipeline<T, D>& pipeline, const Bucket& bucket,
+                             const typename Pipeline<T, D>::Mean& mean) {
     for (const Member& member : bucket.members) {
       const Range owned = member.range.intersect(mean.owned);
       if (owned.empty()) continue;
       const View weights = pipeline.tensor(member.slot).weights;
-      widen(pipeline.device(), weights.subview(owned.begin - member.range.begin, owned.size()), owned.of(mean.values));
+      widen(pipeline.device(), weights.subview(owned.begin - member.range.begin, owned.size()),
+            owned.of(mean.values));
     }
     gather_shares(pipeline.channel(), mean.values, pipeline.shares(bucket));
     for (const Member& member : bucket.members) {
-      if (pipeline.used(member.slot)) narrow(pipeline.device(), member.range.of(mean.values), pipeline.tensor(member.slot).weights);
+      if (pipeline.used(member.slot))
+        narrow(pipeline.device(), member.range.of(mean.values), pipeline.tensor(member.slot).weights);
     }
   }
 

@@ -31,7 +31,8 @@ struct Compression {
   std::unique_ptr<Exchange<T, D>> exchange;  ///< None for `Dense`.
 
   template <Codec<D> C>
-  GRADWIRE_COLD Compression(const C& codec, int ranks) : traits(traits_of(codec)), sample_bytes(codec.max_bytes(1 << 20)) {
+  GRADWIRE_COLD Compression(const C& codec, int ranks)
+      : traits(traits_of(codec)), sample_bytes(codec.max_bytes(1 << 20)) {
     if constexpr (std::same_as<C, BasicAnyCodec<D>>) {
       if (traits.block == 0) {
         exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
@@ -61,8 +62,8 @@ class Pipeline {
   };
 
   /// Checks that ranks agree, and copies rank 0's weights to all.
-  GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters, Compression<T, D> compression,
-           Ownership ownership, const SyncOptions& options)
+  GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters,
+                         Compression<T, D> compression, Ownership ownership, const SyncOptions& options)
       : table_(&parameters.table()),
         tensor_count_(table_->parameters().size() + table_->buffers().size()),
         device_(parameters.device()),
@@ -132,7 +133,9 @@ class Pipeline {
   [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
   [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
   [[nodiscard]] const Mean& mean(std::size_t bucket) const { return means_[bucket]; }
-  [[nodiscard]] Partition shares(const Bucket& bucket) const { return shares_of<T>(bucket, channel_->size()); }
+  [[nodiscard]] Partition shares(const Bucket& bucket) const {
+    return shares_of<T>(bucket, channel_->size());
+  }
   [[nodiscard]] bool used(std::size_t slot) const { return round_.used(slot); }
   [[nodiscard]] const D& device() const { return device_; }
   [[nodiscard]] Channel& channel() const { return *channel_; }
@@ -142,12 +145,14 @@ class Pipeline {
   static std::vector<Bucket> plan(const TensorTable& table, const SyncOptions& options, bool compress) {
     validate(options);
     table.require_disjoint();
-    return plan_buckets(table.parameters(), static_cast<std::size_t>(options.bucket_bytes) / sizeof(T), compress);
+    return plan_buckets(table.parameters(), static_cast<std::size_t>(options.bucket_bytes) / sizeof(T),
+                        compress);
   }
 
   void require_no_new_tensors() const {
     if (table_->parameters().size() + table_->buffers().size() == tensor_count_) return;
-    throw InvalidArgument("a tensor was added after the sync was made. Add all first; rebind takes memory that comes late.");
+    throw InvalidArgument(
+        "a tensor was added after the sync was made. Add all first; rebind takes memory that comes late.");
   }
 
   /// Returns this rank's share of the mean's sum of squares, or NaN.
@@ -163,7 +168,8 @@ class Pipeline {
       const std::uint64_t seed = derive(options_.seed, steps_, channel_->rank(), *index);
       Exchange<T, D>& exchange = bucket.compressed ? *compressed_ : dense_;
       finite &= exchange.average({*channel_, device_, round_, bucket, mean.feedback, seed, mean.values});
-      const double share = sum_of_squares(device_, read_only(shares(bucket)[channel_->rank()].of(mean.values)));
+      const double share =
+          sum_of_squares(device_, read_only(shares(bucket)[channel_->rank()].of(mean.values)));
       finite &= is_finite(share);
       squares += share;
     }

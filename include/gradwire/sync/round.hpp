@@ -22,10 +22,12 @@ struct OptimizerPrint {
 
 inline void validate(const StepOptions& options) {
   if (options.samples < 0 || options.samples > (std::int64_t{1} << 40)) {
-    throw InvalidArgument(text("a step's samples is ", std::int64_t{options.samples}, ". It must be from 0 to 2^40."));
+    throw InvalidArgument(
+        text("a step's samples is ", std::int64_t{options.samples}, ". It must be from 0 to 2^40."));
   }
   if (!is_finite(options.loss_scale) || options.loss_scale <= 0) {
-    throw InvalidArgument(text("a step's loss_scale is ", options.loss_scale, ". It must be finite and above 0."));
+    throw InvalidArgument(
+        text("a step's loss_scale is ", options.loss_scale, ". It must be finite and above 0."));
   }
 }
 
@@ -34,14 +36,20 @@ inline void validate(const StepOptions& options) {
 class Round {
  public:
   GRADWIRE_COLD Round(const TensorTable& table, int ranks)
-      : table_(&table), weights_(static_cast<std::size_t>(ranks)), used_(table.parameters().size()), flags_(used_.size()) {}
+      : table_(&table),
+        weights_(static_cast<std::size_t>(ranks)),
+        used_(table.parameters().size()),
+        flags_(used_.size()) {}
 
   /// Returns whether there is anything to exchange.
   bool begin(Channel& channel, const StepOptions& options, OptimizerPrint optimizer) {
     own_samples_ = options.samples;
-    const auto has_gradient = [](const Tensor& tensor) { return tensor.gradient.size() == tensor.weights.size(); };
+    const auto has_gradient = [](const Tensor& tensor) {
+      return tensor.gradient.size() == tensor.weights.size();
+    };
     const bool complete = own_samples_ > 0 && std::ranges::all_of(table_->parameters(), has_gradient);
-    channel.meet(Call("step"), Opening{own_samples_, options.loss_scale, optimizer.hash, optimizer.lr, options.skip, complete});
+    channel.meet(Call("step"), Opening{own_samples_, options.loss_scale, optimizer.hash, optimizer.lr,
+                                       options.skip, complete});
 
     samples_ = 0;
     all_used_ = false;
@@ -56,7 +64,8 @@ class Round {
     if (skip || samples_ == 0) return false;
     for (int rank = 0; rank < channel.size(); ++rank) {
       const auto note = channel.note_of<Opening>(rank);
-      weights_[static_cast<std::size_t>(rank)] = static_cast<double>(note.samples) / static_cast<double>(samples_) / note.loss_scale;
+      weights_[static_cast<std::size_t>(rank)] =
+          static_cast<double>(note.samples) / static_cast<double>(samples_) / note.loss_scale;
     }
     return true;
   }
@@ -65,7 +74,8 @@ class Round {
   /// takes a message only if every rank lacks some gradient.
   bool take_attendance(Channel& channel, const Bucket& bucket) {
     const std::span<std::uint8_t> flags = std::span(flags_).first(bucket.members.size());
-    for (std::size_t i = 0; i < flags.size(); ++i) flags[i] = all_used_ || !gradient(bucket.members[i].slot).empty() ? 1 : 0;
+    for (std::size_t i = 0; i < flags.size(); ++i)
+      flags[i] = all_used_ || !gradient(bucket.members[i].slot).empty() ? 1 : 0;
     if (!all_used_) channel.all_reduce(std::as_writable_bytes(flags), reduction_of<std::uint8_t, Op::max>());
     for (std::size_t i = 0; i < flags.size(); ++i) used_[bucket.members[i].slot] = flags[i];
     return std::ranges::find(flags, 1) != flags.end();
@@ -88,7 +98,9 @@ class Round {
   /// The mean is the sum of the ranks' gradients times these, which also undo each rank's loss scale.
   [[nodiscard]] std::span<const double> weights() const { return weights_; }
   /// This rank's gradient, which is empty if it counts as zeros.
-  [[nodiscard]] View gradient(std::size_t slot) const { return own_samples_ > 0 ? table_->parameters()[slot].gradient : View(); }
+  [[nodiscard]] View gradient(std::size_t slot) const {
+    return own_samples_ > 0 ? table_->parameters()[slot].gradient : View();
+  }
   [[nodiscard]] bool used(std::size_t slot) const { return used_[slot] != 0; }
 
  private:
@@ -105,10 +117,11 @@ class Round {
   GRADWIRE_COLD [[noreturn]] static void refuse_optimizers(Channel& channel, int other) {
     const float first = channel.note_of<Opening>(0).lr;
     const float second = channel.note_of<Opening>(other).lr;
-    channel.disagree(text("ranks disagree on the optimizer: rank ", channel.group().world_rank(0), " has lr ", first,
-                          ", rank ", channel.group().world_rank(other),
-                          first == second ? " has that too, but computes another update" : text(" has lr ", second),
-                          ".\nUse the same optimizer and settings on every rank."));
+    channel.disagree(
+        text("ranks disagree on the optimizer: rank ", channel.group().world_rank(0), " has lr ", first,
+             ", rank ", channel.group().world_rank(other),
+             first == second ? " has that too, but computes another update" : text(" has lr ", second),
+             ".\nUse the same optimizer and settings on every rank."));
   }
 
   const TensorTable* table_;

@@ -1,6 +1,7 @@
 #pragma once
 
-// What happens once, when a sync is made: checks of this rank's settings, then of all ranks against each other.
+// What happens once, when a sync is made: checks of this rank's settings, then of all ranks against each
+// other.
 
 #include <cstddef>
 #include <span>
@@ -16,10 +17,12 @@ namespace gradwire::detail {
 
 GRADWIRE_COLD inline void validate(const SyncOptions& options) {
   if (!is_finite(options.clip_norm) || options.clip_norm < 0) {
-    throw InvalidArgument(text("clip_norm is ", options.clip_norm, ". It must be finite, and above 0 or 0 for none."));
+    throw InvalidArgument(
+        text("clip_norm is ", options.clip_norm, ". It must be finite, and above 0 or 0 for none."));
   }
   if (options.bucket_bytes < 1) {
-    throw InvalidArgument(text("bucket_bytes is ", std::int64_t{options.bucket_bytes}, ". It must be above 0."));
+    throw InvalidArgument(
+        text("bucket_bytes is ", std::int64_t{options.bucket_bytes}, ". It must be above 0."));
   }
 }
 
@@ -32,15 +35,16 @@ GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
   return words;
 }
 
-GRADWIRE_COLD inline void require_same_tensors(Channel& channel, std::string_view kind, std::span<const Tensor> tensors) {
+GRADWIRE_COLD inline void require_same_tensors(Channel& channel, std::string_view kind,
+                                               std::span<const Tensor> tensors) {
   Agreement agreement;
   for (std::size_t i = 0; i < tensors.size(); ++i) agreement.add(text(kind, " ", i), describe(tensors[i]));
   agreement.require(channel, text("Add the same ", kind, "s in the same order on every rank."));
 }
 
 /// `sample_bytes` is the codec's bound for some fixed count, which tells apart codecs without a description.
-GRADWIRE_COLD inline void require_same_settings(Channel& channel, DType sums, const CodecTraits& codec, std::size_t sample_bytes,
-                                  const SyncOptions& options) {
+GRADWIRE_COLD inline void require_same_settings(Channel& channel, DType sums, const CodecTraits& codec,
+                                                std::size_t sample_bytes, const SyncOptions& options) {
   Agreement agreement;
   agreement.add("the type of their Parameters", name_of(sums));
   agreement.add("the codec", in_quotes(codec.description));
@@ -59,7 +63,8 @@ GRADWIRE_COLD inline Isa common_isa(Channel& channel, Isa own) {
     if (other == own) continue;
     if (own != Isa::portable) {
       channel.warn(text("rank ", channel.group().world_rank(channel.rank()), " gives up ", to_string(own),
-                        " for the portable loops, because rank ", channel.group().world_rank(rank), " runs ", to_string(other), "."));
+                        " for the portable loops, because rank ", channel.group().world_rank(rank), " runs ",
+                        to_string(other), "."));
     }
     return Isa::portable;
   }

@@ -29,7 +29,8 @@ struct SamplerOptions {
 /// batch size. An epoch's last batches may be short or empty.
 class Sampler {
  public:
-  explicit Sampler(const SamplerOptions& options) : options_(checked(options)), order_(static_cast<std::size_t>(options.samples)) {
+  explicit Sampler(const SamplerOptions& options)
+      : options_(checked(options)), order_(static_cast<std::size_t>(options.samples)) {
     start_epoch(0);
   }
 
@@ -39,22 +40,29 @@ class Sampler {
     if (!options_.shuffle) return;
     // Not std::shuffle, whose result differs between standard libraries.
     const std::uint64_t key = detail::derive(options_.seed, epoch);
-    for (std::size_t i = order_.size(); i > 1; --i) std::swap(order_[i - 1], order_[detail::mix64(key + i) % i]);
+    for (std::size_t i = order_.size(); i > 1; --i)
+      std::swap(order_[i - 1], order_[detail::mix64(key + i) % i]);
   }
 
   /// Per epoch, and the same on every rank.
-  [[nodiscard]] std::int64_t steps() const { return static_cast<std::int64_t>(detail::ceil_div(order_.size(), global_batch())); }
+  [[nodiscard]] std::int64_t steps() const {
+    return static_cast<std::int64_t>(detail::ceil_div(order_.size(), global_batch()));
+  }
 
   [[nodiscard]] std::span<const std::size_t> batch(std::int64_t step) const {
-    const auto all = detail::Range{0, order_.size()}.chunk(static_cast<std::size_t>(step), global_batch()).of(std::span(order_));
+    const auto all = detail::Range{0, order_.size()}
+                         .chunk(static_cast<std::size_t>(step), global_batch())
+                         .of(std::span(order_));
     return detail::Partition{all.size(), options_.ranks}[options_.rank].of(all);
   }
 
  private:
   static const SamplerOptions& checked(const SamplerOptions& options) {
-    if (options.samples < 0) throw InvalidArgument(detail::text("a Sampler got ", std::int64_t{options.samples}, " samples."));
+    if (options.samples < 0)
+      throw InvalidArgument(detail::text("a Sampler got ", std::int64_t{options.samples}, " samples."));
     if (options.batch_size < 1) {
-      throw InvalidArgument(detail::text("batch_size is ", std::int64_t{options.batch_size}, ". It must be 1 or more."));
+      throw InvalidArgument(
+          detail::text("batch_size is ", std::int64_t{options.batch_size}, ". It must be 1 or more."));
     }
     if (options.rank < 0 || options.rank >= options.ranks) {
       throw InvalidArgument(detail::text("a Sampler got rank ", options.rank, " of ", options.ranks, "."));

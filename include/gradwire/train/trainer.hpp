@@ -51,8 +51,9 @@ class Trainer {
   Trainer(M& model, S& strategy, TrainerOptions options = {})
       : model_(&model), strategy_(&strategy), options_(std::move(options)) {
     if (options_.epochs < 0 || options_.batch_size < 1) {
-      throw InvalidArgument(detail::text("a Trainer got epochs ", std::int64_t{options_.epochs}, " and batch_size ",
-                                         std::int64_t{options_.batch_size}, ". They must be at least 0 and 1."));
+      throw InvalidArgument(detail::text("a Trainer got epochs ", std::int64_t{options_.epochs},
+                                         " and batch_size ", std::int64_t{options_.batch_size},
+                                         ". They must be at least 0 and 1."));
     }
     if (!options_.schedule) options_.schedule = Constant{};
   }
@@ -125,7 +126,8 @@ class Trainer {
       } else {
         ++report.skipped_steps;
       }
-      if (options_.on_step) options_.on_step({epoch + 1, step + 1, steps, static_cast<double>(lr.rate), loss, result});
+      if (options_.on_step)
+        options_.on_step({epoch + 1, step + 1, steps, static_cast<double>(lr.rate), loss, result});
     }
     report.epoch = epoch + 1;
     report.train_loss = tally.over_all_ranks(strategy_->world()).loss;
@@ -140,8 +142,10 @@ class Trainer {
     agreement.add("the size of the data set", detail::text(std::int64_t{samples}));
     agreement.add("epochs", detail::text(std::int64_t{options_.epochs}));
     agreement.add("batch_size", detail::text(std::int64_t{options_.batch_size}));
-    agreement.add("the order of samples", shuffle ? detail::text("seed ", std::uint64_t{options_.seed}) : "no shuffle");
-    world.channel().run("Trainer", [&] { agreement.require(world.channel(), "Give every rank the same data and options."); });
+    agreement.add("the order of samples",
+                  shuffle ? detail::text("seed ", std::uint64_t{options_.seed}) : "no shuffle");
+    world.channel().run(
+        "Trainer", [&] { agreement.require(world.channel(), "Give every rank the same data and options."); });
     return Sampler({samples, options_.batch_size, world.rank(), world.size(), options_.seed, shuffle});
   }
 

@@ -5,11 +5,11 @@
 #include <array>
 #include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
+#include <span>
 #include <string>
-#include <vector>
 
 #include "gradwire/comm/deadline.hpp"
 #include "gradwire/comm/mpi/session.hpp"
@@ -86,15 +86,19 @@ class MpiNotices {
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
+  /// It takes two misses to be sure: a probe may only make the progress by which the next one finds a
+  /// message.
   void listen() {
-    for (;;) {
+    for (int misses = 0; misses < 2;) {
       int found = 0;
       MPI_Status status;
       check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, tag, comm_, &found, &status), "MPI_Iprobe");
-      if (found == 0) return;
+      misses = found == 0 ? misses + 1 : 0;
+      if (found == 0) continue;
       Body body;
       // A message this short has arrived whole, so the receive does not wait.
-      check_mpi(MPI_Recv(&body, sizeof body, MPI_BYTE, status.MPI_SOURCE, tag, comm_, MPI_STATUS_IGNORE), "MPI_Recv");
+      check_mpi(MPI_Recv(&body, sizeof body, MPI_BYTE, status.MPI_SOURCE, tag, comm_, MPI_STATUS_IGNORE),
+                "MPI_Recv");
       if (body.channel < 0) endings_.emplace(status.MPI_SOURCE, body.cause.data());
       if (body.channel != leaving) failures_.emplace(body.channel, body.cause.data());
     }

@@ -52,7 +52,8 @@ inline void require_matching_launcher() {
 /// Starts MPI unless somebody has, and returns whether it did.
 inline bool start_mpi() {
   if (mpi_finalized()) {
-    throw Error("MPI has been finalized and cannot start again. Keep one gradwire::Mpi for the whole program.");
+    throw Error(
+        "MPI has been finalized and cannot start again. Keep one gradwire::Mpi for the whole program.");
   }
   if (mpi_running()) return false;
   int granted = 0;

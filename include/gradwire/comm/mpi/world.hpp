@@ -1,0 +1,116 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "gradwire/comm/mpi/notices.hpp"
+
+namespace gradwire::detail {
+
+/// A duplicate of the user's communicator. Channels are tags on it, and only non-blocking point-to-point
+/// calls run over it: those alone can be given up at a deadline, and show which rank is late.
+class MpiWorld {
+ public:
+  MpiWorld(MPI_Comm original, const Patience& patience) : patience_(patience) {
+    check_mpi(MPI_Comm_rank(original, &rank_), "MPI_Comm_rank");
+    Deadline deadline(patience, rank_, "the start of Mpi");
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Comm_idup(original, &comm_, &request), "MPI_Comm_idup");
+    await(request, deadline);
+    check_mpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    notices_ = std::make_unique<MpiNotices>(comm_);
+    find_hosts(deadline);
+  }
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return static_cast<int>(hosts_.size()); }
+  [[nodiscard]] int host_of(int rank) const { return hosts_[static_cast<std::size_t>(rank)]; }
+
+  [[nodiscard]] MPI_Comm comm() const {
+    if (closed_ || mpi_finalized()) throw Error("the Mpi world has ended. It must outlive all that uses it.");
+    return comm_;
+  }
+  MpiNotices& notices() { return *notices_; }
+
+  void fail(std::span<const int> peers, int channel, const std::string& cause) {
+    failed_ = true;
+    if (!cause.empty() && !closed_ && !mpi_finalized()) notices_->tell(peers, channel, cause);
+  }
+
+  /// Says goodbye, and returns whether all ranks ended in order, so that MPI can be finalized. Otherwise
+  /// the communicator is left as it is: messages may be in flight, and a new one could inherit them.
+  bool close(bool unwinding) {
+    closed_ = true;
+    if (mpi_finalized()) return false;
+    std::vector<int> peers;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank_) peers.push_back(peer);
+    }
+    const bool orderly = !unwinding && !failed_;
+    notices_->tell(peers, orderly ? MpiNotices::leaving : MpiNotices::dying,
+                   text("rank ", rank_,
+                        orderly ? " has already ended its Mpi world. Make the same calls on every rank."
+                                : " ended its Mpi world after an error."));
+    const bool agreed = orderly && all_leave(peers);
+    if (agreed) MPI_Comm_free(&comm_);
+    notices_->abandon();
+    return agreed;
+  }
+
+ private:
+  static void await(MPI_Request& request, Deadline& deadline) {
+    for (int done = 0;; deadline.wait_for(Deadline::any_rank)) {
+      check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+      if (done != 0) return;
+    }
+  }
+
+  /// A host is known by its lowest rank. The split has no form that can time out, but every rank has just
+  /// finished the duplication.
+  void find_hosts(Deadline& deadline) {
+    int size = 0;
+    check_mpi(MPI_Comm_size(comm_, &size), "MPI_Comm_size");
+    MPI_Comm host = MPI_COMM_NULL;
+    check_mpi(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host),
+              "MPI_Comm_split_type");
+    hosts_.assign(static_cast<std::size_t>(size), rank_);
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Ibcast(&hosts_[static_cast<std::size_t>(rank_)], 1, MPI_INT, 0, host, &request),
+              "MPI_Ibcast");
+    await(request, deadline);
+    check_mpi(MPI_Comm_free(&host), "MPI_Comm_free");
+    check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_INT, hosts_.data(), 1, MPI_INT, comm_, &request),
+              "MPI_Iallgather");
+    await(request, deadline);
+  }
+
+  /// If a rank has failed, this one lingers, so that the job ends with that rank's message and exit status.
+  bool all_leave(std::span<const int> peers) try {
+    Deadline deadline(patience_, rank_, "the end of Mpi");
+    for (const int peer : peers) {
+      while (!notices_->ending_of(peer)) deadline.wait_for(peer);
+    }
+    while (!notices_->flushed()) deadline.wait_for(Deadline::any_rank);
+    if (!notices_->any_failure()) return true;
+    for (deadline.renew(); deadline.waited() < std::min(Seconds(2), patience_.timeout / 4);)
+      deadline.wait_for(Deadline::any_rank);
+    return false;
+  } catch (const Error& error) {
+    if (patience_.log) patience_.log(error.what());
+    return false;
+  }
+
+  Patience patience_;
+  MPI_Comm comm_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  std::vector<int> hosts_;
+  std::unique_ptr<MpiNotices> notices_;
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> closed_ = false;
+};
+
+}  // namespace gradwire::detail
