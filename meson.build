@@ -8,14 +8,15 @@ cpp = meson.get_compiler('cpp')
 gradwire_dep = declare_dependency(include_directories: 'include', dependencies: dependency('threads'))
 meson.override_dependency('gradwire', gradwire_dep)
 
-# gradwire uses MPI's C interface. Debian's mpi-c is the MPI that its plain mpiexec belongs to. Meson's own
-# probe knows only Open MPI's wrappers, so MPICH is asked for by name.
-mpi_names = {'auto': ['mpi-c', 'ompi-c', 'mpich'], 'mpich': ['mpich'], 'openmpi': ['ompi-c'], 'none': []}
-mpi_choice = get_option('mpi')
+# Meson's own probe for MPI knows only Open MPI's wrappers, so both libraries are asked for by name. Where
+# both are installed, plain mpiexec is Open MPI's.
 mpi_dep = dependency('', required: false)
-if mpi_choice != 'none'
-  mpi_dep = dependency(mpi_names[mpi_choice], required: mpi_choice != 'auto', include_type: 'system')
-endif
+foreach candidate : [['openmpi', 'ompi-c'], ['mpich', 'mpich']]
+  if not mpi_dep.found() and get_option('mpi') in ['auto', candidate[0]]
+    mpi_name = candidate[0]
+    mpi_dep = dependency(candidate[1], method: 'pkg-config', required: get_option('mpi') != 'auto', include_type: 'system')
+  endif
+endforeach
 gradwire_mpi_dep = mpi_dep
 if mpi_dep.found()
   gradwire_mpi_dep = declare_dependency(

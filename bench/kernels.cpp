@@ -42,8 +42,8 @@ Arrays& arrays() {
 
 /// `prepare` returns the work to time.
 template <std::invocable<Arrays&> Prepare>
-void add(const std::string& name, Prepare prepare) {
-  const auto measure = [prepare](benchmark::State& state) {
+void add([[maybe_unused]] const std::string& name, Prepare prepare) {
+  [[maybe_unused]] const auto measure = [prepare](benchmark::State& state) {
     auto work = prepare(arrays());
     work();
     while (state.KeepRunning()) {
@@ -52,7 +52,9 @@ void add(const std::string& name, Prepare prepare) {
     }
     state.counters["GB/s"] = {4e-9 * count, benchmark::Counter::kIsIterationInvariantRate};
   };
+#ifndef __clang_analyzer__  // It takes the registry for a leak.
   benchmark::RegisterBenchmark(name.c_str(), measure)->Unit(benchmark::kMillisecond)->UseRealTime();
+#endif
 }
 
 void add_codec(const std::string& spec) {

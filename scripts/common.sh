@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 data=${GRADWIRE_DATA:-/usr/share/datasets/fashion-mnist}
+# shellcheck disable=SC2034
 cores=$(getconf _NPROCESSORS_ONLN)
 
 # configure DIR [OPTION...]: sets up a Meson build, and prints its log only if that fails.

@@ -1,9 +1,9 @@
-doctest_dep = dependency('doctest', required: get_option('tests'), include_type: 'system')
-if not doctest_dep.found()
+# Debian's doctest has no pkg-config file, and finding its CMake package would need CMake.
+if not cpp.has_header('doctest/doctest.h', required: get_option('tests'))
   subdir_done()
 endif
-test_dep = declare_dependency(dependencies: [gradwire_dep, doctest_dep], include_directories: '.')
-test_main = static_library('test_main', 'support/main.cpp', dependencies: doctest_dep)
+test_dep = declare_dependency(dependencies: gradwire_dep, include_directories: '.')
+test_main = static_library('test_main', 'support/main.cpp')
 long = 1200
 
 # One rank's arithmetic. These also run on other processors, under an emulator.
@@ -37,8 +37,7 @@ skip = ['-c', 'import sys; print(sys.argv[1]); sys.exit(77)']
 programs = environment({'PYTHONDONTWRITEBYTECODE': '1', 'EXAMPLES': meson.project_build_root() / 'examples', 'DATA': get_option('data')})
 
 if mpi_dep.found()
-  launchers = {'mpich': ['mpiexec.mpich', 'mpiexec'], 'ompi-c': ['mpiexec.openmpi', 'mpiexec'], 'mpi-c': ['mpiexec']}
-  mpiexec = find_program(launchers[mpi_dep.name()])
+  mpiexec = find_program('mpiexec.' + mpi_name, 'mpiexec')
   # Open MPI must be told that more ranks than cores, and root, are meant.
   programs.set('OMPI_MCA_rmaps_base_oversubscribe', '1')
   programs.set('PRTE_MCA_rmaps_default_mapping_policy', ':oversubscribe')

@@ -3,6 +3,7 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <memory>
 #include <stdexcept>
@@ -58,12 +59,13 @@ class Reader {
 
 /// Some unpackers write a dot in place of the dash before "idx".
 fs::path find_file(const fs::path& folder, const std::string& stem, const std::string& kind) {
-  for (const std::string& name : {stem + "-" + kind, stem + "." + kind}) {
+  const std::array names{stem + "-" + kind, stem + "." + kind};
+  for (const std::string& name : names) {
     for (const fs::path& path : {folder / name, folder / (name + ".gz")}) {
       if (fs::is_regular_file(path)) return path;
     }
   }
-  refuse(folder / (stem + "-" + kind),
+  refuse(folder / names[0],
          "is missing, with or without .gz. Install Debian's dataset-fashion-mnist, or give --data the folder "
          "of the four IDX files.");
 }

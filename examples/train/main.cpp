@@ -34,9 +34,9 @@ void launch(train::Settings settings) {
         std::string(launcher->name) + " started " + std::to_string(launcher->size) +
         " processes, and with --backend threads each would train alone. Use --backend mpi.");
   }
-  if (!launcher && settings.backend == "mpi" && settings.ranks.value_or(1) != 1) {
-    throw std::runtime_error("--ranks counts threads. For MPI, run: mpiexec -n " +
-                             std::to_string(*settings.ranks) + " gradwire-train --backend mpi");
+  if (const int ranks = settings.ranks.value_or(1); !launcher && settings.backend == "mpi" && ranks != 1) {
+    throw std::runtime_error("--ranks counts threads. For MPI, run: mpiexec -n " + std::to_string(ranks) +
+                             " gradwire-train --backend mpi");
   }
 
   const train::Job job(settings);

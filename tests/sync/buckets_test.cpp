@@ -11,6 +11,7 @@ namespace {
 std::vector<gw::detail::Bucket> plan(const std::vector<int>& sizes, bool compress) {
   std::deque<test::Floats> memory;
   std::vector<gw::Tensor> tensors;
+  tensors.reserve(sizes.size());
   for (const int size : sizes) {
     tensors.push_back(
         {"", {}, memory.emplace_back(static_cast<std::size_t>(std::abs(size))), {}, {.compress = size >= 0}});
@@ -48,11 +49,11 @@ TEST_CASE("the queue keeps the order of the plan, however tensors become ready")
     queue.restart();
     for (const std::size_t slot : {0UL, 3UL, 1UL}) {
       queue.mark_ready(slot);
-      CHECK(!queue.pop());
+      CHECK(!queue.has_ready());
     }
     queue.mark_ready(2);
-    CHECK(queue.pop() == 0);
-    CHECK(queue.pop() == 1);
-    CHECK(!queue.pop());
+    CHECK((queue.has_ready() && queue.pop() == 0));
+    CHECK((queue.has_ready() && queue.pop() == 1));
+    CHECK(!queue.has_ready());
   }
 }

@@ -177,7 +177,7 @@ class AnyBackend {
   }
 
   template <class Byte, Elements R>
-  detail::Message<Byte> message(std::string_view operation, R& data, int peer) const {
+  [[nodiscard]] detail::Message<Byte> message(std::string_view operation, R& data, int peer) const {
     require_rank(operation, peer);
     if (peer == rank()) refuse(operation, "names itself as the peer.");
     return {peer, detail::dtype_in<R>, detail::bytes_of(data)};

@@ -60,84 +60,88 @@ struct WeightedSum {
   }
 };
 
-/// Comparisons would drop a NaN or keep it, depending on its rank. Its bits always carry it.
-template <Op Kind>
+/// A plain comparison would keep a NaN or drop it, depending on its rank, so NaNs are found by their bits.
+template <Real T, Op Kind>
 struct Extreme {
+  static constexpr std::uint64_t infinity = sizeof(T) == 4 ? infinity_bits : 0x7ff0'0000'0000'0000;
+
   template <Value V>
   GRADWIRE_HOST_INLINE void operator()(const V& a, const V& b, V& out) const {
-    const auto magnitude = abs(a).template as<typename V::Mask>();
-    const auto infinity = sizeof(a.raw[0]) == 4 ? std::uint64_t{infinity_bits} : 0x7ff0'0000'0000'0000;
-    out = select(magnitude > infinity, a, b);
-    const auto better = Kind == Op::min ? a < b : a > b;
-    out = select(better & (abs(b).template as<typename V::Mask>() <= infinity), a, out);
+    using Mask = typename V::Mask;
+    const Mask better = (Kind == Op::min ? a < b : a > b) & (abs(b).template as<Mask>() <= infinity);
+    out = select(better | (abs(a).template as<Mask>() > infinity), a, b);
   }
 };
 
-/// 16-bit floats are folded in float and rounded once.
+template <Real T, Op Kind, Floating A, Floating B, Floating Out>
+void fold_pair(std::span<const A> a, std::span<const B> b, std::span<Out> out,
+               [[maybe_unused]] WeightedSum<T> sum) {
+  if constexpr (Kind == Op::min || Kind == Op::max) {
+    Host().for_each<T>(Extreme<T, Kind>{}, a, b, out);
+  } else {
+    Host().for_each<T>(sum, a, b, out);
+  }
+}
+
+/// More than two terms meet in a partial result that stays in the cache. For 16-bit floats that is a float,
+/// so they are rounded once.
 template <Floating E, Op Kind>
 void fold_floats(std::span<const Term> terms, int ranks, std::span<std::byte> out) {
   using T = std::conditional_t<Real<E>, E, float>;
-  const Host host;
-  const auto last = terms.size() - 1;
-  const auto apply = [&](std::size_t term, double weight, auto so_far, std::span<const E> next, auto result) {
-    if constexpr (Kind == Op::min || Kind == Op::max) {
-      host.for_each<T>(Extreme<Kind>{}, so_far, next, result);
-    } else {
-      const auto divisor = static_cast<T>(Kind == Op::mean && term == last ? ranks : 1);
-      host.for_each<T>(WeightedSum<T>{static_cast<T>(weight), static_cast<T>(terms[term].weight), divisor},
-                       so_far, next, result);
-    }
-  };
-
   const std::span<E> results = elements_in<E>(out);
+  const std::size_t last = terms.size() - 1;
+  const auto divisor = static_cast<T>(Kind == Op::mean ? ranks : 1);
+  const auto weight = [&](std::size_t term) { return static_cast<T>(terms[term].weight); };
   const auto input = [&](std::size_t term, Range range) {
     return std::span(reinterpret_cast<const E*>(terms[term].bytes) + range.begin, range.size());
   };
+  const Range all{0, results.size()};
   if (last == 1)
-    return apply(1, terms[0].weight, input(0, {0, results.size()}), input(1, {0, results.size()}), results);
+    return fold_pair<T, Kind>(input(0, all), input(1, all), results, {weight(0), weight(1), divisor});
 
-  std::array<T, 2048> partials;  // NOLINT(cppcoreguidelines-pro-type-member-init): written before it is read
-  for (std::size_t i = 0; i < ceil_div(results.size(), partials.size()); ++i) {
-    const Range range = Range{0, results.size()}.chunk(i, partials.size());
-    const std::span<T> partial = std::span(partials).first(range.size());
-    apply(1, terms[0].weight, input(0, range), input(1, range), partial);
-    for (std::size_t term = 2; term < last; ++term)
-      apply(term, 1, std::span<const T>(partial), input(term, range), partial);
-    apply(last, 1, std::span<const T>(partial), input(last, range), range.of(results));
+  std::array<T, 2048> room;
+  for (std::size_t i = 0; i * room.size() < results.size(); ++i) {
+    const Range range = all.chunk(i, room.size());
+    const std::span<T> partial = std::span(room).first(range.size());
+    const std::span<const T> so_far = partial;
+    fold_pair<T, Kind>(input(0, range), input(1, range), partial, {weight(0), weight(1), 1});
+    for (std::size_t term = 2; term < last; ++term) {
+      fold_pair<T, Kind>(so_far, input(term, range), partial, {1, weight(term), 1});
+    }
+    fold_pair<T, Kind>(so_far, input(last, range), range.of(results), {1, weight(last), divisor});
   }
+}
+
+template <Op Kind, class Sum>
+Sum fold_integer(Sum a, Sum b) {
+  if constexpr (Kind == Op::min) return std::min(a, b);
+  if constexpr (Kind == Op::max) return std::max(a, b);
+  return static_cast<Sum>(a + b);
 }
 
 __extension__ using Int128 = __int128;
 
-/// A mean is summed in a type so wide that it cannot overflow.
+/// A sum is unsigned, so that it wraps. A mean is summed in a type too wide to overflow.
 template <Integer E, Op Kind>
 void fold_integers(std::span<const Term> terms, int ranks, std::span<std::byte> out) {
   using Wide = std::conditional_t<sizeof(E) == 8, Int128, std::int64_t>;
-  using Sum = std::conditional_t<Kind == Op::mean, Wide,
-                                 std::conditional_t<Kind == Op::sum, std::make_unsigned_t<E>, E>>;
+  using Plain = std::conditional_t<Kind == Op::sum, std::make_unsigned_t<E>, E>;
+  using Sum = std::conditional_t<Kind == Op::mean, Wide, Plain>;
   // Loops of a fixed length over local arrays are vectorized at -O2.
   constexpr std::size_t length = 1024 / sizeof(E);
-  for (std::size_t at = 0; at < out.size(); at += length * sizeof(E)) {
-    const std::size_t bytes = std::min(length * sizeof(E), out.size() - at);
-    std::array<E, length> next{};
-    std::array<Sum, length>
-        sums;  // NOLINT(cppcoreguidelines-pro-type-member-init): written before it is read
+  std::array<E, length> next{};
+  std::array<Sum, length> sums{};
+  for (std::size_t at = 0; at < out.size(); at += sizeof next) {
+    const std::size_t bytes = std::min(sizeof next, out.size() - at);
     std::memcpy(next.data(), terms[0].bytes + at, bytes);
     for (std::size_t i = 0; i < length; ++i) sums[i] = static_cast<Sum>(+next[i]);
     for (const Term& term : terms.subspan(1)) {
       std::memcpy(next.data(), term.bytes + at, bytes);
-      for (std::size_t i = 0; i < length; ++i) {
-        const auto value = static_cast<Sum>(+next[i]);
-        if constexpr (Kind == Op::min || Kind == Op::max) {
-          sums[i] = (Kind == Op::min ? value < sums[i] : value > sums[i]) ? value : sums[i];
-        } else {
-          sums[i] = static_cast<Sum>(sums[i] + value);
-        }
-      }
+      for (std::size_t i = 0; i < length; ++i)
+        sums[i] = fold_integer<Kind>(sums[i], static_cast<Sum>(+next[i]));
     }
-    for (std::size_t i = 0; i < length; ++i) {
-      next[i] = static_cast<E>(Kind == Op::mean ? sums[i] / static_cast<Sum>(ranks) : sums[i]);
-    }
+    const auto divisor = static_cast<Sum>(Kind == Op::mean ? ranks : 1);
+    for (std::size_t i = 0; i < length; ++i) next[i] = static_cast<E>(sums[i] / divisor);
     std::memcpy(&out[at], next.data(), bytes);
   }
 }

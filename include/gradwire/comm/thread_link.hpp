@@ -75,7 +75,7 @@ class Board {
   std::vector<Mailbox> mailboxes_;
   Buffer<std::byte> storage_;
   Notice failure_;
-  alignas(cache_line) std::atomic<int> readers_ = 0;
+  std::atomic<int> readers_ = 0;
 };
 
 /// What all ranks of one `run_threads` share.

@@ -46,8 +46,8 @@ template <class Stored>
 GRADWIRE_HOST_INLINE void prefetch_ahead(const Stored* at) {
   constexpr std::uintptr_t distance = 2048;
   // By integers, since the address may lie past the end of the array.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) +
-                                                   distance));  // NOLINT(performance-no-int-to-ptr)
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(at) + distance;
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
 /// 0, 1, 2 and so on.

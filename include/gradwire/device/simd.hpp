@@ -18,8 +18,8 @@ namespace gradwire::detail {
 
 template <class T, std::size_t Lanes>
 struct VectorOf {
-  typedef T type
-      __attribute__((vector_size(sizeof(T) * Lanes)));  // NOLINT(modernize-use-using): GCC needs it
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from an alias
+  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));
 };
 template <class T, std::size_t Lanes>
 using Vector = typename VectorOf<T, Lanes>::type;

@@ -46,6 +46,9 @@ struct UpdateElement {
   }
 };
 
+template <class O>
+concept DecaysWeights = requires(O optimizer) { optimizer.weight_decay = 0; };
+
 /// What a strategy asks of an optimizer. `AnyOptimizer` has the same members.
 template <Formula O>
 struct Updater {
@@ -92,7 +95,7 @@ struct Updater {
     for (const UpdateRange<T>& range : job.ranges) {
       O local = optimizer;
       local.lr *= range.options.lr_scale;
-      if constexpr (requires { local.weight_decay = 0; }) {
+      if constexpr (DecaysWeights<O>) {
         if (!range.options.decay) local.weight_decay = 0;
       }
       const Step step{static_cast<float>(local.lr), range.t};

@@ -31,8 +31,8 @@ class BlockExchange final : public CompressedExchange<T, D> {
     return finite;
   }
 
-  bool average_chunk(const Submission<T, D>& job, std::span<float> values, std::span<float> mean,
-                     std::uint64_t seed) const {
+  [[nodiscard]] bool average_chunk(const Submission<T, D>& job, std::span<float> values,
+                                   std::span<float> mean, std::uint64_t seed) const {
     const BasicAnyCodec<D>& codec = this->codec();
     const int ranks = job.channel.size();
     const int self = job.channel.rank();
@@ -70,8 +70,9 @@ class BlockExchange final : public CompressedExchange<T, D> {
   }
 
   /// With feedback, the owner keeps what the second encoding drops: N times over, since it does so for all.
-  bool encode_mean(const Submission<T, D>& job, std::span<float> mean, std::span<float> residual,
-                   std::span<std::byte> message, std::uint64_t seed) const {
+  [[nodiscard]] bool encode_mean(const Submission<T, D>& job, std::span<float> mean,
+                                 std::span<float> residual, std::span<std::byte> message,
+                                 std::uint64_t seed) const {
     const bool finite = is_finite(sum_of_squares(job.device, read_only(mean)));
     if (!finite) job.device.zero(std::as_writable_bytes(mean));
     this->encode(job, mean, message, seed);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -78,13 +77,15 @@ class BucketQueue {
   void mark_ready(std::size_t slot) { ready_[slot] = 1; }
   void mark_all_ready() { std::ranges::fill(ready_, char{1}); }
 
-  /// The next bucket, if it is ready.
-  std::optional<std::size_t> pop() {
-    if (next_bucket_ == buckets_.size()) return std::nullopt;
+  /// Whether there is a next bucket, and all of its tensors are ready.
+  bool has_ready() {
+    if (next_bucket_ == buckets_.size()) return false;
     const std::vector<Member>& members = buckets_[next_bucket_].members;
-    for (; next_member_ < members.size(); ++next_member_) {
-      if (ready_[members[next_member_].slot] == 0) return std::nullopt;
-    }
+    while (next_member_ < members.size() && ready_[members[next_member_].slot] != 0) ++next_member_;
+    return next_member_ == members.size();
+  }
+
+  std::size_t pop() {
     next_member_ = 0;
     return next_bucket_++;
   }

@@ -159,21 +159,25 @@ class Pipeline {
   double submit_ready_buckets() {
     double squares = 0;
     bool finite = true;
-    while (const std::optional<std::size_t> index = queue_.pop()) {
-      const Bucket& bucket = buckets_[*index];
-      Mean& mean = means_[*index];
-      mean.values = {};
-      if (!round_.take_attendance(*channel_, bucket)) continue;
-      mean.values = memory_for(bucket, mean.staging);
-      const std::uint64_t seed = derive(options_.seed, steps_, channel_->rank(), *index);
-      Exchange<T, D>& exchange = bucket.compressed ? *compressed_ : dense_;
-      finite &= exchange.average({*channel_, device_, round_, bucket, mean.feedback, seed, mean.values});
-      const double share =
-          sum_of_squares(device_, read_only(shares(bucket)[channel_->rank()].of(mean.values)));
-      finite &= is_finite(share);
+    while (queue_.has_ready()) {
+      const double share = submit(queue_.pop());
+      finite = finite && is_finite(share);
       squares += share;
     }
     return finite ? squares : not_a_number();
+  }
+
+  double submit(std::size_t index) {
+    const Bucket& bucket = buckets_[index];
+    Mean& mean = means_[index];
+    mean.values = {};
+    if (!round_.take_attendance(*channel_, bucket)) return 0;
+    mean.values = memory_for(bucket, mean.staging);
+    const std::uint64_t seed = derive(options_.seed, steps_, channel_->rank(), index);
+    Exchange<T, D>& exchange = bucket.compressed ? *compressed_ : dense_;
+    if (!exchange.average({*channel_, device_, round_, bucket, mean.feedback, seed, mean.values}))
+      return not_a_number();
+    return sum_of_squares(device_, read_only(shares(bucket)[channel_->rank()].of(mean.values)));
   }
 
   std::span<T> memory_for(const Bucket& bucket, Buffer<T>& staging) {
