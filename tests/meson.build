@@ -28,13 +28,23 @@ thread_tests = executable('thread_tests', 'comm/threads_test.cpp', 'sync/buckets
 test('threads', thread_tests, args: '--test-suite-exclude=huge', suite: 'library', timeout: long)
 test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)
 
-allocation_tests = executable('allocation_tests', 'sync/allocation_test.cpp',
-  dependencies: test_dep, link_with: [thread_worlds, test_main])
-test('allocations', allocation_tests, suite: 'programs', timeout: long)
+# Sanitizers replace operator new themselves.
+if get_option('b_sanitize') == 'none'
+  allocation_tests = executable('allocation_tests', 'sync/allocation_test.cpp',
+    dependencies: test_dep, link_with: [thread_worlds, test_main])
+  test('allocations', allocation_tests, suite: 'programs', timeout: long)
+endif
 
 python = find_program('python3')
 skip = ['-c', 'import sys; print(sys.argv[1]); sys.exit(77)']
 programs = environment({'PYTHONDONTWRITEBYTECODE': '1', 'EXAMPLES': meson.project_build_root() / 'examples', 'DATA': get_option('data')})
+
+# Building this is the test that the manual's code compiles.
+manual = custom_target('manual', output: 'manual.cpp',
+  input: ['../README.md', '../docs/guide.md', '../docs/backends.md', '../docs/policies.md'],
+  command: [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@'])
+static_library('manual', manual, dependencies: gradwire_dep,
+  cpp_args: ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable'], override_options: ['optimization=0'])
 
 if mpi_dep.found()
   mpiexec = find_program('mpiexec.' + mpi_name, 'mpiexec')

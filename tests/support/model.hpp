@@ -22,7 +22,7 @@ struct Model {
     }
     g.resize(w.size());
     for (std::size_t i = 0; i < sizes.size(); ++i)
-      params.add("t" + std::to_string(i), weights(i), gradient(i));
+      params.add(gw::detail::text("t", i), weights(i), gradient(i));
   }
 
   std::span<T> weights(std::size_t i) { return ranges[i].of(std::span(w)); }

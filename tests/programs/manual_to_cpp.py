@@ -1,0 +1,30 @@
+"""Turns the C++ blocks of Markdown pages into one source file: manual_to_cpp.py OUTPUT PAGE...
+
+A block becomes the body of a function that has the names below, unless it says that it is at namespace scope.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+PREAMBLE = """#include <gradwire/gradwire.hpp>
+#include <vector>
+namespace gw = gradwire;
+using Data = std::vector<float>;
+extern gw::Threads world;
+extern gw::Parameters<> params;
+extern Data weights, grads, bias, bias_grads, train_set, validation_set;
+extern std::vector<long> counters;
+void update_weights();
+"""
+
+blocks = []
+for page in sys.argv[2:]:
+    text = Path(page).read_text(encoding="utf-8")
+    for found in re.finditer(r"^```cpp\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        line = text.count("\n", 0, found.start(1)) + 1
+        code = f'#line {line} "{page}"\n{found[1]}'
+        blocks.append(code if "At namespace scope" in code else f"void block_{len(blocks)}() {{\n{code}}}\n")
+if not blocks:
+    sys.exit("the pages have no C++ blocks")
+Path(sys.argv[1]).write_text(PREAMBLE + "".join(blocks), encoding="utf-8")
