@@ -66,6 +66,17 @@ else
   test('mpi', python, args: skip + 'no MPI was found', suite: 'mpi')
 endif
 
+nvcc = find_program('nvcc', required: false)
+if nvcc.found() and cpp.get_id() == 'gcc' and get_option('b_sanitize') == 'none'
+  nvcc_tests = custom_target('nvcc_tests', input: 'device/nvcc_test.cu', output: 'nvcc_tests', depfile: 'nvcc_tests.d',
+    command: [nvcc, '-std=c++20', '-O1', '-Werror=all-warnings', '-I', meson.project_source_root() / 'include',
+              '-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@'],
+    build_by_default: true)
+  test('nvcc', find_program('env'), args: nvcc_tests, suite: 'programs')
+else
+  test('nvcc', python, args: skip + 'it needs nvcc and g++', suite: 'programs')
+endif
+
 test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs')
 
 if have_train

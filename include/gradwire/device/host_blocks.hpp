@@ -14,6 +14,7 @@ namespace gradwire::detail {
 
 template <BlockFormat F>
 struct EncodeKernel {
+  using Result = void;
   using Layout = BlockLayout<F>;
 
   /// `values` and `words` start at block `blocks.begin`; `scales` starts at block 0.
@@ -33,7 +34,7 @@ struct EncodeKernel {
         const std::size_t first =
             word / Layout::group_words * Layout::group_length + word % Layout::group_words;
         U packed;
-#pragma GCC unroll 16
+        GRADWIRE_UNROLL
         for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
           const std::size_t at = first + slot * Layout::group_words;
           prefetch_ahead(values + at);
@@ -51,7 +52,7 @@ struct EncodeKernel {
   template <class V>
   GRADWIRE_HOST_INLINE static float largest(const float* values) {
     Bits<V> most;
-#pragma GCC unroll 4
+    GRADWIRE_UNROLL
     for (std::size_t i = 0; i < block_length; i += V::lanes)
       most = max(most, to_bits(abs(load<V>(values + i))));
     std::uint32_t bits = 0;
@@ -62,6 +63,7 @@ struct EncodeKernel {
 
 template <BlockFormat F>
 struct DecodeKernel {
+  using Result = void;
   using Layout = BlockLayout<F>;
 
   template <class Set>
@@ -75,7 +77,7 @@ struct DecodeKernel {
         const std::size_t first =
             word / Layout::group_words * Layout::group_length + word % Layout::group_words;
         const U packed = load<U>(words + word);
-#pragma GCC unroll 16
+        GRADWIRE_UNROLL
         for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
           float* at = sums + first + slot * Layout::group_words;
           prefetch_ahead(at);

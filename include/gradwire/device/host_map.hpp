@@ -43,6 +43,8 @@ class Turns {
 /// Calls a formula on each pack of some arrays, and returns the sum of its results if it has any.
 template <Real T>
 struct MapKernel {
+  using Result = double;
+
   /// Lanes add up this many turns in `T` before their sum moves to a double.
   static constexpr std::size_t turns_per_sum = 64;
 

@@ -27,6 +27,8 @@ struct Selection {
 };
 
 struct CollectKernel {
+  using Result = std::size_t;
+
   /// Comparisons are gathered into one word, which costs one unpredictable branch for this many values.
   static constexpr std::size_t stride = 64;
 
@@ -38,7 +40,7 @@ struct CollectKernel {
     std::size_t i = range.begin;
     for (; i + stride <= range.end; i += stride) {
       std::uint64_t hits = 0;
-#pragma GCC unroll 16
+      GRADWIRE_UNROLL
       for (std::size_t lane = 0; lane < stride; lane += V::lanes) {
         prefetch_ahead(values + i + lane);
         hits |= std::uint64_t{Set::lane_bits((to_bits(abs(load<V>(values + i + lane))) >= least).raw)}

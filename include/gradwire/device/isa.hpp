@@ -13,8 +13,8 @@ inline Isa best_isa() {
 #if defined(__x86_64__)
   static const bool has_avx2 = [] {
     // Not every compiler's __builtin_cpu_supports knows F16C, and <cpuid.h> defines unprefixed macros.
-    std::uint32_t eax = 1, ebx = 0, ecx = 0, edx = 0;
-    __asm__("cpuid" : "+a"(eax), "=b"(ebx), "+c"(ecx), "=d"(edx));
+    std::uint32_t eax = 1, ecx = 0;
+    __asm__("cpuid" : "+a"(eax), "+c"(ecx) : : "rbx", "rdx");
     constexpr std::uint32_t f16c = 1U << 29U;
     __builtin_cpu_init();
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & f16c) != 0;

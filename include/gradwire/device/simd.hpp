@@ -143,8 +143,13 @@ using Tuned = Portable;
 /// Calls `Kernel::run<Set>(args...)`, compiled for `isa` with all that it calls inlined. Arguments go by
 /// value, so that the kernel can keep them in registers while it stores through pointers.
 template <class Kernel, class... Args>
-auto run_kernel(Isa isa, const Args&... args) {
+typename Kernel::Result run_kernel([[maybe_unused]] Isa isa, [[maybe_unused]] const Args&... args) {
+#if defined(__CUDA_ARCH__)
+  // nvcc's pass for the GPU never runs this, but would refuse every formula that it saw applied to a pack.
+  __builtin_unreachable();
+#else
   return isa == Isa::portable ? Portable::run<Kernel>(args...) : Tuned::run<Kernel>(args...);
+#endif
 }
 
 }  // namespace gradwire::detail
