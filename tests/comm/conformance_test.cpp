@@ -182,13 +182,10 @@ TEST_CASE("messages between two ranks keep their order") {
         for (std::size_t i = 0; i < 30; ++i) {
           const std::size_t count = counts[i % counts.size()];
           Ints got(count);
-          if (world.rank() == 0) world.send(numbered(i, count), 1);
-          if (world.rank() == 1) {
-            world.recv(got, 0);
-            CHECK(got == numbered(i, count));
-          }
-          world.send_recv(numbered(rank_of(world), count), next, got, previous);
-          CHECK(got == numbered(static_cast<std::size_t>(previous), count));
+          if (world.rank() == 0) world.send(numbered(i, count), next);
+          world.recv(got, previous);
+          CHECK(got == numbered(i + static_cast<std::size_t>(previous), count));
+          if (world.rank() > 0) world.send(numbered(i + rank_of(world), count), next);
         }
       },
       {.sizes = {2, 3, 4, 7}});
@@ -273,7 +270,9 @@ TEST_CASE("two ranks each send 64 MB in every algorithm") {
         world.all_gather(one, spare);
         world.all_reduce(spare);
         CHECK(std::ranges::count(spare, 6) == 2 * count);
-        world.send_recv(std::span(two).first(count), other, one, other);
+        if (world.rank() == 0) world.send(std::span(two).first(count), other);
+        world.recv(one, other);
+        if (world.rank() == 1) world.send(std::span(two).first(count), other);
         CHECK(std::ranges::count(one, other + 1) == count);
         world.broadcast(one, 1);
         CHECK(std::ranges::count(one, 1) == count);

@@ -76,9 +76,9 @@ TEST_CASE("a bad argument is named, and the world goes on") {
         check_error<InvalidArgument>([&] { world.send(six, -1); }, {"send", "names rank -1"});
         check_error<InvalidArgument>([&] { world.recv(six, world.rank()); }, {"recv", "names itself"});
         check_error<InvalidArgument>([&] { world.all_gather(two, four); },
-                                     {"all_gather", "length 4", "which is 2"});
+                                     {"all_gather", "length 4", "input of length 2"});
         check_error<InvalidArgument>([&] { world.reduce_scatter(six, four); },
-                                     {"reduce_scatter", "length 6", "which is 4"});
+                                     {"reduce_scatter", "length 6", "output of length 4"});
         check_error<InvalidArgument>([&] { world.reduce_scatter(six, std::span(six).subspan(1, 2)); },
                                      {"overlap"});
         check_error<InvalidArgument>([&] { world.all_to_all(six, four); },

@@ -30,6 +30,12 @@ TEST_CASE("Parameters borrows memory, and takes shapes of any integer type") {
   CHECK(params[late].shape == gw::Shape{3});
   CHECK(params[late].gradient.empty());
 
+  const gw::Slot raw = params.add("raw", {g.data(), columns}, {other.data(), 3}, {.decay = false});
+  CHECK((params[raw].shape == gw::Shape{3} && !params[raw].options.decay));
+  CHECK(params[params.add("one", {g.data(), 1}, {}, {1})].shape == gw::Shape{1});
+  CHECK(params[params.add("column", bias, {}, {3, 1})].shape == gw::Shape{3, 1});
+  CHECK(gw::Parameters{gw::Host{gw::Isa::portable}}.device().isa() == gw::Isa::portable);
+
   params.rebind(slot, w, other);
   CHECK(params[slot].gradient.as<float>().data() == other.data());
 }

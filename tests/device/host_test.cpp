@@ -9,11 +9,13 @@ using test::Floats;
 
 namespace {
 
+template <class T>
 struct Everything {
   template <class V>
   GRADWIRE_INLINE void operator()(const V& x, const V& y, V& out) const {
     out = gw::select(x < y, gw::sqrt(gw::abs(x)), -y) +
           gw::sign(x) * gw::max(x, y) / (2 + gw::abs(gw::min(x, y)));
+    out += gw::select((x > 0 && y > 0) || !(x > -1), T{1}, gw::max(T{0}, x) + gw::min(T{0}, y));
   }
 };
 
@@ -59,8 +61,8 @@ TEST_CASE_TEMPLATE("for_each gives what the formula gives on single values, and 
       std::vector<T> x(first.begin(), first.end()), y(second.begin(), second.end()), out(count + 2, 42);
       x.back() = 0;
       std::vector<T> expected = out;
-      for (std::size_t i = 1; i <= count; ++i) Everything{}(x[i], y[i], expected[i]);
-      gw::Host(isa).for_each<T>(Everything{}, read_only(std::span(x).subspan(1)),
+      for (std::size_t i = 1; i <= count; ++i) Everything<T>{}(x[i], y[i], expected[i]);
+      gw::Host(isa).for_each<T>(Everything<T>{}, read_only(std::span(x).subspan(1)),
                                 read_only(std::span(y).subspan(1)), std::span(out).subspan(1, count));
       CHECK(test::distance(out, expected) <= 16 * double{std::numeric_limits<T>::epsilon()});
     }
@@ -71,7 +73,7 @@ TEST_CASE("an element's result does not depend on its place") {
   for (const gw::Isa isa : test::instruction_sets()) {
     const Floats x(21, 0.3f), y(21, -1.7f);
     Floats out(21);
-    gw::Host(isa).for_each(Everything{}, std::span(x), std::span(y), std::span(out));
+    gw::Host(isa).for_each(Everything<float>{}, std::span(x), std::span(y), std::span(out));
     CHECK(test::same_bits(out, Floats(21, out[0])));
   }
 }

@@ -137,3 +137,26 @@ TEST_CASE("a rank that leaves out a step is named") {
       },
       {.sizes = {2}, .options = {.timeout = gw::Seconds(1)}});
 }
+
+TEST_CASE("tensors may swap their memory, and may not end up sharing it") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model model({10, 10});
+        gw::GradientSync sync(world, model.params);
+        model.params.rebind({0}, model.weights(0), model.gradient(1));
+        check_error<gw::InvalidArgument>([&] { sync.average(); }, {"shares memory with"});
+        model.params.rebind({1}, model.weights(1), model.gradient(0));
+        CHECK(sync.average().applied);
+      },
+      {.sizes = {2}});
+}
+
+TEST_CASE("a chain does not call its codec when nothing is kept") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model model({10});
+        gw::GradientSync sync(world, model.params, gw::Threshold{} | Unruly{.throws = true});
+        CHECK(sync.average().applied);
+      },
+      {.sizes = {2}});
+}

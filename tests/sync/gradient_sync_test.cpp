@@ -170,7 +170,8 @@ TEST_CASE("an inf or NaN on one rank fills all gradients with NaN, and changes n
       {.sizes = {1, 3}});
 }
 
-TEST_CASE("one rank's skip, or no samples at all, leaves everything as it was") {
+TEST_CASE(
+    "one rank's skip, or no samples at all, changes no state, and leaves the same gradients on all ranks") {
   with_every_codec(
       [](gw::AnyBackend& world, const gw::AnyCodec& codec) {
         Model model({100});
@@ -178,8 +179,9 @@ TEST_CASE("one rank's skip, or no samples at all, leaves everything as it was") 
         const auto before = all_state(sync);
         model.fill_gradient(0.25f);
         CHECK(!sync.average({.skip = world.rank() == 1}).applied);
+        CHECK(std::ranges::all_of(model.g, is_nan));
         CHECK(!sync.average({.samples = 0}).applied);
-        CHECK(model.g == Floats(100, 0.25f));
+        CHECK(same_bits(model.g, Floats(100, 0)));
         CHECK(all_state(sync) == before);
       },
       {.sizes = {3}});
@@ -265,4 +267,39 @@ TEST_CASE("several syncs and the caller's collectives share a world, from two th
         background.join();
       },
       {.sizes = {3}});
+}
+
+TEST_CASE("a residual that outgrows a 16-bit gradient stays finite, and still arrives") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        std::vector<gw::Half> w(4), g(4);
+        gw::Parameters params;
+        params.add("w", w, g);
+        gw::GradientSync sync(world, params, gw::TopK{.ratio = 0.25});
+        Doubles delivered(4);
+        for (int step = 0; step < 20; ++step) {
+          std::ranges::fill(g, gw::Half(step < 4 ? 32'768.0f : 0.0f));
+          CHECK(sync.average().applied);
+          for (std::size_t i = 0; i < 4; ++i) delivered[i] += double{float{g[i]}};
+        }
+        CHECK(distance(delivered, Doubles(4, 4 * 32'768)) <= 32);
+      },
+      {.sizes = {1, 2}});
+}
+
+TEST_CASE("a sync and its Parameters can be moved, and options need no codec") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Floats w(4), g(4, 3), late(4, 4);
+        auto first = std::make_unique<gw::Parameters<>>();
+        const gw::Slot slot = first->add("w", w, g);
+        gw::GradientSync made(world, *first, {.clip_norm = 2});
+        gw::Parameters params = *first;
+        first.reset();
+        auto sync = std::move(made);
+        params.rebind(slot, w, late);
+        CHECK(sync.average().grad_norm == doctest::Approx(8));
+        CHECK(distance(late, Floats(4, 1)) < 1e-6);
+      },
+      {.sizes = {2}});
 }

@@ -116,3 +116,17 @@ TEST_CASE("bad options, an empty set, and ranks with different data are named") 
       },
       {.sizes = {2}});
 }
+
+TEST_CASE("a rate that a callback sets counts from the next step on") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Doubles rates;
+        Run run(world,
+                {.epochs = 3,
+                 .on_step = [&](const gw::StepReport& step) { rates.push_back(step.lr); },
+                 .on_epoch = [&](const gw::EpochReport& /*epoch*/) { run.dp.optimizer().lr *= 0.5f; }});
+        run.trainer.fit(counting(4));
+        CHECK(distance(rates, Doubles{0.1, 0.05, 0.025}) < 1e-8);
+      },
+      {.sizes = {2}});
+}

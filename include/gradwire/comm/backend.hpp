@@ -116,18 +116,22 @@ class AnyBackend {
     });
   }
 
-  /// May wait until `to` receives. Two ranks that both send first should call `send_recv`.
+  /// May wait until `to` receives, so of two ranks that swap messages, one must receive first.
   template <Elements R>
   void send(const R& data, int to) {
-    const auto out = message<const std::byte>("send", data, to);
-    channel_->run("send", [&] { detail::send_and_receive(channel_->group(), out, std::nullopt); });
+    require_peer("send", to);
+    channel_->run("send", [&] {
+      detail::send_message(channel_->group(), to, detail::dtype_in<R>, detail::bytes_of(data));
+    });
   }
 
   /// `data` has the type and length of what `from` sends.
   template <WritableElements R>
   void recv(R&& data, int from) {
-    const auto in = message<std::byte>("recv", data, from);
-    channel_->run("recv", [&] { detail::send_and_receive(channel_->group(), std::nullopt, in); });
+    require_peer("recv", from);
+    channel_->run("recv", [&] {
+      detail::receive_message(channel_->group(), from, detail::dtype_in<R>, detail::bytes_of(data));
+    });
   }
 
   /// Receives from whichever rank has sent, and returns that rank.
@@ -138,14 +142,6 @@ class AnyBackend {
     channel_->run("recv_any", [&] { from = senders_.find(channel_->group()); });
     recv(data, from);
     return from;
-  }
-
-  template <Elements Out, WritableElements In>
-  void send_recv(const Out& outgoing, int to, In&& incoming, int from) {
-    const auto out = message<const std::byte>("send_recv", outgoing, to);
-    const auto in = message<std::byte>("send_recv", incoming, from);
-    require_apart("send_recv", out.bytes, in.bytes);
-    channel_->run("send_recv", [&] { detail::send_and_receive(channel_->group(), out, in); });
   }
 
   /// The world of the ranks that give this `color`, ordered by `key` and then by rank. Its errors name ranks
@@ -176,11 +172,9 @@ class AnyBackend {
     });
   }
 
-  template <class Byte, Elements R>
-  [[nodiscard]] detail::Message<Byte> message(std::string_view operation, R& data, int peer) const {
+  void require_peer(std::string_view operation, int peer) const {
     require_rank(operation, peer);
     if (peer == rank()) refuse(operation, "names itself as the peer.");
-    return {peer, detail::dtype_in<R>, detail::bytes_of(data)};
   }
 
   [[nodiscard]] int neighbours_before(int end) const {
@@ -203,8 +197,9 @@ class AnyBackend {
   void require_parts(std::string_view operation, std::string_view whole, std::size_t whole_length,
                      std::string_view part, std::size_t part_length) const {
     if (whole_length == part_length * static_cast<std::size_t>(size())) return;
-    refuse(operation, detail::text("has an ", whole, " of length ", whole_length, ". It must be ", size(),
-                                   " times the length of the ", part, ", which is ", part_length, "."));
+    refuse(operation,
+           detail::text("has an ", whole, " of length ", whole_length, " and an ", part, " of length ",
+                        part_length, ". The first must be ", size(), " times the second."));
   }
 
   void require_equal_parts(std::size_t in, std::size_t out) const {

@@ -16,7 +16,7 @@ namespace gradwire::detail {
 /// A long one is lent: the receiver reads the sender's memory, and the sender waits until it has.
 class Mailbox {
  public:
-  static constexpr std::size_t slot_count = 8;
+  static constexpr std::size_t slot_count = 16;
   static constexpr std::size_t slot_bytes = short_message_bytes;
   static constexpr std::size_t storage_bytes = slot_count * slot_bytes;
 

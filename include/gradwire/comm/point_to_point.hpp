@@ -3,8 +3,6 @@
 // Messages between two ranks. Each is announced by its type and length, which the receiver checks.
 
 #include <algorithm>
-#include <array>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,36 +10,35 @@
 
 namespace gradwire::detail {
 
-template <class Byte>
-struct Message {
-  int peer = 0;
-  DType type = DType::u8;
-  std::span<Byte> bytes;
+inline Call announcement(DType type, std::size_t bytes) { return {"a message", type, bytes / size_of(type)}; }
 
-  [[nodiscard]] Call announcement() const { return {"a message", type, bytes.size() / size_of(type)}; }
-};
+/// A sender offers long data only to a receiver that has come, as in a collective. Had it given up and freed
+/// that memory, a late receiver would otherwise still try to read it.
+inline std::size_t go_ahead_bytes(std::size_t data_bytes) { return data_bytes > short_message_bytes ? 1 : 0; }
 
-/// Sends and receives together; either may be missing. Part of an operation of `group`'s channel.
-inline void send_and_receive(Group& group, const std::optional<Message<const std::byte>>& out,
-                             const std::optional<Message<std::byte>>& in) {
-  const Call announced = out ? out->announcement() : Call();
-  Call heard;
-  if (out) group.send(out->peer, std::as_bytes(std::span(&announced, 1)));
-  if (in) group.receive(in->peer, std::as_writable_bytes(std::span(&heard, 1)));
+inline void send_message(Group& group, int to, DType type, std::span<const std::byte> data) {
+  const Call announced = announcement(type, data.size());
+  group.send(to, std::as_bytes(std::span(&announced, 1)));
   group.transfer(Lane::direct);
-  if (in && heard != in->announcement()) {
-    throw Mismatch(text("rank ", group.world_rank(in->peer), " sent ", heard.describe(), ", but rank ",
-                        group.world_rank(group.rank()), " expected ", in->announcement().describe(), "."));
-  }
-  // A sender offers its memory only to a receiver that has come, as in a collective. Had it given up and
-  // freed that memory, a late receiver would otherwise still try to read it.
-  std::array<std::byte, 2> go{};
-  if (in && in->bytes.size() > short_message_bytes) group.send(in->peer, std::span(go).first(1));
-  if (out && out->bytes.size() > short_message_bytes) group.receive(out->peer, std::span(go).last(1));
+  std::byte go{};
+  group.receive(to, {&go, go_ahead_bytes(data.size())});
   group.transfer(Lane::go_ahead);
+  group.send(to, data);
+  group.transfer(Lane::direct);
+}
 
-  if (out) group.send(out->peer, out->bytes);
-  if (in) group.receive(in->peer, in->bytes);
+inline void receive_message(Group& group, int from, DType type, std::span<std::byte> data) {
+  Call heard;
+  group.receive(from, std::as_writable_bytes(std::span(&heard, 1)));
+  group.transfer(Lane::direct);
+  if (const Call expected = announcement(type, data.size()); heard != expected) {
+    throw Mismatch(text("rank ", group.world_rank(from), " sent ", heard.describe(), ", but rank ",
+                        group.world_rank(group.rank()), " expected ", expected.describe(), "."));
+  }
+  const std::byte go{};
+  group.send(from, {&go, go_ahead_bytes(data.size())});
+  group.transfer(Lane::go_ahead);
+  group.receive(from, data);
   group.transfer(Lane::direct);
 }
 

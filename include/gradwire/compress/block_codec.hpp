@@ -13,7 +13,7 @@ namespace gradwire::detail {
 /// The codec of a format: the format is the formula, and the device supplies the loop.
 template <BlockFormat Format>
 struct BlockCodec {
-  static constexpr std::size_t block = block_length;
+  static constexpr std::size_t fixed_block = block_length;
 
   static std::string describe() { return Format::describe(); }
   static constexpr std::size_t max_bytes(std::size_t count) { return BlockLayout<Format>::bytes(count); }

@@ -65,6 +65,7 @@ struct Chain {
     const auto head = detail::elements_in<std::uint32_t>(message.first(head_bytes(most)));
     const std::size_t count = selector.select(device, values, head.subspan(1), kept.span());
     device.write(static_cast<std::uint32_t>(count), head.data());
+    if (count == 0) return head_bytes(0);
     const std::span<const float> chosen = kept.span().first(count);
     return head_bytes(count) + codec.encode(device, chosen, message.subspan(head_bytes(count)), seed);
   }
@@ -76,8 +77,10 @@ struct Chain {
     if (words.empty()) detail::refuse_message(message, sums.size());
     const std::size_t count = device.read(words.data());
     const std::size_t most = selector.max_kept(sums.size());
-    if (count >= words.size() || count > most) detail::refuse_message(message, sums.size());
+    // Taken for an empty message too, so that the first full one does not allocate.
     const auto room = device.template scratch<float>(most);
+    if (count == 0 && message.size() == head_bytes(0)) return;
+    if (count == 0 || count >= words.size() || count > most) detail::refuse_message(message, sums.size());
     const std::span<float> kept = room.span().first(count);
     device.zero(std::as_writable_bytes(kept));
     codec.decode_add(device, message.subspan(head_bytes(count)), 1.0f, kept);

@@ -14,14 +14,16 @@ namespace gradwire {
 /// A stateless map from floats to bytes and back.
 ///
 /// - `max_bytes(n)` bounds the message for n values, and does not fall as n grows.
-/// - `encode` gets finite values and that much room, and returns the bytes that it used. `seed` differs by
+/// - `encode` gets one or more finite values and that much room, and returns the bytes that it used. `seed`
+/// differs by
 ///   rank, step and message.
 /// - `decode_add` adds `factor` times the decoded values to `sums`.
 ///
 /// Messages start on a multiple of four bytes. A codec may also have:
 ///
 /// - `feedback`: true if what it drops must be kept and sent later.
-/// - `block`: messages always take `max_bytes`, and values may be cut at multiples of `block`. Each rank
+/// - a static `fixed_block`: messages always take `max_bytes`, and values may be cut at multiples of it. Each
+/// rank
 ///   then sums only a part, and traffic does not grow with the number of ranks.
 /// - `validate()`, which throws on bad settings, and `describe()`, by which ranks compare their settings.
 template <class C, class D = Host>
@@ -43,6 +45,9 @@ struct CodecTraits {
   bool identity = false;  ///< Its messages are the values, so ranks can sum them without it.
 };
 
+template <class C>
+concept FixedSize = requires { C::fixed_block; };
+
 /// Also checks the codec's settings.
 template <class C>
 CodecTraits traits_of(const C& codec) {
@@ -54,7 +59,7 @@ CodecTraits traits_of(const C& codec) {
     CodecTraits traits;
     if constexpr (requires { codec.validate(); }) codec.validate();
     if constexpr (requires { codec.describe(); }) traits.description = codec.describe();
-    if constexpr (requires { codec.block; }) traits.block = codec.block;
+    if constexpr (FixedSize<C>) traits.block = C::fixed_block;
     if constexpr (requires { codec.feedback; }) traits.feedback = codec.feedback;
     return traits;
   }

@@ -39,7 +39,7 @@ struct TopK {
     return k;
   }
 
-  // Alone, it sends the kept values as floats.
+  // Alone, it sends the kept values as floats. A base class for these would break `TopK{0.01}`.
   [[nodiscard]] std::size_t max_bytes(std::size_t count) const { return (*this | Dense{}).max_bytes(count); }
 
   template <Device D>

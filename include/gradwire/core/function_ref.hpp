@@ -13,10 +13,11 @@ template <class Result, class... Args>
 class FunctionRef<Result(Args...)> {
  public:
   template <std::invocable<Args...> F>
-    requires(!std::same_as<F, FunctionRef>)
-  FunctionRef(const F& callable)
-      : callable_(&callable),
-        call_([](const void* f, Args... args) -> Result { return (*static_cast<const F*>(f))(args...); }) {}
+    requires(!std::same_as<std::remove_cvref_t<F>, FunctionRef>)
+  FunctionRef(F&& callable)
+      : callable_(&callable), call_([](const void* erased, Args... args) -> Result {
+          return (*static_cast<std::remove_reference_t<F>*>(const_cast<void*>(erased)))(args...);
+        }) {}
 
   Result operator()(Args... args) const { return call_(callable_, args...); }
 

@@ -13,6 +13,8 @@ class AnyInteger {
   template <std::integral From>
   constexpr AnyInteger(From value) : value_(static_cast<Value>(value)) {}
   constexpr operator Value() const { return value_; }
+  constexpr AnyInteger& operator+=(AnyInteger other) { return *this = value_ + other.value_; }
+  constexpr AnyInteger& operator-=(AnyInteger other) { return *this = value_ - other.value_; }
 
  private:
   Value value_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <ranges>
 #include <span>
 #include <string>
@@ -25,11 +26,15 @@ struct TensorMemory : View {
   template <WritableElements R>
     requires std::ranges::borrowed_range<R> && StoredAs<std::ranges::range_value_t<R>, T>
   TensorMemory(R&& elements) : View(std::forward<R>(elements)) {}
+
+  template <StoredAs<T> E>
+  TensorMemory(E* first, Count count) : View(std::span(first, static_cast<std::size_t>(count))) {}
 };
 
 }  // namespace detail
 
-/// A model's tensors, by name. It borrows their memory and never copies it.
+/// A model's tensors, by name. It borrows their memory and never copies it. A copy of a `Parameters` is
+/// another handle to the same list, as is the one that a sync keeps.
 ///
 /// `T` is the type of sums and updates. With float, tensors may also be `Half` or `BFloat16`.
 template <Real T = float, class D = Host>
@@ -37,36 +42,47 @@ class Parameters {
  public:
   Parameters() = default;
   explicit Parameters(D device) : device_(std::move(device)) {}
+  // With these declared, a move copies, so no handle is ever left empty.
+  Parameters(const Parameters&) = default;
+  Parameters& operator=(const Parameters&) = default;
+  ~Parameters() = default;
 
   /// An empty gradient counts as zeros until `rebind` supplies one.
   Slot add(std::string_view name, detail::TensorMemory<T> weights, detail::TensorMemory<T> gradient,
            Shape shape = {}, TensorOptions options = {}) {
-    return table_.add({std::string(name), std::move(shape), weights, gradient, options});
+    return table_->add({std::string(name), std::move(shape), weights, gradient, options});
+  }
+
+  /// The same without a shape. As a template it yields to the other where braces fit both.
+  template <std::same_as<TensorOptions> Options = TensorOptions>
+  Slot add(std::string_view name, detail::TensorMemory<T> weights, detail::TensorMemory<T> gradient,
+           const Options& options) {
+    return add(name, weights, gradient, Shape(), options);
   }
 
   /// A tensor without a gradient, such as batch-norm statistics or a counter.
   void add_buffer(std::string_view name, View values, Shape shape = {}) {
-    table_.add_buffer({std::string(name), std::move(shape), values, {}, {}});
+    table_->add_buffer({std::string(name), std::move(shape), values, {}, {}});
   }
 
   /// Points a slot at memory that came late or moved. Residuals and optimizer state stay with the slot.
   void rebind(Slot slot, detail::TensorMemory<T> weights, detail::TensorMemory<T> gradient) {
-    table_.rebind(slot, weights, gradient);
+    table_->rebind(slot, weights, gradient);
   }
 
-  const Tensor& operator[](Slot slot) const { return table_.at(slot); }
-  [[nodiscard]] std::span<const Tensor> tensors() const { return table_.parameters(); }
-  [[nodiscard]] std::span<const Tensor> buffers() const { return table_.buffers(); }
+  const Tensor& operator[](Slot slot) const { return table_->at(slot); }
+  [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
+  [[nodiscard]] std::span<const Tensor> buffers() const { return table_->buffers(); }
   [[nodiscard]] const D& device() const { return device_; }
 
   /// For gradwire's own use.
-  [[nodiscard]] const detail::TensorTable& table() const { return table_; }
+  [[nodiscard]] std::shared_ptr<const detail::TensorTable> table() const { return table_; }
 
  private:
   static_assert(Device<D>);
 
   D device_;
-  detail::TensorTable table_;
+  std::shared_ptr<detail::TensorTable> table_ = std::make_shared<detail::TensorTable>();
 };
 
 /// A hash of the bits of all weights. Ranks that have not drifted apart get the same one.

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <functional>
+#include <cstdint>
 #include <set>
 #include <string>
 #include <utility>
@@ -59,6 +58,7 @@ class TensorTable {
                             name_of(weights.type()), "."));
     }
     check_gradient(old.name, weights, gradient);
+    ++rebinds_;
     parameters_[slot.index].weights = weights;
     parameters_[slot.index].gradient = gradient;
   }
@@ -74,27 +74,7 @@ class TensorTable {
   [[nodiscard]] const std::vector<Tensor>& parameters() const { return parameters_; }
   [[nodiscard]] const std::vector<Tensor>& buffers() const { return buffers_; }
 
-  /// Memory that is listed twice would be averaged or updated twice.
-  GRADWIRE_COLD void require_disjoint() const {
-    struct Region {
-      std::span<const std::byte> bytes;
-      const Tensor* tensor;
-    };
-    std::vector<Region> regions;
-    for (const Tensor& tensor : parameters_) {
-      for (const View& view : {tensor.weights, tensor.gradient}) {
-        if (!view.empty()) regions.push_back({view.bytes(), &tensor});
-      }
-    }
-    std::sort(regions.begin(), regions.end(),
-              [](const Region& a, const Region& b) { return std::less{}(a.bytes.data(), b.bytes.data()); });
-    for (std::size_t i = 1; i < regions.size(); ++i) {
-      if (overlap(regions[i - 1].bytes, regions[i].bytes)) {
-        refuse(regions[i - 1].tensor->name,
-               text("shares memory with ", in_quotes(regions[i].tensor->name), ". Add tied weights once."));
-      }
-    }
-  }
+  [[nodiscard]] std::uint64_t rebinds() const { return rebinds_; }
 
  private:
   GRADWIRE_COLD [[noreturn]] static void refuse(const std::string& name, const std::string& reason) {
@@ -124,6 +104,7 @@ class TensorTable {
   std::vector<Tensor> parameters_;
   std::vector<Tensor> buffers_;
   std::set<std::string> names_;
+  std::uint64_t rebinds_ = 0;
 };
 
 }  // namespace detail

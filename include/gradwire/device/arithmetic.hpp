@@ -59,10 +59,31 @@ void widen(const D& device, View from, std::span<T> to) {
   visit_tensor<T>(from, [&](auto values) { convert<T>(device, values, to); });
 }
 
-/// Writes `factor * from` into a tensor of a `Parameters<T>`.
+/// Copies an array of `T` into a tensor of a `Parameters<T>`.
 template <Device D, Real T>
-void narrow(const D& device, std::span<T> from, View to, std::type_identity_t<T> factor = 1) {
-  visit_tensor<T>(to, [&](auto values) { convert<T>(device, from, values, factor); });
+void narrow(const D& device, std::span<T> from, View to) {
+  visit_tensor<T>(to, [&](auto values) { convert<T>(device, from, values); });
+}
+
+struct Saturate {
+  float factor, limit;
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(V& from, V& to) const {
+    const V scaled = factor * from;
+    to = max(min(scaled, limit), -limit);
+    from = select(abs(scaled) > limit, (scaled - to) / factor, 0);
+  }
+};
+
+/// Writes `factor * from` into a 16-bit tensor as far as its range goes, and leaves the excess in `from`.
+template <Device D>
+void narrow_saturating(const D& device, std::span<float> from, View to, float factor) {
+  if (to.holds<Half>()) {
+    device.for_each(Saturate{factor, 65504}, from, to.as<Half>());
+  } else {
+    device.for_each(Saturate{factor, 0x1.fep127f}, from, to.as<BFloat16>());
+  }
 }
 
 struct Square {

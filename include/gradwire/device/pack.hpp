@@ -10,6 +10,12 @@
 #include "gradwire/device/simd.hpp"
 
 namespace gradwire {
+namespace detail {
+
+template <class N>
+concept Number = std::is_arithmetic_v<N>;
+
+}  // namespace detail
 
 /// The value type of a formula on the host: one SIMD register of `T`, which acts like a single number.
 /// Comparisons give masks for `select`.
@@ -24,9 +30,8 @@ struct alignas(Set::bytes) Pack {
   GRADWIRE_HOST_INLINE Pack() : raw{} {}
   GRADWIRE_HOST_INLINE explicit Pack(const Raw& vector) : raw(vector) {}
 
-  template <class Number>
-    requires std::is_arithmetic_v<Number>
-  GRADWIRE_HOST_INLINE Pack(Number number) : raw{} {
+  template <detail::Number N>
+  GRADWIRE_HOST_INLINE Pack(N number) : raw{} {
     Set::splat(static_cast<T>(number), raw);
   }
 
@@ -67,6 +72,11 @@ struct alignas(Set::bytes) Pack {
 #undef GRADWIRE_ARITHMETIC
 #undef GRADWIRE_COMPARISON
 
+  // For masks.
+  GRADWIRE_HOST_INLINE friend Pack operator&&(const Pack& a, const Pack& b) { return a & b; }
+  GRADWIRE_HOST_INLINE friend Pack operator||(const Pack& a, const Pack& b) { return a | b; }
+  GRADWIRE_HOST_INLINE Pack operator!() const { return Pack(~raw); }
+
   GRADWIRE_HOST_INLINE Pack operator-() const { return Pack(-raw); }
   GRADWIRE_HOST_INLINE Pack operator<<(unsigned shift) const { return Pack(raw << shift); }
   GRADWIRE_HOST_INLINE Pack operator>>(unsigned shift) const { return Pack(raw >> shift); }
@@ -90,6 +100,24 @@ GRADWIRE_HOST_INLINE Pack<T, Set> min(const Pack<T, Set>& a, const std::type_ide
 template <class T, class Set>
 GRADWIRE_HOST_INLINE Pack<T, Set> max(const Pack<T, Set>& a, const std::type_identity_t<Pack<T, Set>>& b) {
   return Pack<T, Set>(a.raw > b.raw ? a.raw : b.raw);
+}
+
+// The same with a plain number first.
+
+template <detail::Number N, class T, class Set>
+GRADWIRE_HOST_INLINE Pack<T, Set> select(const typename Pack<T, Set>::Mask& mask, N chosen,
+                                         const Pack<T, Set>& otherwise) {
+  return select(mask, Pack<T, Set>(chosen), otherwise);
+}
+
+template <detail::Number N, class T, class Set>
+GRADWIRE_HOST_INLINE Pack<T, Set> min(N a, const Pack<T, Set>& b) {
+  return min(Pack<T, Set>(a), b);
+}
+
+template <detail::Number N, class T, class Set>
+GRADWIRE_HOST_INLINE Pack<T, Set> max(N a, const Pack<T, Set>& b) {
+  return max(Pack<T, Set>(a), b);
 }
 
 template <Real T, class Set>

@@ -11,7 +11,7 @@ namespace gradwire {
 struct Sgd {
   float lr = 1e-3f;
   float momentum = 0;
-  float dampening = 0;
+  float dampening = 0;  ///< From a tensor's second update on, even if momentum was turned on later.
   float weight_decay = 0;
   bool nesterov = false;
 

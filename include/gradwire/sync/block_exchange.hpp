@@ -31,6 +31,7 @@ class BlockExchange final : public CompressedExchange<T, D> {
     return finite;
   }
 
+  /// `values` is this rank's input. With feedback it ends as the residual; without, it is `mean` itself.
   [[nodiscard]] bool average_chunk(const Submission<T, D>& job, std::span<float> values,
                                    std::span<float> mean, std::uint64_t seed) const {
     const BasicAnyCodec<D>& codec = this->codec();
@@ -40,14 +41,15 @@ class BlockExchange final : public CompressedExchange<T, D> {
     const std::size_t stride = round_up(codec.max_bytes(parts.longest()), cache_line);
     const auto outbox = job.device.template scratch<std::byte>(stride * static_cast<std::size_t>(ranks));
     const auto inbox = job.device.template scratch<std::byte>(stride * static_cast<std::size_t>(ranks));
+    // A box has a place for each peer. The message in it is about one rank's part of the chunk.
     const auto message = [&](const auto& box, int place, int part) {
       const std::size_t bytes = parts[part].empty() ? 0 : codec.max_bytes(parts[part].size());
       return box.span().subspan(static_cast<std::size_t>(place) * stride, bytes);
     };
 
     for (int rank = 0; rank < ranks && !parts[rank].empty(); ++rank) {
-      this->encode(job, parts[rank].of(values), message(rank == self ? inbox : outbox, rank, rank),
-                   derive(seed, rank));
+      this->encode_leaving_rest(job, parts[rank].of(values),
+                                message(rank == self ? inbox : outbox, rank, rank), derive(seed, rank));
     }
     job.channel.all_to_all([&](int to) { return message(outbox, to, to); },
                            [&](int from) { return message(inbox, from, self); });
@@ -75,7 +77,7 @@ class BlockExchange final : public CompressedExchange<T, D> {
                                  std::uint64_t seed) const {
     const bool finite = is_finite(sum_of_squares(job.device, read_only(mean)));
     if (!finite) job.device.zero(std::as_writable_bytes(mean));
-    this->encode(job, mean, message, seed);
+    this->encode_leaving_rest(job, mean, message, seed);
     if (!job.feedback.enabled()) return finite;
     return weigh<float>(job.device, mean, static_cast<float>(job.channel.size()), residual, residual) &&
            finite;

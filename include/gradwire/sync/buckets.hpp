@@ -39,8 +39,11 @@ GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> te
   const auto close = [&](Bucket& bucket) {
     if (bucket.members.empty()) return;
     std::reverse(bucket.members.begin(), bucket.members.end());
-    for (Member& member : bucket.members)
-      member.range = {bucket.count - member.range.end, bucket.count - member.range.begin};
+    std::size_t offset = 0;
+    for (Member& member : bucket.members) {
+      member.range = {offset, offset + tensors[member.slot].weights.size()};
+      offset = member.range.end;
+    }
     auto place = buckets.end();
     while (place != buckets.begin() && (place - 1)->members[0].slot < bucket.members[0].slot) --place;
     buckets.insert(place, std::exchange(bucket, {{}, 0, bucket.compressed}));
@@ -50,13 +53,13 @@ GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> te
     if (count == 0) continue;
     const bool compressed = compress && tensors[slot].options.compress;
     if (count >= (compressed ? limit : limit / 16)) {
-      Bucket alone{{{slot, {0, count}}}, count, compressed};
+      Bucket alone{{{slot, {}}}, count, compressed};
       close(alone);
       continue;
     }
     Bucket& bucket = open[compressed ? 1 : 0];
     if (bucket.count + count > limit) close(bucket);
-    bucket.members.push_back({slot, {bucket.count, bucket.count + count}});
+    bucket.members.push_back({slot, {}});
     bucket.count += count;
   }
   for (Bucket& bucket : open) close(bucket);

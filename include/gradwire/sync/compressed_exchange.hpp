@@ -64,8 +64,8 @@ class CompressedExchange : public Exchange<T, D> {
 
   /// Encodes `values` and, with feedback, leaves in them what the message does not carry.
   // NOLINTNEXTLINE(modernize-use-nodiscard): a message of fixed size fills its room
-  std::span<std::byte> encode(const Submission<T, D>& job, std::span<float> values, std::span<std::byte> room,
-                              std::uint64_t seed) const {
+  std::span<std::byte> encode_leaving_rest(const Submission<T, D>& job, std::span<float> values,
+                                           std::span<std::byte> room, std::uint64_t seed) const {
     const std::span<std::byte> message = room.first(codec_.encode(job.device, values, room, seed));
     if (job.feedback.enabled()) codec_.decode_add(job.device, message, -1, values);
     return message;

@@ -14,8 +14,7 @@ template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
   requires Codec<C, D>
 class DataParallel {
  public:
-  /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` and `parameters`
-  /// must outlive it.
+  /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` must outlive it.
   DataParallel(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
                const SyncOptions& options = {})
       : world_(&world),

@@ -12,23 +12,26 @@ template <Backend B, class C = Dense, Real T = float, Device D = Host>
   requires Codec<C, D>
 class GradientSync {
  public:
-  /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` and `parameters`
-  /// must outlive it.
+  /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` must outlive it.
   GradientSync(B& world, Parameters<T, D>& parameters, const C& codec = {}, const SyncOptions& options = {})
       : world_(&world),
         pipeline_("GradientSync", world, parameters, {codec, world.size()}, detail::Ownership::replicated,
                   options) {}
 
+  /// The same with `Dense`.
+  template <std::same_as<SyncOptions> Options = SyncOptions>
+  GradientSync(B& world, Parameters<T, D>& parameters, const Options& options)
+      : GradientSync(world, parameters, C{}, options) {}
+
   /// Call it after backward. Every gradient then holds the mean over all samples, unscaled and clipped.
   ///
-  /// If any gradient was not finite, all are filled with NaN, so that the trainer's own checks fire. After a
-  /// skip, or with no samples at all, they are left as they were.
+  /// After a skip, an inf or a NaN on any rank, all gradients are filled with NaN, so that a trainer's own
+  /// checks fire on every rank alike. With no samples at all they are zeros.
   StepResult average(const StepOptions& options = {}) {
     const StepResult result = pipeline_.step(options, {}, [&](T clip) { hand_back(clip); });
-    if (!detail::is_finite(result.grad_norm)) {
-      // All ones is a NaN in every floating type.
-      for (const Tensor& tensor : pipeline_.tensors())
-        pipeline_.device().fill(tensor.gradient.bytes(), std::byte{0xff});
+    if (!result.applied) {
+      const std::byte fill{result.samples == 0 ? std::uint8_t{0} : all_ones};
+      for (const Tensor& tensor : pipeline_.tensors()) pipeline_.device().fill(tensor.gradient.bytes(), fill);
     }
     return result;
   }
@@ -44,14 +47,25 @@ class GradientSync {
   [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_.bytes_sent(); }
 
  private:
+  static constexpr std::uint8_t all_ones = 0xff;  // A NaN in every floating type.
+
   void hand_back(T clip) {
+    const D& device = pipeline_.device();
     for (std::size_t i = 0; i < pipeline_.buckets().size(); ++i) {
+      const auto& mean = pipeline_.mean(i);
       for (const detail::Member& member : pipeline_.buckets()[i].members) {
         const View gradient = pipeline_.tensor(member.slot).gradient;
-        if (!pipeline_.used(member.slot)) {
-          pipeline_.device().zero(gradient.bytes());
-        } else if (!gradient.empty()) {
-          detail::narrow(pipeline_.device(), member.range.of(pipeline_.mean(i).values), gradient, clip);
+        if (gradient.empty() || !pipeline_.used(member.slot)) {
+          device.zero(gradient.bytes());
+        } else if (gradient.holds<T>()) {
+          detail::convert<T>(device, member.range.of(mean.values), gradient.as<T>(), clip);
+        } else if constexpr (std::same_as<T, float>) {
+          // A residual can outgrow a 16-bit gradient. What does not fit goes back, for a later step.
+          const std::span<float> values = member.range.of(mean.values);
+          detail::narrow_saturating(device, values, gradient, clip);
+          if (mean.feedback.enabled())
+            device.for_each(detail::AddScaled{1}, detail::read_only(values),
+                            member.range.of(mean.feedback.current()));
         }
       }
     }

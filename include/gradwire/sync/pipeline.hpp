@@ -17,6 +17,7 @@
 #include "gradwire/sync/block_exchange.hpp"
 #include "gradwire/sync/setup.hpp"
 #include "gradwire/sync/sparse_exchange.hpp"
+#include "gradwire/sync/table_guard.hpp"
 
 namespace gradwire::detail {
 
@@ -39,8 +40,8 @@ struct Compression {
       } else if (!traits.identity) {
         exchange = std::make_unique<BlockExchange<T, D>>(codec);
       }
-    } else if constexpr (requires { C::block; }) {
-      static_assert(C::block > 0, "a codec's block is a constant above 0");
+    } else if constexpr (FixedSize<C>) {
+      static_assert(C::fixed_block > 0, "a codec's fixed_block is a constant above 0");
       exchange = std::make_unique<BlockExchange<T, D>>(codec);
     } else if constexpr (!std::same_as<C, Dense>) {
       exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
@@ -64,8 +65,8 @@ class Pipeline {
   /// Checks that ranks agree, and copies rank 0's weights to all.
   GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters,
                          Compression<T, D> compression, Ownership ownership, const SyncOptions& options)
-      : table_(&parameters.table()),
-        tensor_count_(table_->parameters().size() + table_->buffers().size()),
+      : table_(parameters.table()),
+        guard_(*table_),
         device_(parameters.device()),
         options_(options),
         buckets_(plan(*table_, options, compression.exchange != nullptr)),
@@ -95,7 +96,7 @@ class Pipeline {
   /// After a good verdict it calls `apply` with the factor that clips the mean, as part of the operation.
   StepResult step(const StepOptions& options, OptimizerPrint optimizer, FunctionRef<void(T)> apply) {
     validate(options);
-    require_no_new_tensors();
+    guard_.check(*table_);
     StepResult result;
     const std::uint64_t sent_before = bytes_sent();
     channel_->run("step", [&] {
@@ -115,7 +116,7 @@ class Pipeline {
   }
 
   void broadcast_weights() {
-    require_no_new_tensors();
+    guard_.check(*table_);
     channel_->run("broadcast_weights", [&] { broadcast_tensors(*channel_, *table_); });
   }
 
@@ -144,15 +145,8 @@ class Pipeline {
  private:
   static std::vector<Bucket> plan(const TensorTable& table, const SyncOptions& options, bool compress) {
     validate(options);
-    table.require_disjoint();
     return plan_buckets(table.parameters(), static_cast<std::size_t>(options.bucket_bytes) / sizeof(T),
                         compress);
-  }
-
-  void require_no_new_tensors() const {
-    if (table_->parameters().size() + table_->buffers().size() == tensor_count_) return;
-    throw InvalidArgument(
-        "a tensor was added after the sync was made. Add all first; rebind takes memory that comes late.");
   }
 
   /// Returns this rank's share of the mean's sum of squares, or NaN.
@@ -198,8 +192,8 @@ class Pipeline {
     return static_cast<T>(options_.clip_norm > 0 ? std::min(1.0, options_.clip_norm / (norm + 1e-6)) : 1.0);
   }
 
-  const TensorTable* table_;
-  std::size_t tensor_count_;
+  std::shared_ptr<const TensorTable> table_;
+  TableGuard guard_;
   D device_;
   SyncOptions options_;
   std::vector<Bucket> buckets_;

@@ -25,7 +25,7 @@ class SparseExchange final : public CompressedExchange<T, D> {
     const bool finite = this->load(job, {0, values.size()}, values);
     const std::size_t bound = this->codec().max_bytes(values.size());
     const auto outbox = job.device.template scratch<std::byte>(bound);
-    const std::span<std::byte> own = this->encode(job, values, outbox.span(), job.seed);
+    const std::span<std::byte> own = this->encode_leaving_rest(job, values, outbox.span(), job.seed);
 
     channel.meet(Call("message sizes"), std::uint64_t{own.size()});
     const auto inbox = job.device.template scratch<std::byte>(inbox_bytes(channel, bound));

@@ -58,8 +58,7 @@ class Trainer {
     if (!options_.schedule) options_.schedule = Constant{};
   }
 
-  /// Trains, and validates after each epoch. The schedule scales the optimizer's rate as it is now, and that
-  /// rate is put back at the end.
+  /// Trains, and validates after each epoch.
   template <Dataset Train, Dataset Validation>
     requires Model<M, Train> && Model<M, Validation>
   std::vector<EpochReport> fit(const Train& train, const Validation& validation) {
@@ -88,20 +87,27 @@ class Trainer {
  private:
   using Rate = std::remove_reference_t<decltype(std::declval<S&>().optimizer().lr)>;
 
-  struct RateKeeper {
-    Rate& rate;
-    Rate base = rate;
-    ~RateKeeper() { rate = base; }
+  /// Scales the rate for one step, so that between steps it is the user's to read and change.
+  class ScaledRate {
+   public:
+    ScaledRate(Rate& rate, double factor)
+        : rate_(rate), base_(std::exchange(rate, static_cast<Rate>(double{rate} * factor))) {}
+    ScaledRate(const ScaledRate&) = delete;
+    ScaledRate& operator=(const ScaledRate&) = delete;
+    ~ScaledRate() { rate_ = base_; }
+
+   private:
+    Rate& rate_;
+    Rate base_;
   };
 
   template <Dataset Train>
   std::vector<EpochReport> run(const Train& train, detail::FunctionRef<Metrics()> validate) {
     Sampler sampler = agreed_sampler(train.size(), options_.shuffle);
     if (train.size() == 0) throw InvalidArgument("the training set is empty.");
-    const RateKeeper keeper{strategy_->optimizer().lr};
     std::vector<EpochReport> reports;
     for (std::int64_t epoch = 0; epoch < options_.epochs; ++epoch) {
-      EpochReport& report = reports.emplace_back(train_epoch(train, sampler, epoch, keeper));
+      EpochReport& report = reports.emplace_back(train_epoch(train, sampler, epoch));
       report.validation = validate();
       if (options_.on_epoch) options_.on_epoch(report);
     }
@@ -109,25 +115,27 @@ class Trainer {
   }
 
   template <Dataset Train>
-  EpochReport train_epoch(const Train& train, Sampler& sampler, std::int64_t epoch, const RateKeeper& lr) {
+  EpochReport train_epoch(const Train& train, Sampler& sampler, std::int64_t epoch) {
     const auto start = std::chrono::steady_clock::now();
-    const std::int64_t steps = options_.epochs * sampler.steps();
     EpochReport report;
     detail::Tally tally;
     sampler.start_epoch(epoch);
     for (std::int64_t i = 0; i < sampler.steps(); ++i) {
-      const std::int64_t step = epoch * sampler.steps() + i;
       const Batch batch = sampler.batch(i);
-      const double loss = batch.empty() ? 0.0 : static_cast<double>(model_->train_batch(train, batch));
-      lr.rate = static_cast<Rate>(static_cast<double>(lr.base) * options_.schedule(step, steps));
-      const StepResult result = strategy_->step({.samples = batch.size()});
-      if (result.applied) {
-        tally.add(batch.size(), {.loss = loss});
+      StepReport step{epoch + 1, epoch * sampler.steps() + i + 1, options_.epochs * sampler.steps(), 0, 0,
+                      {}};
+      if (!batch.empty()) step.loss = static_cast<double>(model_->train_batch(train, batch));
+      {
+        const ScaledRate scaled(strategy_->optimizer().lr, options_.schedule(step.step - 1, step.steps));
+        step.lr = double{strategy_->optimizer().lr};
+        step.result = strategy_->step({.samples = batch.size()});
+      }
+      if (step.result.applied) {
+        tally.add(batch.size(), {.loss = step.loss});
       } else {
         ++report.skipped_steps;
       }
-      if (options_.on_step)
-        options_.on_step({epoch + 1, step + 1, steps, static_cast<double>(lr.rate), loss, result});
+      if (options_.on_step) options_.on_step(step);
     }
     report.epoch = epoch + 1;
     report.train_loss = tally.over_all_ranks(strategy_->world()).loss;

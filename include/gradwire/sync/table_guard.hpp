@@ -1,0 +1,64 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "gradwire/core/tensor_table.hpp"
+
+namespace gradwire::detail {
+
+/// Checks before each step that a sync's tensors still fit its plan. It allocates only when it is made.
+class TableGuard {
+ public:
+  explicit TableGuard(const TensorTable& table) : count_(count_of(table)) {
+    regions_.reserve(2 * table.parameters().size());
+    require_disjoint(table);
+  }
+
+  /// Here and not in `rebind`, where two tensors that swap their memory would overlap for a moment.
+  void check(const TensorTable& table) {
+    if (count_of(table) != count_) {
+      throw InvalidArgument(
+          "a tensor was added after the sync was made. Add all first; rebind takes memory that comes late.");
+    }
+    if (table.rebinds() != rebinds_seen_) require_disjoint(table);
+  }
+
+ private:
+  struct Region {
+    std::span<const std::byte> bytes;
+    const Tensor* tensor;
+  };
+
+  static std::size_t count_of(const TensorTable& table) {
+    return table.parameters().size() + table.buffers().size();
+  }
+
+  /// Memory that is listed twice would be averaged or updated twice.
+  void require_disjoint(const TensorTable& table) {
+    regions_.clear();
+    for (const Tensor& tensor : table.parameters()) {
+      for (const View& view : {tensor.weights, tensor.gradient}) {
+        if (!view.empty()) regions_.push_back({view.bytes(), &tensor});
+      }
+    }
+    std::sort(regions_.begin(), regions_.end(),
+              [](const Region& a, const Region& b) { return std::less{}(a.bytes.data(), b.bytes.data()); });
+    for (std::size_t i = 1; i < regions_.size(); ++i) {
+      if (!overlap(regions_[i - 1].bytes, regions_[i].bytes)) continue;
+      throw InvalidArgument(text("tensor ", in_quotes(regions_[i - 1].tensor->name), " shares memory with ",
+                                 in_quotes(regions_[i].tensor->name), ". Add tied weights once."));
+    }
+    rebinds_seen_ = table.rebinds();
+  }
+
+  std::size_t count_;
+  std::uint64_t rebinds_seen_ = 0;
+  std::vector<Region> regions_;
+};
+
+}  // namespace gradwire::detail
