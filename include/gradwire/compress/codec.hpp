@@ -14,17 +14,15 @@ namespace gradwire {
 /// A stateless map from floats to bytes and back.
 ///
 /// - `max_bytes(n)` bounds the message for n values, and does not fall as n grows.
-/// - `encode` gets one or more finite values and that much room, and returns the bytes that it used. `seed`
-/// differs by
-///   rank, step and message.
+/// - `encode` gets one or more finite values and that much room, and returns the bytes that it used.
+///   `seed` differs by rank, step and message.
 /// - `decode_add` adds `factor` times the decoded values to `sums`.
 ///
 /// Messages start on a multiple of four bytes. A codec may also have:
 ///
 /// - `feedback`: true if what it drops must be kept and sent later.
-/// - a static `fixed_block`: messages always take `max_bytes`, and values may be cut at multiples of it. Each
-/// rank
-///   then sums only a part, and traffic does not grow with the number of ranks.
+/// - a static `fixed_block`: messages always take `max_bytes`, and values may be cut at multiples of it.
+///   Each rank then sums only a part, and traffic does not grow with the number of ranks.
 /// - `validate()`, which throws on bad settings, and `describe()`, by which ranks compare their settings.
 template <class C, class D = Host>
 concept Codec = std::copy_constructible<C> &&
