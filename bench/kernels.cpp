@@ -70,7 +70,9 @@ void add_codec(const std::string& spec) {
   add("with_residual/" + spec, [=](Arrays& a) {
     codec.encode(a.host, a.gradient, a.message, 1);
     return [&a, codec] {
-      benchmark::DoNotOptimize(gw::detail::weigh<float>(a.host, a.gradient, 1, a.work[0], a.work[1]));
+      double faults = 0;
+      gw::detail::weigh<float>(a.host, a.gradient, 1, a.work[0], a.work[1], &faults);
+      benchmark::DoNotOptimize(faults);
       const std::size_t bytes = codec.encode(a.host, a.work[1], a.message, 1);
       codec.decode_add(a.host, a.message.span().first(bytes), -1, a.work[1]);
     };
@@ -82,7 +84,8 @@ void add_optimizer(const std::string& name, const gw::AnyOptimizer& optimizer) {
     return [&a, optimizer] {
       const std::array ranges{gw::detail::UpdateRange<float>{a.work[0], a.gradient, 0, 10, {}}};
       const std::array states{a.work[1].span(), a.work[2].span()};
-      optimizer.update(a.host, {ranges, std::span(states).first(optimizer.state_names().size()), 1});
+      const gw::detail::Verdict apply;
+      optimizer.update(a.host, {ranges, std::span(states).first(optimizer.state_names().size()), &apply});
     };
   });
 }

@@ -55,8 +55,9 @@ struct Arrays {
     const std::array ranges{gw::detail::UpdateRange<T>{w, g, 0, t, options}};
     const std::array<std::span<T>, 3> spans{states[0], states[1], states[2]};
     const auto& updater = gw::detail::updater(optimizer);
-    updater.update(gw::Host(isa),
-                   gw::detail::UpdateJob<T>{ranges, std::span(spans).first(updater.state_names().size()), 1});
+    const gw::detail::Verdict apply;
+    updater.update(gw::Host(isa), gw::detail::UpdateJob<T>{
+                                      ranges, std::span(spans).first(updater.state_names().size()), &apply});
   }
 };
 

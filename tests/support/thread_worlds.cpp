@@ -1,6 +1,7 @@
 #include <gradwire/comm/ring.hpp>
 #include <gradwire/comm/threads.hpp>
 
+#include "support/ports.hpp"
 #include "support/strict_transport.hpp"
 #include "support/worlds.hpp"
 
@@ -17,6 +18,14 @@ void test::on_every_backend(const Body& body, const Worlds& worlds) {
       gw::Ring ring{world};
       run_labelled(body, ring, "Ring over Threads");
     });
+    if (worlds.over_tcp) {
+      const int port = free_port();
+      launch([&](gw::Threads& world) {
+        gw::AnyBackend tcp(gw::detail::tcp_world({"127.0.0.1", port, "", world.rank(), size},
+                                                 gw::detail::Patience(worlds.options)));
+        run_labelled(body, tcp, "TCP");
+      });
+    }
     if (worlds.built_in_only) continue;
     StrictTransport::Network network;
     launch([&](gw::Threads& world) {

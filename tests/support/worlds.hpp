@@ -15,6 +15,7 @@ struct Worlds {
   gw::BackendOptions options{.timeout = gw::Seconds(120)};
   /// Leaves out the user's transport, which can neither probe nor pass on news.
   bool built_in_only = false;
+  bool over_tcp = true;
 };
 
 /// A rank throws this to end as a failing program would. It does not fail the test.

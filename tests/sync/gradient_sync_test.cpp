@@ -233,7 +233,8 @@ TEST_CASE("stochastic rounding differs by rank, step and seed, and repeats for o
 
 TEST_CASE("bytes sent follow each exchange's formula") {
   on_every_backend([](gw::AnyBackend& world) {
-    const std::size_t ranks = size_of(world), count = 256 * 84 * 5, headers = 64 * (ranks - 1);
+    const std::size_t ranks = size_of(world), count = 256 * 84 * 5;
+    const std::size_t headers = 64 * (ranks - 1), verdict = 16 * (ranks - 1);
     const auto bytes_of_a_step = [&](const char* spec) {
       Model model({count});
       Sync sync(world, model.params, gw::parse_codec(spec));
@@ -242,9 +243,10 @@ TEST_CASE("bytes sent follow each exchange's formula") {
       CHECK(sync.bytes_sent() == before + bytes);
       return bytes;
     };
-    CHECK(bytes_of_a_step("none") == 2 * 4 * count * (ranks - 1) / ranks + 2 * headers);
-    CHECK(bytes_of_a_step("quantize:4") == 2 * (count / 2 + count / 64) * (ranks - 1) / ranks + 2 * headers);
-    CHECK(bytes_of_a_step("topk:0.1") == (4 + 8 * count / 10) * (ranks - 1) + 3 * headers);
+    CHECK(bytes_of_a_step("none") == 2 * 4 * count * (ranks - 1) / ranks + headers + verdict);
+    CHECK(bytes_of_a_step("quantize:4") ==
+          2 * (count / 2 + count / 64) * (ranks - 1) / ranks + headers + verdict);
+    CHECK(bytes_of_a_step("topk:0.1") == (4 + 8 * count / 10) * (ranks - 1) + 2 * headers + verdict);
   });
 }
 

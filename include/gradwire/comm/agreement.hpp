@@ -51,7 +51,7 @@ class Agreement {
   GRADWIRE_COLD std::string facts_of(Channel& channel, int rank) const {
     std::string facts = facts_;
     facts.resize(channel.note_of<Summary>(rank).length);
-    channel.broadcast(std::as_writable_bytes(std::span(facts)), rank);
+    channel.host().broadcast(std::as_writable_bytes(std::span(facts)), rank);
     return facts;
   }
 

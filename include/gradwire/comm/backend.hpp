@@ -51,10 +51,17 @@ class AnyBackend {
   [[nodiscard]] int local_rank() const { return neighbours_before(rank()); }
   [[nodiscard]] int local_size() const { return neighbours_before(size()); }
   /// What this rank has sent through this world's own calls. Each sync counts for itself.
-  [[nodiscard]] std::uint64_t bytes_sent() const { return channel_->group().bytes_sent(); }
+  [[nodiscard]] std::uint64_t bytes_sent() const { return channel_->bytes_sent(); }
 
   void barrier() {
     channel_->run("barrier", [&] { channel_->meet(detail::Call("barrier")); });
+  }
+
+  /// Waits, up to the deadline, for this rank's calls on a GPU's memory, which return once they are queued.
+  /// Throws what went wrong in them.
+  void wait() {
+    const detail::Accelerator* gpu = channel_->accelerator();
+    channel_->run("wait", [&] { channel_->wait_while([&] { return gpu != nullptr && gpu->busy(); }); });
   }
 
   /// In place. All ranks get the same bits.
@@ -62,14 +69,14 @@ class AnyBackend {
   void all_reduce(R&& data, Op op = Op::sum) {
     const detail::Reduction reduction = detail::reduction_of<std::ranges::range_value_t<R>>(op);
     collective(call("all_reduce", data).with(op),
-               [&] { channel_->all_reduce(detail::bytes_of(data), reduction); });
+               [&](detail::Collectives& on) { on.all_reduce(detail::bytes_of(data), reduction); });
   }
 
   template <WritableElements R>
   void broadcast(R&& data, int root) {
     require_rank("broadcast", root);
     collective(call("broadcast", data).from(root),
-               [&] { channel_->broadcast(detail::bytes_of(data), root); });
+               [&](detail::Collectives& on) { on.broadcast(detail::bytes_of(data), root); });
   }
 
   /// `out` gets every rank's `in`, in rank order. `in` may lie in `out`.
@@ -79,9 +86,9 @@ class AnyBackend {
     require_parts("all_gather", "output", std::ranges::size(out), "input", std::ranges::size(in));
     const std::span<std::byte> all = detail::bytes_of(out);
     const detail::Partition parts{all.size(), size()};
-    collective(call("all_gather", in), [&] {
-      Host::copy(detail::bytes_of(in), parts[rank()].of(all));
-      channel_->all_gather(all, parts);
+    collective(call("all_gather", in, out), [&](detail::Collectives& on) {
+      on.copy(detail::bytes_of(in), parts[rank()].of(all));
+      on.all_gather(all, parts);
     });
   }
 
@@ -97,7 +104,8 @@ class AnyBackend {
                               detail::reduction_of<std::ranges::range_value_t<In>>(op)};
     if (job.output.data() != job.bytes[rank()].of(all).data())
       require_apart("reduce_scatter", all, job.output);
-    collective(call("reduce_scatter", in).with(op), [&] { channel_->reduce_scatter(job); });
+    collective(call("reduce_scatter", in, out).with(op),
+               [&](detail::Collectives& on) { on.reduce_scatter(job); });
   }
 
   /// Part r of `in` goes to rank r, and part r of `out` comes from it.
@@ -109,10 +117,10 @@ class AnyBackend {
     require_equal_parts(std::ranges::size(in), std::ranges::size(out));
     require_apart("all_to_all", from, to);
     const detail::Partition parts{from.size(), size()};
-    collective(call("all_to_all", in), [&] {
-      Host::copy(parts[rank()].of(from), parts[rank()].of(to));
-      channel_->all_to_all([&](int peer) { return parts[peer].of(from); },
-                           [&](int peer) { return parts[peer].of(to); });
+    collective(call("all_to_all", in, out), [&](detail::Collectives& on) {
+      on.copy(parts[rank()].of(from), parts[rank()].of(to));
+      on.all_to_all([&](int peer) { return parts[peer].of(from); },
+                    [&](int peer) { return parts[peer].of(to); });
     });
   }
 
@@ -120,9 +128,8 @@ class AnyBackend {
   template <Elements R>
   void send(const R& data, int to) {
     require_peer("send", to);
-    channel_->run("send", [&] {
-      detail::send_message(channel_->group(), to, detail::dtype_in<R>, detail::bytes_of(data));
-    });
+    channel_->run("send",
+                  [&] { detail::send_message(*channel_, to, detail::dtype_in<R>, detail::bytes_of(data)); });
   }
 
   /// `data` has the type and length of what `from` sends.
@@ -130,7 +137,7 @@ class AnyBackend {
   void recv(R&& data, int from) {
     require_peer("recv", from);
     channel_->run("recv", [&] {
-      detail::receive_message(channel_->group(), from, detail::dtype_in<R>, detail::bytes_of(data));
+      detail::receive_message(*channel_, from, detail::dtype_in<R>, detail::bytes_of(data));
     });
   }
 
@@ -139,7 +146,7 @@ class AnyBackend {
   int recv_any(R&& data) {
     if (size() == 1) throw InvalidArgument("recv_any has nobody to receive from in a world of one rank.");
     int from = 0;
-    channel_->run("recv_any", [&] { from = senders_.find(channel_->group()); });
+    channel_->run("recv_any", [&] { from = senders_.find(channel_->host().group()); });
     recv(data, from);
     return from;
   }
@@ -150,7 +157,7 @@ class AnyBackend {
     return AnyBackend(channel_->open("split", color, key));
   }
 
-  /// Zeroed memory for collectives and tensors, on a cache line. All ranks call this together.
+  /// Zeroed host memory for collectives and tensors, on a cache line. All ranks call this together.
   template <Element T>
   [[nodiscard]] Buffer<T> allocate(Count count) {
     if (count < 0) throw InvalidArgument(detail::text("cannot allocate ", std::int64_t{count}, " elements."));
@@ -161,14 +168,23 @@ class AnyBackend {
 
  private:
   template <Elements R>
-  static detail::Call call(std::string_view name, const R& data) {
-    return {name, detail::dtype_in<R>, std::ranges::size(data)};
+  [[nodiscard]] detail::Call call(std::string_view name, const R& data) const {
+    return detail::Call(name, detail::dtype_in<R>, std::ranges::size(data))
+        .on_gpu(channel_->on_gpu(detail::bytes_of(data)));
   }
 
-  void collective(const detail::Call& call, detail::FunctionRef<void()> move_data) {
+  template <Elements In, Elements Out>
+  [[nodiscard]] detail::Call call(std::string_view name, const In& in, const Out& out) const {
+    const detail::Call made = call(name, in);
+    if (made.on_gpu() != channel_->on_gpu(detail::bytes_of(out)))
+      refuse(name, "has only one of its input and its output on the GPU.");
+    return made;
+  }
+
+  void collective(const detail::Call& call, detail::FunctionRef<void(detail::Collectives&)> move_data) {
     channel_->run(call.name(), [&] {
       channel_->meet(call);
-      move_data();
+      move_data(call.on_gpu() ? channel_->device() : channel_->host());
     });
   }
 
@@ -179,7 +195,7 @@ class AnyBackend {
 
   [[nodiscard]] int neighbours_before(int end) const {
     const detail::Group& group = channel_->group();
-    const auto host_of = [&](int member) { return group.link()->host_of(group.world_rank(member)); };
+    const auto host_of = [&](int member) { return channel_->link().host_of(group.world_rank(member)); };
     int count = 0;
     for (int other = 0; other < end; ++other) count += static_cast<int>(host_of(other) == host_of(rank()));
     return count;
@@ -217,7 +233,8 @@ class AnyBackend {
   detail::SenderFinder senders_;
 };
 
-/// `Threads`, `Mpi`, `Ring` or `AnyBackend`. A user's own `Transport` becomes one through `Ring`.
+/// `Threads`, `Mpi`, `Ring`, `Nccl`, `Staged` or `AnyBackend`. A user's own `Transport` becomes one through
+/// `Ring`.
 template <class B>
 concept Backend = std::derived_from<B, AnyBackend>;
 

@@ -37,6 +37,14 @@ class Call {
     return call;
   }
 
+  [[nodiscard]] Call on_gpu(bool there) const {
+    Call call = *this;
+    call.on_gpu_ = there;
+    return call;
+  }
+
+  [[nodiscard]] bool on_gpu() const { return on_gpu_; }
+
   bool operator==(const Call&) const = default;
 
   [[nodiscard]] std::string_view name() const {
@@ -47,6 +55,7 @@ class Call {
     std::string words(name());
     if (op_ != none) words += text(" (", name_of(static_cast<Op>(op_)), ")");
     if (type_ != none) words += text(" of ", count_, " ", name_of(static_cast<DType>(type_)));
+    if (on_gpu_) words += " on a GPU";
     if (root_ >= 0) words += text(" from rank ", root_);
     return words;
   }
@@ -58,7 +67,8 @@ class Call {
   std::int32_t root_ = -1;
   std::uint8_t type_ = none;
   std::uint8_t op_ = none;
-  std::array<char, 18> name_{};
+  bool on_gpu_ = false;
+  std::array<char, 17> name_{};
 };
 
 static_assert(sizeof(Call) == 32);

@@ -11,8 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/accelerator.hpp"
 #include "gradwire/comm/call.hpp"
-#include "gradwire/comm/routes.hpp"
+#include "gradwire/comm/collectives.hpp"
 
 namespace gradwire::detail {
 
@@ -25,12 +26,13 @@ concept Note = std::is_trivially_copyable_v<T> && sizeof(T) <= note_bytes;
 /// drives it, and it keeps its first error.
 class Channel {
  public:
-  GRADWIRE_COLD Channel(std::shared_ptr<Link> link, int id, std::vector<int> members,
+  GRADWIRE_COLD Channel(std::shared_ptr<Link> link, int id, const std::vector<int>& members,
                         std::unique_ptr<Route> route, Patience patience)
-      : patience_(std::move(patience)),
-        group_(std::move(link), id, std::move(members), patience_),
-        route_(std::move(route)),
-        envelopes_(group_.members().size()) {}
+      : link_(std::move(link)),
+        patience_(std::move(patience)),
+        deadline_(patience_, link_->rank(), ""),
+        host_({members, link_->rank(), link_->open(id, members), host_memory_, deadline_}, std::move(route)),
+        envelopes_(members.size()) {}
 
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
@@ -41,26 +43,57 @@ class Channel {
                                                          std::unique_ptr<Route> route, Patience patience) {
     std::vector<int> everyone(static_cast<std::size_t>(link->size()));
     std::iota(everyone.begin(), everyone.end(), 0);
-    return std::make_unique<Channel>(link, 0, std::move(everyone), std::move(route), std::move(patience));
+    return std::make_unique<Channel>(link, 0, everyone, std::move(route), std::move(patience));
   }
 
-  [[nodiscard]] int rank() const { return group_.rank(); }
-  [[nodiscard]] int size() const { return group_.size(); }
-  [[nodiscard]] const Group& group() const { return group_; }
-  Group& group() { return group_; }
+  /// From now on it also moves data in that accelerator's memory. Null leaves it to the host's.
+  GRADWIRE_COLD void attach(std::unique_ptr<Accelerator> accelerator) {
+    device_.reset();
+    accelerator_ = std::move(accelerator);
+    if (!accelerator_) return;
+    Group ranks(group().members(), link_->rank(), accelerator_->wire_beside(host_.group()), *accelerator_,
+                deadline_);
+    device_ = std::make_unique<Collectives>(std::move(ranks), accelerator_->route_beside(host_.route()));
+  }
+
+  [[nodiscard]] int rank() const { return group().rank(); }
+  [[nodiscard]] int size() const { return group().size(); }
+  [[nodiscard]] const Group& group() const { return host_.group(); }
+  [[nodiscard]] const Link& link() const { return *link_; }
+  [[nodiscard]] const Patience& patience() const { return patience_; }
+  [[nodiscard]] const Accelerator* accelerator() const { return accelerator_.get(); }
+  [[nodiscard]] std::uint64_t bytes_sent() const {
+    return group().bytes_sent() + (device_ ? device_->group().bytes_sent() : 0);
+  }
+
+  /// For data in host memory.
+  Collectives& host() { return host_; }
+  /// For data in the accelerator's memory, or in the host's where there is no accelerator.
+  Collectives& device() { return device_ ? *device_ : host_; }
+
+  [[nodiscard]] bool on_gpu(std::span<const std::byte> data) const {
+    return accelerator_ && !data.empty() && accelerator_->holds(data);
+  }
 
   /// Runs one operation. All that follows is called from inside this. If `body` throws, the other ranks are
   /// told, and every later operation throws the same error.
   void run(std::string_view operation, FunctionRef<void()> body) {
     if (error_) std::rethrow_exception(error_);
-    const int world_rank = group_.world_rank(rank());
-    group_.deadline() = Deadline(patience_, world_rank, operation);
+    deadline_ = Deadline(patience_, link_->rank(), operation);
     try {
+      heed_accelerator();
       body();
+      heed_accelerator();
     } catch (...) {
-      error_ = std::current_exception();
-      group_.wire().fail(known_to_all_ ? "" : text("rank ", world_rank, " failed: ", cause_of(error_)));
-      throw;
+      fail(std::current_exception());
+    }
+  }
+
+  /// Waits for this rank's GPU, and ends early if another rank reports a failure.
+  void wait_while(FunctionRef<bool()> busy) {
+    for (deadline_.renew(); busy(); deadline_.wait_for(Deadline::gpu)) {
+      heed_accelerator();
+      host_.group().wire().heed_failure(deadline_);
     }
   }
 
@@ -92,55 +125,16 @@ class Channel {
     return note;
   }
 
-  /// With one rank it copies, and ignores the weights.
-  void reduce_scatter(const Scatter& job) {
-    size() == 1 ? Host::copy(job.input, job.output) : route_->reduce_scatter(group_, job);
-  }
-
-  void all_gather(Parts parts) { route_->all_gather(group_, parts); }
-
-  void all_gather(std::span<std::byte> data, const Partition& bytes) {
-    all_gather([&](int rank) { return bytes[rank].of(data); });
-  }
-
-  void all_reduce(std::span<std::byte> data, const Reduction& reduction) {
-    const Partition bytes{data.size(), size(), cache_line};
-    reduce_scatter({data, bytes, bytes[rank()].of(data), reduction});
-    all_gather(data, bytes);
-  }
-
-  /// Sends `outgoing(r)` to each other rank r, and receives `incoming(r)` from it.
-  void all_to_all(FunctionRef<std::span<const std::byte>(int)> outgoing, Parts incoming) {
-    for (int distance = 1; distance < size(); ++distance) {
-      group_.send(group_.after(distance), outgoing(group_.after(distance)));
-      group_.receive(group_.after(-distance), incoming(group_.after(-distance)));
-    }
-    group_.transfer();
-  }
-
-  /// The root sends short data to everyone. Long data it deals out, and an all-gather completes it, so
-  /// that the root sends less than twice its length, for any number of ranks.
-  void broadcast(std::span<std::byte> data, int root) {
-    const bool deal = size() > 2 && data.size() > (32 << 10);
-    const Partition bytes{data.size(), size(), cache_line};
-    const auto share = [&](int rank) { return deal ? bytes[rank].of(data) : data; };
-    const std::span<std::byte> none;
-    all_to_all([&](int to) { return rank() == root ? share(to) : none; },
-               [&](int from) { return from == root ? share(rank()) : none; });
-    if (deal) all_gather(data, bytes);
-  }
-
   /// A new channel of the ranks that give the same `color`, ordered by `key` and then by rank. It takes
-  /// this channel's kind of route unless it is given one. It is an operation of its own.
+  /// this channel's kind of accelerator, and of route unless it is given one. It is an operation of its own.
   GRADWIRE_COLD std::unique_ptr<Channel> open(std::string_view purpose, int color, int key,
                                               std::unique_ptr<Route> route = nullptr) {
     struct Wish {
       int id, color, key;
     };
-    const std::shared_ptr<Link>& link = group_.link();
     std::unique_ptr<Channel> opened;
     run(purpose, [&] {
-      meet(Call(purpose), Wish{link->next_channel, color, key});
+      meet(Call(purpose), Wish{link_->next_channel, color, key});
       int id = 0;
       std::vector<int> members;
       for (int rank = 0; rank < size(); ++rank) {
@@ -149,10 +143,11 @@ class Channel {
         const auto later = [&](int member) { return note_of<Wish>(member).key > note_of<Wish>(rank).key; };
         members.insert(std::find_if(members.begin(), members.end(), later), rank);
       }
-      for (int& member : members) member = group_.world_rank(member);
-      link->next_channel = id + 1;
-      opened = std::make_unique<Channel>(link, id, members, route ? std::move(route) : route_->another(),
-                                         patience_);
+      for (int& member : members) member = group().world_rank(member);
+      link_->next_channel = id + 1;
+      opened = std::make_unique<Channel>(link_, id, members,
+                                         route ? std::move(route) : host_.route().another(), patience_);
+      if (accelerator_) opened->attach(accelerator_->another());
       meet(Call(purpose));  // Nobody sends on the new channel, or closes it, before all have opened it.
     });
     return opened;
@@ -166,23 +161,46 @@ class Channel {
 
   Envelope& envelope(int rank) { return envelopes_[static_cast<std::size_t>(rank)]; }
 
+  [[nodiscard]] std::exception_ptr accelerator_failure() const {
+    return accelerator_ ? accelerator_->failure() : nullptr;
+  }
+
+  void heed_accelerator() const {
+    if (const std::exception_ptr failure = accelerator_failure()) std::rethrow_exception(failure);
+  }
+
+  /// An exchange that was aborted leaves garbage, so the accelerator's failure is the cause of any other.
+  GRADWIRE_COLD [[noreturn]] void fail(const std::exception_ptr& thrown) {
+    error_ = accelerator_failure();
+    if (!error_) error_ = thrown;
+    const std::string cause =
+        known_to_all_ ? "" : text("rank ", link_->rank(), " failed: ", cause_of(error_));
+    host_.group().wire().fail(cause);
+    if (device_) device_->group().wire().fail(cause);
+    std::rethrow_exception(error_);
+  }
+
   void exchange_envelopes() {
     const auto bytes_of = [&](int rank) {
       return std::span<std::byte>(std::as_writable_bytes(std::span(&envelope(rank), 1)));
     };
-    all_to_all([&](int /*to*/) { return bytes_of(rank()); }, bytes_of);
+    host_.all_to_all([&](int /*to*/) { return bytes_of(rank()); }, bytes_of);
     for (int other = 1; other < size(); ++other) {
       if (envelope(other).call == envelope(0).call) continue;
-      disagree(text("ranks disagree on the operation: rank ", group_.world_rank(0), " called ",
-                    envelope(0).call.describe(), ", rank ", group_.world_rank(other), " called ",
+      disagree(text("ranks disagree on the operation: rank ", group().world_rank(0), " called ",
+                    envelope(0).call.describe(), ", rank ", group().world_rank(other), " called ",
                     envelope(other).call.describe(),
                     ".\nMake the same calls in the same order on every rank."));
     }
   }
 
+  std::shared_ptr<Link> link_;
   Patience patience_;
-  Group group_;
-  std::unique_ptr<Route> route_;
+  Deadline deadline_;
+  HostMemory host_memory_;
+  Collectives host_;
+  std::unique_ptr<Accelerator> accelerator_;
+  std::unique_ptr<Collectives> device_;
   std::vector<Envelope> envelopes_;
   std::exception_ptr error_;
   bool known_to_all_ = false;

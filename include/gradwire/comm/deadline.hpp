@@ -15,6 +15,7 @@ namespace gradwire {
 class Deadline {
  public:
   static constexpr int any_rank = -1;
+  static constexpr int gpu = -2;
 
   Deadline(const detail::Patience& patience, int rank, std::string_view operation)
       : patience_(&patience), rank_(rank), operation_(operation) {}
@@ -27,11 +28,7 @@ class Deadline {
       return relax();
     }
     const Seconds idle = waited();
-    if (idle >= patience_->timeout) {
-      throw Timeout(detail::text(waiting(peer), " for ", patience_->timeout.count(),
-                                 " s and gave up. It is stuck, dead or in another call. If it is only slow, "
-                                 "raise GRADWIRE_TIMEOUT_S."));
-    }
+    if (idle >= patience_->timeout) expire(peer);
     if (!warned_ && idle >= patience_->timeout / 2 && patience_->log) {
       warned_ = true;
       patience_->log(
@@ -53,10 +50,20 @@ class Deadline {
     return polls_ < spins ? Seconds(0) : Seconds(Clock::now() - since_);
   }
 
+  [[nodiscard]] std::string_view operation() const { return operation_; }
+
   /// Such as "rank 0 waited in all_reduce for rank 2".
   GRADWIRE_COLD [[nodiscard]] std::string waiting(int peer) const {
-    return detail::text("rank ", rank_, " waited in ", operation_, " for ",
-                        peer == any_rank ? "any rank" : detail::text("rank ", peer));
+    std::string whom = peer == gpu ? "its GPU, or a rank that its GPU waits for," : "any rank";
+    if (peer >= 0) whom = detail::text("rank ", peer);
+    return detail::text("rank ", rank_, " waited in ", operation_, " for ", whom);
+  }
+
+  /// Throws the `Timeout`.
+  GRADWIRE_COLD [[noreturn]] void expire(int peer) const {
+    throw Timeout(detail::text(waiting(peer), " for ", patience_->timeout.count(),
+                               " s and gave up. It is stuck, dead or in another call. If it is only slow, "
+                               "raise GRADWIRE_TIMEOUT_S."));
   }
 
   /// Throws because of what another rank reported.

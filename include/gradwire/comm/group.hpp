@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradwire/comm/link.hpp"
+#include "gradwire/comm/memory.hpp"
 
 namespace gradwire::detail {
 
@@ -16,12 +17,13 @@ namespace gradwire::detail {
 class Group {
  public:
   /// `members` lists ranks of the world, this one among them.
-  GRADWIRE_COLD Group(std::shared_ptr<Link> link, int id, std::vector<int> members, const Patience& patience)
-      : link_(std::move(link)),
-        members_(std::move(members)),
-        rank_(rank_of(link_->rank())),
-        wire_(link_->open(id, members_)),
-        deadline_(patience, link_->rank(), "") {
+  GRADWIRE_COLD Group(std::vector<int> members, int own_world_rank, std::unique_ptr<Wire> wire,
+                      const Memory& memory, Deadline& deadline)
+      : members_(std::move(members)),
+        rank_(rank_of(own_world_rank)),
+        wire_(std::move(wire)),
+        memory_(&memory),
+        deadline_(&deadline) {
     sends_.reserve(members_.size());
     receives_.reserve(members_.size());
   }
@@ -37,33 +39,36 @@ class Group {
   }
 
   [[nodiscard]] const std::vector<int>& members() const { return members_; }
-  [[nodiscard]] const std::shared_ptr<Link>& link() const { return link_; }
+  [[nodiscard]] const Memory& memory() const { return *memory_; }
   [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
   Wire& wire() { return *wire_; }
-  Deadline& deadline() { return deadline_; }
+  Deadline& deadline() { return *deadline_; }
 
   // An empty message is no message: both sides know its length.
 
   void send(int to, std::span<const std::byte> bytes) {
     if (!bytes.empty()) sends_.push_back({world_rank(to), bytes});
-    bytes_sent_ += bytes.size();
+    count_sent(bytes.size());
   }
+
+  /// For a route whose library does the sending.
+  void count_sent(std::size_t bytes) { bytes_sent_ += bytes; }
 
   void receive(int from, std::span<std::byte> bytes) {
     if (!bytes.empty()) receives_.push_back({world_rank(from), bytes});
   }
 
   void transfer(Lane lane = Lane::collective) {
-    deadline_.renew();
-    if (!sends_.empty() || !receives_.empty()) wire_->transfer(lane, sends_, receives_, deadline_);
+    deadline_->renew();
+    if (!sends_.empty() || !receives_.empty()) wire_->transfer(lane, sends_, receives_, *deadline_);
     clear();
   }
 
   /// `use` gets the messages in the order of the `receive` calls, wherever they lie. See `Wire::borrow`.
   void borrow(FunctionRef<void(std::span<const Receive>)> use) {
-    deadline_.renew();
+    deadline_->renew();
     if (!sends_.empty() || !receives_.empty()) {
-      wire_->borrow(Lane::collective, sends_, receives_, deadline_, [&] {
+      wire_->borrow(Lane::collective, sends_, receives_, *deadline_, [&] {
         if (!receives_.empty()) use(receives_);
       });
     }
@@ -76,11 +81,11 @@ class Group {
     receives_.clear();
   }
 
-  std::shared_ptr<Link> link_;
   std::vector<int> members_;
   int rank_;
   std::unique_ptr<Wire> wire_;
-  Deadline deadline_;
+  const Memory* memory_;
+  Deadline* deadline_;
   std::vector<Send> sends_;
   std::vector<Receive> receives_;
   std::uint64_t bytes_sent_ = 0;

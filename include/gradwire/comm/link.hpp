@@ -40,7 +40,12 @@ class Wire {
   }
 
   /// Waits until one of `peers` has sent something, and returns the first such.
-  virtual int probe(Lane lane, std::span<const int> peers, Deadline& deadline) = 0;
+  virtual int probe(Lane /*lane*/, std::span<const int> /*peers*/, Deadline& /*deadline*/) {
+    throw Error("recv_any needs Threads or Mpi: this backend receives only from a rank that it is told.");
+  }
+
+  /// Throws if another rank has reported that the channel failed. For waits that are not on this wire.
+  virtual void heed_failure(const Deadline& /*deadline*/) {}
 
   /// The channel has failed. A `cause` that is not empty is news to the other ranks, and ends their waits.
   virtual void fail(const std::string& cause) = 0;

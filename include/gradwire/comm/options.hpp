@@ -26,9 +26,7 @@ namespace detail {
 /// The value of an environment variable, or nothing if it is unset or blank.
 inline std::optional<std::string_view> environment(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): gradwire never sets one
-  if (value == nullptr || std::string_view(value).find_first_not_of(" \t\r\n") == std::string_view::npos) {
-    return std::nullopt;
-  }
+  if (value == nullptr || trimmed(value).empty()) return std::nullopt;
   return value;
 }
 

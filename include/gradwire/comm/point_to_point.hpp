@@ -10,36 +10,50 @@
 
 namespace gradwire::detail {
 
-inline Call announcement(DType type, std::size_t bytes) { return {"a message", type, bytes / size_of(type)}; }
+/// What both sides know about a message.
+struct Message {
+  Call call;
+  Group& group;  ///< That moves its data.
+  /// A sender offers long data only to a receiver that has come, as in a collective. Had it given up and
+  /// freed that memory, a late receiver would otherwise still try to read it. Data on a GPU always waits,
+  /// because a stream runs in order, and nothing there could overtake it.
+  std::size_t go_ahead_bytes;
 
-/// A sender offers long data only to a receiver that has come, as in a collective. Had it given up and freed
-/// that memory, a late receiver would otherwise still try to read it.
-inline std::size_t go_ahead_bytes(std::size_t data_bytes) { return data_bytes > short_message_bytes ? 1 : 0; }
+  static Message of(Channel& channel, DType type, std::span<const std::byte> data) {
+    const bool on_gpu = channel.on_gpu(data);
+    return {Call("a message", type, data.size() / size_of(type)).on_gpu(on_gpu),
+            (on_gpu ? channel.device() : channel.host()).group(),
+            on_gpu || data.size() > short_message_bytes ? 1U : 0U};
+  }
+};
 
-inline void send_message(Group& group, int to, DType type, std::span<const std::byte> data) {
-  const Call announced = announcement(type, data.size());
-  group.send(to, std::as_bytes(std::span(&announced, 1)));
+inline void send_message(Channel& channel, int to, DType type, std::span<const std::byte> data) {
+  const Message message = Message::of(channel, type, data);
+  Group& group = channel.host().group();
+  group.send(to, std::as_bytes(std::span(&message.call, 1)));
   group.transfer(Lane::direct);
   std::byte go{};
-  group.receive(to, {&go, go_ahead_bytes(data.size())});
+  group.receive(to, {&go, message.go_ahead_bytes});
   group.transfer(Lane::go_ahead);
-  group.send(to, data);
-  group.transfer(Lane::direct);
+  message.group.send(to, data);
+  message.group.transfer(Lane::direct);
 }
 
-inline void receive_message(Group& group, int from, DType type, std::span<std::byte> data) {
+inline void receive_message(Channel& channel, int from, DType type, std::span<std::byte> data) {
+  const Message message = Message::of(channel, type, data);
+  Group& group = channel.host().group();
   Call heard;
   group.receive(from, std::as_writable_bytes(std::span(&heard, 1)));
   group.transfer(Lane::direct);
-  if (const Call expected = announcement(type, data.size()); heard != expected) {
+  if (heard != message.call) {
     throw Mismatch(text("rank ", group.world_rank(from), " sent ", heard.describe(), ", but rank ",
-                        group.world_rank(group.rank()), " expected ", expected.describe(), "."));
+                        group.world_rank(group.rank()), " expected ", message.call.describe(), "."));
   }
   const std::byte go{};
-  group.send(from, {&go, go_ahead_bytes(data.size())});
+  group.send(from, {&go, message.go_ahead_bytes});
   group.transfer(Lane::go_ahead);
-  group.receive(from, data);
-  group.transfer(Lane::direct);
+  message.group.receive(from, data);
+  message.group.transfer(Lane::direct);
 }
 
 /// Finds a rank that has sent a message. The search starts after the last one found, so none is starved.

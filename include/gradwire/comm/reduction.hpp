@@ -38,7 +38,8 @@ struct Reduction {
   using Fold = void (*)(std::span<const Term> terms, int ranks, std::span<std::byte> out);
 
   Fold fold = nullptr;
-  std::size_t element_size = 1;
+  DType type = DType::u8;
+  Op op = Op::sum;
   /// False if the element type is too narrow for a partial result, so that one rank must see all terms.
   bool in_stages = true;
   /// One per rank, or none.
@@ -113,20 +114,27 @@ void fold_floats(std::span<const Term> terms, int ranks, std::span<std::byte> ou
 }
 
 template <Op Kind, class Sum>
-Sum fold_integer(Sum a, Sum b) {
-  if constexpr (Kind == Op::min) return std::min(a, b);
-  if constexpr (Kind == Op::max) return std::max(a, b);
-  return static_cast<Sum>(a + b);
+GRADWIRE_INLINE Sum fold_scalars(Sum a, Sum b) {
+  if constexpr (Kind == Op::min) {
+    return b < a ? b : a;
+  } else if constexpr (Kind == Op::max) {
+    return b > a ? b : a;
+  } else {
+    return static_cast<Sum>(a + b);
+  }
 }
 
 __extension__ using Int128 = __int128;
 
 /// A sum is unsigned, so that it wraps. A mean is summed in a type too wide to overflow.
 template <Integer E, Op Kind>
+using IntegerSum =
+    std::conditional_t<Kind == Op::mean, std::conditional_t<sizeof(E) == 8, Int128, std::int64_t>,
+                       std::conditional_t<Kind == Op::sum, std::make_unsigned_t<E>, E>>;
+
+template <Integer E, Op Kind>
 void fold_integers(std::span<const Term> terms, int ranks, std::span<std::byte> out) {
-  using Wide = std::conditional_t<sizeof(E) == 8, Int128, std::int64_t>;
-  using Plain = std::conditional_t<Kind == Op::sum, std::make_unsigned_t<E>, E>;
-  using Sum = std::conditional_t<Kind == Op::mean, Wide, Plain>;
+  using Sum = IntegerSum<E, Kind>;
   // Loops of a fixed length over local arrays are vectorized at -O2.
   constexpr std::size_t length = 1024 / sizeof(E);
   std::array<E, length> next{};
@@ -138,7 +146,7 @@ void fold_integers(std::span<const Term> terms, int ranks, std::span<std::byte> 
     for (const Term& term : terms.subspan(1)) {
       std::memcpy(next.data(), term.bytes + at, bytes);
       for (std::size_t i = 0; i < length; ++i)
-        sums[i] = fold_integer<Kind>(sums[i], static_cast<Sum>(+next[i]));
+        sums[i] = fold_scalars<Kind>(sums[i], static_cast<Sum>(+next[i]));
     }
     const auto divisor = static_cast<Sum>(Kind == Op::mean ? ranks : 1);
     for (std::size_t i = 0; i < length; ++i) next[i] = static_cast<E>(sums[i] / divisor);
@@ -150,9 +158,10 @@ template <Element Given, Op Kind>
 Reduction reduction_of() {
   using E = canonical_t<Given>;
   if constexpr (Integer<E>) {
-    return {.fold = &fold_integers<E, Kind>, .element_size = sizeof(E), .in_stages = Kind != Op::mean};
+    return {
+        .fold = &fold_integers<E, Kind>, .type = dtype_of<E>(), .op = Kind, .in_stages = Kind != Op::mean};
   } else {
-    return {.fold = &fold_floats<E, Kind>, .element_size = sizeof(E), .in_stages = Real<E>};
+    return {.fold = &fold_floats<E, Kind>, .type = dtype_of<E>(), .op = Kind, .in_stages = Real<E>};
   }
 }
 

@@ -37,10 +37,6 @@ class TransportLink final : public Link {
       transport_.transfer(id_ * lane_count + static_cast<int>(lane), sends, receives, deadline);
     }
 
-    int probe(Lane /*lane*/, std::span<const int> /*peers*/, Deadline& /*deadline*/) override {
-      throw Error("recv_any needs Threads or Mpi: a Transport receives only from a rank that it is told.");
-    }
-
     /// A transport has no way to pass the news on. The other ranks run into their deadlines.
     void fail(const std::string& /*cause*/) override {}
 

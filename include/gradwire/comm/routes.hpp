@@ -1,7 +1,7 @@
 #pragma once
 
-// The algorithms of the two collectives from which the others are made. With N ranks and m bytes in all,
-// each of them sends m (N - 1) / N bytes per rank, which is the least possible.
+// The algorithms of the collectives. With N ranks and m bytes in all, reduce-scatter and all-gather
+// each send m (N - 1) / N bytes per rank, which is the least possible.
 
 #include <algorithm>
 #include <array>
@@ -18,6 +18,7 @@ namespace gradwire::detail {
 
 /// Each rank's part of a collective's memory.
 using Parts = FunctionRef<std::span<std::byte>(int rank)>;
+using ReadParts = FunctionRef<std::span<const std::byte>(int rank)>;
 
 /// `input` cut by `bytes`. Each rank gets the reduction of its own part in `output`, which is either that
 /// part of `input` or other memory.
@@ -44,6 +45,39 @@ class Route {
   virtual void all_gather(Group& group, Parts parts) = 0;
   /// One of the same kind, for another channel.
   [[nodiscard]] virtual std::unique_ptr<Route> another() const = 0;
+
+  virtual void all_reduce(Group& group, std::span<std::byte> data, const Reduction& reduction) {
+    const Partition bytes{data.size(), group.size(), cache_line};
+    reduce_scatter(group, {data, bytes, bytes[group.rank()].of(data), reduction});
+    complete(group, data, bytes);
+  }
+
+  /// An all-gather of the parts of one array.
+  virtual void complete(Group& group, std::span<std::byte> data, const Partition& bytes) {
+    all_gather(group, [&](int rank) { return bytes[rank].of(data); });
+  }
+
+  /// The root sends short data to everyone. Long data it deals out, and an all-gather completes it, so
+  /// that the root sends less than twice its length, for any number of ranks.
+  virtual void broadcast(Group& group, std::span<std::byte> data, int root) {
+    const bool deal = group.size() > 2 && data.size() > (32 << 10);
+    const Partition bytes{data.size(), group.size(), cache_line};
+    const auto share = [&](int rank) { return deal ? bytes[rank].of(data) : data; };
+    const std::span<std::byte> none;
+    all_to_all(
+        group, [&](int to) { return group.rank() == root ? share(to) : none; },
+        [&](int from) { return from == root ? share(group.rank()) : none; });
+    if (deal) complete(group, data, bytes);
+  }
+
+  /// Sends `outgoing(r)` to each other rank r, and receives `incoming(r)` from it.
+  static void all_to_all(Group& group, ReadParts outgoing, Parts incoming) {
+    for (int distance = 1; distance < group.size(); ++distance) {
+      group.send(group.after(distance), outgoing(group.after(distance)));
+      group.receive(group.after(-distance), incoming(group.after(-distance)));
+    }
+    group.transfer();
+  }
 };
 
 /// Every rank talks to every other at once: one round per chunk, and sums in the order of the ranks.
@@ -51,8 +85,8 @@ class DirectRoute : public Route {
  public:
   void reduce_scatter(Group& group, const Scatter& job) override {
     const auto ranks = static_cast<std::size_t>(group.size());
-    const std::size_t length = chunk_length(job, ranks - 1);
-    const std::span<std::byte> inbox = room(length * (ranks - 1));
+    const std::size_t length = chunk_length(group, job, ranks - 1);
+    const std::span<std::byte> inbox = room(group, length * (ranks - 1));
     terms_.resize(ranks);
     for (std::size_t i = 0; i * length < job.bytes.longest(); ++i) {
       const std::span<std::byte> output = job.output_chunk(i, length);
@@ -69,30 +103,28 @@ class DirectRoute : public Route {
                                        : arrived[static_cast<std::size_t>(distance - 1)].bytes.data();
           terms_[static_cast<std::size_t>(rank)] = {bytes, job.reduction.weight_of(rank)};
         }
-        job.reduction.fold(terms_, group.size(), output);
+        group.memory().fold(job.reduction, terms_, group.size(), output);
       });
     }
   }
 
   void all_gather(Group& group, Parts parts) override {
-    for (int distance = 1; distance < group.size(); ++distance) {
-      group.send(group.after(distance), parts(group.rank()));
-      group.receive(group.after(-distance), parts(group.after(-distance)));
-    }
-    group.transfer();
+    all_to_all(
+        group, [&](int /*to*/) { return parts(group.rank()); }, parts);
   }
 
   [[nodiscard]] std::unique_ptr<Route> another() const override { return std::make_unique<DirectRoute>(); }
 
  protected:
-  /// Long enough to hide latency, and short enough that `at_once` chunks take a few megabytes.
-  static std::size_t chunk_length(const Scatter& job, std::size_t at_once) {
-    const std::size_t length = std::clamp<std::size_t>((8 << 20) / at_once, 64 << 10, 1 << 20);
+  /// Long enough to hide latency, and short enough that `at_once` chunks take little memory.
+  static std::size_t chunk_length(const Group& group, const Scatter& job, std::size_t at_once) {
+    const std::size_t chunk = group.memory().chunk_bytes();
+    const std::size_t length = std::clamp(8 * chunk / at_once, chunk / 16, chunk);
     return round_up(std::min(length, job.bytes.longest()), cache_line);
   }
 
-  std::span<std::byte> room(std::size_t bytes) {
-    if (room_.size() < bytes) room_ = allocate_on_host<std::byte>(bytes);
+  std::span<std::byte> room(const Group& group, std::size_t bytes) {
+    if (room_.size() < bytes) room_ = group.memory().allocate(bytes);
     return room_.span();
   }
 
@@ -107,8 +139,8 @@ class RingRoute final : public DirectRoute {
   /// The sum for rank r starts at rank r + 1 and goes once around, each rank adding its own term.
   void reduce_scatter(Group& group, const Scatter& job) override {
     if (!job.reduction.in_stages) return DirectRoute::reduce_scatter(group, job);
-    const std::size_t length = chunk_length(job, 3);
-    const std::span<std::byte> buffers = room(3 * length);
+    const std::size_t length = chunk_length(group, job, 3);
+    const std::span<std::byte> buffers = room(group, 3 * length);
     for (std::size_t i = 0; i * length < job.bytes.longest(); ++i) {
       std::span<const std::byte> outgoing = job.chunk(group.after(-1), i, length);
       for (int round = 1; round < group.size(); ++round) {
@@ -124,7 +156,7 @@ class RingRoute final : public DirectRoute {
           const std::array terms{
               Term{arrived[0].bytes.data(), round == 1 ? job.reduction.weight_of(group.after(-1)) : 1},
               Term{own.data(), job.reduction.weight_of(group.rank())}};
-          job.reduction.fold(terms, last ? group.size() : 1, sum);
+          group.memory().fold(job.reduction, terms, last ? group.size() : 1, sum);
         });
         outgoing = sum;
       }

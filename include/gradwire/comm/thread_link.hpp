@@ -143,10 +143,14 @@ class ThreadWire final : public Wire {
       for (const int peer : peers) {
         if (board_->mailbox(lane, peer, rank_).has_mail()) return peer;
       }
-      if (board_->failure().posted()) deadline.abandon(board_->failure().news());
+      heed_failure(deadline);
       if (all_ended) deadline.abandon(hub_->ending(peers.front()).news());
       deadline.wait_for(Deadline::any_rank);
     }
+  }
+
+  void heed_failure(const Deadline& deadline) override {
+    if (board_->failure().posted()) deadline.abandon(board_->failure().news());
   }
 
   void fail(const std::string& cause) override {

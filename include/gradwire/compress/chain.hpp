@@ -13,7 +13,8 @@
 namespace gradwire {
 
 /// Picks the values that travel. `select` writes at most `max_kept(n)` of them with their indices, each
-/// index once, and returns their number.
+/// index once, and returns their number. With a static `exact` that is true, it always writes that many, and
+/// decoding need not wait for a GPU to tell the count.
 template <class S, class D = Host>
 concept Selector =
     std::copy_constructible<S> && requires(const S selector, D& device, std::span<const float> values,
@@ -29,6 +30,9 @@ concept SizesMessages = requires(const C codec, std::size_t count) { codec.max_b
 
 template <class S>
 concept SizesSelections = requires(const S selector, std::size_t count) { selector.max_kept(count); };
+
+template <class S>
+concept ExactSelector = requires { requires S::exact; };
 
 }  // namespace detail
 
@@ -75,8 +79,8 @@ struct Chain {
   void decode_add(D& device, std::span<const std::byte> message, float factor, std::span<float> sums) const {
     const auto words = detail::elements_in<const std::uint32_t>(message);
     if (words.empty()) detail::refuse_message(message, sums.size());
-    const std::size_t count = device.read(words.data());
     const std::size_t most = selector.max_kept(sums.size());
+    const std::size_t count = detail::ExactSelector<S> ? most : device.read(words.data());
     // Taken for an empty message too, so that the first full one does not allocate.
     const auto room = device.template scratch<float>(most);
     if (count == 0 && message.size() == head_bytes(0)) return;

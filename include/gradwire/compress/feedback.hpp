@@ -9,31 +9,37 @@
 
 namespace gradwire::detail {
 
-// These return magnitudes, whose sum is a first test that all results are finite.
-
+/// Returns 1 where the result is not finite, and writes a zero in its place.
 struct Weigh {
   float factor;
 
   template <Value V>
   GRADWIRE_INLINE V operator()(const V& gradient, V& out) const {
-    out = factor * gradient;
-    return abs(out);
+    return keep_finite<V>(factor * gradient, out);
   }
   template <Value V>
   GRADWIRE_INLINE V operator()(const V& gradient, const V& residual, V& out) const {
-    out = factor * gradient + residual;
-    return abs(out);
+    return keep_finite<V>(factor * gradient + residual, out);
+  }
+
+ private:
+  template <Value V>
+  GRADWIRE_INLINE static V keep_finite(const V& x, V& out) {
+    const auto faulty = (to_bits(x) & infinity_bits) == infinity_bits;
+    out = select(faulty, V(0), x);
+    return select(faulty, V(1), V(0));
   }
 };
 
 /// Prepares what a codec sees: `out = factor * gradient + residual`, where an empty gradient or residual
-/// stands for zeros. Returns whether all of it is finite, since selection or rounding could hide a NaN.
+/// stands for zeros. Selection or rounding could hide an inf or a NaN, so those are counted in `faults`, in
+/// the device's memory, and become zeros, with which the step can run to its verdict.
 template <Real T, Device D>
-bool weigh(const D& device, View gradient, float factor, std::span<const float> residual,
-           std::span<float> out) {
+void weigh(const D& device, View gradient, float factor, std::span<const float> residual,
+           std::span<float> out, double* faults) {
   if (gradient.empty()) {
-    residual.empty() ? device.zero(std::as_writable_bytes(out)) : convert<float>(device, residual, out);
-    return true;
+    return residual.empty() ? device.zero(std::as_writable_bytes(out))
+                            : convert<float>(device, residual, out);
   }
   std::span<const float> values = out;
   if (gradient.holds<float>()) {
@@ -42,9 +48,8 @@ bool weigh(const D& device, View gradient, float factor, std::span<const float> 
     visit_tensor<T>(gradient, [&](auto stored) { convert<T>(device, stored, out, static_cast<T>(factor)); });
     factor = 1;
   }
-  const double magnitudes = residual.empty() ? device.sum(Weigh{factor}, values, out)
-                                             : device.sum(Weigh{factor}, values, residual, out);
-  return is_finite(magnitudes) || is_finite(sum_of_squares(device, read_only(out)));
+  residual.empty() ? device.accumulate(faults, Weigh{factor}, values, out)
+                   : device.accumulate(faults, Weigh{factor}, values, residual, out);
 }
 
 /// Error feedback (Seide et al., 2014) for one run of values: what a codec has dropped so far, in the units

@@ -53,9 +53,9 @@ struct Bf16Format {
 }  // namespace detail
 
 /// Half precision, with a power-of-two scale per block, so that it covers the whole range of float.
-struct Fp16 : detail::BlockCodec<detail::Fp16Format> {};
+struct Fp16 : BlockCodec<detail::Fp16Format> {};
 
 /// bfloat16: the range of float, with 8 significant bits.
-struct Bf16 : detail::BlockCodec<detail::Bf16Format> {};
+struct Bf16 : BlockCodec<detail::Bf16Format> {};
 
 }  // namespace gradwire

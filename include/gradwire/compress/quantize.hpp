@@ -22,10 +22,12 @@ struct QuantizeFormat {
   template <Value V>
   GRADWIRE_INLINE static Bits<V> code(const V& x, float scale, const Bits<V>& random) {
     constexpr std::uint32_t fixed_top = top << 16U;
-    // Slightly too large, so that the largest magnitude gets the top level even by -ffast-math's division.
+    // Slightly too large, so that the largest magnitude gets the top level however the division rounds.
     constexpr float gain = static_cast<float>(fixed_top) * (1 + 0x1p-21f);
-    const float divisor = from_bits(max(to_bits(scale), 1U));
-    const Bits<V> fixed = min(to_uint(abs(x) / divisor * gain), fixed_top);
+    // This power of two brings the scale near 1, where its reciprocal neither overflows nor is flushed.
+    const float unit = from_bits((254U - min(max(to_bits(scale) >> 23U, 1U), 253U)) << 23U);
+    const float ratio = gain / from_bits(max(to_bits(scale * unit), to_bits(0x1p-24f)));
+    const Bits<V> fixed = min(to_uint(abs(x * unit) * ratio), fixed_top);
     return ((fixed + (random >> 16U)) >> 16U) | ((to_bits(x) >> 31U) << (bits - 1));
   }
 
@@ -42,6 +44,6 @@ struct QuantizeFormat {
 /// largest magnitude. Zeros and that magnitude come back exactly.
 template <unsigned Bits>
   requires(Bits == 2 || Bits == 4 || Bits == 8)
-struct Quantize : detail::BlockCodec<detail::QuantizeFormat<Bits>> {};
+struct Quantize : BlockCodec<detail::QuantizeFormat<Bits>> {};
 
 }  // namespace gradwire

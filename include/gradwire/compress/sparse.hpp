@@ -17,6 +17,7 @@ struct TopK {
   double ratio = 0.01;
 
   static constexpr bool feedback = true;
+  static constexpr bool exact = true;
 
   void validate() const {
     if (!detail::is_finite(ratio) || ratio <= 0 || ratio > 1) {

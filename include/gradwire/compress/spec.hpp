@@ -27,10 +27,7 @@ struct SpecStage {
 };
 
 inline std::string lower_trimmed(std::string_view typed) {
-  constexpr std::string_view spaces = " \t\r\n";
-  typed = typed.substr(0, typed.find_last_not_of(spaces) + 1);
-  typed.remove_prefix(typed.empty() ? 0 : typed.find_first_not_of(spaces));
-  std::string lower(typed);
+  std::string lower(trimmed(typed));
   for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
   return lower;
 }

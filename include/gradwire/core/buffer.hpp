@@ -46,18 +46,22 @@ namespace detail {
 
 inline constexpr std::size_t cache_line = 64;
 
-GRADWIRE_COLD inline std::shared_ptr<std::byte> allocate_lines(std::size_t count, std::size_t element_size) {
+inline std::size_t checked_bytes(std::size_t count, std::size_t element_size) {
   if (count > std::numeric_limits<std::size_t>::max() / 2 / element_size) {
     throw InvalidArgument(text("cannot allocate ", count, " elements of ", element_size, " bytes."));
   }
-  auto* memory = static_cast<std::byte*>(::operator new(count* element_size, std::align_val_t{cache_line}));
+  return count * element_size;
+}
+
+GRADWIRE_COLD inline std::shared_ptr<std::byte> allocate_lines(std::size_t bytes) {
+  auto* memory = static_cast<std::byte*>(::operator new(bytes, std::align_val_t{cache_line}));
   return {memory, [](std::byte* lines) { ::operator delete(lines, std::align_val_t{cache_line}); }};
 }
 
 /// Host memory that starts on a cache line. It is not initialized, so pages that stay unused cost nothing.
 template <Element T>
 Buffer<T> allocate_on_host(std::size_t count) {
-  return {allocate_lines(count, sizeof(T)), count};
+  return {allocate_lines(checked_bytes(count, sizeof(T))), count};
 }
 
 }  // namespace detail

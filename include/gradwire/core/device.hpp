@@ -20,6 +20,9 @@ concept Device = std::copyable<D> && requires(D device, std::size_t count, std::
   device.copy(from, to);
   device.fill(to, std::byte{1});
   device.zero(to);
+  device.upload(from, to);
+  device.download(from, to);
+  { device.holds(from) } -> std::same_as<bool>;
 };
 
 }  // namespace gradwire

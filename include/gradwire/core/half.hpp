@@ -33,6 +33,24 @@ GRADWIRE_INLINE auto half_value(const U& code) {
   return from_bits(select(size < 0x7c00U, finite, normal | infinity_bits) | ((code & 0x8000U) << 16U));
 }
 
+#if defined(__CUDA_ARCH__)
+
+// A GPU has one instruction for each.
+
+GRADWIRE_INLINE std::uint32_t half_code(float x) {
+  std::uint16_t code = 0;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(x));
+  return code;
+}
+
+GRADWIRE_INLINE float half_value(std::uint32_t code) {
+  float x = 0;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(static_cast<std::uint16_t>(code)));
+  return x;
+}
+
+#endif
+
 template <Value V>
 GRADWIRE_INLINE Bits<V> bfloat_code(const V& x) {
   using U = Bits<V>;

@@ -14,8 +14,10 @@
 /// Marks set-up and error paths. They are compiled once and for size, which keeps users' builds short.
 #define GRADWIRE_COLD [[gnu::cold, gnu::noinline]]
 
-/// Unrolls the next loop up to 16 times, which -O2 alone does not. nvcc does not know the pragma.
-#if defined(__CUDACC__)
+/// Unrolls the next loop, which -O2 alone does not. nvcc's pass for the host knows no such pragma.
+#if defined(__CUDA_ARCH__)
+#define GRADWIRE_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
 #define GRADWIRE_UNROLL
 #else
 #define GRADWIRE_UNROLL _Pragma("GCC unroll 16")

@@ -2,7 +2,6 @@
 
 // The functions that formulas may call, for single values. device/pack.hpp has the same set for SIMD packs.
 
-#include <bit>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
@@ -86,19 +85,22 @@ inline constexpr std::uint32_t magnitude_bits = 0x7fff'ffff;
 inline constexpr std::uint32_t infinity_bits = 0x7f80'0000;
 
 /// The bits of |x|, read through a volatile so that -ffast-math cannot assume them to be finite.
-inline std::uint64_t opaque_magnitude(double x) {
+GRADWIRE_INLINE std::uint64_t opaque_magnitude(double x) {
   std::uint64_t bits = 0;
   std::memcpy(&bits, &x, sizeof bits);
   const volatile std::uint64_t seen = bits;
   return seen << 1U >> 1U;
 }
 
-inline bool is_finite(double x) { return opaque_magnitude(x) < 0x7ff0'0000'0000'0000; }
+GRADWIRE_INLINE bool is_finite(double x) { return opaque_magnitude(x) < 0x7ff0'0000'0000'0000; }
 
 /// A NaN that -ffast-math cannot assume away.
-inline double not_a_number() {
-  const volatile std::uint64_t bits = 0x7ff8'0000'0000'0000;
-  return std::bit_cast<double>(std::uint64_t{bits});
+GRADWIRE_INLINE double not_a_number() {
+  const volatile std::uint64_t hidden = 0x7ff8'0000'0000'0000;
+  const std::uint64_t bits = hidden;
+  double nan = 0;
+  std::memcpy(&nan, &bits, sizeof nan);
+  return nan;
 }
 
 }  // namespace detail

@@ -86,10 +86,14 @@ class Parameters {
 };
 
 /// A hash of the bits of all weights. Ranks that have not drifted apart get the same one.
-template <Real T>
-std::uint64_t weights_hash(const Parameters<T, Host>& parameters) {
+template <Real T, Device D>
+std::uint64_t weights_hash(const Parameters<T, D>& parameters) {
   std::uint64_t hash = 0;
-  for (const Tensor& tensor : parameters.tensors()) hash = detail::hash_bytes(tensor.weights.bytes(), hash);
+  for (const Tensor& tensor : parameters.tensors()) {
+    const auto copy = detail::allocate_on_host<std::byte>(tensor.weights.bytes().size());
+    parameters.device().download(tensor.weights.bytes(), copy.span());
+    hash = detail::hash_bytes(copy.span(), hash);
+  }
   return hash;
 }
 

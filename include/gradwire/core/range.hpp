@@ -5,9 +5,13 @@
 #include <functional>
 #include <span>
 
+#include "gradwire/core/inline.hpp"
+
 namespace gradwire::detail {
 
-constexpr std::size_t ceil_div(std::size_t n, std::size_t unit) { return (n + unit - 1) / unit; }
+GRADWIRE_INLINE constexpr std::size_t ceil_div(std::size_t n, std::size_t unit) {
+  return (n + unit - 1) / unit;
+}
 constexpr std::size_t round_up(std::size_t n, std::size_t unit) { return ceil_div(n, unit) * unit; }
 
 /// The indices from `begin` up to `end`.

@@ -14,6 +14,7 @@ struct State {
   std::string_view name;    ///< Such as "residual", "momentum" or "step".
   std::size_t offset = 0;   ///< Where `values` starts in the tensor; a sharded rank holds only a part.
   View values;              ///< Valid until the next step.
+  bool on_device = true;    ///< False for a counter, which is in host memory whatever the device.
 };
 
 using StateVisitor = detail::FunctionRef<void(const State&)>;

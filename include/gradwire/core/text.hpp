@@ -65,6 +65,12 @@ GRADWIRE_COLD inline std::string in_quotes(std::string_view raw) {
   return out += '"';
 }
 
+inline std::string_view trimmed(std::string_view typed) {
+  constexpr std::string_view spaces = " \t\r\n";
+  typed = typed.substr(0, typed.find_last_not_of(spaces) + 1);
+  return typed.substr(typed.empty() ? 0 : typed.find_first_not_of(spaces));
+}
+
 /// The decimal number that `typed` holds, spaces aside, or nothing.
 GRADWIRE_COLD inline std::optional<double> parse_number(std::string_view typed) {
   std::istringstream in{std::string(typed)};

@@ -8,6 +8,7 @@
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/dtype.hpp"
 #include "gradwire/device/flush_to_zero.hpp"
+#include "gradwire/device/host.hpp"
 
 namespace gradwire::detail {
 
@@ -94,12 +95,22 @@ struct Square {
 };
 
 /// Not finite only if a value is not. Floats whose squares leave their range are summed again in double.
-template <Device D, Real T>
-double sum_of_squares(const D& device, std::span<const T> values) {
+template <Real T>
+double sum_of_squares(const Host& host, std::span<const T> values) {
   const FlushToZero guard;
-  const double sum = device.template sum<T>(Square{}, values);
+  const double sum = host.sum<T>(Square{}, values);
   if (std::same_as<T, double> || (is_finite(sum) && sum > 0x1p-70)) return sum;
-  return device.template sum<double>(Square{}, values);
+  return host.sum<double>(Square{}, values);
+}
+
+/// A device that runs ahead of the host cannot be asked to try again, so it sums in double from the start.
+template <Device D, Real T>
+void accumulate_squares(const D& device, double* total, std::span<const T> values) {
+  if constexpr (std::same_as<D, Host>) {
+    *total += sum_of_squares(device, values);
+  } else {
+    device.template accumulate<double>(total, Square{}, values);
+  }
 }
 
 }  // namespace gradwire::detail

@@ -11,7 +11,7 @@ namespace gradwire::detail {
 /// How a fixed-width codec maps a value to a code of `bits` bits, given its block's scale and a random
 /// word, and back. `scale` maps a block's largest magnitude to the scale; an unscaled format has none.
 template <class F>
-concept BlockFormat = 32 % F::bits == 0 && requires(float x, std::uint32_t word) {
+concept BlockFormat = 16 % F::bits == 0 && requires(float x, std::uint32_t word) {
   { F::code(x, x, word) } -> std::same_as<std::uint32_t>;
   { F::value(word, x) } -> std::same_as<float>;
 };
@@ -30,7 +30,7 @@ struct BlockLayout {
   static constexpr std::size_t group_length = group_words * codes_per_word;
   static constexpr std::size_t block_words = block_length / codes_per_word;
 
-  static constexpr std::size_t code_words(std::size_t count) {
+  GRADWIRE_INLINE static constexpr std::size_t code_words(std::size_t count) {
     return ceil_div(count, group_length) * group_words;
   }
   static constexpr std::size_t scale_words(std::size_t count) {

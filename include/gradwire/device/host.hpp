@@ -1,16 +1,19 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <string_view>
 
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/error.hpp"
 #include "gradwire/device/host_blocks.hpp"
 #include "gradwire/device/host_map.hpp"
 #include "gradwire/device/host_select.hpp"
+#include "gradwire/device/loop_checks.hpp"
 #include "gradwire/device/scratch.hpp"
 
 namespace gradwire {
@@ -51,6 +54,10 @@ class Host {
   }
   static void zero(std::span<std::byte> bytes) { fill(bytes, std::byte{0}); }
 
+  /// Copies between host memory and the device's. The host memory is free for other use afterwards.
+  static void upload(std::span<const std::byte> from, std::span<std::byte> to) { copy(from, to); }
+  static void download(std::span<const std::byte> from, std::span<std::byte> to) { copy(from, to); }
+
   /// Moves one word between the device's memory and the caller.
   static std::uint32_t read(const std::uint32_t* from) { return *from; }
   static void write(std::uint32_t word, std::uint32_t* to) { *to = word; }
@@ -59,22 +66,29 @@ class Host {
   /// in its arguments is stored in the arrays that are not const.
   template <Real T = float, class F, detail::Floating... E>
   void for_each(const F& formula, std::span<E>... arrays) const {
-    detail::map<T>(isa_, formula, common_length(arrays.size()...), arrays...);
+    detail::map<T>(isa_, formula, detail::common_length(arrays.size()...), detail::for_loop(arrays)...);
   }
 
   /// Like `for_each`, and returns the sum of what the formula returns.
   template <Real T = float, class F, detail::Floating... E>
   [[nodiscard]] double sum(const F& formula, std::span<E>... arrays) const {
-    return detail::map<T>(isa_, formula, common_length(arrays.size()...), arrays...);
+    return detail::map<T>(isa_, formula, detail::common_length(arrays.size()...),
+                          detail::for_loop(arrays)...);
+  }
+
+  /// Like `sum`, but adds to a total in the device's memory, so that nobody waits for it.
+  template <Real T = float, class F, detail::Floating... E>
+  void accumulate(double* total, const F& formula, std::span<E>... arrays) const {
+    *total += sum<T>(formula, arrays...);
   }
 
   /// Writes the k largest magnitudes, ties to the lower index, in rising order of index. k is the length of
   /// `indices` and of `kept`, and at most that of `values`.
   void select_largest(std::span<const float> values, std::span<std::uint32_t> indices,
                       std::span<float> kept) {
-    const std::size_t k = common_length(indices.size(), kept.size());
+    const std::size_t k = detail::common_length(indices.size(), kept.size());
     if (k == 0) return;
-    require_room(values.size(), k);
+    detail::require_room(values.size(), k);
     const detail::TopSelector selector(values.size(), k);
     const auto spare_indices = scratch<std::uint32_t>(selector.room());
     const auto spare_values = scratch<float>(selector.room());
@@ -88,7 +102,7 @@ class Host {
   /// returns their number. `indices` and `kept` have room for all of `values`.
   [[nodiscard]] std::size_t select_at_least(std::span<const float> values, float least,
                                             std::span<std::uint32_t> indices, std::span<float> kept) const {
-    require_room(std::min(indices.size(), kept.size()), values.size());
+    detail::require_room(std::min(indices.size(), kept.size()), values.size());
     detail::Selection selection{indices, kept};
     detail::collect(isa_, values, {0, values.size()}, std::max(detail::key_of(least), 1U), selection);
     return selection.count;
@@ -97,12 +111,9 @@ class Host {
   /// `sums[indices[i]] += factor * values[i]`, for indices that are all different.
   static void scatter_add(std::span<const std::uint32_t> indices, std::span<const float> values, float factor,
                           std::span<float> sums) {
-    const std::size_t count = common_length(indices.size(), values.size());
+    const std::size_t count = detail::common_length(indices.size(), values.size());
     for (std::size_t i = 0; i < count; ++i) {
-      if (indices[i] >= sums.size()) {
-        throw Error(
-            detail::text("a sparse message has index ", indices[i], " for ", sums.size(), " values."));
-      }
+      if (indices[i] >= sums.size()) detail::refuse_index(indices[i], sums.size());
       sums[indices[i]] += factor * values[i];
     }
   }
@@ -118,24 +129,48 @@ class Host {
     detail::add_blocks<F>(isa_, detail::elements_in<const std::uint32_t>(message), factor, sums);
   }
 
+  // For gradwire's own use.
+
+  static constexpr std::string_view name = "the host";
+  /// So many floats stay in the cache through several passes.
+  static constexpr std::size_t chunk_length = 256 << 10;
+
+  static bool holds(std::span<const std::byte> /*bytes*/) { return true; }
+
+  template <std::invocable F>
+  static void once(const F& action) {
+    action();
+  }
+
+  /// Loops of one formula type over many arrays, which a device may run as one. A formula's `start()` comes
+  /// first. It may read the device's memory, and returns whether the loop is to run.
+  template <Real T, class F, detail::Floating... E>
+  class Batch {
+   public:
+    Batch(const Host& host, std::size_t /*loops*/) : host_(host) {}
+    void add(F formula, std::span<E>... arrays) {
+      if (formula.start()) host_.for_each<T>(formula, arrays...);
+    }
+    void finish() {}
+
+   private:
+    const Host& host_;
+  };
+
+  /// Brings a value to the host, as it is when the device reaches the `request`.
+  template <class T>
+  class Readback {
+   public:
+    explicit Readback(const Host& /*host*/) {}
+    void request(const T* from) { value_ = *from; }
+    [[nodiscard]] bool pending() const { return false; }
+    [[nodiscard]] T value() const { return value_; }
+
+   private:
+    T value_{};
+  };
+
  private:
-  template <std::same_as<std::size_t>... Sizes>
-  static std::size_t common_length(std::size_t first, Sizes... others) {
-    if (((others != first) || ...)) {
-      throw InvalidArgument(
-          detail::text("a loop got spans of different length: ", std::min({first, others...}), " and ",
-                       std::max({first, others...}), "."));
-    }
-    return first;
-  }
-
-  static void require_room(std::size_t have, std::size_t need) {
-    if (have < need) {
-      throw InvalidArgument(
-          detail::text("a selection got a span of ", have, " elements, and needs ", need, "."));
-    }
-  }
-
   Isa isa_ = best_isa();
   detail::ScratchPool pool_;
 };

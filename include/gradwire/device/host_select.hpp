@@ -1,23 +1,19 @@
 #pragma once
 
-// The host's selection by magnitude. It compares keys: a float's bits without the sign, which order as
-// magnitudes do.
+// The host's selection by magnitude.
 
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
-#include "gradwire/core/random.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/device/host_map.hpp"
+#include "gradwire/device/selection.hpp"
 
 namespace gradwire::detail {
-
-inline std::uint32_t key_of(float x) { return to_bits(x) & magnitude_bits; }
 
 /// Selected values with their indices, in rising order of index. The spans are the room there is.
 struct Selection {
@@ -68,17 +64,11 @@ inline void collect(Isa isa, std::span<const float> values, Range range, std::ui
                                           into.values.data() + into.count);
 }
 
-/// The key of the k-th largest magnitude, and how many of the k largest have just that key.
-struct Cutoff {
-  std::uint32_t key = 0;
-  std::size_t ties = 0;
-};
-
 /// Radix select: each round fixes the next digit of the key from a histogram. Linear on any input.
 inline Cutoff find_cutoff(std::span<const float> values, std::size_t k) {
   constexpr unsigned digit_bits = 11;
   constexpr std::uint32_t digits = 1U << digit_bits;
-  Cutoff cutoff{0, k};
+  Cutoff cutoff{0, static_cast<std::uint32_t>(k)};
   for (const unsigned shift : {2 * digit_bits, digit_bits, 0U}) {
     std::array<std::uint32_t, digits> histogram{};
     for (const float value : values) {
@@ -101,7 +91,7 @@ inline std::uint32_t keep_largest(Selection& selection, std::size_t k) {
     const bool tie = key == least && ties > 0;
     selection.indices[kept] = selection.indices[i];
     selection.values[kept] = selection.values[i];
-    ties -= static_cast<std::size_t>(tie);
+    ties -= static_cast<std::uint32_t>(tie);
     kept += static_cast<std::size_t>(tie || key > least);
   }
   selection.count = kept;
@@ -127,17 +117,12 @@ class TopSelector {
  private:
   static constexpr std::size_t chunk_length = 8192;
 
-  /// One value from a random place in each of some equal stretches, so that no period in the data fools it.
   [[nodiscard]] std::uint32_t estimate(std::span<const float> values, std::span<float> room) const {
     const std::size_t samples = std::min(count_ / 128, 2 * chunk_length);
     if (samples < 16) return 0;
     const std::size_t stretch = count_ / samples;
-    for (std::size_t i = 0; i < samples; ++i)
-      room[i] = values[i * stretch + ((mix64(i) >> 32U) * stretch >> 32U)];
-    // Four standard deviations past the expected rank: a second pass is then very rare.
-    const double expected =
-        static_cast<double>(k_) * static_cast<double>(samples) / static_cast<double>(count_);
-    const auto rank = static_cast<std::size_t>(expected + 4 * std::sqrt(expected)) + 4;
+    for (std::size_t i = 0; i < samples; ++i) room[i] = values[sample_place(i, stretch)];
+    const std::size_t rank = sample_rank(k_, samples, count_);
     return rank > samples ? 0 : find_cutoff(room.first(samples), rank).key;
   }
 

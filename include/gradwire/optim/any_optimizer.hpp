@@ -1,6 +1,7 @@
 #pragma once
 
 #include <any>
+#include <concepts>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -22,7 +23,8 @@ class BasicAnyOptimizer {
   BasicAnyOptimizer(O optimizer)
       : lr(static_cast<float>(optimizer.lr)),
         state_names_(detail::updater(optimizer).state_names()),
-        update_(&update_as<O>) {
+        update_(&update_as<O, D>),
+        update_on_host_(&update_as<O, Host>) {
     detail::updater(optimizer).validate();
     held_ = std::move(optimizer);
   }
@@ -30,11 +32,19 @@ class BasicAnyOptimizer {
   // For gradwire's own use.
   void validate() const { detail::require_not_negative("the learning rate lr", lr); }
   [[nodiscard]] std::span<const std::string_view> state_names() const { return state_names_; }
-  void update(const D& device, const detail::UpdateJob<T>& job) const { update_(*this, device, job); }
+  void update(const Host& host, const detail::UpdateJob<T>& job) const { update_on_host_(*this, host, job); }
+  void update(const D& device, const detail::UpdateJob<T>& job) const
+    requires(!std::same_as<D, Host>)
+  {
+    update_(*this, device, job);
+  }
 
  private:
-  template <detail::Formula O>
-  static void update_as(const BasicAnyOptimizer& self, const D& device, const detail::UpdateJob<T>& job) {
+  template <Device On>
+  using Update = void (*)(const BasicAnyOptimizer&, const On&, const detail::UpdateJob<T>&);
+
+  template <detail::Formula O, Device On>
+  static void update_as(const BasicAnyOptimizer& self, const On& device, const detail::UpdateJob<T>& job) {
     O optimizer = std::any_cast<const O&>(self.held_);
     optimizer.lr = self.lr;
     detail::updater(optimizer).update(device, job);
@@ -42,7 +52,8 @@ class BasicAnyOptimizer {
 
   std::any held_;
   std::span<const std::string_view> state_names_;
-  void (*update_)(const BasicAnyOptimizer&, const D&, const detail::UpdateJob<T>&);
+  Update<D> update_;
+  Update<Host> update_on_host_;  ///< For its fingerprint.
 };
 
 using AnyOptimizer = BasicAnyOptimizer<float, Host>;

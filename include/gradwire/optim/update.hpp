@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "gradwire/core/tensor_table.hpp"
+#include "gradwire/core/verdict.hpp"
 #include "gradwire/device/flush_to_zero.hpp"
 #include "gradwire/device/host.hpp"
 #include "gradwire/optim/optimizer.hpp"
@@ -31,20 +32,29 @@ template <Real T>
 struct UpdateJob {
   std::span<const UpdateRange<T>> ranges;
   std::span<const std::span<T>> states;
-  T gradient_scale = 1;
+  const Verdict* verdict;  ///< In the device's memory.
 };
 
 template <Formula O, Real T>
 struct UpdateElement {
   O optimizer;
   ConstantsOf<O> constants;
-  T gradient_scale;
+  const Verdict* verdict;
+  T clip = 1;
+
+  GRADWIRE_INLINE bool start() {
+    clip = static_cast<T>(verdict->clip);
+    return verdict->applied;
+  }
 
   template <Value V, std::same_as<V>... States>
   GRADWIRE_INLINE void operator()(V& weight, const V& gradient, States&... states) const {
-    optimizer(constants, weight, gradient_scale * gradient, states...);
+    optimizer(constants, weight, clip * gradient, states...);
   }
 };
+
+template <Real T, std::size_t>
+using StateElement = T;
 
 template <class O>
 concept DecaysWeights = requires(O optimizer) { optimizer.weight_decay = 0; };
@@ -92,6 +102,9 @@ struct Updater {
   template <Device D, Real T, std::size_t... Index>
   void run(const D& device, const UpdateJob<T>& job, std::index_sequence<Index...> /*states*/) const {
     const FlushToZero guard;
+    using Update = UpdateElement<O, T>;
+    typename D::template Batch<T, Update, T, const T, StateElement<T, Index>...> batch(device,
+                                                                                       job.ranges.size());
     for (const UpdateRange<T>& range : job.ranges) {
       O local = optimizer;
       local.lr *= range.options.lr_scale;
@@ -99,10 +112,10 @@ struct Updater {
         if (!range.options.decay) local.weight_decay = 0;
       }
       const Step step{static_cast<float>(local.lr), range.t};
-      device.template for_each<T>(UpdateElement<O, T>{local, constants_of(local, step), job.gradient_scale},
-                                  range.weights, range.gradient,
-                                  job.states[Index].subspan(range.state_offset, range.weights.size())...);
+      batch.add(Update{local, constants_of(local, step), job.verdict}, range.weights, range.gradient,
+                job.states[Index].subspan(range.state_offset, range.weights.size())...);
     }
+    batch.finish();
   }
 };
 
@@ -134,7 +147,8 @@ std::uint64_t fingerprint(const O& optimizer, Isa isa) {
   for (std::size_t i = 0; i < most_states; ++i) states[i] = rows[1 + i];
   const std::array ranges{UpdateRange<T>{rows[0], gradient, 0, 1, {}},
                           UpdateRange<T>{rows[0], gradient, 0, 2, {}}};
-  updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, std::span(states).first(state_count), 1});
+  const Verdict apply;
+  updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, std::span(states).first(state_count), &apply});
   return hash_bytes(std::as_bytes(std::span(rows).first(1 + state_count)));
 }
 

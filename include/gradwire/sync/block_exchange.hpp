@@ -16,24 +16,22 @@ class BlockExchange final : public CompressedExchange<T, D> {
   using CompressedExchange<T, D>::CompressedExchange;
 
  private:
-  /// A chunk stays in the cache from its first encoding to its last decoding.
-  [[nodiscard]] bool average_into(const Submission<T, D>& job, std::span<float> mean) override {
+  /// On the host, a chunk stays in the cache from its first encoding to its last decoding.
+  void average_into(const Submission<T, D>& job, std::span<float> mean) override {
     const auto ranks = static_cast<std::size_t>(job.channel.size());
     const std::size_t length =
-        round_up(std::max<std::size_t>(256 << 10, ranks * (32 << 10)), this->codec().traits().block);
-    bool finite = true;
+        round_up(std::max(D::chunk_length, ranks * (32 << 10)), this->codec().traits().block);
     for (std::size_t i = 0; i * length < mean.size(); ++i) {
       const Range chunk = Range{0, mean.size()}.chunk(i, length);
       const std::span<float> values = this->values_of(job, mean);
-      finite &= this->load(job, chunk, values);
-      finite &= average_chunk(job, chunk.of(values), chunk.of(mean), derive(job.seed, i));
+      this->load(job, chunk, values);
+      average_chunk(job, chunk.of(values), chunk.of(mean), derive(job.seed, i));
     }
-    return finite;
   }
 
   /// `values` is this rank's input. With feedback it ends as the residual; without, it is `mean` itself.
-  [[nodiscard]] bool average_chunk(const Submission<T, D>& job, std::span<float> values,
-                                   std::span<float> mean, std::uint64_t seed) const {
+  void average_chunk(const Submission<T, D>& job, std::span<float> values, std::span<float> mean,
+                     std::uint64_t seed) const {
     const BasicAnyCodec<D>& codec = this->codec();
     const int ranks = job.channel.size();
     const int self = job.channel.rank();
@@ -51,36 +49,31 @@ class BlockExchange final : public CompressedExchange<T, D> {
       this->encode_leaving_rest(job, parts[rank].of(values),
                                 message(rank == self ? inbox : outbox, rank, rank), derive(seed, rank));
     }
-    job.channel.all_to_all([&](int to) { return message(outbox, to, to); },
-                           [&](int from) { return message(inbox, from, self); });
+    job.channel.device().all_to_all([&](int to) { return message(outbox, to, to); },
+                                    [&](int from) { return message(inbox, from, self); });
 
-    bool finite = true;
     if (const std::span<float> own = parts[self].of(mean); !own.empty()) {
       job.device.zero(std::as_writable_bytes(own));
       for (int rank = 0; rank < ranks; ++rank) {
         codec.decode_add(job.device, message(inbox, rank, self), 1.0f / static_cast<float>(ranks), own);
       }
-      finite = encode_mean(job, own, parts[self].of(values), message(inbox, self, self), derive(seed, ranks));
+      encode_mean(job, own, parts[self].of(values), message(inbox, self, self), derive(seed, ranks));
     }
-    job.channel.all_gather([&](int rank) { return message(inbox, rank, rank); });
+    job.channel.device().all_gather([&](int rank) { return message(inbox, rank, rank); });
 
     for (int rank = 0; rank < ranks && !parts[rank].empty(); ++rank) {
       job.device.zero(std::as_writable_bytes(parts[rank].of(mean)));
       codec.decode_add(job.device, message(inbox, rank, rank), 1, parts[rank].of(mean));
     }
-    return finite;
   }
 
   /// With feedback, the owner keeps what the second encoding drops: N times over, since it does so for all.
-  [[nodiscard]] bool encode_mean(const Submission<T, D>& job, std::span<float> mean,
-                                 std::span<float> residual, std::span<std::byte> message,
-                                 std::uint64_t seed) const {
-    const bool finite = is_finite(sum_of_squares(job.device, read_only(mean)));
-    if (!finite) job.device.zero(std::as_writable_bytes(mean));
+  void encode_mean(const Submission<T, D>& job, std::span<float> mean, std::span<float> residual,
+                   std::span<std::byte> message, std::uint64_t seed) const {
+    weigh<float>(job.device, mean, 1, {}, mean, job.faults);  // The sum may have overflowed.
     this->encode_leaving_rest(job, mean, message, seed);
-    if (!job.feedback.enabled()) return finite;
-    return weigh<float>(job.device, mean, static_cast<float>(job.channel.size()), residual, residual) &&
-           finite;
+    if (job.feedback.enabled())
+      weigh<float>(job.device, mean, static_cast<float>(job.channel.size()), residual, residual, job.faults);
   }
 };
 

@@ -18,23 +18,21 @@ class CompressedExchange : public Exchange<T, D> {
  public:
   explicit CompressedExchange(BasicAnyCodec<D> codec) : codec_(std::move(codec)) {}
 
-  [[nodiscard]] bool average(const Submission<T, D>& job) final {
-    bool finite = true;
+  void average(const Submission<T, D>& job) final {
     if constexpr (std::same_as<T, float>) {
-      finite = average_into(job, job.mean);
+      average_into(job, job.mean);
     } else {
       const auto mean = job.device.template scratch<float>(job.mean.size());
-      finite = average_into(job, mean.span());
+      average_into(job, mean.span());
       convert<T>(job.device, mean.span(), job.mean);
     }
     for (const Member& member : job.bucket.members) {
       if (job.feedback.enabled() && !job.round.used(member.slot)) job.feedback.keep(job.device, member.range);
     }
-    return finite;
   }
 
  protected:
-  [[nodiscard]] virtual bool average_into(const Submission<T, D>& job, std::span<float> mean) = 0;
+  virtual void average_into(const Submission<T, D>& job, std::span<float> mean) = 0;
 
   [[nodiscard]] const BasicAnyCodec<D>& codec() const { return codec_; }
 
@@ -43,12 +41,10 @@ class CompressedExchange : public Exchange<T, D> {
     return job.feedback.enabled() ? job.feedback.next() : mean;
   }
 
-  /// Fills a range of `values`. If they are not all finite it returns false and leaves zeros, so that the
-  /// step can run to its verdict. A tensor that will not be updated holds its residual back.
-  static bool load(const Submission<T, D>& job, Range range, std::span<float> values) {
+  /// Fills a range of `values`. A tensor that will not be updated holds its residual back.
+  static void load(const Submission<T, D>& job, Range range, std::span<float> values) {
     const auto rank = static_cast<std::size_t>(job.channel.rank());
     const auto factor = static_cast<float>(job.round.weights()[rank] * job.channel.size());
-    bool finite = true;
     for (const Member& member : job.bucket.members) {
       const Range part = member.range.intersect(range);
       if (part.empty()) continue;
@@ -56,10 +52,8 @@ class CompressedExchange : public Exchange<T, D> {
       if (!gradient.empty()) gradient = gradient.subview(part.begin - member.range.begin, part.size());
       const bool carries = job.feedback.enabled() && job.round.used(member.slot);
       const std::span<const float> residual = carries ? part.of(job.feedback.current()) : std::span<float>();
-      finite = finite && weigh<T>(job.device, gradient, factor, residual, part.of(values));
+      weigh<T>(job.device, gradient, factor, residual, part.of(values), job.faults);
     }
-    if (!finite) job.device.zero(std::as_writable_bytes(range.of(values)));
-    return finite;
   }
 
   /// Encodes `values` and, with feedback, leaves in them what the message does not carry.

@@ -26,17 +26,31 @@ class DataParallel {
   }
 
   /// Call it after backward. The gradients are scratch afterwards. A step that is not applied changes no
-  /// weight and no state.
+  /// weight and no state. On a GPU it waits for the verdict alone, while the update runs on.
   StepResult step(const StepOptions& options = {}) {
+    queue_step(options);
+    return wait();
+  }
+
+  /// The same step, with the same bits, but it does not wait for the verdict. It waits for that of the step
+  /// before, on which step counts and residuals depend, so the host runs at most one step ahead.
+  void queue_step(const StepOptions& options = {}) {
+    wait();
     const auto& updater = detail::updater(optimizer_);
     updater.validate();
     const detail::OptimizerPrint print{detail::fingerprint<T>(optimizer_, host_isa()),
                                        static_cast<float>(optimizer_.lr)};
     owned_.provide_states(pipeline_.device(), updater.state_names());
-    return pipeline_.step(options, print, [&](T clip) {
-      updater.update(pipeline_.device(), owned_.next_job(pipeline_, updater.state_names().size(), clip));
+    pipeline_.start(options, print, [&](const detail::Verdict* verdict) {
+      updater.update(pipeline_.device(), owned_.next_job(pipeline_, updater.state_names().size(), verdict));
       owned_.publish(pipeline_);
     });
+  }
+
+  /// The result of the last step, once its verdict is known.
+  StepResult wait() {
+    if (pipeline_.finish()) owned_.count_applied_step(pipeline_);
+    return pipeline_.result();
   }
 
   /// Any setting may change between steps, in the same way on every rank.
@@ -45,12 +59,14 @@ class DataParallel {
 
   /// Copies rank 0's weights and buffers to all ranks. Call it after changing them.
   void broadcast_weights() {
+    wait();
     pipeline_.broadcast_weights();
     owned_.refresh_masters(pipeline_);
   }
 
   /// Calls `visit(const State&)` on each piece of this rank's state.
   void visit_state(StateVisitor visit) {
+    wait();
     pipeline_.visit_state(visit);
     owned_.visit_state(pipeline_, visit);
   }
@@ -66,8 +82,11 @@ class DataParallel {
   }
 
   [[nodiscard]] Isa host_isa() const {
-    if constexpr (std::same_as<D, Host>) return pipeline_.device().isa();
-    return Isa::portable;
+    if constexpr (std::same_as<D, Host>) {
+      return pipeline_.device().isa();
+    } else {
+      return Isa::portable;
+    }
   }
 
   B* world_;

@@ -28,8 +28,12 @@ class GradientSync {
   /// After a skip, an inf or a NaN on any rank, all gradients are filled with NaN, so that a trainer's own
   /// checks fire on every rank alike. With no samples at all they are zeros.
   StepResult average(const StepOptions& options = {}) {
-    const StepResult result = pipeline_.step(options, {}, [&](T clip) { hand_back(clip); });
-    if (!result.applied) {
+    pipeline_.start(options, {}, [](const detail::Verdict* /*verdict*/) {});
+    pipeline_.finish();
+    const StepResult& result = pipeline_.result();
+    if (result.applied) {
+      hand_back(pipeline_.clip());
+    } else {
       const std::byte fill{result.samples == 0 ? std::uint8_t{0} : all_ones};
       for (const Tensor& tensor : pipeline_.tensors()) pipeline_.device().fill(tensor.gradient.bytes(), fill);
     }

@@ -40,21 +40,24 @@ class OwnedWeights {
     if (names.size() > state_names_.size()) state_names_ = names;
   }
 
-  /// Lists this step's work, and counts the step for each tensor in it.
-  UpdateJob<T> next_job(const Pipeline<T, D>& pipeline, std::size_t state_count, T gradient_scale) {
-    for (std::size_t slot = 0; slot < steps_.size(); ++slot) steps_[slot] += pipeline.used(slot) ? 1 : 0;
+  /// Lists this step's work.
+  UpdateJob<T> next_job(const Pipeline<T, D>& pipeline, std::size_t state_count, const Verdict* verdict) {
     ranges_.clear();
     for (const Piece& piece : pieces_) {
       if (!pipeline.used(piece.slot)) continue;
       ranges_.push_back(
           {piece.master.empty() ? weights_of(pipeline, piece).template as<T>() : piece.master.span(),
-           piece.in_bucket.of(pipeline.mean(piece.bucket).values), piece.state_offset, steps_[piece.slot],
+           piece.in_bucket.of(pipeline.mean(piece.bucket).values), piece.state_offset, steps_[piece.slot] + 1,
            pipeline.tensor(piece.slot).options});
     }
-    return {ranges_, std::span(states_).first(state_count), gradient_scale};
+    return {ranges_, std::span(states_).first(state_count), verdict};
   }
 
-  /// Brings the updated weights to the model on every rank.
+  void count_applied_step(const Pipeline<T, D>& pipeline) {
+    for (std::size_t slot = 0; slot < steps_.size(); ++slot) steps_[slot] += pipeline.used(slot) ? 1 : 0;
+  }
+
+  /// Brings the updated weights to the model on every rank. After no update, it changes nothing.
   void publish(const Pipeline<T, D>& pipeline) const {
     for (const Piece& piece : pieces_) {
       if (!piece.master.empty() && pipeline.used(piece.slot))
@@ -81,7 +84,7 @@ class OwnedWeights {
 
   void visit_state(const Pipeline<T, D>& pipeline, StateVisitor visit) {
     for (std::size_t slot = 0; slot < steps_.size(); ++slot)
-      visit({pipeline.tensor(slot).name, "step", 0, std::span(&steps_[slot], 1)});
+      visit({pipeline.tensor(slot).name, "step", 0, std::span(&steps_[slot], 1), false});
     for (const Piece& piece : pieces_) {
       const std::string_view tensor = pipeline.tensor(piece.slot).name;
       if (!piece.master.empty()) visit({tensor, "master", piece.offset, piece.master.span()});

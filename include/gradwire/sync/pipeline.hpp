@@ -15,6 +15,7 @@
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/core/state.hpp"
 #include "gradwire/sync/block_exchange.hpp"
+#include "gradwire/sync/judge.hpp"
 #include "gradwire/sync/setup.hpp"
 #include "gradwire/sync/sparse_exchange.hpp"
 #include "gradwire/sync/table_guard.hpp"
@@ -49,8 +50,9 @@ struct Compression {
   }
 };
 
-/// The one path of a synchronous step: begin, submit each bucket, verdict. What follows a good verdict, be it
-/// an update or handing the mean back, is the caller's.
+/// The one path of a synchronous step: begin, submit each bucket, verdict. What follows the verdict, be it
+/// an update or handing the mean back, is the caller's. `start` queues a step, and `finish` waits for its
+/// verdict.
 template <Real T, Device D>
 class Pipeline {
  public:
@@ -66,7 +68,7 @@ class Pipeline {
   GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters,
                          Compression<T, D> compression, Ownership ownership, const SyncOptions& options)
       : table_(parameters.table()),
-        guard_(*table_),
+        guard_(*table_, parameters.device()),
         device_(parameters.device()),
         options_(options),
         buckets_(plan(*table_, options, compression.exchange != nullptr)),
@@ -75,12 +77,18 @@ class Pipeline {
         round_(*table_, world.size()),
         dense_(ownership == Ownership::sharded),
         compressed_(std::move(compression.exchange)),
-        channel_(world.channel().open(name, 0, 0)) {
+        judge_(device_, world.rank(), world.size(), options.clip_norm),
+        channel_(open_channel(name, world.channel(), device_)) {
     channel_->run(name, [&] {
-      require_same_settings(*channel_, dtype_of<T>(), compression.traits, compression.sample_bytes, options);
+      require_same_settings(*channel_, D::name, dtype_of<T>(), compression.traits, compression.sample_bytes,
+                            options);
       require_same_tensors(*channel_, "parameter", table_->parameters());
       require_same_tensors(*channel_, "buffer", table_->buffers());
-      if constexpr (std::same_as<D, Host>) device_ = Host(common_isa(*channel_, device_.isa()));
+      if constexpr (std::same_as<D, Host>) {
+        device_ = Host(common_isa(*channel_, device_.isa()));
+      } else {
+        compare_architectures(*channel_, device_.architecture());
+      }
       for (std::size_t i = 0; i < buckets_.size(); ++i) {
         const Bucket& bucket = buckets_[i];
         const bool sharded = ownership == Ownership::sharded && !bucket.compressed;
@@ -93,35 +101,46 @@ class Pipeline {
     });
   }
 
-  /// After a good verdict it calls `apply` with the factor that clips the mean, as part of the operation.
-  StepResult step(const StepOptions& options, OptimizerPrint optimizer, FunctionRef<void(T)> apply) {
+  /// Unless ranks agree at once to skip the step, it calls `follow` as part of the operation, with the place
+  /// in the device's memory where the verdict will be. The step before must have been finished.
+  void start(const StepOptions& options, OptimizerPrint optimizer, FunctionRef<void(const Verdict*)> follow) {
     validate(options);
-    guard_.check(*table_);
-    StepResult result;
+    guard_.check(*table_, device_);
     const std::uint64_t sent_before = bytes_sent();
     channel_->run("step", [&] {
-      const bool wanted = round_.begin(*channel_, options, optimizer);
-      result.samples = round_.samples();
-      if (!wanted) return;
+      undecided_ = round_.begin(*channel_, options, optimizer);
+      if (!undecided_) return;
+      judge_.open(device_);
       queue_.restart();
       queue_.mark_all_ready();
-      result.grad_norm = Round::verdict(*channel_, submit_ready_buckets());
-      result.applied = is_finite(result.grad_norm);
-      if (!result.applied) return;
-      commit();
-      apply(clip_factor(result.grad_norm));
+      while (queue_.has_ready()) submit(queue_.pop());
+      judge_.decide(*channel_, device_);
+      follow(judge_.verdict());
     });
-    result.bytes_sent = bytes_sent() - sent_before;
-    return result;
+    // nvcc 13.0 drops the designators of a bare braced list that a template assigns.
+    result_ = StepResult{.samples = round_.samples(), .bytes_sent = bytes_sent() - sent_before};
+  }
+
+  /// Returns whether a step was under way and has now turned out to be applied.
+  bool finish() {
+    if (!undecided_) return false;
+    Verdict verdict;
+    channel_->run("step", [&] { verdict = judge_.wait(*channel_); });
+    undecided_ = false;
+    result_.grad_norm = verdict.norm;
+    result_.applied = verdict.applied;
+    clip_ = verdict.clip;
+    if (verdict.applied) commit();
+    return verdict.applied;
   }
 
   void broadcast_weights() {
-    guard_.check(*table_);
+    guard_.check(*table_, device_);
     channel_->run("broadcast_weights", [&] { broadcast_tensors(*channel_, *table_); });
   }
 
   void visit_state(StateVisitor visit) {
-    visit({"", "step", 0, std::span(&steps_, 1)});
+    visit({"", "step", 0, std::span(&steps_, 1), false});
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
       if (!means_[i].feedback.enabled()) continue;
       for (const Member& member : buckets_[i].members) {
@@ -138,9 +157,12 @@ class Pipeline {
     return shares_of<T>(bucket, channel_->size());
   }
   [[nodiscard]] bool used(std::size_t slot) const { return round_.used(slot); }
+  /// Of the last step that `finish` has seen.
+  [[nodiscard]] const StepResult& result() const { return result_; }
+  [[nodiscard]] T clip() const { return static_cast<T>(clip_); }
   [[nodiscard]] const D& device() const { return device_; }
   [[nodiscard]] Channel& channel() const { return *channel_; }
-  [[nodiscard]] std::uint64_t bytes_sent() const { return channel_->group().bytes_sent(); }
+  [[nodiscard]] std::uint64_t bytes_sent() const { return channel_->bytes_sent(); }
 
  private:
   static std::vector<Bucket> plan(const TensorTable& table, const SyncOptions& options, bool compress) {
@@ -149,29 +171,27 @@ class Pipeline {
                         compress);
   }
 
-  /// Returns this rank's share of the mean's sum of squares, or NaN.
-  double submit_ready_buckets() {
-    double squares = 0;
-    bool finite = true;
-    while (queue_.has_ready()) {
-      const double share = submit(queue_.pop());
-      finite = finite && is_finite(share);
-      squares += share;
-    }
-    return finite ? squares : not_a_number();
+  GRADWIRE_COLD static std::unique_ptr<Channel> open_channel(std::string_view name, Channel& world,
+                                                             const D& device) {
+    auto accelerator = AcceleratorFor<D>::make(device, world.accelerator());
+    std::unique_ptr<Channel> channel = world.open(name, 0, 0);
+    channel->attach(std::move(accelerator));
+    return channel;
   }
 
-  double submit(std::size_t index) {
+  void submit(std::size_t index) {
     const Bucket& bucket = buckets_[index];
     Mean& mean = means_[index];
     mean.values = {};
-    if (!round_.take_attendance(*channel_, bucket)) return 0;
+    if (!round_.take_attendance(*channel_, bucket)) return;
     mean.values = memory_for(bucket, mean.staging);
     const std::uint64_t seed = derive(options_.seed, steps_, channel_->rank(), index);
+    Findings* findings = judge_.findings();
     Exchange<T, D>& exchange = bucket.compressed ? *compressed_ : dense_;
-    if (!exchange.average({*channel_, device_, round_, bucket, mean.feedback, seed, mean.values}))
-      return not_a_number();
-    return sum_of_squares(device_, read_only(shares(bucket)[channel_->rank()].of(mean.values)));
+    exchange.average(
+        {*channel_, device_, round_, bucket, mean.feedback, seed, mean.values, &findings->faults});
+    accumulate_squares(device_, &findings->squares,
+                       read_only(shares(bucket)[channel_->rank()].of(mean.values)));
   }
 
   std::span<T> memory_for(const Bucket& bucket, Buffer<T>& staging) {
@@ -188,10 +208,6 @@ class Pipeline {
     ++steps_;
   }
 
-  [[nodiscard]] T clip_factor(double norm) const {
-    return static_cast<T>(options_.clip_norm > 0 ? std::min(1.0, options_.clip_norm / (norm + 1e-6)) : 1.0);
-  }
-
   std::shared_ptr<const TensorTable> table_;
   TableGuard guard_;
   D device_;
@@ -202,7 +218,11 @@ class Pipeline {
   Round round_;
   DenseExchange<T, D> dense_;
   std::unique_ptr<Exchange<T, D>> compressed_;
+  Judge<D> judge_;
   std::unique_ptr<Channel> channel_;
+  StepResult result_;
+  double clip_ = 1;
+  bool undecided_ = false;  ///< A verdict is on its way.
   std::int64_t steps_ = 0;  ///< Those that were applied.
 };
 

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <span>
 #include <vector>
 
@@ -31,7 +29,7 @@ inline void validate(const StepOptions& options) {
   }
 }
 
-/// What the ranks agree on during one step: at its beginning, for each bucket, and in the verdict. Every
+/// What the ranks agree on during one step: at its beginning, and for each bucket. Every
 /// rank computes each decision from the same notes in the same order, so all decide alike.
 class Round {
  public:
@@ -76,22 +74,10 @@ class Round {
     const std::span<std::uint8_t> flags = std::span(flags_).first(bucket.members.size());
     for (std::size_t i = 0; i < flags.size(); ++i)
       flags[i] = all_used_ || !gradient(bucket.members[i].slot).empty() ? 1 : 0;
-    if (!all_used_) channel.all_reduce(std::as_writable_bytes(flags), reduction_of<std::uint8_t, Op::max>());
+    if (!all_used_)
+      channel.host().all_reduce(std::as_writable_bytes(flags), reduction_of<std::uint8_t, Op::max>());
     for (std::size_t i = 0; i < flags.size(); ++i) used_[bucket.members[i].slot] = flags[i];
     return std::ranges::find(flags, 1) != flags.end();
-  }
-
-  /// Each rank gives the sum of squares of its share of the mean, or NaN if it saw something not finite.
-  /// Returns the norm, which is then NaN on all.
-  static double verdict(Channel& channel, double squares) {
-    channel.meet(Call("verdict"), squares);
-    double total = 0;
-    for (int rank = 0; rank < channel.size(); ++rank) {
-      const auto share = channel.note_of<double>(rank);
-      if (!is_finite(share)) return not_a_number();
-      total += share;
-    }
-    return std::sqrt(total);
   }
 
   [[nodiscard]] std::int64_t samples() const { return samples_; }

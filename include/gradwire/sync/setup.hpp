@@ -43,9 +43,11 @@ GRADWIRE_COLD inline void require_same_tensors(Channel& channel, std::string_vie
 }
 
 /// `sample_bytes` is the codec's bound for some fixed count, which tells apart codecs without a description.
-GRADWIRE_COLD inline void require_same_settings(Channel& channel, DType sums, const CodecTraits& codec,
-                                                std::size_t sample_bytes, const SyncOptions& options) {
+GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_view device, DType sums,
+                                                const CodecTraits& codec, std::size_t sample_bytes,
+                                                const SyncOptions& options) {
   Agreement agreement;
+  agreement.add("where their Parameters are", text("them on ", device));
   agreement.add("the type of their Parameters", name_of(sums));
   agreement.add("the codec", in_quotes(codec.description));
   agreement.add("the size of the codec's messages", text(sample_bytes, " bytes in blocks of ", codec.block));
@@ -71,10 +73,21 @@ GRADWIRE_COLD inline Isa common_isa(Channel& channel, Isa own) {
   return own;
 }
 
+/// A GPU has no portable form to fall back on.
+GRADWIRE_COLD inline void compare_architectures(Channel& channel, int own) {
+  channel.meet(Call("set-up check"), own);
+  if (const int first = channel.note_of<int>(0); first != own) {
+    channel.warn(text(
+        "rank ", channel.group().world_rank(channel.rank()), " has a GPU of sm_", own, " and rank ",
+        channel.group().world_rank(0), " one of sm_", first,
+        ". If the two round differently, replicas with a codec drift apart; compile with --fmad=false."));
+  }
+}
+
 GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, const TensorTable& table) {
   channel.meet(Call("broadcast_weights"));
-  for (const Tensor& tensor : table.parameters()) channel.broadcast(tensor.weights.bytes(), 0);
-  for (const Tensor& tensor : table.buffers()) channel.broadcast(tensor.weights.bytes(), 0);
+  for (const Tensor& tensor : table.parameters()) channel.device().broadcast(tensor.weights.bytes(), 0);
+  for (const Tensor& tensor : table.buffers()) channel.device().broadcast(tensor.weights.bytes(), 0);
 }
 
 }  // namespace gradwire::detail

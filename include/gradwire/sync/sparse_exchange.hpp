@@ -19,10 +19,10 @@ class SparseExchange final : public CompressedExchange<T, D> {
       : CompressedExchange<T, D>(std::move(codec)), messages_(static_cast<std::size_t>(ranks)) {}
 
  private:
-  [[nodiscard]] bool average_into(const Submission<T, D>& job, std::span<float> mean) override {
+  void average_into(const Submission<T, D>& job, std::span<float> mean) override {
     Channel& channel = job.channel;
     const std::span<float> values = this->values_of(job, mean);
-    const bool finite = this->load(job, {0, values.size()}, values);
+    this->load(job, {0, values.size()}, values);
     const std::size_t bound = this->codec().max_bytes(values.size());
     const auto outbox = job.device.template scratch<std::byte>(bound);
     const std::span<std::byte> own = this->encode_leaving_rest(job, values, outbox.span(), job.seed);
@@ -38,17 +38,16 @@ class SparseExchange final : public CompressedExchange<T, D> {
         offset += round_up(message(rank).size(), cache_line);
       }
     }
-    channel.all_gather([&](int rank) { return message(rank); });
+    channel.device().all_gather([&](int rank) { return message(rank); });
 
     job.device.zero(std::as_writable_bytes(mean));
     for (const std::span<std::byte> message : messages_) {
       this->codec().decode_add(job.device, message, 1.0f / static_cast<float>(channel.size()), mean);
     }
-    return finite;
   }
 
-  /// Room for the largest messages possible, so that steps do not allocate as sizes vary. Pages that no
-  /// message reaches cost nothing. Only past a limit does the room follow the actual sizes.
+  /// Room for the largest messages possible, so that steps do not allocate as sizes vary. On the host, pages
+  /// that no message reaches cost nothing. Only past a limit does the room follow the actual sizes.
   static std::size_t inbox_bytes(Channel& channel, std::size_t bound) {
     std::size_t needed = 0;
     for (int rank = 0; rank < channel.size(); ++rank) {

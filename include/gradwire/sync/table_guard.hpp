@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/core/device.hpp"
 #include "gradwire/core/tensor_table.hpp"
 
 namespace gradwire::detail {
@@ -14,18 +15,21 @@ namespace gradwire::detail {
 /// Checks before each step that a sync's tensors still fit its plan. It allocates only when it is made.
 class TableGuard {
  public:
-  explicit TableGuard(const TensorTable& table) : count_(count_of(table)) {
+  template <Device D>
+  TableGuard(const TensorTable& table, const D& device) : count_(count_of(table)) {
     regions_.reserve(2 * table.parameters().size());
-    require_disjoint(table);
+    require_on(device, table.buffers());
+    require_sound(table, device);
   }
 
   /// Here and not in `rebind`, where two tensors that swap their memory would overlap for a moment.
-  void check(const TensorTable& table) {
+  template <Device D>
+  void check(const TensorTable& table, const D& device) {
     if (count_of(table) != count_) {
       throw InvalidArgument(
           "a tensor was added after the sync was made. Add all first; rebind takes memory that comes late.");
     }
-    if (table.rebinds() != rebinds_seen_) require_disjoint(table);
+    if (table.rebinds() != rebinds_seen_) require_sound(table, device);
   }
 
  private:
@@ -36,6 +40,24 @@ class TableGuard {
 
   static std::size_t count_of(const TensorTable& table) {
     return table.parameters().size() + table.buffers().size();
+  }
+
+  template <Device D>
+  void require_sound(const TensorTable& table, const D& device) {
+    require_on(device, table.parameters());
+    require_disjoint(table);
+    rebinds_seen_ = table.rebinds();
+  }
+
+  template <Device D>
+  static void require_on(const D& device, std::span<const Tensor> tensors) {
+    for (const Tensor& tensor : tensors) {
+      for (const View& view : {tensor.weights, tensor.gradient}) {
+        if (view.empty() || device.holds(view.bytes())) continue;
+        throw InvalidArgument(text("tensor ", in_quotes(tensor.name), " is not in the memory of ", D::name,
+                                   " that its Parameters were made for."));
+      }
+    }
   }
 
   /// Memory that is listed twice would be averaged or updated twice.
@@ -53,7 +75,6 @@ class TableGuard {
       throw InvalidArgument(text("tensor ", in_quotes(regions_[i - 1].tensor->name), " shares memory with ",
                                  in_quotes(regions_[i].tensor->name), ". Add tied weights once."));
     }
-    rebinds_seen_ = table.rebinds();
   }
 
   std::size_t count_;

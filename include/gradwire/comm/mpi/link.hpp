@@ -54,6 +54,10 @@ class MpiWire final : public Wire {
     }
   }
 
+  void heed_failure(const Deadline& deadline) override {
+    if (const auto cause = world_->notices().failure_of(id_)) deadline.abandon(*cause);
+  }
+
   void fail(const std::string& cause) override { world_->fail(peers_, id_, cause); }
 
  private:
@@ -89,10 +93,6 @@ class MpiWire final : public Wire {
     int finished = 0;
     check(MPI_Test(&piece.request, &finished, MPI_STATUS_IGNORE), piece.peer);
     return finished != 0;
-  }
-
-  void heed_failure(const Deadline& deadline) {
-    if (const auto cause = world_->notices().failure_of(id_)) deadline.abandon(*cause);
   }
 
   void idle(int peer, Deadline& deadline) {

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "gradwire/comm/reduction.hpp"
+
+namespace gradwire::detail {
+
+/// What a collective's algorithm needs of the memory in which its data lies.
+class Memory {
+ public:
+  virtual ~Memory() = default;
+
+  [[nodiscard]] virtual Buffer<std::byte> allocate(std::size_t bytes) const = 0;
+  virtual void copy(std::span<const std::byte> from, std::span<std::byte> to) const = 0;
+  /// As `Reduction::Fold`.
+  virtual void fold(const Reduction& reduction, std::span<const Term> terms, int ranks,
+                    std::span<std::byte> out) const = 0;
+  /// The length of a message that is worth a round of its own.
+  [[nodiscard]] virtual std::size_t chunk_bytes() const = 0;
+};
+
+class HostMemory final : public Memory {
+ public:
+  [[nodiscard]] Buffer<std::byte> allocate(std::size_t bytes) const override {
+    return allocate_on_host<std::byte>(bytes);
+  }
+  void copy(std::span<const std::byte> from, std::span<std::byte> to) const override { Host::copy(from, to); }
+  void fold(const Reduction& reduction, std::span<const Term> terms, int ranks,
+            std::span<std::byte> out) const override {
+    reduction.fold(terms, ranks, out);
+  }
+  [[nodiscard]] std::size_t chunk_bytes() const override { return 1 << 20; }
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,227 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "gradwire/comm/call.hpp"
+#include "gradwire/comm/link.hpp"
+#include "gradwire/device/cuda/runtime.cuh"
+
+namespace gradwire::detail {
+
+/// A communicator that does not block says `ncclInProgress` for calls that went well.
+inline void check_nccl(ncclResult_t result, std::string_view attempt) {
+  if (result == ncclSuccess || result == ncclInProgress) return;
+  throw Error(
+      text("NCCL failed to ", attempt, ": ", ncclGetErrorString(result), ". ", ncclGetLastError(nullptr)));
+}
+
+/// Polls until the last call on `comm` has been carried out, or has been queued on its stream.
+inline void settle(ncclComm_t comm, std::string_view attempt, Deadline& deadline, Wire* news) {
+  for (deadline.renew();; deadline.wait_for(Deadline::gpu)) {
+    ncclResult_t state = ncclSuccess;
+    check_nccl(ncclCommGetAsyncError(comm, &state), attempt);
+    check_nccl(state, attempt);
+    if (state == ncclSuccess) return;
+    if (news != nullptr) news->heed_failure(deadline);
+  }
+}
+
+/// One rank's NCCL communicator, which all channels of a backend share, and the thread that watches it.
+///
+/// A kernel of NCCL spins for as long as a peer stays away, and with it whoever waits for the stream: the
+/// caller's own code too, or a cudaFree in a destructor. Only an abort ends that, and only another thread can
+/// be relied on to call it.
+class Communicator {
+ public:
+  /// `members` has the world rank of each of NCCL's ranks. `news` ends the wait for them early.
+  GRADWIRE_COLD Communicator(const Stream& stream, const ncclUniqueId& id, std::vector<int> members,
+                             int world_rank, Patience patience, Wire* news)
+      : stream_(stream),
+        members_(std::move(members)),
+        world_rank_(world_rank),
+        patience_(std::move(patience)),
+        watched_(stream),
+        latest_(stream) {
+    const GpuScope scope(stream_.gpu());
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;  // A call that blocks could not be given up.
+    Deadline deadline(patience_, world_rank_, "Nccl");
+    try {
+      check_nccl(ncclCommInitRankConfig(&comm_, static_cast<int>(members_.size()), id, rank_of(world_rank_),
+                                        &config),
+                 "start");
+      settle(comm_, "start", deadline, news);
+      watchdog_ = std::thread([this] { watch(); });
+    } catch (...) {
+      abort(std::current_exception());
+      throw;
+    }
+  }
+
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+
+  /// Lets queued work end, up to the deadline. While an exception unwinds it aborts, since peers may be
+  /// waiting for calls that will not come.
+  GRADWIRE_COLD ~Communicator() {
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    wake_.notify_one();
+    watchdog_.join();
+    try {
+      if (std::uncaught_exceptions() == exceptions_) close();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): all that is left to do is the abort below
+    }
+    if (comm_ != nullptr) ncclCommAbort(comm_);
+  }
+
+  [[nodiscard]] const std::vector<int>& members() const { return members_; }
+  [[nodiscard]] int world_rank() const { return world_rank_; }
+  [[nodiscard]] int rank_of(int world_rank) const {
+    return static_cast<int>(std::find(members_.begin(), members_.end(), world_rank) - members_.begin());
+  }
+
+  /// Makes NCCL calls as one group, and returns when they are on the stream.
+  void queue(Deadline& deadline, Wire* news, FunctionRef<void(ncclComm_t, cudaStream_t)> calls) {
+    const std::scoped_lock lock(mutex_);
+    if (failed_) std::rethrow_exception(failure_);
+    const GpuScope scope(stream_.gpu());
+    try {
+      grouped(calls);
+      settle(comm_, "queue an exchange", deadline, news);
+      mark(deadline.operation());
+    } catch (...) {
+      abort(std::current_exception());
+      throw;
+    }
+  }
+
+  void fail(const std::string& cause) {
+    const std::scoped_lock lock(mutex_);
+    abort(std::make_exception_ptr(Error(text("NCCL was aborted because ", cause))));
+  }
+
+  [[nodiscard]] std::exception_ptr failure() const { return failed_ ? failure_ : nullptr; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void grouped(FunctionRef<void(ncclComm_t, cudaStream_t)> calls) {
+    check_nccl(ncclGroupStart(), "open a group");
+    try {
+      calls(comm_, stream_.handle());
+    } catch (...) {
+      ncclGroupEnd();  // Or the thread's later calls would all join this group.
+      throw;
+    }
+    check_nccl(ncclGroupEnd(), "queue an exchange");
+  }
+
+  /// The watchdog follows one event until it has passed, and then the latest. If it always followed the
+  /// latest, it would see no progress while the host stays ahead of the GPU.
+  void mark(std::string_view operation) {
+    if (watched_call_) {
+      latest_.record();
+      latest_call_ = Call(operation);
+    } else {
+      watched_.record();
+      watched_call_ = Call(operation);
+      since_ = Clock::now();
+    }
+  }
+
+  /// Returns whether queued work is left, and throws if that has failed or is overdue.
+  bool poll() {
+    while (watched_call_ && !watched_.pending()) {
+      std::swap(watched_, latest_);
+      watched_call_ = std::exchange(latest_call_, std::nullopt);
+      since_ = Clock::now();
+    }
+    if (!watched_call_) return false;
+    ncclResult_t state = ncclSuccess;
+    check_nccl(ncclCommGetAsyncError(comm_, &state), "report its state");
+    if (state != ncclSuccess)
+      check_nccl(state, text("run ", watched_call_->name(), " on rank ", world_rank_));
+    if (Clock::now() - since_ >= patience_.timeout)
+      Deadline(patience_, world_rank_, watched_call_->name()).expire(Deadline::gpu);
+    return true;
+  }
+
+  GRADWIRE_COLD void watch() {
+    // Without this, a query here would break a graph that another thread is capturing.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaSetDevice(stream_.gpu());
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    std::unique_lock lock(mutex_);
+    try {
+      while (!wake_.wait_for(lock, std::chrono::milliseconds(20), [&] { return stopping_ || failed_; }))
+        poll();
+    } catch (...) {
+      abort(std::current_exception());
+    }
+  }
+
+  void close() {
+    if (failed_) return;
+    const GpuScope scope(stream_.gpu());
+    while (poll()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    Deadline deadline(patience_, world_rank_, "~Nccl");
+    check_nccl(ncclCommFinalize(comm_), "end");
+    settle(comm_, "end", deadline, nullptr);
+    ncclCommDestroy(std::exchange(comm_, nullptr));
+  }
+
+  /// The cause is known before the stream moves on, so that nobody takes an aborted result for a good one.
+  GRADWIRE_COLD void abort(std::exception_ptr cause) {
+    if (failed_) return;
+    failure_ = std::move(cause);
+    failed_ = true;
+    if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
+  }
+
+  Stream stream_;
+  std::vector<int> members_;
+  int world_rank_;
+  Patience patience_;
+  int exceptions_ = std::uncaught_exceptions();
+
+  std::mutex mutex_;  ///< NCCL takes one thread at a time. It also guards all that follows.
+  ncclComm_t comm_ = nullptr;
+  Event watched_, latest_;
+  std::optional<Call> watched_call_, latest_call_;
+  Clock::time_point since_;
+  bool stopping_ = false;
+  std::exception_ptr failure_;  ///< Set once, before `failed_`.
+  std::atomic<bool> failed_ = false;
+
+  std::condition_variable wake_;
+  std::thread watchdog_;
+};
+
+/// Sends and receives between GPUs, as one group, so that none waits for another.
+inline void exchange(Communicator& nccl, std::span<const Send> sends, std::span<const Receive> receives,
+                     Deadline& deadline, Wire* news) {
+  nccl.queue(deadline, news, [&](ncclComm_t comm, cudaStream_t stream) {
+    for (const auto& [peer, bytes] : sends)
+      check_nccl(ncclSend(bytes.data(), bytes.size(), ncclUint8, nccl.rank_of(peer), comm, stream), "send");
+    for (const auto& [peer, bytes] : receives)
+      check_nccl(ncclRecv(bytes.data(), bytes.size(), ncclUint8, nccl.rank_of(peer), comm, stream),
+                 "receive");
+  });
+}
+
+}  // namespace gradwire::detail

@@ -1,0 +1,181 @@
+#pragma once
+
+// The GPU's element-wise kernels, behind `for_each`, `accumulate` and `Batch`.
+
+#include <cstddef>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+#include "gradwire/core/range.hpp"
+#include "gradwire/device/cuda/cooperation.cuh"
+#include "gradwire/device/cuda/fragment.cuh"
+#include "gradwire/device/loop_checks.hpp"
+
+namespace gradwire::detail {
+
+/// A block works through one tile at a time, each thread with a few elements of it.
+inline constexpr unsigned thread_elements = 8;
+inline constexpr std::size_t tile_length = std::size_t{block_threads} * thread_elements;
+
+template <std::size_t Place, class E>
+struct ArrayAt {
+  E* data;
+};
+
+template <Real T, class F, class Places, class... E>
+class BasicLoop;
+
+/// A formula and its arrays.
+template <Real T, class F, std::size_t... Place, class... E>
+class BasicLoop<T, F, std::index_sequence<Place...>, E...> : ArrayAt<Place, E>... {
+ public:
+  static_assert(std::is_trivially_copyable_v<F>, "a formula is copied to the GPU byte by byte");
+
+  BasicLoop(const F& formula, std::size_t count, E*... arrays)
+      : ArrayAt<Place, E>{arrays}..., formula_(formula), count_(count) {}
+
+  [[nodiscard]] GRADWIRE_INLINE std::size_t tiles() const { return ceil_div(count_, tile_length); }
+  __device__ F& formula() { return formula_; }
+
+  /// Returns the sum of what the formula returns for this thread's elements.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): most formulas return nothing
+  __device__ T run(std::size_t tile) const {
+    const std::size_t first = tile * tile_length + std::size_t{threadIdx.x} * width;
+    return apply(first, Part<E>(ArrayAt<Place, E>::data, first, count_)...);
+  }
+
+ private:
+  /// The narrowest type fills a 128-bit word.
+  static constexpr unsigned width = ((sizeof(E) == 2) || ...) ? 8 : 4;
+
+  template <class Stored>
+  using Part = Fragment<std::remove_const_t<Stored>, thread_elements / width, width, block_threads * width>;
+
+  /// One element as a `T`, which goes back to its place at the end of the expression.
+  template <class Stored>
+  class Operand {
+   public:
+    __device__ explicit Operand(Stored& home) : value_(static_cast<T>(home)), home_(home) {}
+    Operand(const Operand&) = delete;
+    Operand& operator=(const Operand&) = delete;
+    __device__ ~Operand() {
+      using Through = std::conditional_t<Real<Stored>, Stored, float>;
+      if constexpr (!std::is_const_v<Stored>) home_ = static_cast<Stored>(static_cast<Through>(value_));
+    }
+    __device__ T& value() { return value_; }
+
+   private:
+    T value_;
+    Stored& home_;
+  };
+
+  /// All loads come before the first use, so that they are in flight together. The compiler drops those of an
+  /// array that the formula only writes.
+  // NOLINTNEXTLINE(modernize-use-nodiscard)
+  __device__ T apply(std::size_t first, Part<E>... parts) const {
+    T sum = 0;
+    GRADWIRE_UNROLL
+    for (unsigned i = 0; i < thread_elements; ++i) {
+      if constexpr (std::is_void_v<decltype(formula_(Operand<E>(parts[i]).value()...))>) {
+        formula_(Operand<E>(parts[i]).value()...);
+      } else {
+        const T result = formula_(Operand<E>(parts[i]).value()...);
+        if (first + Part<T>::offset(i) < count_) sum += result;
+      }
+    }
+    (store(parts, ArrayAt<Place, E>::data, first), ...);
+    return sum;
+  }
+
+  template <class Stored>
+  __device__ void store([[maybe_unused]] const Part<Stored>& part, [[maybe_unused]] Stored* array,
+                        [[maybe_unused]] std::size_t first) const {
+    if constexpr (!std::is_const_v<Stored>) part.store(array, first, count_);
+  }
+
+  F formula_;
+  std::size_t count_;
+};
+
+template <Real T, class F, Floating... E>
+using Loop = BasicLoop<T, F, std::index_sequence_for<E...>, E...>;
+
+template <Real T, class F, Floating... E>
+auto loop_of(const F& formula, std::span<E>... arrays) {
+  return Loop<T, F, LoopElement<E>...>(formula, common_length(arrays.size()...), for_loop(arrays).data()...);
+}
+
+template <class L>
+struct ForEachKernel {
+  L loop;
+
+  __device__ void operator()() const {
+    for (std::size_t tile = blockIdx.x; tile < loop.tiles(); tile += gridDim.x) loop.run(tile);
+  }
+};
+
+/// Each block leaves its own sum, and `TotalKernel` adds those. Atomics would add in another order every
+/// time.
+template <class L>
+struct SumKernel {
+  L loop;
+  double* block_totals;
+
+  __device__ void operator()() const {
+    double sum = 0;
+    for (std::size_t tile = blockIdx.x; tile < loop.tiles(); tile += gridDim.x)
+      sum += static_cast<double>(loop.run(tile));
+    sum = block_sums(sum).total;
+    if (threadIdx.x == 0) block_totals[blockIdx.x] = sum;
+  }
+};
+
+struct TotalKernel {
+  const double* terms;
+  unsigned count;
+  double* total;
+
+  __device__ void operator()() const {
+    double sum = 0;
+    for (unsigned i = threadIdx.x; i < count; i += block_threads) sum += terms[i];
+    sum = block_sums(sum).total;
+    if (threadIdx.x == 0) *total += sum;
+  }
+};
+
+/// Many loops in one launch. Their tiles are numbered one after another, and a block looks up whose it has.
+template <class L>
+struct BatchKernel {
+  struct Entry {
+    std::size_t first_tile;
+    L loop;
+  };
+
+  const Entry* entries;
+  std::size_t count;
+  std::size_t tiles;
+
+  __device__ void operator()() const {
+    std::size_t low = 0;
+    for (std::size_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      for (std::size_t high = count; high - low > 1;) {
+        const std::size_t middle = (low + high) / 2;
+        (entries[middle].first_tile <= tile ? low : high) = middle;
+      }
+      L loop = entries[low].loop;
+      if (loop.formula().start()) loop.run(tile - entries[low].first_tile);
+    }
+  }
+};
+
+template <class F>
+struct OnceKernel {
+  F action;
+
+  __device__ void operator()() const {
+    if (threadIdx.x == 0) action();
+  }
+};
+
+}  // namespace gradwire::detail

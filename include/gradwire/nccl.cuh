@@ -1,0 +1,59 @@
+#pragma once
+
+// The door to NCCL: include this in a file that nvcc compiles, and link with NCCL.
+
+#include <nccl.h>
+
+#include <memory>
+#include <span>
+
+#include "gradwire/comm/nccl/accelerator.cuh"
+#include "gradwire/comm/nccl/adopted.cuh"
+#include "gradwire/comm/tcp/launch.hpp"
+#include "gradwire/cuda.cuh"
+
+namespace gradwire {
+
+/// Ranks with a GPU each, whose data NCCL moves. Calls on the GPU's memory are queued on its stream, and
+/// `wait` waits for them. Calls on host memory, and all that ranks must agree on, travel beside NCCL.
+///
+/// All ranks construct it together. One thread at a time uses it, and all that is made from it.
+class Nccl : public AnyBackend {
+ public:
+  /// The ranks of a host backend, with its options. `world` must outlive it.
+  Nccl(AnyBackend& world, const Cuda& gpu) : AnyBackend(world.channel().open("Nccl", 0, 0)) { start(gpu); }
+
+  /// The processes that torchrun or srun started, which meet over TCP. Without a launcher, it is one rank.
+  explicit Nccl(const Cuda& gpu, const BackendOptions& options = {})
+      : AnyBackend(detail::tcp_world(detail::meeting_point(), detail::Patience(options))) {
+    start(gpu);
+  }
+
+  /// The ranks of `comm`, which stays the caller's: it works on a duplicate. With no other way to reach them,
+  /// ranks agree through NCCL too, so every call waits for the stream.
+  Nccl(ncclComm_t comm, const Cuda& gpu, const BackendOptions& options = {})
+      : Nccl(detail::duplicate(comm, gpu, detail::Patience(options)), gpu, detail::Patience(options)) {}
+
+ private:
+  Nccl(const std::shared_ptr<detail::Communicator>& nccl, const Cuda& gpu, const detail::Patience& patience)
+      : AnyBackend(detail::Channel::of_world(std::make_shared<detail::HostOverNcclLink>(nccl, gpu),
+                                             std::make_unique<detail::DirectRoute>(), patience)) {
+    channel().attach(std::make_unique<detail::NcclAccelerator>(gpu, nccl));
+  }
+
+  GRADWIRE_COLD void start(const Cuda& gpu) {
+    detail::Channel& own = channel();
+    own.run("Nccl", [&] {
+      const detail::GpuScope scope(gpu.ordinal());
+      ncclUniqueId id{};
+      if (rank() == 0) detail::check_nccl(ncclGetUniqueId(&id), "make an id");
+      own.host().broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
+      const auto nccl =
+          std::make_shared<detail::Communicator>(gpu.queue(), id, own.group().members(), own.link().rank(),
+                                                 own.patience(), &own.host().group().wire());
+      own.attach(std::make_unique<detail::NcclAccelerator>(gpu, nccl));
+    });
+  }
+};
+
+}  // namespace gradwire

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+
+namespace test {
+
+/// How often this thread has called operator new. It counts in programs that link allocations.cpp.
+inline thread_local std::size_t allocations = 0;
+
+/// What is allocated within its scope is not gradwire's doing.
+class Uncounted {
+ public:
+  Uncounted() = default;
+  Uncounted(const Uncounted&) = delete;
+  Uncounted& operator=(const Uncounted&) = delete;
+  ~Uncounted() { allocations = before_; }
+
+ private:
+  std::size_t before_ = allocations;
+};
+
+}  // namespace test
