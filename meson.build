@@ -32,6 +32,17 @@ warnings = ['-Wshadow', '-Wconversion', '-Wsign-conversion', '-Wold-style-cast',
 add_project_arguments(warnings, language: 'cpp')
 native_args = meson.is_cross_build() ? [] : cpp.get_supported_arguments('-march=native')
 
+# Meson's own CUDA language tracks no headers, so nvcc is a generator of object files.
+cuda_dep = dependency('', required: false)
+nccl_dep = cuda_dep
+cudnn_dep = cuda_dep
+want_cuda = get_option('cuda').disable_auto_if(meson.is_cross_build() or get_option('b_sanitize') != 'none')
+nvcc_program = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: want_cuda)
+if nvcc_program.found()
+  subdir('cuda')
+endif
+summary({'MPI': mpi_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found()}, bool_yn: true)
+
 subdir('examples')
 subdir('bench')
 subdir('tests')

@@ -1,3 +1,8 @@
+gpu_kernels = []
+if cuda_dep.found() and not get_option('benchmarks').disabled()
+  gpu_kernels += executable('gpu_kernels', nvcc.process('gpu_kernels.cu'), dependencies: cuda_dep, link_language: 'cpp')
+endif
+
 benchmark_dep = dependency('benchmark', required: get_option('benchmarks'), include_type: 'system')
 if not benchmark_dep.found()
   subdir_done()

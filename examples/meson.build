@@ -2,6 +2,15 @@ short_examples = []
 foreach name : ['plain_trainer', 'own_codec', 'own_optimizer', 'own_backend']
   short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep)
 endforeach
+if nccl_dep.found()
+  short_examples += executable('cuda_trainer', nvcc.process('cuda_trainer.cu'), dependencies: nccl_dep, link_language: 'cpp')
+endif
+
+# It lacks only `add_product`, which is the one use of Eigen.
+network_dep = declare_dependency(include_directories: 'train', dependencies: gradwire_dep,
+  link_with: static_library('network', 'train/network.cpp', 'train/host_engine.cpp',
+    dependencies: gradwire_dep, override_options: ['optimization=3']))
+train_include = '-I' + meson.current_source_dir() / 'train'
 
 train_deps = []
 have_train = true
@@ -13,16 +22,17 @@ if not have_train
   subdir_done()
 endif
 
-# The model's arithmetic alone is built for this processor. GCC 12 warns falsely inside its AVX-512 headers.
-network = static_library('network', 'train/network.cpp',
+# Matrix products alone are built for this processor. GCC 12 warns falsely inside its AVX-512 headers.
+multiply = static_library('multiply', 'train/multiply.cpp',
   cpp_args: native_args + ['-DNDEBUG'] + cpp.get_supported_arguments('-Wno-maybe-uninitialized', '-Wno-uninitialized'),
   dependencies: train_deps)
-train_parts_dep = declare_dependency(
-  include_directories: 'train',
-  link_with: [network, static_library('idx', 'train/idx.cpp', dependencies: train_deps)])
 
-gradwire_train = executable('gradwire-train',
-  'train/main.cpp', 'train/job.cpp', 'train/settings.cpp', 'train/report.cpp',
-  cpp_args: ['-DGRADWIRE_TRAIN_DATA="@0@"'.format(get_option('data')),
-             '-DGRADWIRE_TRAIN_MPI=@0@'.format(mpi_dep.found().to_int())],
-  dependencies: [gradwire_dep, gradwire_mpi_dep, train_parts_dep, train_deps])
+# All of the program but its use of GPUs.
+train_dep = declare_dependency(dependencies: [network_dep, gradwire_mpi_dep, train_deps], link_whole: [multiply,
+  static_library('train', 'train/main.cpp', 'train/job.cpp', 'train/settings.cpp', 'train/report.cpp', 'train/idx.cpp',
+    cpp_args: ['-DGRADWIRE_TRAIN_DATA="@0@"'.format(get_option('data')), '-DGRADWIRE_TRAIN_MPI=@0@'.format(mpi_dep.found().to_int())],
+    dependencies: [gradwire_dep, gradwire_mpi_dep, train_deps])])
+
+train_on_gpu = nccl_dep.found() and cudnn_dep.found()
+gradwire_train = executable('gradwire-train', train_on_gpu ? nvcc.process('train/gpu.cu') : 'train/no_gpu.cpp',
+  dependencies: [train_dep, train_on_gpu ? [nccl_dep, cudnn_dep] : []], link_language: 'cpp')

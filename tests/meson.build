@@ -5,6 +5,7 @@ endif
 test_dep = declare_dependency(dependencies: gradwire_dep, include_directories: '.')
 test_main = static_library('test_main', 'support/main.cpp')
 long = 1200
+tests_root = meson.current_source_dir()
 
 # One rank's arithmetic. These also run on other processors, under an emulator.
 kernel_tests = executable('kernel_tests',
@@ -23,14 +24,16 @@ backend_tests = static_library('backend_tests',
   dependencies: test_dep)
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 
-thread_tests = executable('thread_tests', 'comm/threads_test.cpp', 'sync/buckets_test.cpp', 'train/sampler_test.cpp',
+thread_tests = executable('thread_tests', 'comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'train/sampler_test.cpp',
   dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
 test('threads', thread_tests, args: '--test-suite-exclude=huge', suite: 'library', timeout: long)
 test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)
 
 # Sanitizers replace operator new themselves.
+counted_new = []
 if get_option('b_sanitize') == 'none'
-  allocation_tests = executable('allocation_tests', 'sync/allocation_test.cpp',
+  counted_new = files('support/allocations.cpp')
+  allocation_tests = executable('allocation_tests', 'sync/allocation_test.cpp', counted_new,
     dependencies: test_dep, link_with: [thread_worlds, test_main])
   test('allocations', allocation_tests, suite: 'programs', timeout: long)
 endif
@@ -55,7 +58,8 @@ if mpi_dep.found()
   programs.set('OMPI_ALLOW_RUN_AS_ROOT_CONFIRM', '1')
   programs.set('MPIEXEC', mpiexec.full_path())
 
-  mpi_tests = executable('mpi_tests', 'support/mpi_worlds.cpp', dependencies: [test_dep, gradwire_mpi_dep], link_whole: backend_tests)
+  mpi_worlds = static_library('mpi_worlds', 'support/mpi_worlds.cpp', dependencies: [test_dep, gradwire_mpi_dep])
+  mpi_tests = executable('mpi_tests', dependencies: gradwire_mpi_dep, link_whole: [backend_tests, mpi_worlds])
   test('mpi', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge'], env: programs, suite: 'mpi', timeout: long)
   test('mpi, 2 GB', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite=huge'], env: programs, suite: 'huge', timeout: long)
 
@@ -66,21 +70,13 @@ else
   test('mpi', python, args: skip + 'no MPI was found', suite: 'mpi')
 endif
 
-nvcc = find_program('nvcc', required: false)
-if nvcc.found() and cpp.get_id() == 'gcc' and get_option('b_sanitize') == 'none'
-  nvcc_tests = custom_target('nvcc_tests', input: 'device/nvcc_test.cu', output: 'nvcc_tests', depfile: 'nvcc_tests.d',
-    command: [nvcc, '-std=c++20', '-O1', '-Werror=all-warnings', '-I', meson.project_source_root() / 'include',
-              '-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@'],
-    build_by_default: true)
-  test('nvcc', find_program('env'), args: nvcc_tests, suite: 'programs')
-else
-  test('nvcc', python, args: skip + 'it needs nvcc and g++', suite: 'programs')
-endif
+subdir('emulator')
+subdir('cuda')
 
 test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs')
 
 if have_train
-  network_tests = executable('network_tests', 'examples/network_test.cpp', dependencies: [test_dep, train_parts_dep], link_with: test_main)
+  network_tests = executable('network_tests', 'examples/network_test.cpp', dependencies: [test_dep, network_dep], link_with: [test_main, multiply])
   test('network', network_tests, suite: 'programs')
   test('gradwire-train', python, args: files('programs/train_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
   test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: gradwire_train, suite: 'long', timeout: 3 * long)

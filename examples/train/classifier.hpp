@@ -2,54 +2,62 @@
 
 #include <cstdint>
 #include <gradwire/gradwire.hpp>
+#include <random>
 #include <string>
 #include <vector>
 
+#include "device_engine.hpp"
 #include "idx.hpp"
 #include "network.hpp"
 
 namespace train {
 
-/// The reference model, pixels-512-256-10, as a `gradwire::Model`.
-class Mlp {
+/// A network as a `gradwire::Model`.
+template <gradwire::Device D>
+class Classifier {
  public:
-  Mlp(std::size_t pixels, std::uint64_t seed) : network_({pixels, 512, 256, Images::classes}, seed) {
-    int number = 0;
-    for (Network::Layer& layer : network_.layers()) {
-      const std::string name = "fc" + std::to_string(++number);
-      parameters_.add(name + ".weight", layer.weight, layer.weight_grad, {layer.outputs, layer.inputs});
-      parameters_.add(name + ".bias", layer.bias, layer.bias_grad);
-    }
+  /// It takes images of the size of `like`. Each rank drops other elements.
+  Classifier(DeviceEngine<D>& engine, const std::string& model, const Images& like, std::uint64_t seed,
+             int rank)
+      : network_(engine, plan_of(model, Images::classes), like.height, like.width, seed),
+        parameters_(engine.device()),
+        noise_(~seed + (static_cast<std::uint64_t>(rank) << 32U)) {
+    for (const Network::Weight& weight : network_.weights())
+      parameters_.add(weight.name, weight.values.span(), weight.gradient.span(), weight.shape);
   }
-  Mlp(const Mlp&) = delete;
-  Mlp& operator=(const Mlp&) = delete;
-  ~Mlp() = default;
 
-  gradwire::Parameters<>& parameters() { return parameters_; }
+  gradwire::Parameters<float, D>& parameters() { return parameters_; }
 
   double train_batch(const Images& images, gradwire::Batch batch) {
-    const double loss = evaluate_batch(images, batch).loss;
+    const double loss = score(images, batch, &noise_).loss;
     network_.backward();
     return loss;
   }
 
   gradwire::Score evaluate_batch(const Images& images, gradwire::Batch batch) {
+    return score(images, batch, nullptr);
+  }
+
+ private:
+  gradwire::Score score(const Images& images, gradwire::Batch batch, std::mt19937_64* noise) {
     // The mean and the standard deviation of Fashion-MNIST's pixels, on a scale of 0 to 1.
     constexpr float mean = 0.286f, deviation = 0.353f;
-    auto input = network_.input(batch.size()).begin();
+    pixels_.resize(batch.size() * images.pixels());
     labels_.clear();
+    auto input = pixels_.begin();
     for (const std::size_t index : batch) {
       for (const float pixel : images.image(index))
         *input++ = pixel * (1 / (255 * deviation)) - mean / deviation;
       labels_.push_back(images.labels[index]);
     }
-    const Network::Outcome outcome = network_.forward(labels_);
+    const Network::Outcome outcome = network_.forward(pixels_, labels_, noise);
     return {.loss = outcome.mean_loss, .correct = outcome.correct};
   }
 
- private:
   Network network_;
-  gradwire::Parameters<> parameters_;
+  gradwire::Parameters<float, D> parameters_;
+  std::mt19937_64 noise_;
+  std::vector<float> pixels_;
   std::vector<std::uint8_t> labels_;
 };
 

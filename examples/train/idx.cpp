@@ -113,7 +113,7 @@ Images read_images(const fs::path& folder, const std::string& part) {
   if (const std::uint8_t most = std::ranges::max(labels.values); most >= Images::classes) {
     refuse(label_path, "has the label " + to_string(most) + ", and labels go from 0 to 9.");
   }
-  return {images.shape[1] * images.shape[2], std::move(images.values), std::move(labels.values)};
+  return {images.shape[1], images.shape[2], std::move(images.values), std::move(labels.values)};
 }
 
 }  // namespace train

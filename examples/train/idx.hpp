@@ -22,13 +22,14 @@ Idx read_idx(const std::filesystem::path& path);
 struct Images {
   static constexpr std::size_t classes = 10;
 
-  std::size_t pixels = 0;  ///< Per image.
+  std::size_t height = 0, width = 0;
   std::vector<std::uint8_t> values;
   std::vector<std::uint8_t> labels;
 
   [[nodiscard]] std::size_t size() const { return labels.size(); }
+  [[nodiscard]] std::size_t pixels() const { return height * width; }
   [[nodiscard]] std::span<const std::uint8_t> image(std::size_t index) const {
-    return std::span(values).subspan(index * pixels, pixels);
+    return std::span(values).subspan(index * pixels(), pixels());
   }
 };
 

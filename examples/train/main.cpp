@@ -1,4 +1,4 @@
-// gradwire-train: starts the ranks of a job, as threads or as the processes of mpiexec.
+// gradwire-train: starts the ranks of a job, as threads or as the processes of a launcher.
 
 #include <gradwire/gradwire.hpp>
 #include <iostream>
@@ -9,6 +9,7 @@
 #include <gradwire/mpi.hpp>
 #endif
 
+#include "gpu.hpp"
 #include "job.hpp"
 #include "settings.hpp"
 
@@ -19,40 +20,52 @@ namespace {
 /// One write, so that the lines of several ranks do not mix.
 void complain(std::string_view message) { std::cerr << std::string(message) + '\n'; }
 
-void run_rank(const train::Job& job, gw::AnyBackend& world, bool on_ring) {
-  if (!on_ring) return job.run(world);
-  gw::Ring ring{world};
-  job.run(ring);
+void run_rank(const train::Job& job, gw::AnyBackend& world) {
+  gw::AnyBackend backend = job.settings().backend == "ring" ? gw::Ring{world} : world;
+  job.settings().device == "cuda" ? train::run_on_gpu(job, backend) : job.run_on_host(backend);
 }
 
-void launch(train::Settings settings) {
-  const std::optional<gw::Launcher> launcher = gw::find_launcher();
-  const bool launched = launcher && launcher->size > 1;
-  if (settings.backend.empty()) settings.backend = launched ? "mpi" : "threads";
-  if (launched && settings.backend == "threads") {
+void check_launch(const train::Settings& settings, const std::optional<gw::Launcher>& launcher) {
+  if (launcher && launcher->size > 1 && settings.backend == "threads") {
     throw std::runtime_error(
         std::string(launcher->name) + " started " + std::to_string(launcher->size) +
         " processes, and with --backend threads each would train alone. Use --backend mpi.");
   }
-  if (const int ranks = settings.ranks.value_or(1); !launcher && settings.backend == "mpi" && ranks != 1) {
+  const int gpus = settings.device == "cuda" ? train::count_gpus() : 0, ranks = settings.ranks.value_or(1);
+  if (launcher) return;
+  if (settings.backend == "mpi" && ranks != 1) {
     throw std::runtime_error("--ranks counts threads. For MPI, run: mpiexec -n " + std::to_string(ranks) +
                              " gradwire-train --backend mpi");
   }
+  if (settings.backend == "nccl" && ranks > gpus) {
+    throw std::runtime_error("nccl needs a GPU for each of the " + std::to_string(ranks) +
+                             " ranks, and finds " + std::to_string(gpus) +
+                             ". With --backend threads --device cuda, ranks share them.");
+  }
+}
+
+void launch(train::Settings settings) {
+  const std::optional<gw::Launcher> launcher = gw::find_launcher();
+  if (settings.backend.empty()) settings.backend = launcher && launcher->size > 1 ? "mpi" : "threads";
+  check_launch(settings, launcher);
 
   const train::Job job(settings);
-  const bool on_ring = settings.backend == "ring";
   const gw::BackendOptions options{.log = complain};
-  if (settings.backend == "mpi" || (on_ring && launcher)) {
+  const bool on_nccl = settings.backend == "nccl";
+  if (on_nccl && launcher && !launcher->name.ends_with("mpiexec"))
+    return train::run_on_gpu(job, *launcher, options);
+  if (settings.backend == "mpi" || (launcher && settings.backend != "threads")) {
 #if GRADWIRE_TRAIN_MPI
     gw::Mpi world(options);
-    return run_rank(job, world, on_ring);
+    return run_rank(job, world);
 #else
     throw std::runtime_error(
         "this program was built without MPI. Install MPICH or Open MPI, and build it again.");
 #endif
   }
+  const int threads = settings.ranks.value_or(on_nccl ? train::count_gpus() : 2);
   gw::run_threads(
-      settings.ranks.value_or(2), [&](gw::Threads& world) { run_rank(job, world, on_ring); }, options);
+      threads, [&](gw::Threads& world) { run_rank(job, world); }, options);
 }
 
 }  // namespace

@@ -1,87 +1,146 @@
 #include "network.hpp"
 
-#include <Eigen/Core>
+#include <algorithm>
 #include <cmath>
-#include <random>
+#include <stdexcept>
 
 namespace train {
-namespace {
 
-/// Eigen is column-major, so a sample is a column and a layer's weight is seen transposed.
-Eigen::Map<Eigen::MatrixXf> matrix(Floats& values, std::size_t rows, std::size_t columns) {
-  if (values.size() < rows * columns) values.resize(rows * columns);
-  return {values.data(), static_cast<Eigen::Index>(rows), static_cast<Eigen::Index>(columns)};
+using enum Stage::Kind;
+
+Plan plan_of(const std::string& model, std::size_t classes) {
+  if (model == "mlp") return {{linear, 512}, {relu}, {linear, 256}, {relu}, {linear, classes}};
+  // A ReLU after the pooling gives the same result as one before it, for a quarter of the work.
+  return {{convolution, 16},  {pooling},     {relu}, {convolution, 32}, {pooling}, {relu},
+          {dropout, 0, 0.25}, {linear, 128}, {relu}, {linear, classes}};
 }
 
-Eigen::Map<Eigen::VectorXf> column(Floats& values) {
-  return {values.data(), static_cast<Eigen::Index>(values.size())};
-}
-
-}  // namespace
-
-Network::Network(const std::vector<std::size_t>& widths, std::uint64_t seed)
-    : values_(widths.size()), deltas_(widths.size() - 1) {
+Network::Network(Engine& engine, const Plan& plan, std::size_t height, std::size_t width, std::uint64_t seed)
+    : engine_(engine), input_{{1, 1, height, width}} {
   std::mt19937_64 random(seed);
-  for (std::size_t i = 0; i + 1 < widths.size(); ++i) {
-    const Floats weight(widths[i] * widths[i + 1]), bias(widths[i + 1]);
-    Layer& layer = layers_.emplace_back(Layer{widths[i], widths[i + 1], weight, bias, weight, bias});
-    const float bound = 1 / std::sqrt(static_cast<float>(layer.inputs));
-    std::uniform_real_distribution<float> uniform(-bound, bound);
-    for (float& value : layer.weight) value = uniform(random);
-    for (float& value : layer.bias) value = uniform(random);
+  int linears = 0, convolutions = 0;
+  Array shape = input_;
+  for (const Stage& stage : plan) {
+    const std::size_t weight = weights_.size(), outputs = stage.outputs;
+    if (stage.kind == linear) {
+      add_weights("fc" + std::to_string(++linears), {outputs, shape.row()}, {outputs, shape.row()}, random);
+      shape = {1, outputs};
+    } else if (stage.kind == convolution) {
+      add_weights("conv" + std::to_string(++convolutions),
+                  {outputs, shape.channels, filter_side, filter_side},
+                  {outputs, shape.channels, filter_side, filter_side}, random);
+      shape.channels = outputs;
+    } else if (stage.kind == pooling) {
+      shape = {1, shape.channels, shape.height / pool_side, shape.width / pool_side};
+    }
+    if (shape.size() == 0) {
+      throw std::runtime_error("images of " + std::to_string(height) + " x " + std::to_string(width) +
+                               " pixels are too small for this model's pooling.");
+    }
+    layers_.push_back({stage, weight, {shape}, {shape}, {shape}});
   }
 }
 
-std::span<float> Network::input(std::size_t samples) {
-  samples_ = samples;
-  values_[0].resize(layers_[0].inputs * samples);
-  return values_[0];
+void Network::add_weights(const std::string& layer, const std::vector<std::size_t>& shape, Array extents,
+                          std::mt19937_64& random) {
+  const float bound = 1 / std::sqrt(static_cast<float>(extents.row()));
+  std::uniform_real_distribution<float> uniform(-bound, bound);
+  const Array bias{1, extents.count};
+  for (Weight weight : {Weight{layer + ".weight", shape, extents, extents},
+                        Weight{layer + ".bias", {extents.count}, bias, bias}}) {
+    for (Array* array : {&weight.values, &weight.gradient})
+      array->data = weight_memory_.emplace_back(engine_.allocate(array->size())).data();
+    on_host_.resize(weight.values.size());
+    std::ranges::generate(on_host_, [&] { return uniform(random); });
+    engine_.upload(on_host_, weight.values);
+    weights_.push_back(std::move(weight));
+  }
 }
 
-Network::Outcome Network::forward(std::span<const std::uint8_t> labels) {
-  for (std::size_t i = 0; i < layers_.size(); ++i) {
-    Layer& layer = layers_[i];
-    auto out = matrix(values_[i + 1], layer.outputs, samples_);
-    out.colwise() = column(layer.bias);
-    out.noalias() += matrix(layer.weight, layer.inputs, layer.outputs).transpose() *
-                     matrix(values_[i], layer.inputs, samples_);
-    if (i + 1 < layers_.size()) out = out.cwiseMax(0.0f);
+void Network::resize(Batched& array, std::size_t samples) {
+  array.count = samples;
+  if (array.memory.size() < array.size()) array.memory = engine_.allocate(array.size());
+  array.data = array.memory.data();
+}
+
+/// Each draw decides four elements.
+void Network::draw_mask(Layer& layer, std::mt19937_64* noise) {
+  resize(layer.mask, input_.count);
+  const double rate = noise == nullptr ? 0 : layer.stage.rate;
+  const auto least = static_cast<std::uint64_t>(rate * 0x1p16);
+  const auto gain = static_cast<float>(1 / (1 - rate));
+  on_host_.resize(layer.mask.size());
+  for (std::uint64_t i = 0, bits = 0; i < on_host_.size(); ++i, bits >>= 16U) {
+    if (i % 4 == 0 && noise != nullptr) bits = (*noise)();
+    on_host_[i] = gain * static_cast<float>((bits & 0xffffU) >= least);
+  }
+  engine_.upload(on_host_, layer.mask);
+}
+
+Network::Outcome Network::forward(std::span<const float> images, std::span<const std::uint8_t> labels,
+                                  std::mt19937_64* noise) {
+  resize(input_, labels.size());
+  engine_.upload(images, input_);
+  Array in = input_;
+  for (Layer& layer : layers_) {
+    resize(layer.out, in.count);
+    resize(layer.delta, in.count);
+    const Array out = layer.out;
+    switch (layer.stage.kind) {
+      case linear:
+        engine_.multiply(in.matrix(), weights_[layer.weight].values.matrix().transposed(), out);
+        break;
+      case convolution: engine_.convolve(in, weights_[layer.weight].values, out); break;
+      case pooling: engine_.pool(in, out); break;
+      case relu: engine_.let_through(in, in, out); break;
+      case dropout: draw_mask(layer, noise); engine_.multiply_elements(layer.mask, in, out);
+    }
+    if (layer.stage.outputs > 0) engine_.add_bias(weights_[layer.weight + 1].values, out);
+    in = out;
   }
   return cross_entropy(labels);
 }
 
 Network::Outcome Network::cross_entropy(std::span<const std::uint8_t> labels) {
-  const auto logits = matrix(values_.back(), layers_.back().outputs, samples_);
-  auto deltas = matrix(deltas_.back(), layers_.back().outputs, samples_);
+  const Layer& last = layers_.back();
+  on_host_.resize(last.out.size());
+  engine_.download(last.out, on_host_);
   Outcome outcome;
-  for (Eigen::Index sample = 0; sample < logits.cols(); ++sample) {
-    const std::uint8_t label = labels[static_cast<std::size_t>(sample)];
-    Eigen::Index best = 0;
-    const float top = logits.col(sample).maxCoeff(&best);
+  for (std::size_t sample = 0; sample < labels.size(); ++sample) {
+    const std::span<float> row = std::span(on_host_).subspan(sample * last.out.row(), last.out.row());
+    const auto best = std::ranges::max_element(row);
+    const float top = *best, own = row[labels[sample]];
+    outcome.correct += best - row.begin() == labels[sample] ? 1U : 0U;
+    float sum = 0;
     // Smaller probabilities add nothing, and their products would be slow subnormals.
-    auto delta = deltas.col(sample);
-    delta = (logits.col(sample).array() - top).max(-40.0f).exp();
-    const float sum = delta.sum();
-    outcome.mean_loss += double{std::log(sum) + top - logits(label, sample)} / static_cast<double>(samples_);
-    outcome.correct += best == label ? 1 : 0;
-    delta /= sum;
-    delta(label) -= 1;
+    for (float& x : row) sum += x = std::exp(std::max(x - top, -40.0f));
+    outcome.mean_loss += double{std::log(sum) + top - own} / static_cast<double>(labels.size());
+    row[labels[sample]] -= sum;
+    for (float& x : row) x /= sum * static_cast<float>(labels.size());
   }
-  deltas /= static_cast<float>(samples_);
+  engine_.upload(on_host_, last.delta);
   return outcome;
 }
 
 void Network::backward() {
   for (std::size_t i = layers_.size(); i-- > 0;) {
-    Layer& layer = layers_[i];
-    const auto in = matrix(values_[i], layer.inputs, samples_);
-    const auto delta = matrix(deltas_[i], layer.outputs, samples_);
-    matrix(layer.weight_grad, layer.inputs, layer.outputs).noalias() = in * delta.transpose();
-    column(layer.bias_grad).noalias() = delta.rowwise().sum();
+    const Layer& layer = layers_[i];
+    const Array in = i == 0 ? input_ : layers_[i - 1].out, delta = layer.delta;
+    if (layer.stage.outputs > 0) {
+      const Array gradient = weights_[layer.weight].gradient;
+      layer.stage.kind == linear ? engine_.multiply(delta.matrix().transposed(), in.matrix(), gradient)
+                                 : engine_.filter_gradient(in, delta, gradient);
+      engine_.bias_gradient(delta, weights_[layer.weight + 1].gradient);
+    }
     if (i == 0) break;
-    auto earlier = matrix(deltas_[i - 1], layer.inputs, samples_);
-    earlier.noalias() = matrix(layer.weight, layer.inputs, layer.outputs) * delta;
-    earlier = (in.array() > 0).select(earlier, 0.0f);
+    const Array in_delta = layers_[i - 1].delta;
+    switch (layer.stage.kind) {
+      case linear: engine_.multiply(delta.matrix(), weights_[layer.weight].values.matrix(), in_delta); break;
+      case convolution: engine_.convolve_back(weights_[layer.weight].values, delta, in_delta); break;
+      case pooling: engine_.pool_back(in, layer.out, delta, in_delta); break;
+      case relu: engine_.let_through(in, delta, in_delta); break;
+      case dropout: engine_.multiply_elements(layer.mask, delta, in_delta); break;
+    }
   }
 }
 

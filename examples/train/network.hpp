@@ -2,33 +2,38 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <new>
+#include <random>
 #include <span>
+#include <string>
 #include <vector>
+
+#include "engine.hpp"
 
 namespace train {
 
-/// Eigen splits its loops by the address of an array. Only with a fixed alignment does a run round alike
-/// every time.
-template <class T>
-struct LineAllocator {
-  using value_type = T;
-  static constexpr std::align_val_t line{64};
+/// One layer of a plan.
+struct Stage {
+  enum class Kind : std::uint8_t { linear, convolution, pooling, relu, dropout };
 
-  static T* allocate(std::size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), line)); }
-  static void deallocate(T* memory, std::size_t /*count*/) { ::operator delete(memory, line); }
-  bool operator==(const LineAllocator&) const = default;
+  Kind kind;
+  std::size_t outputs = 0;  ///< Of a linear layer or a convolution.
+  double rate = 0;          ///< The share that dropout drops.
 };
 
-using Floats = std::vector<float, LineAllocator<float>>;
+using Plan = std::vector<Stage>;
 
-/// Linear layers with ReLU between them and a cross-entropy loss. It knows nothing of gradwire.
+/// The plan of "mlp" or "convnet".
+Plan plan_of(const std::string& model, std::size_t classes);
+
+/// Layers and a cross-entropy loss, in an engine's memory. Weights, dropout masks and the loss are drawn or
+/// computed on the host, so they are the same on every engine.
 class Network {
  public:
-  /// `weight` is [outputs, inputs] in row-major order, as in torch.nn.Linear.
-  struct Layer {
-    std::size_t inputs = 0, outputs = 0;
-    Floats weight, bias, weight_grad, bias_grad;
+  /// Names and layouts are torch.nn's, such as "conv1.weight" and "fc2.bias".
+  struct Weight {
+    std::string name;
+    std::vector<std::size_t> shape;
+    Array values, gradient;
   };
 
   struct Outcome {
@@ -36,24 +41,41 @@ class Network {
     std::size_t correct = 0;
   };
 
-  /// Weights start as torch.nn.Linear's do: uniform within 1 / sqrt(inputs).
-  Network(const std::vector<std::size_t>& widths, std::uint64_t seed);
+  /// Weights start as torch.nn's do: uniform within 1 / sqrt(inputs).
+  Network(Engine& engine, const Plan& plan, std::size_t height, std::size_t width, std::uint64_t seed);
 
-  /// Room for the next batch, one sample after another.
-  std::span<float> input(std::size_t samples);
-  Outcome forward(std::span<const std::uint8_t> labels);
+  /// `images` has one for each label. Dropout draws from `noise`, and without that it drops nothing.
+  Outcome forward(std::span<const float> images, std::span<const std::uint8_t> labels,
+                  std::mt19937_64* noise);
   /// Sets the gradients to those of the last forward's mean loss.
   void backward();
 
-  std::vector<Layer>& layers() { return layers_; }
+  [[nodiscard]] const std::vector<Weight>& weights() const { return weights_; }
 
  private:
+  /// An array with a row for each sample.
+  struct Batched : Array {
+    gradwire::Buffer<float> memory{};
+  };
+
+  struct Layer {
+    Stage stage;
+    std::size_t weight = 0;  ///< Its place in `weights_`, before its bias.
+    Batched out{}, delta{}, mask{};
+  };
+
+  void add_weights(const std::string& layer, const std::vector<std::size_t>& shape, Array extents,
+                   std::mt19937_64& random);
+  void resize(Batched& array, std::size_t samples);
+  void draw_mask(Layer& layer, std::mt19937_64* noise);
   Outcome cross_entropy(std::span<const std::uint8_t> labels);
 
+  Engine& engine_;
+  std::vector<Weight> weights_;
+  std::vector<gradwire::Buffer<float>> weight_memory_;
+  Batched input_;
   std::vector<Layer> layers_;
-  std::size_t samples_ = 0;
-  std::vector<Floats> values_;  ///< The input, then each layer's output.
-  std::vector<Floats> deltas_;  ///< The loss's gradient by each layer's output, before its ReLU.
+  std::vector<float> on_host_;
 };
 
 }  // namespace train

@@ -7,6 +7,7 @@ namespace train {
 
 std::variant<Settings, int> parse_settings(int argc, const char* const* argv, std::string_view codec_specs) {
   Settings s;
+  s.data = GRADWIRE_TRAIN_DATA;
   std::optional<float> lr;
   std::int64_t seed = 0;
   bool resume = false;
@@ -18,15 +19,20 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   };
 
   CLI::App app("Trains a Fashion-MNIST classifier data-parallel, and writes summary.json.", "gradwire-train");
-  app.add_option("--backend", s.backend, "Default: mpi under mpiexec, else threads; ring runs over either")
-      ->transform(one_of({"threads", "mpi", "ring"}));
-  app.add_option("--ranks", s.ranks, "The number of threads (default 2). Under mpiexec, mpiexec decides")
+  app.add_option("--backend", s.backend,
+                 "Default: mpi under mpiexec, else threads; ring and nccl run over either")
+      ->transform(one_of({"threads", "mpi", "ring", "nccl"}));
+  app.add_option("--device", s.device, "Where the model lives. Default: cuda with nccl, else cpu")
+      ->transform(one_of({"cpu", "cuda"}));
+  app.add_option("--ranks", s.ranks,
+                 "The number of threads (default 2; with nccl, one per GPU). A launcher overrules it")
       ->check(at_least(1));
   app.add_option("--lr", lr, "The first learning rate of the cosine. Default: 0.05 for sgd, else 0.001");
   app.add_option("--weight-decay", s.weight_decay, "Default: 0.01 for adamw, else 0");
   app.add_flag("--resume", resume, "Refused: this version writes no checkpoints");
   app.option_defaults()->always_capture_default();
-  app.add_option("--model", s.model, "784-512-256-10 with ReLU")->transform(one_of({"mlp"}));
+  app.add_option("--model", s.model, "784-512-256-10, or two convolutions and two linear layers")
+      ->transform(one_of({"mlp", "convnet"}));
   app.add_option("--strategy", s.strategy, "How ranks work together")->transform(one_of({"data-parallel"}));
   app.add_option("--compress", s.compress, std::string(codec_specs))->type_name("SPEC");
   app.add_option("--optimizer", s.optimizer, "With torch.optim's formulas")
@@ -45,9 +51,11 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
                                  "this version writes no checkpoints, so there is none to resume");
     if (app.count("--momentum") > 0 && s.optimizer != "sgd")
       throw CLI::ValidationError("--momentum", "only sgd takes it");
+    if (s.backend == "nccl" && s.device == "cpu") throw CLI::ValidationError("--device", "nccl needs cuda");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  if (s.device.empty()) s.device = s.backend == "nccl" ? "cuda" : "cpu";
   s.lr = lr.value_or(s.optimizer == "sgd" ? 0.05f : 1e-3f);
   s.seed = static_cast<std::uint64_t>(seed);
   return s;

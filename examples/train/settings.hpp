@@ -11,6 +11,7 @@ namespace train {
 
 struct Settings {
   std::string backend;  ///< Empty for mpi under a launcher, and threads otherwise.
+  std::string device;
   std::optional<int> ranks;
   std::string model = "mlp";
   std::string strategy = "data-parallel";
@@ -23,7 +24,7 @@ struct Settings {
   int epochs = 5;
   int batch_size = 64;
   std::uint64_t seed = 0;
-  std::filesystem::path data = GRADWIRE_TRAIN_DATA;
+  std::filesystem::path data;
   std::filesystem::path out = "gradwire-out";
 };
 

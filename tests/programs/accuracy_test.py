@@ -1,4 +1,4 @@
-"""The reference job, five epochs on two ranks, with each backend and codec."""
+"""The reference job, five epochs on two ranks, with each backend and codec, and the convnet."""
 
 import unittest
 
@@ -24,6 +24,9 @@ class Accuracy(unittest.TestCase):
 
     def test_ring(self):
         self.check("ring")
+
+    def test_convnet(self):
+        self.assertGreaterEqual(train("--model", "convnet")["accuracy"], 0.90)
 
     @needs_mpi
     def test_mpi(self):

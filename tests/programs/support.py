@@ -24,10 +24,10 @@ def run(*command, processes=None, timeout=300, **environment):
     return done.returncode, done.stdout
 
 
-def train(*flags, processes=None):
+def train(*flags, processes=None, program=EXAMPLES / "gradwire-train"):
     """The summary of a run of gradwire-train that must succeed."""
     with tempfile.TemporaryDirectory() as out:
-        status, output = run(EXAMPLES / "gradwire-train", "--out", out, *flags, processes=processes)
+        status, output = run(program, "--out", out, *flags, processes=processes)
         if status != 0:
             raise AssertionError(output)
         return json.loads(Path(out, "summary.json").read_text(encoding="utf-8"))

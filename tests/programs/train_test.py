@@ -1,59 +1,19 @@
-"""gradwire-train as its users call it, mostly on a small data set made here."""
+"""gradwire-train as its users call it."""
 
 import gzip
-import random
-import struct
-import tempfile
 import unittest
-from pathlib import Path
 
 from support import EXAMPLES, FASHION, needs_fashion, needs_mpi, run, train
+from training import TrainCase, idx
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
 
-def idx(shape, values):
-    return struct.pack(f">HBB{len(shape)}I", 0, 8, len(shape), *shape) + bytes(values)
-
-
-def small_data_set():
-    """4 x 4 images of noise, in which the label's pixel is bright."""
-    noise = random.Random(1)
-    files = {}
-    for part, count in (("train", 1001), ("t10k", 101)):
-        labels = [noise.randrange(10) for _ in range(count)]
-        pixels = [255 if pixel == label else noise.randrange(60) for label in labels for pixel in range(16)]
-        files[f"{part}-images-idx3-ubyte"] = idx((count, 4, 4), pixels)
-        files[f"{part}-labels-idx1-ubyte"] = idx((count,), labels)
-    return files
-
-
-class Train(unittest.TestCase):
-    files = small_data_set()
-
-    def folder(self, files=None):
-        scratch = tempfile.TemporaryDirectory()
-        self.addCleanup(scratch.cleanup)
-        for name, content in (self.files if files is None else files).items():
-            if content is not None:
-                Path(scratch.name, name).write_bytes(content)
-        return scratch.name
-
-    def fit(self, *flags, files=None, processes=None):
-        return train("--data", self.folder(files), "--batch-size", 16, "--epochs", 3, *flags, processes=processes)
-
-    def refuses(self, flags, *words, files=None, processes=None):
-        out = self.folder({})
-        flags = flags if "--out" in flags else [*flags, "--out", out]
-        status, output = run(EXAMPLES / "gradwire-train", "--data", self.folder(files), *flags, processes=processes)
-        self.assertIn(status, (1, 2), output)
-        for word in words:
-            self.assertIn(word, output)
-        self.assertFalse(Path(out, "summary.json").exists())
-
+class Train(TrainCase):
     def test_every_codec_and_optimizer_learns_with_no_drift(self):
         for flags in ([], ["--compress", "Quantize:4"], ["--compress", "topk:0.05+fp16", "--backend", "RING"],
-                      ["--optimizer", "adam"], ["--optimizer", "AdamW", "--clip-norm", 1]):
+                      ["--optimizer", "adam"], ["--model", "ConvNet", "--optimizer", "adam", "--lr", 0.01],
+                      ["--optimizer", "AdamW", "--clip-norm", 1]):
             summary = self.fit("--ranks", 3, *flags)
             self.assertGreater(summary["accuracy"], 0.95, flags)
             self.assertEqual(summary["weights_hash"], summary["weights_hash"][:1] * 3)
@@ -98,6 +58,13 @@ class Train(unittest.TestCase):
             with self.subTest(words):
                 self.refuses([], name, words, files={**self.files, name: content})
 
+    def test_images_of_the_wrong_size_are_named(self):
+        tests = "t10k-images-idx3-ubyte"
+        flat = {**self.files, tests: idx((101, 2, 8), self.files[tests][16:])}
+        self.refuses([], "4 x 4 pixels and test images 2 x 8", files=flat)
+        flat[IMAGES] = idx((1001, 2, 8), self.files[IMAGES][16:])
+        self.refuses(["--model", "convnet"], "2 x 8 pixels are too small", files=flat)
+
     def test_a_bad_flag_is_named(self):
         for flags, words in ((["--compress", "zip:3"], '"zip:3"'), (["--compress", "topk:1.5"], "ratio is 1.5"),
                              (["--lr", "-0.1"], "lr is -0.1"), (["--ranks", "0"], "--ranks"), (["--backend", "udp"], "udp"),
@@ -110,7 +77,7 @@ class Train(unittest.TestCase):
     def test_help_lists_the_flags(self):
         status, output = run(EXAMPLES / "gradwire-train", "--help")
         self.assertEqual(status, 0)
-        for flag in "backend ranks model compress optimizer strategy lr epochs batch-size seed data out".split():
+        for flag in "backend device ranks model compress optimizer strategy lr epochs batch-size seed data out".split():
             self.assertIn("--" + flag, output)
 
     @needs_fashion

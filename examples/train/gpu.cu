@@ -1,0 +1,44 @@
+#include <gradwire/nccl.cuh>
+
+#include "cudnn_engine.cuh"
+#include "gpu.hpp"
+
+namespace gw = gradwire;
+
+namespace train {
+namespace {
+
+/// The ranks of a host take its GPUs in turn.
+gw::Cuda choose_gpu(int local_rank) {
+  const cudaError_t result = cudaSetDevice(local_rank % count_gpus());
+  if (result != cudaSuccess)
+    throw std::runtime_error(std::string("cannot use the GPU: ") + cudaGetErrorString(result));
+  return {};
+}
+
+void run_with_cudnn(const Job& job, gw::AnyBackend& world, const gw::Cuda& gpu) {
+  CudnnEngine engine(gpu);
+  job.run(world, engine);
+}
+
+}  // namespace
+
+int count_gpus() {
+  const gw::Cuda present;  // Its error says what is missing.
+  return gw::gpu_count();
+}
+
+void run_on_gpu(const Job& job, gw::AnyBackend& world) {
+  const gw::Cuda gpu = choose_gpu(world.local_rank());
+  if (job.settings().backend != "nccl") return run_with_cudnn(job, world, gpu);
+  gw::Nccl nccl{world, gpu};
+  run_with_cudnn(job, nccl, gpu);
+}
+
+void run_on_gpu(const Job& job, const gw::Launcher& launcher, const gw::BackendOptions& options) {
+  const gw::Cuda gpu = choose_gpu(launcher.local_rank);
+  gw::Nccl nccl{gpu, options};
+  run_with_cudnn(job, nccl, gpu);
+}
+
+}  // namespace train

@@ -1,0 +1,1 @@
+#include "../../../bench/gpu_kernels.cu"  // NOLINT(bugprone-suspicious-include): for the host's compiler

@@ -1,0 +1,51 @@
+gpu_test_sources = files('loops_test.cpp', 'policies_test.cpp', 'collectives_test.cpp', 'sync_test.cpp', 'network_test.cpp',
+  '../support/gpu_worlds.cpp')
+gpu_main = files('../support/gpu_main.cpp')
+
+if nccl_dep.found() and cudnn_dep.found()
+  gpu_tests = executable('gpu_tests', nvcc.process(gpu_test_sources, gpu_main, extra_args: ['-I' + tests_root, train_include]),
+    dependencies: [nccl_dep, cudnn_dep, network_dep], link_with: thread_worlds, link_language: 'cpp')
+  test('on a GPU', gpu_tests, suite: 'gpu', timeout: long)
+else
+  test('on a GPU', python, args: skip + 'it needs nvcc, NCCL and cuDNN', suite: 'gpu')
+endif
+
+if cuda_dep.found()
+  ptx = custom_target(input: '../../bench/gpu_kernels.cu', output: 'gpu_kernels.ptx', depfile: 'gpu_kernels.d',
+    command: [nvcc_program, nvcc_args, '-arch=sm_90', '-MD', '-MF', '@DEPFILE@', '-ptx', '@INPUT@', '-o', '@OUTPUT@'], build_by_default: true)
+  test('ptx', python, args: files('../programs/ptx_test.py'), env: {'PTX': ptx.full_path()}, depends: ptx, suite: 'gpu')
+endif
+
+if not emulator_dep.found()
+  test('emulated', python, args: skip + 'it needs Boost.Context', suite: ['emulated', 'emulated-short'])
+  subdir_done()
+endif
+
+emulated = static_library('emulated', gpu_test_sources, dependencies: [emulator_dep, network_dep], override_options: emulated_options)
+emulated_tests = executable('emulated_tests', 'stream_test.cpp', gpu_main, counted_new,
+  dependencies: emulator_dep, link_whole: emulated, link_with: thread_worlds, override_options: emulated_options)
+test('emulated', emulated_tests, args: '--test-suite-exclude=long', suite: ['emulated', 'emulated-short'], timeout: long)
+test('emulated, long', emulated_tests, args: '--test-suite=long', suite: 'emulated', timeout: long)
+
+if mpi_dep.found()
+  emulated_mpi_tests = executable('emulated_mpi_tests',
+    dependencies: [emulator_dep, gradwire_mpi_dep], link_whole: [emulated, mpi_worlds])
+  test('emulated, mpi', mpiexec, env: programs, suite: 'emulated', timeout: long,
+    args: ['-n', '7', emulated_mpi_tests, '--source-file=*collectives_test*,*sync_test*', '--test-suite-exclude=long'])
+endif
+
+if not have_train
+  subdir_done()
+endif
+emulated_programs = []
+foreach name, source : {'gradwire-train': 'train_gpu', 'cuda_trainer': 'cuda_trainer', 'gpu_kernels': 'gpu_kernels'}
+  emulated_programs += executable(name, 'emulated' / source + '.cpp',
+    dependencies: [emulator_dep, name == 'gradwire-train' ? train_dep : []], override_options: emulated_options)
+endforeach
+gpu_programs = programs
+if train_on_gpu
+  foreach program : [gradwire_train, short_examples[-1]] + gpu_kernels
+    gpu_programs.append('BY_NVCC', program.full_path())
+  endforeach
+endif
+test('gpu programs', python, args: files('../programs/gpu_programs_test.py'), env: gpu_programs, depends: emulated_programs, suite: 'emulated', timeout: long)

@@ -1,0 +1,205 @@
+// What only the emulator can show: what a step asks of CUDA, and what happens when a GPU stalls or a link
+// breaks.
+
+#include <future>
+#include <gradwire/nccl.cuh>
+
+#include "emulator/emulator.hpp"
+#include "support/gpu_model.cuh"
+
+using test::Floats;
+using test::gpu_codec;
+using test::GpuModel;
+using test::OnGpu;
+
+namespace {
+
+const gw::BackendOptions impatient{.timeout = gw::Seconds(2)};
+
+/// Holds up all that is queued on a stream after it, for as long as it lives.
+class Gate {
+ public:
+  explicit Gate(const gw::Cuda& gpu) {
+    test::succeed(emulator::enqueue(gpu.stream(), [opened = open_.get_future().share()] { opened.wait(); }));
+  }
+  Gate(const Gate&) = delete;
+  Gate& operator=(const Gate&) = delete;
+  ~Gate() { open_.set_value(); }
+
+ private:
+  std::promise<void> open_;
+};
+
+void on_nccl(int ranks, const gw::BackendOptions& options,
+             const std::function<void(gw::Nccl&, gw::Cuda&)>& body) {
+  const auto rank = [&](gw::Threads& world) {
+    test::Gpu gpu(world.rank());
+    gw::Nccl nccl{world, gpu.cuda};
+    body(nccl, gpu.cuda);
+  };
+  gw::run_threads(ranks, rank, options);
+}
+
+emulator::Counts counts_of(gw::detail::FunctionRef<void()> action) {
+  emulator::counts() = {};
+  action();
+  return emulator::counts();
+}
+
+using RawCalls = void (*)(int rank, float* data, ncclComm_t, cudaStream_t);
+
+/// Two ranks make `calls` as one group.
+void run_raw(RawCalls calls) {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  gw::run_threads(2, [&](gw::Threads& world) {
+    const test::Gpu gpu(world.rank());
+    const OnGpu data(gpu.cuda, Floats(4));
+    const gw::detail::Patience patience(impatient);
+    gw::detail::Communicator nccl(gpu.cuda.queue(), id, {0, 1}, world.rank(), patience, nullptr);
+    gw::Deadline deadline(patience, world.rank(), "test");
+    nccl.queue(deadline, nullptr, [&](ncclComm_t comm, cudaStream_t stream) {
+      calls(world.rank(), data.span().data(), comm, stream);
+    });
+    gpu.cuda.wait();
+    if (nccl.failure()) std::rethrow_exception(nccl.failure());
+  });
+}
+
+}  // namespace
+
+TEST_CASE("a steady step allocates nothing, on the GPU or on the host" * doctest::test_suite("long")) {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    for (const char* spec : {"none", "quantize:8", "topk:0.25+fp16", "threshold:1"}) {
+      GpuModel model(gpu, {500, 3, 20});
+      test::GpuStep dp(world, model.params, gpu_codec(spec), test::with_momentum, {.bucket_bytes = 1000});
+      for (std::size_t step = 0; step < 3; ++step) {
+        model.g.set(test::normal(523, step));
+        test::allocations = 0;
+        const std::size_t allocations = counts_of([&] { dp.step(); }).allocations + test::allocations;
+        CHECK_MESSAGE((allocations > 0) == (step == 0), std::string(spec), ", step ", step);
+      }
+    }
+  });
+}
+
+TEST_CASE("with NCCL and a codec of fixed size, a step is queued while the GPU stands still") {
+  on_nccl(3, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    for (const char* spec : test::each_exchange) {
+      GpuModel model(gpu, {8});
+      test::GpuStep dp(nccl, model.params, gpu_codec(spec), gw::Sgd{.lr = 1});
+      dp.step();
+      model.g.set({0, 0, 3, 0, 0, 0, 0, 0});
+      {
+        const Gate gate(gpu);
+        CHECK(counts_of([&] { dp.queue_step(); }).bytes_to_host == sizeof(gw::detail::Verdict));
+      }
+      CHECK(dp.wait().grad_norm == doctest::Approx(3));
+      CHECK(test::distance(model.w.get(), Floats{0, 0, -3, 0, 0, 0, 0, 0}) < 1e-6);
+    }
+  });
+}
+
+TEST_CASE("updating a hundred tensors takes no more launches than one, but for the pages of their table") {
+  const auto launches_for = [](const char* spec, const std::vector<std::size_t>& sizes) {
+    std::size_t launches = 0;
+    on_nccl(2, {}, [&](gw::Nccl& nccl, gw::Cuda& gpu) {
+      GpuModel model(gpu, sizes);
+      test::GpuStep dp(nccl, model.params, gpu_codec(spec), test::with_momentum);
+      const emulator::Counts counts = counts_of([&] { dp.step(); });
+      if (nccl.rank() == 0) launches = counts.launches;
+    });
+    return launches;
+  };
+  CHECK(launches_for("none", std::vector<std::size_t>(100, 4)) <= launches_for("none", {400}) + 3);
+}
+
+TEST_CASE("a host backend gets a GPU's gradients after they are compressed") {
+  gw::run_threads(2, [](gw::Threads& world) {
+    const test::Gpu gpu(world.rank());
+    GpuModel model(gpu.cuda, {4096});
+    test::GpuSync sync(world, model.params, gpu_codec("quantize:2"));
+    CHECK(counts_of([&] { sync.average(); }).bytes_to_host < 4096 * sizeof(float) / 12);
+  });
+}
+
+TEST_CASE("dense steps use NCCL's own collectives") {
+  on_nccl(2, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel model(gpu, {1024});
+    test::GpuStep dp(nccl, model.params, gw::Dense{}, gw::Sgd{});
+    CHECK(counts_of([&] { dp.step(); }).collectives == 3);  // The gradients, the findings and the weights.
+  });
+}
+
+TEST_CASE("a rank whose GPU stalls is an error on all by the deadline, and no weight changes") {
+  on_nccl(3, impatient, [&](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel model(gpu, {96});
+    test::GpuStep dp(nccl, model.params, gw::Dense{}, gw::Sgd{});
+    dp.step();
+    model.g.set(Floats(96, 1));
+    {
+      const auto gate = nccl.rank() == 1 ? std::make_unique<Gate>(gpu) : nullptr;
+      test::check_error([&] { dp.step(); }, {"for its GPU, or a rank that its GPU waits for, for 2 s"});
+    }
+    CHECK(model.w.get() == Floats(96));
+    CHECK_THROWS_AS(dp.step(), gw::Error);
+  });
+}
+
+TEST_CASE("the watchdog frees a caller who waits for the stream itself") {
+  std::promise<void> freed;
+  on_nccl(2, impatient, [&, waiting = freed.get_future().share()](gw::Nccl& nccl, gw::Cuda& gpu) {
+    const OnGpu values(gpu, Floats(10));
+    const auto gate = nccl.rank() == 1 ? std::make_unique<Gate>(gpu) : nullptr;
+    nccl.all_reduce(values.span());
+    if (nccl.rank() == 1) return waiting.wait();
+    test::succeed(cudaStreamSynchronize(gpu.stream()));
+    test::check_error<gw::Timeout>([&] { nccl.wait(); }, {"rank 0 waited in all_reduce for its GPU"});
+    freed.set_value();
+  });
+}
+
+TEST_CASE("an asynchronous error of NCCL reaches all ranks with its cause, before the deadline") {
+  on_nccl(3, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel model(gpu, {96});
+    test::GpuStep dp(nccl, model.params, gpu_codec("fp16"), gw::Sgd{});
+    if (nccl.rank() == 2) emulator::break_next_group();
+    test::check_error([&] { dp.step(); }, {"rank 2", "the link was cut"});
+  });
+}
+
+TEST_CASE("a rank that throws with work queued ends the job with its own error") {
+  const auto job = [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel model(gpu, {96});
+    test::GpuStep dp(nccl, model.params, gw::Dense{}, gw::Sgd{});
+    dp.queue_step();
+    if (nccl.rank() == 1) throw test::Quit();
+    dp.step();
+    dp.step();
+  };
+  CHECK_THROWS_AS(on_nccl(3, {}, job), test::Quit);
+}
+
+TEST_CASE("two threads on one GPU get NCCL's refusal") {
+  const auto rank = [](gw::Threads& world) {
+    const test::Gpu gpu(0);
+    const gw::Nccl nccl{world, gpu.cuda};
+  };
+  test::check_error([&] { gw::run_threads(2, rank); }, {"NCCL failed to start", "Duplicate GPU"});
+}
+
+TEST_CASE("the emulator's NCCL refuses ranks that differ in call or count, and buffers no send") {
+  const RawCalls two_roots = [](int rank, float* data, ncclComm_t comm, cudaStream_t stream) {
+    ncclBroadcast(data, data, 4, ncclFloat32, rank, comm, stream);
+  };
+  const RawCalls short_receive = [](int rank, float* data, ncclComm_t comm, cudaStream_t stream) {
+    rank == 0 ? ncclSend(data, 4, ncclFloat32, 1, comm, stream)
+              : ncclRecv(data, 3, ncclFloat32, 0, comm, stream);
+  };
+  const RawCalls two_sends = [](int rank, float* data, ncclComm_t comm, cudaStream_t stream) {
+    ncclSend(data, 4, ncclFloat32, 1 - rank, comm, stream);
+  };
+  test::check_error([&] { run_raw(two_roots); }, {"different collective calls"});
+  test::check_error([&] { run_raw(short_receive); }, {"another count"});
+  test::check_error<gw::Timeout>([&] { run_raw(two_sends); }, {"gave up"});
+}

@@ -1,0 +1,156 @@
+// Whole steps on a GPU, beside the same steps on the host.
+
+#include "support/codecs.hpp"
+#include "support/gpu_model.cuh"
+
+using test::Floats;
+using test::gpu_codec;
+using test::GpuModel;
+
+namespace {
+
+const std::vector<std::size_t> sizes{300, 1, 1500, 47};
+constexpr std::size_t count = 1848;
+/// The long tensor travels alone, and the others are packed.
+const gw::SyncOptions options{.clip_norm = 15, .bucket_bytes = 6000};
+
+/// Eighths, so that there are ties, and sums are exact in any order.
+Floats gradient(const gw::AnyBackend& world, std::size_t step) {
+  Floats values = test::gradient_of(test::rank_of(world), step, count);
+  for (float& value : values) value = std::round(8 * value) / 8;
+  return values;
+}
+
+std::vector<std::byte> all_state(test::GpuStep& dp, const gw::Cuda& gpu) {
+  std::vector<std::byte> bytes;
+  dp.visit_state([&](const gw::State& piece) {
+    CHECK(gpu.holds(piece.values.bytes()) == piece.on_device);
+    std::ranges::copy(test::download(gpu, piece.values.bytes()), std::back_inserter(bytes));
+  });
+  return bytes;
+}
+
+/// A codec turns a last bit that the devices round differently into another choice, so a few may differ.
+bool nearly_all_agree(const Floats& a, const Floats& b) {
+  std::size_t agreeing = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) agreeing += std::abs(a[i] - b[i]) < 1e-4f;
+  return agreeing >= a.size() - 6;
+}
+
+void check_against_the_host(gw::AnyBackend& world, const gw::Cuda& gpu, const std::string& spec) {
+  INFO(spec);
+  test::Model on_host(sizes);
+  GpuModel on_gpu(gpu, sizes);
+  std::ranges::copy(test::normal(count, test::rank_of(world)), on_host.w.begin());
+  on_gpu.w.set(on_host.w);
+  gw::DataParallel host_step(world, on_host.params, gw::parse_codec(spec), test::with_momentum, options);
+  test::GpuStep gpu_step(world, on_gpu.params, gpu_codec(spec), test::with_momentum, options);
+  for (std::size_t step = 0; step < 2; ++step) {
+    on_host.set_gradient(gradient(world, step));
+    on_gpu.g.set(on_host.g);
+    const gw::StepOptions uneven{.samples = world.rank() == 2 ? 2 : 1, .loss_scale = 0.5};
+    const gw::StepResult expected = host_step.step(uneven), result = gpu_step.step(uneven);
+    CHECK(result.applied);
+    CHECK(result.samples == expected.samples);
+    CHECK(result.grad_norm == doctest::Approx(expected.grad_norm).epsilon(1e-3));
+    CHECK(static_cast<double>(result.bytes_sent) ==
+          doctest::Approx(static_cast<double>(expected.bytes_sent)).epsilon(0.05));
+  }
+  CHECK(nearly_all_agree(on_gpu.w.get(), on_host.w));
+  if (spec == "none") CHECK(test::distance(on_gpu.w.get(), on_host.w) < 1e-6);
+  CHECK(test::same_on_all_ranks(world, on_gpu.w.get()));
+}
+
+}  // namespace
+
+TEST_CASE("a step on a GPU is the host's step, with the same bits on all ranks") {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    for (const char* spec : test::each_exchange) check_against_the_host(world, gpu, spec);
+  });
+}
+
+TEST_CASE("a step on a GPU is the host's step with every codec, on one rank and on three" *
+          doctest::test_suite("long")) {
+  test::on_every_gpu_backend({1, 3}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    for (const char* spec : test::all_codecs) check_against_the_host(world, gpu, spec);
+  });
+}
+
+TEST_CASE("a host backend takes Parameters on a GPU as it is") {
+  const auto rank = [](gw::AnyBackend& world) {
+    const test::Gpu gpu(world.rank());
+    GpuModel model(gpu.cuda, sizes);
+    gw::GradientSync sync(world, model.params);
+    model.g.set(test::gradient_of(test::rank_of(world), 0, count));
+    CHECK(sync.average().applied);
+    CHECK(test::distance(model.g.get(), test::mean_gradient(test::size_of(world), 0, count)) < 1e-6);
+  };
+  test::on_every_backend(rank, {.sizes = {3}});
+}
+
+TEST_CASE("queued steps give the bits of steps that wait, and an inf or NaN among them changes nothing" *
+          doctest::test_suite("long")) {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    for (const char* spec : test::each_exchange) {
+      INFO(std::string(spec));
+      GpuModel<> waiting(gpu, sizes), queued(gpu, sizes);
+      test::GpuStep first(world, waiting.params, gpu_codec(spec), test::with_momentum, options);
+      test::GpuStep second(world, queued.params, gpu_codec(spec), test::with_momentum, options);
+      for (std::size_t step = 0; step < 2; ++step) {
+        Floats values = gradient(world, step);
+        waiting.g.set(values);
+        first.step();
+        queued.g.set(values);
+        second.queue_step();
+        if (world.rank() == 1) values[1000 * step] = step == 0 ? test::nan() : test::infinity();
+        queued.g.set(values);
+        second.queue_step();
+      }
+      CHECK_FALSE(second.wait().applied);
+      CHECK(test::same_bits(queued.w.get(), waiting.w.get()));
+      CHECK(all_state(second, gpu) == all_state(first, gpu));
+      CHECK(gw::weights_hash(queued.params) == gw::weights_hash(waiting.params));
+    }
+  });
+}
+
+TEST_CASE("average fills every GPU's gradients with NaN after a NaN on one") {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    GpuModel model(gpu, {3, 2});
+    test::GpuSync sync(world, model.params, gpu_codec("fp16"));
+    model.g.set({1, 2, world.rank() == 1 ? test::nan() : 3, 4, 5});
+    CHECK_FALSE(sync.average().applied);
+    CHECK(std::ranges::all_of(model.g.get(), test::is_nan));
+  });
+}
+
+TEST_CASE("__half weights take steps too small for them, through their master weights") {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    GpuModel<__half> model(gpu, {40, 3});
+    const auto all = [](float x) { return std::vector(43, std::bit_cast<__half>(gw::Half(x))); };
+    model.w.set(all(1));
+    test::GpuStep dp(world, model.params, gw::Dense{}, gw::Sgd{.lr = 0x1p-12f});
+    for (int step = 0; step < 4; ++step) {
+      model.g.set(all(-1));
+      dp.step();
+    }
+    CHECK(test::same_bits(model.w.get(), all(1 + 0x1p-10f)));
+  });
+}
+
+TEST_CASE("tensors that are not on the GPU, or on another stream than the backend's, are refused") {
+  test::on_every_gpu_backend({1}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    Floats host(5);
+    GpuModel model(gpu, {5});
+    test::GpuSync sync(world, model.params, gw::Dense{});
+    model.params.rebind(gw::Slot{0}, model.w.span(), host);
+    test::check_error<gw::InvalidArgument>([&] { sync.average(); },
+                                           {"\"t0\" is not in the memory of the GPU"});
+
+    const test::Gpu other(gpu.ordinal());
+    GpuModel elsewhere(other.cuda, {5});
+    test::check_error<gw::InvalidArgument>(
+        [&] { const test::GpuSync refused(world, elsewhere.params, gw::Dense{}); },
+        {"different GPUs or streams"});
+  });
+}

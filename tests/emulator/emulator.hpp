@@ -1,0 +1,62 @@
+#pragma once
+
+// What the parts of the emulator share, and what tests may ask of it.
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <functional>
+#include <mutex>
+
+namespace emulator {
+
+inline constexpr int gpus = 8;
+inline constexpr unsigned block_threads = 128;
+
+/// Ends the program, for a fault that a GPU would not survive either.
+[[noreturn]] void crash(const char* reason);
+
+/// Queues a task on a stream of the current GPU, whose thread runs it later.
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> task);
+
+/// The same for a task that touches the GPU's memory and waits for nothing.
+cudaError_t enqueue_with_access(cudaStream_t stream, std::function<void()> task);
+
+/// The GPU's memory can be touched only while one of these lives, and one lives at a time. So host code that
+/// reads a device pointer crashes, as it would with a GPU, unless a stream happens to be at work.
+class Access {
+ public:
+  Access();
+  Access(const Access&) = delete;
+  Access& operator=(const Access&) = delete;
+  ~Access();
+
+ private:
+  std::unique_lock<std::mutex> lock_;
+};
+
+/// Whether the bytes lie within one allocation of the current GPU.
+bool on_current_gpu(const void* memory, std::size_t bytes);
+
+// A scheduler, which is fibers.cpp or threads.cpp.
+
+/// Calls `body` as each thread of one block.
+void run_block(const std::function<void(unsigned)>& body);
+/// Waits for the other threads of a warp, or of the whole block.
+void meet_warp(unsigned warp);
+void meet_block();
+
+/// What the calling thread has asked for so far.
+struct Counts {
+  std::size_t allocations = 0;
+  std::size_t launches = 0;
+  std::size_t bytes_to_host = 0;
+  std::size_t collectives = 0;  ///< Of NCCL's own.
+  std::size_t aborts = 0;
+};
+Counts& counts();
+
+/// The next NCCL group of the current GPU never runs, and its communicator reports a remote error.
+void break_next_group();
+
+}  // namespace emulator
