@@ -42,11 +42,13 @@ python = find_program('python3')
 skip = ['-c', 'import sys; print(sys.argv[1]); sys.exit(77)']
 programs = environment({'PYTHONDONTWRITEBYTECODE': '1', 'EXAMPLES': meson.project_build_root() / 'examples', 'DATA': get_option('data')})
 
+subdir('emulator')
+
 # Building this is the test that the manual's code compiles.
 manual = custom_target('manual', output: 'manual.cpp',
-  input: ['../README.md', '../docs/guide.md', '../docs/backends.md', '../docs/policies.md'],
+  input: ['../README.md', '../docs/guide.md', '../docs/backends.md', '../docs/policies.md', '../docs/cuda.md'],
   command: [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@'])
-static_library('manual', manual, dependencies: gradwire_dep,
+static_library('manual', manual, dependencies: emulator_headers,
   cpp_args: ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable'], override_options: ['optimization=0'])
 
 if mpi_dep.found()
@@ -70,7 +72,6 @@ else
   test('mpi', python, args: skip + 'no MPI was found', suite: 'mpi')
 endif
 
-subdir('emulator')
 subdir('cuda')
 
 test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs')

@@ -1,3 +1,7 @@
+# Kernels read floats as 128-bit words, as CUDA allows.
+emulator_headers = declare_dependency(dependencies: test_dep, compile_args: '-fno-strict-aliasing',
+  include_directories: include_directories('include', is_system: true))
+
 # Sanitizers do not follow fibers, so they get a thread for each of CUDA's.
 if get_option('b_sanitize') == 'none'
   scheduler = 'fibers.cpp'
@@ -11,10 +15,7 @@ if not scheduler_dep.found()
   subdir_done()
 endif
 
-# Kernels read floats as 128-bit words, as CUDA allows.
-emulator_headers = declare_dependency(dependencies: [test_dep, scheduler_dep], compile_args: '-fno-strict-aliasing',
-  include_directories: include_directories('include', is_system: true))
-emulator_dep = declare_dependency(dependencies: emulator_headers, link_with: static_library('emulator',
+emulator_dep = declare_dependency(dependencies: [emulator_headers, scheduler_dep], link_with: static_library('emulator',
   'streams.cpp', 'memory.cpp', 'grid.cpp', scheduler, 'nccl.cpp', 'nccl_world.cpp', 'dnn.cpp', dependencies: emulator_headers))
 # It builds in half the time.
 emulated_options = ['optimization=1']

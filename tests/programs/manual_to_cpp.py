@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-PREAMBLE = """#include <gradwire/gradwire.hpp>
+PREAMBLE = """#include <gradwire/nccl.cuh>
 #include <vector>
 namespace gw = gradwire;
 using Data = std::vector<float>;
@@ -15,6 +15,8 @@ extern gw::Threads world;
 extern gw::Parameters<> params;
 extern Data weights, grads, bias, bias_grads, train_set, validation_set;
 extern std::vector<long> counters;
+extern cudaStream_t stream;
+extern float *d_weights, *d_grads;
 void update_weights();
 """
 
