@@ -1,6 +1,7 @@
 #pragma once
 
 #include <gradwire/device/host.hpp>
+#include <utility>
 
 #include "engine.hpp"
 
@@ -24,7 +25,7 @@ struct Times {
 template <gradwire::Device D>
 class DeviceEngine : public Engine {
  public:
-  explicit DeviceEngine(const D& device) : device_(device) {}
+  explicit DeviceEngine(D device) : device_(std::move(device)) {}
 
   D& device() { return device_; }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <gradwire/nccl.cuh>
 
 #include "cudnn_engine.cuh"
@@ -24,8 +25,10 @@ void run_with_cudnn(const Job& job, gw::AnyBackend& world, const gw::Cuda& gpu) 
 }  // namespace
 
 int count_gpus() {
-  const gw::Cuda present;  // Its error says what is missing.
-  return gw::gpu_count();
+  const int count = gw::gpu_count();
+  // Its error says what is missing. Where there is a GPU, it would take memory of the first in every process.
+  if (count == 0) static_cast<void>(gw::Cuda());
+  return std::max(count, 1);
 }
 
 void run_on_gpu(const Job& job, gw::AnyBackend& world) {

@@ -43,6 +43,8 @@ TEST_CASE("the launcher's environment says where ranks meet") {
   const MeetingPoint torchrun = under_torchrun("MASTER_PORT", "29500");
   CHECK((torchrun.host == "node1" && torchrun.port == 29501 && torchrun.rank == 2 && torchrun.size == 4));
   CHECK(under_torchrun("GRADWIRE_PORT", "1234").port == 1234);
+  CHECK(under_torchrun("LOCAL_WORLD_SIZE", "2").other_hosts);
+  CHECK_FALSE(under_torchrun("LOCAL_WORLD_SIZE", "4").other_hosts);
   check_error<gw::InvalidArgument>([] { under_torchrun("GRADWIRE_PORT", "http"); },
                                    {"GRADWIRE_PORT is \"http\""});
 
@@ -117,5 +119,19 @@ TEST_CASE("ranks that were given different sizes all get an error") {
           join({"127.0.0.1", port, "", threads.rank(), 2 + threads.rank()});
         },
         {threads.rank() == 0 ? "says it is rank 1 of 3" : "rank 0 hung up"});
+  });
+}
+
+TEST_CASE("a wait for the GPU ends when a peer has died, but not when one has finished") {
+  const int port = test::free_port();
+  gw::run_threads(3, [&](gw::Threads& threads) {
+    const auto run = [&] {
+      const gw::AnyBackend world = join({"127.0.0.1", port, "", threads.rank(), 3});
+      if (world.rank() == 2) throw std::runtime_error("dying");
+      gw::detail::Channel& channel = world.channel();
+      if (world.rank() == 0) channel.run("step", [&] { channel.wait_while([] { return true; }); });
+    };
+    if (threads.rank() == 1) return run();
+    check_error<std::exception>(run, {threads.rank() == 0 ? "rank 2 has already ended" : "dying"});
   });
 }

@@ -11,8 +11,8 @@ using Indices = std::vector<std::uint32_t>;
 
 namespace {
 
-/// Around a 128-bit word and a tile, and past one turn of the emulator's grid.
-constexpr std::array<std::size_t, 7> lengths{0, 1, 7, 1023, 1024, 1029, 70'001};
+/// Around a 128-bit word and a tile.
+constexpr std::array<std::size_t, 7> lengths{0, 1, 7, 1023, 1024, 1029, 5001};
 
 /// Its product is exact, so fusing it changes nothing.
 struct Mix {
@@ -135,6 +135,16 @@ TEST_CASE("select_largest is exact where it samples, however the sample misleads
     INFO(input.first);
     check_largest(gpu.cuda, input.second, {1, count / 200});
   }
+}
+
+TEST_CASE("loops, sums and selections go on past one turn of the grid" * doctest::test_suite("long")) {
+  const test::Gpu gpu;
+  const std::size_t count = test::past_the_grid(gpu.cuda);
+  check_mix<float, gw::Half, float>(gpu.cuda, count, 0);
+  const Floats values = test::normal(count, 3);
+  const double expected = std::accumulate(values.begin(), values.end(), static_cast<double>(count));
+  CHECK(gpu.cuda.sum(OneMore{}, OnGpu(gpu.cuda, values).view()) == doctest::Approx(expected).epsilon(1e-6));
+  check_largest(gpu.cuda, values, {count / 100, count / 2});
 }
 
 TEST_CASE("select_at_least keeps what the host keeps") {

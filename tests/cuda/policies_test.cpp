@@ -65,9 +65,9 @@ void check_spec(gw::Cuda& gpu, const char* spec, const Floats& values, std::size
 
 /// Three steps on tensors of many lengths, which lie end to end and so at any address.
 template <gw::Real T, gw::Device D, gw::Optimizer O>
-std::vector<T> train(const D& device, const O& optimizer) {
+std::vector<T> train(const D& device, const O& optimizer, std::size_t longest = 2500) {
   constexpr std::size_t tensors = 60;
-  const auto length_of = [](std::size_t tensor) { return tensor == 7 ? 2500 : tensor % 11; };
+  const auto length_of = [&](std::size_t tensor) { return tensor == 7 ? longest : tensor % 11; };
   std::size_t count = 0;
   for (std::size_t i = 0; i < tensors; ++i) count += length_of(i);
   const gw::Buffer<T> weights = device.template allocate<T>(count),
@@ -116,7 +116,7 @@ TEST_CASE("codecs agree with the host at any length and address, and on awkward 
           doctest::test_suite("long")) {
   test::Gpu gpu;
   for (const char* spec : test::all_codecs) {
-    for (const std::size_t count : {1UL, 17UL, 255UL, 256UL, 257UL, 140'003UL})
+    for (const std::size_t count : {1UL, 17UL, 255UL, 256UL, 257UL, test::past_the_grid(gpu.cuda)})
       check_spec(gpu.cuda, spec, test::normal(count, count), count % 2);
     for (const float deviation : {1e-42f, 1e-30f, 3e37f})
       check_spec(gpu.cuda, spec, test::normal(1000, 2, deviation), 0);
@@ -140,4 +140,12 @@ TEST_CASE("every optimizer, and a user's own, takes the host's steps on many ten
   check_optimizer(gpu.cuda, gw::AdamW{.lr = 0.01f, .weight_decay = 0.5f});
   check_optimizer(gpu.cuda, Lion{});
   CHECK(test::distance(train<double>(gpu.cuda, gw::AdamW{}), train<double>(gw::Host(), gw::AdamW{})) < 1e-14);
+}
+
+TEST_CASE("an update goes on past one turn of the grid" * doctest::test_suite("long")) {
+  const test::Gpu gpu;
+  const std::size_t longest = test::past_the_grid(gpu.cuda);
+  const gw::AdamW adamw{.lr = 0.01f};
+  CHECK(test::distance(train<float>(gpu.cuda, adamw, longest), train<float>(gw::Host(), adamw, longest)) <
+        1e-5);
 }

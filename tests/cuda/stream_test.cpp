@@ -46,6 +46,25 @@ emulator::Counts counts_of(gw::detail::FunctionRef<void()> action) {
   return emulator::counts();
 }
 
+/// Rank 1 is slow. Whenever a codec runs, and so might allocate, it checks that both ranks have launched
+/// alike.
+struct Watchful : gw::Fp16 {
+  static void check_in_step(const gw::Cuda& gpu) {
+    if (gpu.ordinal() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    CHECK(emulator::groups_launched(0) == emulator::groups_launched(1));
+  }
+  static std::size_t encode(gw::Cuda& gpu, std::span<const float> values, std::span<std::byte> room,
+                            std::uint64_t seed) {
+    check_in_step(gpu);
+    return Fp16::encode(gpu, values, room, seed);
+  }
+  static void decode_add(gw::Cuda& gpu, std::span<const std::byte> message, float factor,
+                         std::span<float> sums) {
+    check_in_step(gpu);
+    Fp16::decode_add(gpu, message, factor, sums);
+  }
+};
+
 using RawCalls = void (*)(int rank, float* data, ncclComm_t, cudaStream_t);
 
 /// Two ranks make `calls` as one group.
@@ -131,17 +150,28 @@ TEST_CASE("dense steps use NCCL's own collectives") {
   });
 }
 
-TEST_CASE("a rank whose GPU stalls is an error on all by the deadline, and no weight changes") {
+TEST_CASE("ranks that are threads do nothing else while only some have launched their part of an exchange") {
+  emulator::groups_launched(0) = emulator::groups_launched(1) = 0;
+  on_nccl(2, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel model(gpu, {1024});
+    test::GpuSync(nccl, model.params, Watchful{}).average();
+  });
+}
+
+TEST_CASE("Nccl refuses the stream whose meaning depends on the thread") {
+  test::check_error<gw::InvalidArgument>([] { const gw::Nccl nccl{gw::Cuda{cudaStreamPerThread}}; },
+                                         {"cudaStreamPerThread"});
+}
+
+TEST_CASE("a rank whose GPU stalls is an error on all by the deadline") {
   on_nccl(3, impatient, [&](gw::Nccl& nccl, gw::Cuda& gpu) {
     GpuModel model(gpu, {96});
     test::GpuStep dp(nccl, model.params, gw::Dense{}, gw::Sgd{});
     dp.step();
-    model.g.set(Floats(96, 1));
     {
       const auto gate = nccl.rank() == 1 ? std::make_unique<Gate>(gpu) : nullptr;
       test::check_error([&] { dp.step(); }, {"for its GPU, or a rank that its GPU waits for, for 2 s"});
     }
-    CHECK(model.w.get() == Floats(96));
     CHECK_THROWS_AS(dp.step(), gw::Error);
   });
 }

@@ -22,7 +22,8 @@ struct Array {
   Extents extents;
 
   [[nodiscard]] std::size_t size() const {
-    return static_cast<std::size_t>(extents.n * extents.c * extents.h * extents.w);
+    const int count = extents.n * extents.c * extents.h * extents.w;
+    return static_cast<std::size_t>(count);
   }
   [[nodiscard]] bool on_gpu() const { return emulator::on_current_gpu(data, size() * sizeof(float)); }
 };

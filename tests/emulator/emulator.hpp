@@ -56,6 +56,9 @@ struct Counts {
 };
 Counts& counts();
 
+/// How many groups of NCCL have reached the streams of a GPU.
+std::atomic<int>& groups_launched(int gpu);
+
 /// The next NCCL group of the current GPU never runs, and its communicator reports a remote error.
 void break_next_group();
 

@@ -34,6 +34,7 @@ void meet(Meeting& meeting, unsigned count) {
   fiber* const scheduler = block().scheduler;
   block().moved = true;
   if (++meeting.arrived == count) meeting = {0, number + 1};
+  // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): it does not know that fibers switch
   while (meeting.number == number) *scheduler = std::move(*scheduler).resume();
   block().scheduler = scheduler;
   threadIdx = thread;

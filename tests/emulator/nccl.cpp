@@ -1,5 +1,6 @@
 // NCCL's calls, and the rules that it has for the host's side of them.
 
+#include <array>
 #include <list>
 #include <optional>
 #include <thread>
@@ -113,6 +114,11 @@ ncclResult_t add(const Operation& operation, ncclComm_t comm, cudaStream_t strea
 
 }  // namespace
 
+std::atomic<int>& emulator::groups_launched(int gpu) {
+  static std::array<std::atomic<int>, gpus> launched{};
+  return launched.at(static_cast<std::size_t>(gpu));
+}
+
 void emulator::break_next_group() { group().broken = true; }
 
 const char* ncclGetErrorString(ncclResult_t result) {
@@ -212,12 +218,14 @@ ncclResult_t ncclGroupEnd() {
   const Group ended = std::exchange(group(), {});
   ncclComm& comm = *ended.comm;
   comm.polls_left = 1;
-  comm.launch = [ended, world = comm.world, rank = comm.rank] {
+  comm.launch = [ended, world = comm.world, rank = comm.rank, gpu = comm.gpu] {
     const cudaError_t queued = emulator::enqueue(ended.stream, [=] {
       if (!ended.broken) return world->run(rank, ended.operations);
+      std::byte never_sent{};
       world->report(rank, ncclRemoteError, "the link was cut");
-      world->run(rank, {{Kind::receive, nullptr, nullptr, 1, ncclUint8, rank}});  // Nobody sends it.
+      world->run(rank, {{Kind::receive, nullptr, &never_sent, 1, ncclUint8, rank}});
     });
+    ++emulator::groups_launched(gpu);
     if (queued != cudaSuccess) emulator::crash("NCCL got a stream of another GPU");
   };
   if (!comm.blocking) return ncclInProgress;

@@ -76,10 +76,9 @@ void World::run(int rank, const std::vector<Operation>& group) {
     const auto* first = static_cast<const std::byte*>(operation.in);
     return Bytes(first, first + operation.in_bytes(size_));
   };
-  if (ranks_[rank].aborted) return;
   std::vector<std::shared_ptr<Offer>> offered;
   for (const Operation& operation : group) {
-    if (operation.kind != Kind::send) continue;
+    if (operation.kind != Kind::send || ranks_[rank].aborted) continue;
     offers_[{rank, operation.peer}].push_back(
         offered.emplace_back(std::make_shared<Offer>(Offer{input_of(operation)})));
   }
@@ -90,6 +89,8 @@ void World::run(int rank, const std::vector<Operation>& group) {
                              ? receive(rank, operation, lock)
                              : take_part(rank, operation, input_of(operation), lock);
     const Access access;
+    // NCCL's kernels go on after an abort, with whatever is in their buffers.
+    if (ranks_[rank].aborted) std::memset(operation.out, 0, operation.out_bytes(size_));
     std::ranges::copy(output, static_cast<std::byte*>(operation.out));
   }
   changed_.wait(lock, [&] {
@@ -115,6 +116,7 @@ Bytes World::receive(int rank, const Operation& operation, std::unique_lock<std:
 
 Bytes World::take_part(int rank, const Operation& operation, Bytes input,
                        std::unique_lock<std::mutex>& lock) {
+  if (ranks_[rank].aborted) return {};
   const std::size_t number = ranks_[rank].collectives++;
   Collective& collective = collectives_.try_emplace(number, Collective{operation, {}}).first->second;
   if (operation.factor != 1)

@@ -23,7 +23,7 @@ class Gpu {
  private:
   static cudaStream_t open(int number) {
     cudaStream_t stream = nullptr;
-    succeed(cudaSetDevice(number % gw::gpu_count()));
+    succeed(cudaSetDevice(number % std::max(1, gw::gpu_count())));
     succeed(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     return stream;
   }
@@ -33,6 +33,11 @@ class Gpu {
  public:
   gw::Cuda cuda;
 };
+
+/// Enough elements for a second turn of each kernel's loop over the grid.
+inline std::size_t past_the_grid(const gw::Cuda& gpu) {
+  return 140'003 * static_cast<std::size_t>(gpu.queue().attribute(cudaDevAttrMultiProcessorCount));
+}
 
 template <class T>
 std::vector<std::remove_const_t<T>> download(const gw::Cuda& gpu, std::span<T> from) {

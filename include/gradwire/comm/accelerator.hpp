@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "gradwire/comm/routes.hpp"
+#include "gradwire/comm/collectives.hpp"
 
 namespace gradwire::detail {
 
@@ -19,8 +19,8 @@ class Accelerator : public Memory {
   [[nodiscard]] virtual std::exception_ptr failure() const = 0;
 
   /// The wire and the route for its memory, given those that the channel has for the host's.
-  [[nodiscard]] virtual std::unique_ptr<Wire> wire_beside(Group& host) const = 0;
-  [[nodiscard]] virtual std::unique_ptr<Route> route_beside(const Route& host) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Wire> wire_beside(Collectives& host) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Route> route_beside(Collectives& host) const = 0;
   /// One of the same kind, for another channel.
   [[nodiscard]] virtual std::unique_ptr<Accelerator> another() const = 0;
 };

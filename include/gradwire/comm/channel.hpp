@@ -51,9 +51,8 @@ class Channel {
     device_.reset();
     accelerator_ = std::move(accelerator);
     if (!accelerator_) return;
-    Group ranks(group().members(), link_->rank(), accelerator_->wire_beside(host_.group()), *accelerator_,
-                deadline_);
-    device_ = std::make_unique<Collectives>(std::move(ranks), accelerator_->route_beside(host_.route()));
+    Group ranks(group().members(), link_->rank(), accelerator_->wire_beside(host_), *accelerator_, deadline_);
+    device_ = std::make_unique<Collectives>(std::move(ranks), accelerator_->route_beside(host_));
   }
 
   [[nodiscard]] int rank() const { return group().rank(); }

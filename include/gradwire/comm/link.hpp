@@ -44,6 +44,8 @@ class Wire {
     throw Error("recv_any needs Threads or Mpi: this backend receives only from a rank that it is told.");
   }
 
+  [[nodiscard]] virtual bool within_a_process() const { return false; }
+
   /// Throws if another rank has reported that the channel failed. For waits that are not on this wire.
   virtual void heed_failure(const Deadline& /*deadline*/) {}
 

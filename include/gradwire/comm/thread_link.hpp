@@ -149,6 +149,8 @@ class ThreadWire final : public Wire {
     }
   }
 
+  [[nodiscard]] bool within_a_process() const override { return true; }
+
   void heed_failure(const Deadline& deadline) override {
     if (board_->failure().posted()) deadline.abandon(board_->failure().news());
   }

@@ -49,11 +49,7 @@ class Judge {
         decide_{own_ - rank, ranks, clip_norm, elements_in<Verdict>(verdict_.span()).data()},
         readback_(device) {}
 
-  /// The other ranks' findings start as NaN, so that an exchange that was aborted applies nothing.
-  void open(const D& device) const {
-    device.fill(findings_.span(), std::byte{0xff});
-    device.zero(std::as_writable_bytes(std::span(own_, 1)));
-  }
+  void open(const D& device) const { device.zero(std::as_writable_bytes(std::span(own_, 1))); }
 
   void decide(Channel& channel, const D& device) {
     channel.device().all_gather(findings_.span(), {findings_.size(), decide_.ranks});

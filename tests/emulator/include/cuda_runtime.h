@@ -52,6 +52,7 @@ enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 inline constexpr unsigned cudaEventDisableTiming = 2, cudaStreamNonBlocking = 1;
 
 using cudaStream_t = struct CUstream_st*;
+#define cudaStreamPerThread (reinterpret_cast<cudaStream_t>(2))
 using cudaEvent_t = struct CUevent_st*;
 
 struct cudaPointerAttributes {

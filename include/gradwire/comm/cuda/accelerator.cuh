@@ -12,7 +12,7 @@ namespace gradwire::detail {
 /// A GPU's memory, for collectives. How its data travels is left to the backend.
 class CudaAccelerator : public Accelerator {
  public:
-  explicit CudaAccelerator(const Cuda& gpu) : gpu_(gpu) {}
+  explicit CudaAccelerator(Cuda gpu) : gpu_(std::move(gpu)) {}
 
   [[nodiscard]] const Cuda& gpu() const { return gpu_; }
 

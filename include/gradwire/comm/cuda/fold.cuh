@@ -37,7 +37,7 @@ struct FoldKernel {
   template <Op Kind>
   __device__ void fold(std::size_t first) const {
     using Sum = decltype(enter<Kind>(E{}, 1));
-    Sum sums[width]{};
+    Sum sums[width]{};  // NOLINT(*-c-arrays)
     for (std::size_t term = 0; term < term_count; ++term) {
       const Part part(reinterpret_cast<const E*>(terms[term].bytes), first, count);
       GRADWIRE_UNROLL
@@ -67,8 +67,8 @@ struct FoldKernel {
   template <Op Kind, class Sum>
   __device__ static Sum combine(Sum so_far, Sum next) {
     if constexpr (Real<Sum>) {
-      if (next != next)
-        return next;  // NOLINT(misc-redundant-expression): a NaN, which no comparison would pick
+      // NOLINTNEXTLINE(misc-redundant-expression): a NaN, which no comparison would pick
+      if (next != next) return next;
     }
     return fold_scalars<Kind>(so_far, next);
   }

@@ -107,11 +107,11 @@ class StagedAccelerator final : public CudaAccelerator {
  public:
   using CudaAccelerator::CudaAccelerator;
 
-  [[nodiscard]] std::unique_ptr<Wire> wire_beside(Group& host) const override {
-    return std::make_unique<StagedWire>(gpu().queue(), host);
+  [[nodiscard]] std::unique_ptr<Wire> wire_beside(Collectives& host) const override {
+    return std::make_unique<StagedWire>(gpu().queue(), host.group());
   }
-  [[nodiscard]] std::unique_ptr<Route> route_beside(const Route& host) const override {
-    return host.another();
+  [[nodiscard]] std::unique_ptr<Route> route_beside(Collectives& host) const override {
+    return host.route().another();
   }
   [[nodiscard]] std::unique_ptr<Accelerator> another() const override {
     return std::make_unique<StagedAccelerator>(gpu());

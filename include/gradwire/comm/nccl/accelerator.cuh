@@ -14,22 +14,21 @@ namespace gradwire::detail {
 /// which is the same on all ranks because they meet on the host before each operation.
 class NcclWire final : public Wire {
  public:
-  NcclWire(std::shared_ptr<Communicator> nccl, Wire& host) : nccl_(std::move(nccl)), host_(host) {}
+  explicit NcclWire(NcclPort port) : port_(std::move(port)) {}
 
   void transfer(Lane /*lane*/, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {
-    exchange(*nccl_, sends, receives, deadline, this);
+    port_.exchange(sends, receives, deadline);
   }
 
-  void heed_failure(const Deadline& deadline) override { host_.heed_failure(deadline); }
+  void heed_failure(const Deadline& deadline) override { port_.host_wire().heed_failure(deadline); }
 
   void fail(const std::string& cause) override {
-    if (!cause.empty()) nccl_->fail(cause);
+    if (!cause.empty()) port_.nccl().fail(cause);
   }
 
  private:
-  std::shared_ptr<Communicator> nccl_;
-  Wire& host_;
+  NcclPort port_;
 };
 
 class NcclAccelerator final : public CudaAccelerator {
@@ -41,11 +40,11 @@ class NcclAccelerator final : public CudaAccelerator {
     const std::exception_ptr aborted = nccl_->failure();
     return aborted ? aborted : CudaAccelerator::failure();
   }
-  [[nodiscard]] std::unique_ptr<Wire> wire_beside(Group& host) const override {
-    return std::make_unique<NcclWire>(nccl_, host.wire());
+  [[nodiscard]] std::unique_ptr<Wire> wire_beside(Collectives& host) const override {
+    return std::make_unique<NcclWire>(NcclPort(nccl_, host.group()));
   }
-  [[nodiscard]] std::unique_ptr<Route> route_beside(const Route& /*host*/) const override {
-    return std::make_unique<NcclRoute>(nccl_);
+  [[nodiscard]] std::unique_ptr<Route> route_beside(Collectives& host) const override {
+    return std::make_unique<NcclRoute>(NcclPort(nccl_, host.group()));
   }
   [[nodiscard]] std::unique_ptr<Accelerator> another() const override {
     return std::make_unique<NcclAccelerator>(gpu(), nccl_);

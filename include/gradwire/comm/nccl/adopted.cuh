@@ -56,8 +56,8 @@ GRADWIRE_COLD inline std::shared_ptr<Communicator> duplicate(ncclComm_t theirs, 
 /// which NCCL does not keep apart.
 class HostOverNcclWire final : public Wire {
  public:
-  HostOverNcclWire(std::shared_ptr<Communicator> nccl, const Cuda& gpu, int id)
-      : nccl_(std::move(nccl)), gpu_(gpu), id_(id) {}
+  HostOverNcclWire(std::shared_ptr<Communicator> nccl, Cuda gpu, int id)
+      : nccl_(std::move(nccl)), gpu_(std::move(gpu)), id_(id) {}
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {
@@ -80,7 +80,7 @@ class HostOverNcclWire final : public Wire {
       at += receives_.back().bytes.size();
     }
     gpu_.upload(std::span(frames_).first(outgoing), room.span());
-    exchange(*nccl_, sends_, receives_, deadline, nullptr);
+    nccl_->queue(deadline, nullptr, SendsAndReceives{*nccl_, sends_, receives_});
     gpu_.download(room.span().subspan(outgoing), frames_);
     if (const std::exception_ptr failure = nccl_->failure()) std::rethrow_exception(failure);
 
@@ -120,7 +120,8 @@ class HostOverNcclWire final : public Wire {
 /// It knows nothing of hosts, so each rank counts as one.
 class HostOverNcclLink final : public Link {
  public:
-  HostOverNcclLink(std::shared_ptr<Communicator> nccl, const Cuda& gpu) : nccl_(std::move(nccl)), gpu_(gpu) {}
+  HostOverNcclLink(std::shared_ptr<Communicator> nccl, Cuda gpu)
+      : nccl_(std::move(nccl)), gpu_(std::move(gpu)) {}
 
   [[nodiscard]] int rank() const override { return nccl_->world_rank(); }
   [[nodiscard]] int size() const override { return static_cast<int>(nccl_->members().size()); }

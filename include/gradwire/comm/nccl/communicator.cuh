@@ -38,6 +38,8 @@ inline void settle(ncclComm_t comm, std::string_view attempt, Deadline& deadline
   }
 }
 
+using NcclCalls = FunctionRef<void(ncclComm_t, cudaStream_t)>;
+
 /// One rank's NCCL communicator, which all channels of a backend share, and the thread that watches it.
 ///
 /// A kernel of NCCL spins for as long as a peer stays away, and with it whoever waits for the stream: the
@@ -53,7 +55,11 @@ class Communicator {
         world_rank_(world_rank),
         patience_(std::move(patience)),
         watched_(stream),
-        latest_(stream) {
+        latest_(stream),
+        spare_(stream) {
+    // NCCL launches from a thread of its own, for which that name stands for another stream.
+    if (stream_.handle() == cudaStreamPerThread)
+      throw InvalidArgument("Nccl cannot use cudaStreamPerThread. Create a stream with cudaStreamCreate.");
     const GpuScope scope(stream_.gpu());
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;  // A call that blocks could not be given up.
@@ -96,21 +102,25 @@ class Communicator {
   }
 
   /// Makes NCCL calls as one group, and returns when they are on the stream.
-  void queue(Deadline& deadline, Wire* news, FunctionRef<void(ncclComm_t, cudaStream_t)> calls) {
-    const std::scoped_lock lock(mutex_);
+  void queue(Deadline& deadline, Wire* news, NcclCalls calls) {
     if (failed_) std::rethrow_exception(failure_);
     const GpuScope scope(stream_.gpu());
-    try {
-      grouped(calls);
-      settle(comm_, "queue an exchange", deadline, news);
-      mark(deadline.operation());
-    } catch (...) {
-      abort(std::current_exception());
-      throw;
+    {
+      const std::scoped_lock lock(mutex_);
+      if (failed_) std::rethrow_exception(failure_);
+      try {
+        grouped(calls);
+        settle(comm_, "queue an exchange", deadline, news);
+      } catch (...) {
+        abort(std::current_exception());
+        throw;
+      }
     }
+    mark(deadline.operation());
   }
 
   void fail(const std::string& cause) {
+    if (failed_) return;  // The watchdog may hold the lock for as long as its abort takes.
     const std::scoped_lock lock(mutex_);
     abort(std::make_exception_ptr(Error(text("NCCL was aborted because ", cause))));
   }
@@ -120,7 +130,7 @@ class Communicator {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void grouped(FunctionRef<void(ncclComm_t, cudaStream_t)> calls) {
+  void grouped(NcclCalls calls) {
     check_nccl(ncclGroupStart(), "open a group");
     try {
       calls(comm_, stream_.handle());
@@ -134,14 +144,11 @@ class Communicator {
   /// The watchdog follows one event until it has passed, and then the latest. If it always followed the
   /// latest, it would see no progress while the host stays ahead of the GPU.
   void mark(std::string_view operation) {
-    if (watched_call_) {
-      latest_.record();
-      latest_call_ = Call(operation);
-    } else {
-      watched_.record();
-      watched_call_ = Call(operation);
-      since_ = Clock::now();
-    }
+    spare_.record();  // Outside the lock, since it blocks while a stuck kernel keeps the stream full.
+    const std::scoped_lock lock(mutex_);
+    if (!watched_call_) since_ = Clock::now();
+    std::swap(spare_, watched_call_ ? latest_ : watched_);
+    (watched_call_ ? latest_call_ : watched_call_) = Call(operation);
   }
 
   /// Returns whether queued work is left, and throws if that has failed or is overdue.
@@ -190,6 +197,9 @@ class Communicator {
     if (failed_) return;
     failure_ = std::move(cause);
     failed_ = true;
+    // An abort waits for the caller's own kernels ahead of NCCL's, and those may be stuck too.
+    if (patience_.log)
+      patience_.log(text(Error::prefix, "rank ", world_rank_, " aborts NCCL: ", cause_of(failure_)));
     if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
   }
 
@@ -199,9 +209,10 @@ class Communicator {
   Patience patience_;
   int exceptions_ = std::uncaught_exceptions();
 
-  std::mutex mutex_;  ///< NCCL takes one thread at a time. It also guards all that follows.
-  ncclComm_t comm_ = nullptr;
   Event watched_, latest_;
+  Event spare_;       ///< The watchdog never touches it.
+  std::mutex mutex_;  ///< NCCL takes one thread at a time. It also guards the events and all that follows.
+  ncclComm_t comm_ = nullptr;
   std::optional<Call> watched_call_, latest_call_;
   Clock::time_point since_;
   bool stopping_ = false;
@@ -212,16 +223,19 @@ class Communicator {
   std::thread watchdog_;
 };
 
-/// Sends and receives between GPUs, as one group, so that none waits for another.
-inline void exchange(Communicator& nccl, std::span<const Send> sends, std::span<const Receive> receives,
-                     Deadline& deadline, Wire* news) {
-  nccl.queue(deadline, news, [&](ncclComm_t comm, cudaStream_t stream) {
+/// They are queued as one group, so that none waits for another.
+struct SendsAndReceives {
+  const Communicator& nccl;
+  std::span<const Send> sends;
+  std::span<const Receive> receives;
+
+  void operator()(ncclComm_t comm, cudaStream_t stream) const {
     for (const auto& [peer, bytes] : sends)
       check_nccl(ncclSend(bytes.data(), bytes.size(), ncclUint8, nccl.rank_of(peer), comm, stream), "send");
     for (const auto& [peer, bytes] : receives)
       check_nccl(ncclRecv(bytes.data(), bytes.size(), ncclUint8, nccl.rank_of(peer), comm, stream),
                  "receive");
-  });
-}
+  }
+};
 
 }  // namespace gradwire::detail

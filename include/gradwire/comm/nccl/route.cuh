@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-#include "gradwire/comm/nccl/communicator.cuh"
+#include "gradwire/comm/nccl/port.cuh"
 #include "gradwire/comm/routes.hpp"
 
 namespace gradwire::detail {
@@ -14,7 +14,7 @@ namespace gradwire::detail {
 /// of only some ranks, go the direct route over its sends and receives.
 class NcclRoute final : public DirectRoute {
  public:
-  explicit NcclRoute(std::shared_ptr<Communicator> nccl) : nccl_(std::move(nccl)) {}
+  explicit NcclRoute(NcclPort port) : port_(std::move(port)) {}
 
   void reduce_scatter(Group& group, const Scatter& job) override {
     const std::optional<Native> native = native_of(group, job.reduction);
@@ -43,7 +43,7 @@ class NcclRoute final : public DirectRoute {
     if (!has_all_ranks(group) || !even(bytes)) return DirectRoute::complete(group, data, bytes);
     if (data.empty()) return;
     const std::span<std::byte> own = bytes[group.rank()].of(data);
-    nccl_->queue(group.deadline(), &group.wire(), [&](ncclComm_t comm, cudaStream_t stream) {
+    port_.collective(group.deadline(), [&](ncclComm_t comm, cudaStream_t stream) {
       check_nccl(ncclAllGather(own.data(), data.data(), own.size(), ncclUint8, comm, stream), "gather");
     });
     group.count_sent(data.size() - own.size());
@@ -52,14 +52,14 @@ class NcclRoute final : public DirectRoute {
   void broadcast(Group& group, std::span<std::byte> data, int root) override {
     if (!has_all_ranks(group)) return DirectRoute::broadcast(group, data, root);
     if (data.empty()) return;
-    nccl_->queue(group.deadline(), &group.wire(), [&](ncclComm_t comm, cudaStream_t stream) {
+    port_.collective(group.deadline(), [&](ncclComm_t comm, cudaStream_t stream) {
       check_nccl(ncclBroadcast(data.data(), data.data(), data.size(), ncclUint8, root, comm, stream),
                  "broadcast");
     });
     if (group.after(1) != root) group.count_sent(data.size());  // As if it went around a ring.
   }
 
-  [[nodiscard]] std::unique_ptr<Route> another() const override { return std::make_unique<NcclRoute>(nccl_); }
+  [[nodiscard]] std::unique_ptr<Route> another() const override { return std::make_unique<NcclRoute>(port_); }
 
  private:
   struct Native {
@@ -68,7 +68,9 @@ class NcclRoute final : public DirectRoute {
   };
 
   static bool even(const Partition& bytes) { return bytes[bytes.parts - 1].size() == bytes.longest(); }
-  [[nodiscard]] bool has_all_ranks(const Group& group) const { return group.members() == nccl_->members(); }
+  [[nodiscard]] bool has_all_ranks(const Group& group) const {
+    return group.members() == port_.nccl().members();
+  }
 
   /// NCCL has no 16-bit integers, rounds 16-bit floats after each addition, lets an integer mean overflow,
   /// and drops NaNs from a minimum or a maximum.
@@ -98,8 +100,8 @@ class NcclRoute final : public DirectRoute {
 
   /// NCCL applies this rank's weight as it reads the input, which saves a pass over it.
   void reduce(Group& group, const Reduction& reduction, Native native,
-              FunctionRef<ncclResult_t(ncclRedOp_t, ncclComm_t, cudaStream_t)> call) const {
-    nccl_->queue(group.deadline(), &group.wire(), [&](ncclComm_t comm, cudaStream_t stream) {
+              FunctionRef<ncclResult_t(ncclRedOp_t, ncclComm_t, cudaStream_t)> call) {
+    port_.collective(group.deadline(), [&](ncclComm_t comm, cudaStream_t stream) {
       if (reduction.weights.empty()) return check_nccl(call(native.op, comm, stream), "reduce");
       double wide = reduction.weight_of(group.rank());
       auto narrow = static_cast<float>(wide);
@@ -113,7 +115,7 @@ class NcclRoute final : public DirectRoute {
     });
   }
 
-  std::shared_ptr<Communicator> nccl_;
+  NcclPort port_;
 };
 
 }  // namespace gradwire::detail

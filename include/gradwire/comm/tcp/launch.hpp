@@ -56,6 +56,7 @@ GRADWIRE_COLD inline MeetingPoint meeting_point() {
     if (point.host.empty()) point.host = first_host(setting("SLURM_STEP_NODELIST"));
   } else {
     point.job = setting("TORCHELASTIC_RUN_ID");
+    point.other_hosts = count_in("LOCAL_WORLD_SIZE").value_or(point.size) < point.size;
   }
   if (point.host.empty()) {
     throw InvalidArgument(

@@ -3,6 +3,8 @@
 // Ranks joined by TCP. It is made for what ranks agree on beside NCCL, and copies too often for bulk data.
 
 #include <algorithm>
+#include <exception>
+#include <limits>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -13,13 +15,26 @@
 #include "gradwire/comm/link.hpp"
 #include "gradwire/comm/tcp/connection.hpp"
 #include "gradwire/comm/tcp/rendezvous.hpp"
+#include "gradwire/core/range.hpp"
 
 namespace gradwire::detail {
 
 /// What the channels of one rank share.
 struct Connections {
+  /// A rank that hangs up without this frame has been killed, or has thrown.
+  static constexpr int goodbye = std::numeric_limits<int>::min();
+
   std::mutex mutex;
   std::vector<Connection> by_rank;
+  int exceptions = std::uncaught_exceptions();
+
+  ~Connections() {
+    if (std::uncaught_exceptions() > exceptions) return;
+    for (Connection& connection : by_rank) {
+      connection.post(goodbye, std::as_bytes(std::span(&goodbye, 1)));
+      connection.flush();
+    }
+  }
 };
 
 class TcpWire final : public Wire {
@@ -61,9 +76,14 @@ class TcpWire final : public Wire {
     }
   }
 
+  /// The last work of a peer that merely left in a hurry gets a moment to arrive.
   void heed_failure(const Deadline& deadline) override {
     const std::scoped_lock lock(connections_->mutex);
     heed_news(deadline);
+    if (deadline.waited() < Seconds(1)) return;
+    for (const int peer : peers_) {
+      if (to(peer).ended() && to(peer).waiting(Connections::goodbye).empty()) mourn(peer, deadline);
+    }
   }
 
   /// A peer that does not take the news now learns of the failure when this rank hangs up.

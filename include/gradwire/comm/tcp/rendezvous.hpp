@@ -22,6 +22,7 @@ struct MeetingPoint {
   std::string job;  ///< Keeps out ranks of other jobs that were given the same port.
   int rank = 0;
   int size = 1;
+  bool other_hosts = false;  ///< The launcher has said that some ranks are elsewhere.
 };
 
 struct Mesh {
@@ -101,7 +102,7 @@ class Rendezvous {
   /// A host's own name often stands for a loopback address, so only an explicit one keeps other hosts out.
   [[nodiscard]] Socket listen(const Address& address) const {
     const bool local = point_.host == "localhost" || point_.host == "::1" || point_.host.starts_with("127.");
-    return Socket::listen(local ? address : address.on_any_interface(),
+    return Socket::listen(local && !point_.other_hosts ? address : address.on_any_interface(),
                           address.port() == 0 ? ""
                                               : text(" Set GRADWIRE_PORT to another port than ", point_.port,
                                                      " on every rank."));

@@ -99,8 +99,8 @@ class Socket {
 
   GRADWIRE_COLD static Socket listen(Address address, std::string_view advice) {
     Socket socket = open(address);
-    socket.turn_on(SOL_SOCKET, SO_REUSEADDR);
-    if (::bind(socket.fd_, address.raw(), address.length()) != 0 || ::listen(socket.fd_, SOMAXCONN) != 0)
+    if (!socket.is_open() || ::bind(socket.fd_, address.raw(), address.length()) != 0 ||
+        ::listen(socket.fd_, SOMAXCONN) != 0)
       refuse("listen for the other ranks", advice);
     return socket;
   }
@@ -144,9 +144,13 @@ class Socket {
     if (is_open()) turn_on(IPPROTO_TCP, TCP_NODELAY);
   }
 
+  /// Closed for a family that this host has turned off.
   static Socket open(const Address& address) {
     Socket socket(::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    if (!socket.is_open()) refuse("open a socket", errno == EMFILE ? file_advice : "");
+    if (!socket.is_open() && errno != EAFNOSUPPORT)
+      refuse("open a socket", errno == EMFILE ? file_advice : "");
+    // Also on a socket that connects to itself, whose remains would otherwise keep rank 0 from its port.
+    if (socket.is_open()) socket.turn_on(SOL_SOCKET, SO_REUSEADDR);
     return socket;
   }
 

@@ -34,7 +34,7 @@ template <class T>
   requires std::is_arithmetic_v<T>
 __device__ Sums<T> block_sums(T x) {
   constexpr unsigned warps = block_threads / warp_threads;
-  __shared__ T warp_totals[warps];
+  __shared__ T warp_totals[warps];  // NOLINT(*-c-arrays)
   const unsigned lane = threadIdx.x % warp_threads;
   GRADWIRE_UNROLL
   for (unsigned distance = 1; distance < warp_threads; distance *= 2) {

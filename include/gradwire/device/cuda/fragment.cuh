@@ -68,7 +68,7 @@ class Fragment {
            reinterpret_cast<std::uintptr_t>(array + first) % sizeof(uint4) == 0;
   }
 
-  E elements_[length]{};
+  E elements_[length]{};  // NOLINT(*-c-arrays)
 };
 
 }  // namespace gradwire::detail

@@ -20,7 +20,7 @@ inline constexpr std::size_t tile_length = std::size_t{block_threads} * thread_e
 
 template <std::size_t Place, class E>
 struct ArrayAt {
-  E* data;
+  E* data = nullptr;
 };
 
 template <Real T, class F, class Places, class... E>

@@ -53,7 +53,8 @@ class GpuScope {
 inline constexpr unsigned warp_threads = 32;
 inline constexpr unsigned block_threads = 128;
 
-/// The one entry point of all kernels, which are functors.
+/// The one entry point of all kernels, which are functors. They use plain arrays, since std::array's members
+/// are host functions.
 template <class Kernel>
 __global__ void __launch_bounds__(block_threads) run_on_gpu(const __grid_constant__ Kernel kernel) {
   kernel();

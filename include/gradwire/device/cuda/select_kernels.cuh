@@ -57,8 +57,8 @@ struct RadixState {
   GRADWIRE_INLINE static constexpr unsigned digits(unsigned round) { return round == 0 ? 2048 : 1024; }
   GRADWIRE_INLINE static constexpr unsigned shift(unsigned round) { return 20 - 10 * round; }
 
-  std::uint32_t histograms[rounds][most_digits];
-  Cutoff cutoffs[rounds];
+  std::uint32_t histograms[rounds][most_digits];  // NOLINT(*-c-arrays)
+  Cutoff cutoffs[rounds];                         // NOLINT(*-c-arrays)
 };
 
 /// The cutoff after some rounds. Every block reads it off the last histogram, which saves a launch per round.
@@ -103,7 +103,7 @@ struct HistogramKernel {
   CutoffAfter cutoff;
 
   __device__ void operator()() const {
-    __shared__ std::uint32_t counts[RadixState::most_digits];
+    __shared__ std::uint32_t counts[RadixState::most_digits];  // NOLINT(*-c-arrays)
     const Candidates from = source.get();
     const std::uint32_t least = cutoff.get().key;
     const unsigned digits = RadixState::digits(cutoff.rounds), shift = RadixState::shift(cutoff.rounds);

@@ -13,7 +13,7 @@ namespace gradwire::detail {
 
 /// Just under the 4 KB that every GPU takes as arguments.
 struct PageKernel {
-  uint4 words[252];
+  uint4 words[252];  // NOLINT(*-c-arrays)
   uint4* to;
   std::size_t count;
 
