@@ -38,7 +38,7 @@ GRADWIRE_COLD inline std::shared_ptr<Communicator> duplicate(ncclComm_t theirs, 
     Deadline deadline(patience, rank, "Nccl");
     check_nccl(ncclBroadcast(shared.data(), shared.data(), sizeof id, ncclUint8, 0, theirs, gpu.stream()),
                "share an id");
-    settle(theirs, "share an id", deadline, nullptr);
+    settle(theirs, rank, "share an id", deadline, nullptr);
     while (gpu.queue().busy()) deadline.wait_for(Deadline::gpu);
   } catch (...) {
     // Freeing would wait for the broadcast, which only the caller may abort.

@@ -28,12 +28,13 @@ inline void check_nccl(ncclResult_t result, std::string_view attempt) {
 }
 
 /// Polls until the last call on `comm` has been carried out, or has been queued on its stream.
-inline void settle(ncclComm_t comm, std::string_view attempt, Deadline& deadline, Wire* news) {
+inline void settle(ncclComm_t comm, int rank, std::string_view attempt, Deadline& deadline, Wire* news) {
   for (deadline.renew();; deadline.wait_for(Deadline::gpu)) {
     ncclResult_t state = ncclSuccess;
     check_nccl(ncclCommGetAsyncError(comm, &state), attempt);
-    check_nccl(state, attempt);
     if (state == ncclSuccess) return;
+    if (state != ncclInProgress)
+      check_nccl(state, text(attempt, " in ", deadline.operation(), " on rank ", rank));
     if (news != nullptr) news->heed_failure(deadline);
   }
 }
@@ -68,7 +69,7 @@ class Communicator {
       check_nccl(ncclCommInitRankConfig(&comm_, static_cast<int>(members_.size()), id, rank_of(world_rank_),
                                         &config),
                  "start");
-      settle(comm_, "start", deadline, news);
+      settle(comm_, world_rank_, "start", deadline, news);
       watchdog_ = std::thread([this] { watch(); });
     } catch (...) {
       abort(std::current_exception());
@@ -110,7 +111,7 @@ class Communicator {
       if (failed_) std::rethrow_exception(failure_);
       try {
         grouped(calls);
-        settle(comm_, "queue an exchange", deadline, news);
+        settle(comm_, world_rank_, "queue an exchange", deadline, news);
       } catch (...) {
         abort(std::current_exception());
         throw;
@@ -188,7 +189,7 @@ class Communicator {
     while (poll()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     Deadline deadline(patience_, world_rank_, "~Nccl");
     check_nccl(ncclCommFinalize(comm_), "end");
-    settle(comm_, "end", deadline, nullptr);
+    settle(comm_, world_rank_, "end", deadline, nullptr);
     ncclCommDestroy(std::exchange(comm_, nullptr));
   }
 
