@@ -17,7 +17,8 @@ namespace gradwire::detail {
 inline constexpr std::size_t most_lanes = 8;
 
 /// The order in which a loop visits its arrays: short turns that rotate through a few distant stripes. One
-/// core gets more from memory when it follows about eight streams than when it follows one to four.
+/// core gets more from memory when it follows about eight streams than when it follows one to four. Twelve
+/// can halve the rate.
 template <std::size_t Arrays>
 class Turns {
  public:
@@ -34,7 +35,7 @@ class Turns {
 
  private:
   static constexpr std::size_t length = 64;
-  static constexpr std::size_t stripes = Arrays <= 3 ? 4 : 2;
+  static constexpr std::size_t stripes = Arrays <= 2 ? 4 : 2;
 
   std::size_t count_;
   std::size_t per_stripe_;
