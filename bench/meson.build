@@ -1,6 +1,6 @@
 gpu_kernels = []
 if cuda_dep.found() and not get_option('benchmarks').disabled()
-  gpu_kernels += executable('gpu_kernels', nvcc.process('gpu_kernels.cu'), dependencies: cuda_dep, link_language: 'cpp')
+  gpu_kernels += executable('gpu_kernels', nvcc.process('gpu_kernels.cu', extra_args: '-O2'), dependencies: cuda_dep, link_language: 'cpp')
 endif
 
 benchmark_dep = dependency('benchmark', required: get_option('benchmarks'), include_type: 'system')

@@ -30,7 +30,7 @@ if 'cudnn' in found and 'cublas' in found
   cudnn_dep = declare_dependency(dependencies: [cuda_dep, found['cudnn'], found['cublas']])
 endif
 
-nvcc_args = ['-std=c++20', '-O2', '-Xcompiler=-fPIC,-Wall,-Wextra', '-I' + meson.project_source_root() / 'include']
+nvcc_args = ['-std=c++20', '-Xcompiler=-fPIC,-Wall,-Wextra', '-I' + meson.project_source_root() / 'include']
 foreach root : get_option('gpu_roots')
   nvcc_args += ['-isystem', root / 'include']
 endforeach
@@ -41,5 +41,6 @@ endforeach
 if get_option('werror')
   nvcc_args += ['-Werror=all-warnings', '-Xcompiler=-Werror']
 endif
+# Kernels are always optimized. Host code is where a target adds -O2, which the tests save the time of.
 nvcc = generator(nvcc_program, output: '@BASENAME@.o', depfile: '@BASENAME@.d',
   arguments: nvcc_args + arch_args + ['@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-x', 'cu', '-c', '@INPUT@', '-o', '@OUTPUT@'])

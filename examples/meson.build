@@ -3,7 +3,7 @@ foreach name : ['plain_trainer', 'own_codec', 'own_optimizer', 'own_backend']
   short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep)
 endforeach
 if nccl_dep.found()
-  short_examples += executable('cuda_trainer', nvcc.process('cuda_trainer.cu'), dependencies: nccl_dep, link_language: 'cpp')
+  short_examples += executable('cuda_trainer', nvcc.process('cuda_trainer.cu', extra_args: '-O2'), dependencies: nccl_dep, link_language: 'cpp')
 endif
 
 # It lacks only `add_product`, which is the one use of Eigen.
@@ -34,5 +34,5 @@ train_dep = declare_dependency(dependencies: [network_dep, gradwire_mpi_dep, tra
     dependencies: [gradwire_dep, gradwire_mpi_dep, train_deps])])
 
 train_on_gpu = nccl_dep.found() and cudnn_dep.found()
-gradwire_train = executable('gradwire-train', train_on_gpu ? nvcc.process('train/gpu.cu') : 'train/no_gpu.cpp',
+gradwire_train = executable('gradwire-train', train_on_gpu ? nvcc.process('train/gpu.cu', extra_args: '-O2') : 'train/no_gpu.cpp',
   dependencies: [train_dep, train_on_gpu ? [nccl_dep, cudnn_dep] : []], link_language: 'cpp')

@@ -1,13 +1,13 @@
 #define DOCTEST_CONFIG_IMPLEMENT
+#include <cuda_runtime.h>
+#include <doctest/doctest.h>
+
 #include <iostream>
 
-#include "support/gpus.cuh"
-
 int main(int argc, char** argv) {
-  try {
-    const gw::Cuda present;
-  } catch (const gw::Error& error) {
-    std::cout << "skipped: " << error.what() << '\n';
+  int count = 0;
+  if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
+    std::cout << "skipped: there is no GPU: " << cudaGetErrorString(result) << '\n';
     return 77;
   }
   return doctest::Context(argc, argv).run();

@@ -15,7 +15,7 @@
 #include "gradwire/comm/link.hpp"
 #include "gradwire/comm/tcp/connection.hpp"
 #include "gradwire/comm/tcp/rendezvous.hpp"
-#include "gradwire/core/range.hpp"
+#include "gradwire/core/dtype.hpp"
 
 namespace gradwire::detail {
 

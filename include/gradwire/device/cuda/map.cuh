@@ -20,7 +20,8 @@ inline constexpr std::size_t tile_length = std::size_t{block_threads} * thread_e
 
 template <std::size_t Place, class E>
 struct ArrayAt {
-  E* data = nullptr;
+  explicit ArrayAt(E* first) : data(first) {}
+  E* data;
 };
 
 template <Real T, class F, class Places, class... E>
@@ -33,7 +34,7 @@ class BasicLoop<T, F, std::index_sequence<Place...>, E...> : ArrayAt<Place, E>..
   static_assert(std::is_trivially_copyable_v<F>, "a formula is copied to the GPU byte by byte");
 
   BasicLoop(const F& formula, std::size_t count, E*... arrays)
-      : ArrayAt<Place, E>{arrays}..., formula_(formula), count_(count) {}
+      : ArrayAt<Place, E>(arrays)..., formula_(formula), count_(count) {}
 
   [[nodiscard]] GRADWIRE_INLINE std::size_t tiles() const { return ceil_div(count_, tile_length); }
   __device__ F& formula() { return formula_; }
