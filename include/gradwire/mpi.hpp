@@ -9,12 +9,13 @@
 #include <utility>
 
 #include "gradwire/comm/backend.hpp"
+#include "gradwire/comm/host_route.hpp"
 #include "gradwire/comm/mpi/link.hpp"
 
 namespace gradwire {
 
-/// Ranks that are MPI processes. All ranks construct and destroy it together, and it outlives all that uses
-/// it.
+/// Ranks that are MPI processes: those of one host share memory, and hosts exchange MPI messages. All ranks
+/// construct and destroy it together, and it outlives all that uses it.
 class Mpi : public AnyBackend {
  public:
   /// All processes of the job. Starts MPI if nobody has, and then also finalizes it.
@@ -44,8 +45,9 @@ class Mpi : public AnyBackend {
   };
 
   explicit Mpi(const Connection& connection)
-      : AnyBackend(detail::Channel::of_world(std::make_shared<detail::MpiLink>(connection.world),
-                                             std::make_unique<detail::DirectRoute>(), connection.patience)),
+      : AnyBackend(detail::Channel::of_world(
+            std::make_shared<detail::MpiLink>(connection.world, connection.patience),
+            std::make_unique<detail::HostRoute>(connection.world->hosts()), connection.patience)),
         world_(connection.world),
         started_mpi_(connection.started_mpi) {}
 

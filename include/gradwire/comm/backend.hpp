@@ -52,6 +52,7 @@ class AnyBackend {
   [[nodiscard]] int local_size() const { return neighbours_before(size()); }
   /// What this rank has sent through this world's own calls. Each sync counts for itself.
   [[nodiscard]] std::uint64_t bytes_sent() const { return channel_->bytes_sent(); }
+  [[nodiscard]] std::uint64_t messages_sent() const { return channel_->messages_sent(); }
 
   void barrier() {
     channel_->run("barrier", [&] { channel_->meet(detail::Call("barrier")); });
@@ -157,11 +158,13 @@ class AnyBackend {
     return AnyBackend(channel_->open("split", color, key));
   }
 
-  /// Zeroed host memory for collectives and tensors, on a cache line. All ranks call this together.
+  /// Zeroed host memory for collectives and tensors, on a cache line. Under `Mpi`, other ranks of this
+  /// host read it without a copy. All ranks call this together.
   template <Element T>
   [[nodiscard]] Buffer<T> allocate(Count count) {
     if (count < 0) throw InvalidArgument(detail::text("cannot allocate ", std::int64_t{count}, " elements."));
-    Buffer<T> buffer = detail::allocate_on_host<T>(static_cast<std::size_t>(count));
+    const auto length = static_cast<std::size_t>(count);
+    Buffer<T> buffer(channel_->link().allocate(detail::checked_bytes(length, sizeof(T))), length);
     Host::zero(std::as_writable_bytes(buffer.span()));
     return buffer;
   }

@@ -30,8 +30,9 @@ class Channel {
                         std::unique_ptr<Route> route, Patience patience)
       : link_(std::move(link)),
         patience_(std::move(patience)),
-        deadline_(patience_, link_->rank(), ""),
-        host_({members, link_->rank(), link_->open(id, members), host_memory_, deadline_}, std::move(route)),
+        deadline_(patience_, link_->rank(), "the opening of a channel"),
+        host_({members, link_->rank(), link_->open(id, members, deadline_), host_memory_, deadline_},
+              std::move(route)),
         envelopes_(members.size()) {}
 
   Channel(const Channel&) = delete;
@@ -58,11 +59,14 @@ class Channel {
   [[nodiscard]] int rank() const { return group().rank(); }
   [[nodiscard]] int size() const { return group().size(); }
   [[nodiscard]] const Group& group() const { return host_.group(); }
-  [[nodiscard]] const Link& link() const { return *link_; }
+  [[nodiscard]] Link& link() const { return *link_; }
   [[nodiscard]] const Patience& patience() const { return patience_; }
   [[nodiscard]] const Accelerator* accelerator() const { return accelerator_.get(); }
   [[nodiscard]] std::uint64_t bytes_sent() const {
     return group().bytes_sent() + (device_ ? device_->group().bytes_sent() : 0);
+  }
+  [[nodiscard]] std::uint64_t messages_sent() const {
+    return group().messages_sent() + (device_ ? device_->group().messages_sent() : 0);
   }
 
   /// For data in host memory.

@@ -25,8 +25,11 @@ class Collectives {
   // With one rank, reductions ignore their weights.
 
   void reduce_scatter(const Scatter& job) {
-    alone() ? copy(job.input, job.output) : route_->reduce_scatter(group_, job);
+    alone() ? copy(job.input, job.output) : reduce_scatter(job, [](Range /*window*/) {});
   }
+
+  /// Among two or more ranks.
+  void reduce_scatter(const Scatter& job, AfterWindow then) { route_->reduce_scatter(group_, job, then); }
 
   void all_reduce(std::span<std::byte> data, const Reduction& reduction) {
     if (!alone()) route_->all_reduce(group_, data, reduction);
@@ -41,6 +44,14 @@ class Collectives {
   }
 
   void all_to_all(ReadParts outgoing, Parts incoming) { Route::all_to_all(group_, outgoing, incoming); }
+
+  // These two are complete after `finish`. Work in between goes on while the network is busy.
+
+  Ticket start_all_gather(Parts parts) { return alone() ? 0 : route_->start_all_gather(group_, parts); }
+  Ticket start_all_to_all(ReadParts outgoing, Parts incoming) {
+    return Route::start_all_to_all(group_, outgoing, incoming);
+  }
+  void finish(Ticket ticket) { group_.finish(ticket); }
 
   void broadcast(std::span<std::byte> data, int root) {
     if (!alone()) route_->broadcast(group_, data, root);

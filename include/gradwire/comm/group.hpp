@@ -13,7 +13,7 @@
 namespace gradwire::detail {
 
 /// The ranks of one channel, numbered from 0, and the round of messages that this rank is putting together.
-/// Algorithms list a round with `send` and `receive`, then run it with `transfer` or `borrow`.
+/// Algorithms list a round with `send` and `receive`, then run it with `transfer`, `start` or `borrow`.
 class Group {
  public:
   /// `members` lists ranks of the world, this one among them.
@@ -41,6 +41,8 @@ class Group {
   [[nodiscard]] const std::vector<int>& members() const { return members_; }
   [[nodiscard]] const Memory& memory() const { return *memory_; }
   [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
+  [[nodiscard]] std::uint64_t messages_sent() const { return messages_sent_; }
+  [[nodiscard]] Reach reach() const { return wire_->reach(); }
   Wire& wire() { return *wire_; }
   Deadline& deadline() { return *deadline_; }
 
@@ -52,7 +54,10 @@ class Group {
   }
 
   /// For a route whose library does the sending.
-  void count_sent(std::size_t bytes) { bytes_sent_ += bytes; }
+  void count_sent(std::size_t bytes) {
+    bytes_sent_ += bytes;
+    messages_sent_ += bytes > 0 ? 1 : 0;
+  }
 
   void receive(int from, std::span<std::byte> bytes) {
     if (!bytes.empty()) receives_.push_back({world_rank(from), bytes});
@@ -63,6 +68,16 @@ class Group {
     if (!sends_.empty() || !receives_.empty()) wire_->transfer(lane, sends_, receives_, *deadline_);
     clear();
   }
+
+  /// See `Wire::start`.
+  Ticket start() {
+    deadline_->renew();
+    const bool idle = sends_.empty() && receives_.empty();
+    const Ticket ticket = idle ? 0 : wire_->start(Lane::collective, sends_, receives_, *deadline_);
+    clear();
+    return ticket;
+  }
+  void finish(Ticket ticket) { wire_->finish(ticket, *deadline_); }
 
   /// `use` gets the messages in the order of the `receive` calls, wherever they lie. See `Wire::borrow`.
   void borrow(FunctionRef<void(std::span<const Receive>)> use) {
@@ -89,6 +104,7 @@ class Group {
   std::vector<Send> sends_;
   std::vector<Receive> receives_;
   std::uint64_t bytes_sent_ = 0;
+  std::uint64_t messages_sent_ = 0;
 };
 
 }  // namespace gradwire::detail

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "gradwire/comm/transport.hpp"
+#include "gradwire/core/buffer.hpp"
 #include "gradwire/core/function_ref.hpp"
 
 namespace gradwire::detail {
@@ -21,6 +22,12 @@ inline constexpr int lane_count = 3;
 
 /// Messages up to this length are copied as they are sent. Longer ones may be read from the sender's memory.
 inline constexpr std::size_t short_message_bytes = 1024;
+
+/// What all ranks of a channel share.
+enum class Reach : std::uint8_t { process, memory, network };
+
+/// Names a transfer that has been started, and those before it.
+using Ticket = std::uint64_t;
 
 /// One rank's end of one channel. Peers are ranks of the whole world.
 class Wire {
@@ -39,12 +46,21 @@ class Wire {
     use();
   }
 
+  /// Begins a transfer, whose memory stays in use until `finish`. A wire that would gain nothing from work in
+  /// between does all of it here.
+  virtual Ticket start(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
+                       Deadline& deadline) {
+    transfer(lane, sends, receives, deadline);
+    return 0;
+  }
+  virtual void finish(Ticket /*ticket*/, Deadline& /*deadline*/) {}
+
   /// Waits until one of `peers` has sent something, and returns the first such.
   virtual int probe(Lane /*lane*/, std::span<const int> /*peers*/, Deadline& /*deadline*/) {
     throw Error("recv_any needs Threads or Mpi: this backend receives only from a rank that it is told.");
   }
 
-  [[nodiscard]] virtual bool within_a_process() const { return false; }
+  [[nodiscard]] virtual Reach reach() const { return Reach::network; }
 
   /// Throws if another rank has reported that the channel failed. For waits that are not on this wire.
   virtual void heed_failure(const Deadline& /*deadline*/) {}
@@ -63,8 +79,13 @@ class Link {
   /// A number that ranks share just if they are on one host.
   [[nodiscard]] virtual int host_of(int rank) const = 0;
 
-  /// Opens channel `id` among `members`, without waiting for them.
-  virtual std::unique_ptr<Wire> open(int id, std::span<const int> members) = 0;
+  /// Opens channel `id` among `members`, who all call this.
+  virtual std::unique_ptr<Wire> open(int id, std::span<const int> members, Deadline& deadline) = 0;
+
+  /// Host memory that this link sends from at the least cost.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) {
+    return allocate_lines(bytes);
+  }
 
   /// The lowest channel id that this rank has not used. Channel 0 is the world's own.
   std::atomic<int> next_channel = 1;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -9,64 +8,68 @@
 
 #include "gradwire/comm/link.hpp"
 #include "gradwire/core/buffer.hpp"
+#include "gradwire/core/range.hpp"
 
 namespace gradwire::detail {
 
-/// A queue of messages from one thread to another. A short message is copied in, so its sender can go on.
-/// A long one is lent: the receiver reads the sender's memory, and the sender waits until it has.
+/// A queue of short messages from one rank to another, in memory that both see, though perhaps at different
+/// addresses. Both know each message's length.
 class Mailbox {
  public:
-  static constexpr std::size_t slot_count = 16;
-  static constexpr std::size_t slot_bytes = short_message_bytes;
-  static constexpr std::size_t storage_bytes = slot_count * slot_bytes;
+  static constexpr std::size_t storage_bytes = 4 * short_message_bytes;
 
-  static constexpr bool is_lent(std::size_t bytes) { return bytes > slot_bytes; }
+  /// In bytes since the start. Each rank writes to a cache line of its own.
+  struct Counters {
+    alignas(cache_line) std::atomic<std::uint64_t> posted = 0;
+    alignas(cache_line) std::atomic<std::uint64_t> taken = 0;
+    alignas(cache_line) std::uint64_t taken_as_last_seen = 0;  ///< By the sender, which seldom needs to look.
+  };
+  static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "processes cannot share a lock's address");
 
-  void use_storage(std::span<std::byte> storage) { storage_ = storage.data(); }
+  Mailbox(Counters& counters, std::byte* storage) : counters_(&counters), storage_(storage) {}
 
   // For the sender.
 
-  [[nodiscard]] bool has_room() const { return unread() < slot_count; }
-  [[nodiscard]] bool drained() const { return unread() == 0; }
+  [[nodiscard]] bool has_room(std::size_t bytes) const {
+    const std::uint64_t end = place(posted(), bytes).end;
+    if (end - counters_->taken_as_last_seen > storage_bytes) counters_->taken_as_last_seen = taken();
+    return end - counters_->taken_as_last_seen <= storage_bytes;
+  }
 
-  void post(std::span<const std::byte> message) {
-    const std::uint64_t number = posted_.load(std::memory_order_relaxed);
-    if (is_lent(message.size())) {
-      const std::byte* address = message.data();
-      std::memcpy(slot(number), &address, sizeof address);
-    } else {
-      std::memcpy(slot(number), message.data(), message.size());
-    }
-    posted_.store(number + 1, std::memory_order_release);
+  [[nodiscard]] bool drained() const { return posted() == taken(); }
+
+  void post(std::span<const std::byte> message) const {
+    const Range at = place(posted(), message.size());
+    std::memcpy(storage_ + at.begin % storage_bytes, message.data(), message.size());
+    counters_->posted.store(at.end, std::memory_order_release);
   }
 
   // For the receiver.
 
-  [[nodiscard]] bool has_mail() const {
-    return posted_.load(std::memory_order_acquire) != taken_.load(std::memory_order_relaxed);
-  }
+  [[nodiscard]] bool has_mail() const { return !drained(); }
 
-  /// The oldest message, which is `bytes` long. It is for reading only.
+  /// The oldest message. It is for reading only.
   [[nodiscard]] std::span<std::byte> front(std::size_t bytes) const {
-    std::byte* const first = slot(taken_.load(std::memory_order_relaxed));
-    std::byte* address = first;
-    if (is_lent(bytes)) std::memcpy(&address, first, sizeof(std::byte*));
-    return {address, bytes};
+    return {storage_ + place(taken(), bytes).begin % storage_bytes, bytes};
   }
 
-  void pop() { taken_.store(taken_.load(std::memory_order_relaxed) + 1, std::memory_order_release); }
+  void pop(std::size_t bytes) const {
+    counters_->taken.store(place(taken(), bytes).end, std::memory_order_release);
+  }
 
  private:
-  [[nodiscard]] std::uint64_t unread() const {
-    return posted_.load(std::memory_order_relaxed) - taken_.load(std::memory_order_acquire);
-  }
-  [[nodiscard]] std::byte* slot(std::uint64_t number) const {
-    return storage_ + number % slot_count * slot_bytes;
+  [[nodiscard]] std::uint64_t posted() const { return counters_->posted.load(std::memory_order_acquire); }
+  [[nodiscard]] std::uint64_t taken() const { return counters_->taken.load(std::memory_order_acquire); }
+
+  /// A message takes whole cache lines, and skips the end of the storage if it would wrap there.
+  static Range place(std::uint64_t after, std::size_t bytes) {
+    const bool wraps = after % storage_bytes + bytes > storage_bytes;
+    const std::size_t begin = wraps ? round_up(after, storage_bytes) : after;
+    return {begin, begin + round_up(bytes, cache_line)};
   }
 
-  alignas(cache_line) std::atomic<std::uint64_t> posted_ = 0;
-  std::byte* storage_ = nullptr;
-  alignas(cache_line) std::atomic<std::uint64_t> taken_ = 0;
+  Counters* counters_;
+  std::byte* storage_;
 };
 
 }  // namespace gradwire::detail

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 
+#include "gradwire/comm/link.hpp"
 #include "gradwire/comm/reduction.hpp"
 
 namespace gradwire::detail {
@@ -18,8 +20,14 @@ class Memory {
   virtual void fold(const Reduction& reduction, std::span<const Term> terms, int ranks,
                     std::span<std::byte> out) const = 0;
   /// The length of a message that is worth a round of its own.
-  [[nodiscard]] virtual std::size_t chunk_bytes() const = 0;
+  [[nodiscard]] virtual std::size_t chunk_bytes(Reach reach) const = 0;
 };
+
+/// Long enough to hide latency, and short enough that `at_once` chunks take little memory.
+inline std::size_t chunk_bytes(const Memory& memory, Reach reach, std::size_t at_once) {
+  const std::size_t chunk = memory.chunk_bytes(reach);
+  return round_up(std::clamp(8 * chunk / at_once, chunk / 16, chunk), cache_line);
+}
 
 class HostMemory final : public Memory {
  public:
@@ -31,7 +39,10 @@ class HostMemory final : public Memory {
             std::span<std::byte> out) const override {
     reduction.fold(terms, ranks, out);
   }
-  [[nodiscard]] std::size_t chunk_bytes() const override { return 1 << 20; }
+  /// Through shared memory, a chunk should stay in the cache.
+  [[nodiscard]] std::size_t chunk_bytes(Reach reach) const override {
+    return reach == Reach::network ? 2 << 20 : 256 << 10;
+  }
 };
 
 }  // namespace gradwire::detail

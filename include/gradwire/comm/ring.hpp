@@ -23,7 +23,7 @@ class TransportLink final : public Link {
   [[nodiscard]] int size() const override { return static_cast<int>(transport_.size()); }
   [[nodiscard]] int host_of(int rank) const override { return rank; }
 
-  std::unique_ptr<Wire> open(int id, std::span<const int> /*members*/) override {
+  std::unique_ptr<Wire> open(int id, std::span<const int> /*members*/, Deadline& /*deadline*/) override {
     return std::make_unique<TransportWire>(transport_, id);
   }
 

@@ -36,20 +36,30 @@ struct Scatter {
   }
 };
 
+/// Called in order for each window of a reduce-scatter, as soon as it is reduced and while it is in the
+/// cache. A window is a range of bytes counted from the start of each rank's part, and the same on all ranks.
+using AfterWindow = FunctionRef<void(Range window)>;
+
 /// A way to run collectives among two or more ranks. A backend whose library has its own supplies a route.
 class Route {
  public:
   virtual ~Route() = default;
-  virtual void reduce_scatter(Group& group, const Scatter& job) = 0;
+  virtual void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) = 0;
   /// Every rank ends with every rank's part. Parts may differ in length.
   virtual void all_gather(Group& group, Parts parts) = 0;
+  /// The same, complete once the group has finished the ticket.
+  virtual Ticket start_all_gather(Group& group, Parts parts) {
+    all_gather(group, parts);
+    return 0;
+  }
   /// One of the same kind, for another channel.
   [[nodiscard]] virtual std::unique_ptr<Route> another() const = 0;
 
   virtual void all_reduce(Group& group, std::span<std::byte> data, const Reduction& reduction) {
     const Partition bytes{data.size(), group.size(), cache_line};
-    reduce_scatter(group, {data, bytes, bytes[group.rank()].of(data), reduction});
-    complete(group, data, bytes);
+    reduce_scatter(group, {data, bytes, bytes[group.rank()].of(data), reduction}, [&](Range window) {
+      all_gather(group, [&](int rank) { return bytes[rank].window(window).of(data); });
+    });
   }
 
   /// An all-gather of the parts of one array.
@@ -72,55 +82,57 @@ class Route {
 
   /// Sends `outgoing(r)` to each other rank r, and receives `incoming(r)` from it.
   static void all_to_all(Group& group, ReadParts outgoing, Parts incoming) {
+    group.finish(start_all_to_all(group, outgoing, incoming));
+  }
+
+  static Ticket start_all_to_all(Group& group, ReadParts outgoing, Parts incoming) {
     for (int distance = 1; distance < group.size(); ++distance) {
       group.send(group.after(distance), outgoing(group.after(distance)));
       group.receive(group.after(-distance), incoming(group.after(-distance)));
     }
-    group.transfer();
+    return group.start();
   }
 };
 
 /// Every rank talks to every other at once: one round per chunk, and sums in the order of the ranks.
 class DirectRoute : public Route {
  public:
-  void reduce_scatter(Group& group, const Scatter& job) override {
-    const auto ranks = static_cast<std::size_t>(group.size());
-    const std::size_t length = chunk_length(group, job, ranks - 1);
-    const std::span<std::byte> inbox = room(group, length * (ranks - 1));
-    terms_.resize(ranks);
+  void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) override {
+    const std::size_t length = chunk_length(group, job, static_cast<std::size_t>(group.size() - 1));
     for (std::size_t i = 0; i * length < job.bytes.longest(); ++i) {
-      const std::span<std::byte> output = job.output_chunk(i, length);
-      for (int distance = 1; distance < group.size(); ++distance) {
-        group.send(group.after(distance), job.chunk(group.after(distance), i, length));
-        group.receive(group.after(-distance),
-                      inbox.subspan(static_cast<std::size_t>(distance - 1) * length, output.size()));
-      }
-      group.borrow([&](std::span<const Receive> arrived) {
-        for (int distance = 0; distance < group.size(); ++distance) {
-          const int rank = group.after(-distance);
-          const std::byte* bytes = distance == 0
-                                       ? job.chunk(rank, i, length).data()
-                                       : arrived[static_cast<std::size_t>(distance - 1)].bytes.data();
-          terms_[static_cast<std::size_t>(rank)] = {bytes, job.reduction.weight_of(rank)};
-        }
-        group.memory().fold(job.reduction, terms_, group.size(), output);
-      });
+      reduce_in_one_round(
+          group, job.reduction, [&](int rank) { return job.chunk(rank, i, length); }, length,
+          job.output_chunk(i, length));
+      then({i * length, (i + 1) * length});
     }
   }
 
+  /// A few bytes cost less than a second round, so every rank gets all of them and reduces them itself.
+  void all_reduce(Group& group, std::span<std::byte> data, const Reduction& reduction) override {
+    const bool few = data.size() <= short_message_bytes &&
+                     data.size() * static_cast<std::size_t>(group.size() - 1) <= 4 * short_message_bytes;
+    if (!few || !reaches_all_at_once(group)) return Route::all_reduce(group, data, reduction);
+    reduce_in_one_round(
+        group, reduction, [&](int /*rank*/) { return data; }, short_message_bytes, data);
+  }
+
   void all_gather(Group& group, Parts parts) override {
-    all_to_all(
+    group.finish(DirectRoute::start_all_gather(group, parts));
+  }
+
+  Ticket start_all_gather(Group& group, Parts parts) override {
+    return start_all_to_all(
         group, [&](int /*to*/) { return parts(group.rank()); }, parts);
   }
 
   [[nodiscard]] std::unique_ptr<Route> another() const override { return std::make_unique<DirectRoute>(); }
 
  protected:
-  /// Long enough to hide latency, and short enough that `at_once` chunks take little memory.
+  [[nodiscard]] virtual bool reaches_all_at_once(const Group& /*group*/) const { return true; }
+
   static std::size_t chunk_length(const Group& group, const Scatter& job, std::size_t at_once) {
-    const std::size_t chunk = group.memory().chunk_bytes();
-    const std::size_t length = std::clamp(8 * chunk / at_once, chunk / 16, chunk);
-    return round_up(std::min(length, job.bytes.longest()), cache_line);
+    return std::min(chunk_bytes(group.memory(), group.reach(), at_once),
+                    round_up(job.bytes.longest(), cache_line));
   }
 
   std::span<std::byte> room(const Group& group, std::size_t bytes) {
@@ -129,6 +141,27 @@ class DirectRoute : public Route {
   }
 
  private:
+  /// Each rank r reduces what the ranks have as `input(r)`, which is at most `length` bytes.
+  void reduce_in_one_round(Group& group, const Reduction& reduction, ReadParts input, std::size_t length,
+                           std::span<std::byte> output) {
+    terms_.resize(static_cast<std::size_t>(group.size()));
+    const std::span<std::byte> inbox = room(group, length * (terms_.size() - 1));
+    for (int distance = 1; distance < group.size(); ++distance) {
+      group.send(group.after(distance), input(group.after(distance)));
+      group.receive(group.after(-distance),
+                    inbox.subspan(static_cast<std::size_t>(distance - 1) * length, output.size()));
+    }
+    group.borrow([&](std::span<const Receive> arrived) {
+      for (int distance = 0; distance < group.size(); ++distance) {
+        const int rank = group.after(-distance);
+        const std::byte* bytes =
+            distance == 0 ? input(rank).data() : arrived[static_cast<std::size_t>(distance - 1)].bytes.data();
+        terms_[static_cast<std::size_t>(rank)] = {bytes, reduction.weight_of(rank)};
+      }
+      group.memory().fold(reduction, terms_, group.size(), output);
+    });
+  }
+
   Buffer<std::byte> room_;
   std::vector<Term> terms_;
 };
@@ -137,8 +170,8 @@ class DirectRoute : public Route {
 class RingRoute final : public DirectRoute {
  public:
   /// The sum for rank r starts at rank r + 1 and goes once around, each rank adding its own term.
-  void reduce_scatter(Group& group, const Scatter& job) override {
-    if (!job.reduction.in_stages) return DirectRoute::reduce_scatter(group, job);
+  void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) override {
+    if (!job.reduction.in_stages) return DirectRoute::reduce_scatter(group, job, then);
     const std::size_t length = chunk_length(group, job, 3);
     const std::span<std::byte> buffers = room(group, 3 * length);
     for (std::size_t i = 0; i * length < job.bytes.longest(); ++i) {
@@ -160,6 +193,7 @@ class RingRoute final : public DirectRoute {
         });
         outgoing = sum;
       }
+      then({i * length, (i + 1) * length});
     }
   }
 
@@ -171,7 +205,16 @@ class RingRoute final : public DirectRoute {
     }
   }
 
+  Ticket start_all_gather(Group& group, Parts parts) override {
+    if (group.size() == 2) return DirectRoute::start_all_gather(group, parts);
+    all_gather(group, parts);
+    return 0;
+  }
+
   [[nodiscard]] std::unique_ptr<Route> another() const override { return std::make_unique<RingRoute>(); }
+
+ private:
+  [[nodiscard]] bool reaches_all_at_once(const Group& group) const override { return group.size() == 2; }
 };
 
 }  // namespace gradwire::detail

@@ -33,6 +33,11 @@ struct Range {
     return {first, std::min(end, first + length)};
   }
 
+  /// The indices that lie at `offsets` from the first.
+  [[nodiscard]] constexpr Range window(Range offsets) const {
+    return {std::min(end, begin + offsets.begin), std::min(end, begin + offsets.end)};
+  }
+
   template <class T>
   [[nodiscard]] constexpr std::span<T> of(std::span<T> all) const {
     return all.subspan(begin, size());

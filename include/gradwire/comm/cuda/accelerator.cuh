@@ -24,7 +24,7 @@ class CudaAccelerator : public Accelerator {
             std::span<std::byte> out) const override {
     fold_on_gpu(gpu_, reduction, terms, ranks, out);
   }
-  [[nodiscard]] std::size_t chunk_bytes() const override { return 16 << 20; }
+  [[nodiscard]] std::size_t chunk_bytes(Reach /*reach*/) const override { return 16 << 20; }
 
   [[nodiscard]] bool holds(std::span<const std::byte> bytes) const override {
     const std::optional<int> owner = gpu_of(bytes.data(), gpu_.ordinal());

@@ -1,150 +1,190 @@
 #pragma once
 
-#include <mpi.h>
-
-#include <algorithm>
-#include <chrono>
+#include <cstring>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "gradwire/comm/link.hpp"
-#include "gradwire/comm/mpi/world.hpp"
+#include "gradwire/comm/board_wire.hpp"
+#include "gradwire/comm/memory.hpp"
+#include "gradwire/comm/mpi/neighbours.hpp"
 
 namespace gradwire::detail {
 
+/// Messages among the processes of one host. What does not lie in the sender's heap is staged there.
+class HeapWire final : public BoardWire {
+ public:
+  /// `stage` holds a piece for each peer. It and `neighbours` must outlive this.
+  GRADWIRE_COLD HeapWire(MpiWorld& world, int id, const Neighbours& neighbours, Board board,
+                         std::span<const int> members, std::byte* stage)
+      : BoardWire(board, members, world.rank(), world.size(),
+                  {.piece_bytes = piece_bytes_among(members.size()), .wait_for_readers = Seconds(1)}),
+        world_(&world),
+        id_(id),
+        neighbours_(&neighbours),
+        stage_(stage),
+        piece_bytes_(piece_bytes_among(members.size())) {}
+
+  /// A chunk of a reduction is one piece, so that it is read where it lies.
+  static std::size_t piece_bytes_among(std::size_t ranks) {
+    return chunk_bytes(HostMemory(), Reach::memory, ranks - 1);
+  }
+
+ private:
+  Loan lend(std::span<const std::byte> piece, std::size_t number) override {
+    if (const auto offset = neighbours_->heap().offset_of(piece)) return *offset;
+    std::byte* const place = stage_ + number * piece_bytes_;
+    std::memcpy(place, piece.data(), piece.size());
+    return static_cast<Loan>(place - neighbours_->heap().at(0));
+  }
+
+  std::byte* address_of(int lender, Loan loan) const override { return neighbours_->at(lender, loan); }
+
+  /// Asking also lets MPI progress, on which the peer may be waiting.
+  std::optional<std::string> news_of(int peer, const Deadline& deadline) override {
+    if (deadline.waited() < Seconds(50e-6)) return std::nullopt;
+    std::optional<std::string> ending = world_->notices().ending_of(peer);
+    const std::optional<std::string> failure = world_->notices().failure_of(id_);
+    return failure ? failure : ending;
+  }
+
+  MpiWorld* world_;
+  int id_;
+  const Neighbours* neighbours_;
+  std::byte* stage_;
+  std::size_t piece_bytes_;
+};
+
+/// Sends each message through shared memory if it can, and else through MPI.
 class MpiWire final : public Wire {
  public:
-  MpiWire(std::shared_ptr<MpiWorld> world, int id, std::span<const int> members)
-      : world_(std::move(world)), id_(id) {
-    for (const int member : members) {
-      if (member != world_->rank()) peers_.push_back(member);
-    }
-  }
+  /// `near` lists two or more of the members, who share `neighbours`. The first provides the board.
+  GRADWIRE_COLD MpiWire(std::shared_ptr<MpiWorld> world, int id, std::span<const int> members,
+                        const std::shared_ptr<Neighbours>& neighbours, std::span<const int> near,
+                        Deadline& deadline)
+      : world_(std::move(world)),
+        reach_(near.size() == members.size() ? Reach::memory : Reach::network),
+        far_(world_, id, members),
+        stage_(
+            Neighbours::allocate(neighbours, (near.size() - 1) * HeapWire::piece_bytes_among(near.size()))),
+        near_(*world_, id, *neighbours, find_board(*neighbours, near, deadline), near, stage_.get()) {}
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {
-    MPI_Comm comm = world_->comm();
-    // MPI fetches a long message from the sender's memory, which a sender that gave up may have freed.
-    const bool fetches = std::ranges::any_of(
-        receives, [](const Receive& in) { return in.bytes.size() > short_message_bytes; });
-    if (fetches) heed_failure(deadline);
-    pending_.clear();
-    try {
-      for (const Receive& receive : receives) post(MPI_Irecv, receive.bytes, receive.peer, lane, comm);
-      for (const Send& send : sends) post(MPI_Isend, send.bytes, send.peer, lane, comm);
-      for (Pending& piece : pending_) {
-        for (deadline.renew(); !done(piece);) idle(piece.peer, deadline);
-      }
-    } catch (...) {
-      withdraw();
-      throw;
-    }
-    if (fetches) heed_failure(deadline);
+    finish(start(lane, sends, receives, deadline), deadline);
+  }
+
+  Ticket start(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
+               Deadline& deadline) override {
+    world_->require_open();
+    sort(sends, near_sends_, far_sends_);
+    sort(receives, near_receives_, far_receives_);
+    const bool all_near = far_sends_.empty() && far_receives_.empty();
+    const Ticket ticket = all_near ? 0 : far_.start(lane, far_sends_, far_receives_, deadline);
+    near_.transfer(lane, near_sends_, near_receives_, deadline);
+    return ticket;
+  }
+
+  void finish(Ticket ticket, Deadline& deadline) override { far_.finish(ticket, deadline); }
+
+  void borrow(Lane lane, std::span<const Send> sends, std::span<Receive> receives, Deadline& deadline,
+              FunctionRef<void()> use) override {
+    const auto is_near = [&](const auto& message) { return near_.reaches(message.peer); };
+    if (std::ranges::all_of(sends, is_near) && std::ranges::all_of(receives, is_near))
+      return near_.borrow(lane, sends, receives, deadline, use);
+    Wire::borrow(lane, sends, receives, deadline, use);
   }
 
   int probe(Lane lane, std::span<const int> peers, Deadline& deadline) override {
-    for (;; idle(Deadline::any_rank, deadline)) {
+    for (world_->require_open();; far_.idle(Deadline::any_rank, deadline)) {
       for (const int peer : peers) {
-        int found = 0;
-        check_mpi(MPI_Iprobe(peer, tag(lane), world_->comm(), &found, MPI_STATUS_IGNORE), "MPI_Iprobe");
-        if (found != 0) return peer;
+        if (near_.reaches(peer) ? near_.has_mail(lane, peer) : far_.has_mail(lane, peer)) return peer;
       }
     }
   }
+
+  [[nodiscard]] Reach reach() const override { return reach_; }
 
   void heed_failure(const Deadline& deadline) override {
-    if (const auto cause = world_->notices().failure_of(id_)) deadline.abandon(*cause);
+    near_.heed_failure(deadline);
+    far_.heed_failure(deadline);
   }
 
-  void fail(const std::string& cause) override { world_->fail(peers_, id_, cause); }
+  void fail(const std::string& cause) override {
+    near_.fail(cause);
+    far_.fail(cause);
+  }
 
  private:
-  /// MPI counts in `int`, and each piece that ends shows that the peer is alive.
-  static constexpr std::size_t piece_bytes = 4 << 20;
-  /// A goodbye can overtake data, so it counts only when nothing has come for this long.
-  static constexpr Seconds grace{0.25};
-
-  struct Pending {
-    MPI_Request request = MPI_REQUEST_NULL;
-    int peer = 0;
-    bool receives = true;
-  };
-
-  [[nodiscard]] int tag(Lane lane) const {
-    return MpiNotices::tag + 1 + id_ * lane_count + static_cast<int>(lane);
+  Board find_board(Neighbours& neighbours, std::span<const int> near, Deadline& deadline) {
+    const std::size_t own = world_->rank() == near.front() ? neighbours.set_up_board(near.size()) : 0;
+    const std::size_t offset = swap_values(far_, near, world_->rank(), own, deadline).front();
+    return {neighbours.at(near.front(), offset), near.size()};
   }
 
-  template <class Start, class Byte>
-  void post(Start start, std::span<Byte> bytes, int peer, Lane lane, MPI_Comm comm) {
-    for (std::size_t at = 0; at < bytes.size(); at += piece_bytes) {
-      const auto length = static_cast<int>(std::min(piece_bytes, bytes.size() - at));
-      Pending& piece = pending_.emplace_back(Pending{MPI_REQUEST_NULL, peer, !std::is_const_v<Byte>});
-      check(start(&bytes[at], length, MPI_BYTE, peer, tag(lane), comm, &piece.request), peer);
-    }
-  }
-
-  static void check(int code, int peer) {
-    if (code != MPI_SUCCESS) check_mpi(code, text("a message to or from rank ", peer));
-  }
-
-  static bool done(Pending& piece) {
-    int finished = 0;
-    check(MPI_Test(&piece.request, &finished, MPI_STATUS_IGNORE), piece.peer);
-    return finished != 0;
-  }
-
-  void idle(int peer, Deadline& deadline) {
-    const Seconds waited = deadline.waited();
-    if (waited > Seconds(1e-3)) heed_failure(deadline);
-    if (waited > grace) {
-      const auto ended = [&](int other) { return world_->notices().ending_of(other).has_value(); };
-      const bool hopeless = peer == Deadline::any_rank ? std::ranges::all_of(peers_, ended) : ended(peer);
-      if (hopeless)
-        deadline.abandon(
-            world_->notices().ending_of(peer == Deadline::any_rank ? peers_.front() : peer).value_or(""));
-    }
-    deadline.wait_for(peer);
-  }
-
-  /// Gets the caller's memory back from MPI. Receives are cancelled. MPI cannot cancel a send, or a receive
-  /// that has begun, so those get a moment to end; a peer that comes later hears of the failure first.
-  void withdraw() {
-    for (Pending& piece : pending_) {
-      if (piece.receives && piece.request != MPI_REQUEST_NULL) MPI_Cancel(&piece.request);
-    }
-    const auto until = std::chrono::steady_clock::now() + grace;
-    for (Pending& piece : pending_) {
-      int finished = 0;
-      while (MPI_Test(&piece.request, &finished, MPI_STATUS_IGNORE) == MPI_SUCCESS && finished == 0 &&
-             std::chrono::steady_clock::now() < until) {
-        std::this_thread::yield();
-      }
-      if (piece.request != MPI_REQUEST_NULL) MPI_Request_free(&piece.request);
-    }
+  template <class Message>
+  void sort(std::span<const Message> messages, std::vector<Message>& near, std::vector<Message>& far) const {
+    near.clear();
+    far.clear();
+    for (const Message& message : messages) (near_.reaches(message.peer) ? near : far).push_back(message);
   }
 
   std::shared_ptr<MpiWorld> world_;
-  int id_;
-  std::vector<int> peers_;
-  std::vector<Pending> pending_;
+  Reach reach_;
+  MessageWire far_;
+  std::shared_ptr<std::byte> stage_;  ///< It keeps the heaps mapped.
+  HeapWire near_;
+  std::vector<Send> near_sends_, far_sends_;
+  std::vector<Receive> near_receives_, far_receives_;
 };
 
 class MpiLink final : public Link {
  public:
-  explicit MpiLink(std::shared_ptr<MpiWorld> world) : world_(std::move(world)) {}
+  GRADWIRE_COLD MpiLink(std::shared_ptr<MpiWorld> world, Patience patience)
+      : world_(std::move(world)), patience_(std::move(patience)) {
+    std::vector<int> ranks;
+    for (int other = 0; other < size(); ++other) {
+      if (is_neighbour(other)) ranks.push_back(other);
+    }
+    MessageWire wire(world_, 0, ranks);
+    if (ranks.size() > 1) neighbours_ = Neighbours::meet(wire, ranks, rank(), patience_);
+  }
 
   [[nodiscard]] int rank() const override { return world_->rank(); }
   [[nodiscard]] int size() const override { return world_->size(); }
   [[nodiscard]] int host_of(int rank) const override { return world_->host_of(rank); }
 
-  std::unique_ptr<Wire> open(int id, std::span<const int> members) override {
-    return std::make_unique<MpiWire>(world_, id, members);
+  GRADWIRE_COLD std::unique_ptr<Wire> open(int id, std::span<const int> members, Deadline& deadline) override
+      try {
+    std::vector<int> near(members.begin(), members.end());
+    std::erase_if(near, [&](int member) { return !is_neighbour(member); });
+    if (!neighbours_ || near.size() == 1) return std::make_unique<MessageWire>(world_, id, members);
+    return std::make_unique<MpiWire>(world_, id, members, neighbours_, near, deadline);
+  } catch (const Error&) {
+    MessageWire(world_, id, members)
+        .fail(text("rank ", rank(), " failed: ", cause_of(std::current_exception())));
+    throw;
+  }
+
+  GRADWIRE_COLD std::shared_ptr<std::byte> allocate(std::size_t bytes) override try {
+    return neighbours_ ? Neighbours::allocate(neighbours_, bytes) : Link::allocate(bytes);
+  } catch (const Error&) {
+    if (patience_.log) {
+      patience_.log(
+          text(Error::prefix, "rank ", rank(),
+               " allocates private memory, which is slower to send: ", cause_of(std::current_exception())));
+    }
+    return Link::allocate(bytes);
   }
 
  private:
+  [[nodiscard]] bool is_neighbour(int other) const { return host_of(other) == host_of(rank()); }
+
   std::shared_ptr<MpiWorld> world_;
+  Patience patience_;
+  std::shared_ptr<Neighbours> neighbours_;  ///< None if this rank shares no memory.
 };
 
 }  // namespace gradwire::detail

@@ -29,9 +29,13 @@ class MpiWorld {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(hosts_.size()); }
   [[nodiscard]] int host_of(int rank) const { return hosts_[static_cast<std::size_t>(rank)]; }
+  [[nodiscard]] const std::vector<int>& hosts() const { return hosts_; }
 
-  [[nodiscard]] MPI_Comm comm() const {
+  void require_open() const {
     if (closed_ || mpi_finalized()) throw Error("the Mpi world has ended. It must outlive all that uses it.");
+  }
+  [[nodiscard]] MPI_Comm comm() const {
+    require_open();
     return comm_;
   }
   MpiNotices& notices() { return *notices_; }

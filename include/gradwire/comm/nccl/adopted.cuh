@@ -127,7 +127,7 @@ class HostOverNcclLink final : public Link {
   [[nodiscard]] int size() const override { return static_cast<int>(nccl_->members().size()); }
   [[nodiscard]] int host_of(int rank) const override { return rank; }
 
-  std::unique_ptr<Wire> open(int id, std::span<const int> /*members*/) override {
+  std::unique_ptr<Wire> open(int id, std::span<const int> /*members*/, Deadline& /*deadline*/) override {
     return std::make_unique<HostOverNcclWire>(nccl_, gpu_, id);
   }
 

@@ -48,7 +48,7 @@ class NcclPort {
   }
 
   void shake_hands(FunctionRef<bool(int)> takes_part, Deadline& deadline) {
-    if (!host_wire().within_a_process()) return;
+    if (host_wire().reach() != Reach::process) return;
     sends_.clear();
     receives_.clear();
     for (const int peer : host_.members()) {

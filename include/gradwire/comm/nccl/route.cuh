@@ -16,9 +16,9 @@ class NcclRoute final : public DirectRoute {
  public:
   explicit NcclRoute(NcclPort port) : port_(std::move(port)) {}
 
-  void reduce_scatter(Group& group, const Scatter& job) override {
+  void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) override {
     const std::optional<Native> native = native_of(group, job.reduction);
-    if (!native || !even(job.bytes)) return DirectRoute::reduce_scatter(group, job);
+    if (!native || !even(job.bytes)) return DirectRoute::reduce_scatter(group, job, then);
     if (job.input.empty()) return;
     reduce(group, job.reduction, *native, [&](ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
       return ncclReduceScatter(job.input.data(), job.output.data(),
@@ -26,6 +26,7 @@ class NcclRoute final : public DirectRoute {
                                stream);
     });
     group.count_sent(job.input.size() - job.output.size());
+    then({0, job.output.size()});
   }
 
   void all_reduce(Group& group, std::span<std::byte> data, const Reduction& reduction) override {

@@ -161,7 +161,8 @@ class TcpLink final : public Link {
   [[nodiscard]] int size() const override { return static_cast<int>(hosts_.size()); }
   [[nodiscard]] int host_of(int rank) const override { return hosts_[static_cast<std::size_t>(rank)]; }
 
-  GRADWIRE_COLD std::unique_ptr<Wire> open(int id, std::span<const int> members) override {
+  GRADWIRE_COLD std::unique_ptr<Wire> open(int id, std::span<const int> members,
+                                           Deadline& /*deadline*/) override {
     std::vector<int> peers(members.begin(), members.end());
     std::erase(peers, rank_);
     return std::make_unique<TcpWire>(connections_, id, std::move(peers));
