@@ -52,7 +52,7 @@ class Bench {
     const auto codec = gw::parse_codec<gw::Cuda>(spec);
     const auto faults = gw::detail::zeros<double>(gpu_, 1);
     report("with_residual/" + spec, 12, [&] {
-      gw::detail::weigh<float>(gpu_, gradient_, 1, work_[0], work_[1], faults.data());
+      gw::detail::weigh(gpu_, gradient_.span(), 1, work_[0], work_[1], faults.data());
       const std::size_t bytes = codec.encode(gpu_, work_[1], message_, 1);
       codec.decode_add(gpu_, message_.span().first(bytes), -1, work_[1]);
     });

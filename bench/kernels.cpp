@@ -71,7 +71,7 @@ void add_codec(const std::string& spec) {
     codec.encode(a.host, a.gradient, a.message, 1);
     return [&a, codec] {
       double faults = 0;
-      gw::detail::weigh<float>(a.host, a.gradient, 1, a.work[0], a.work[1], &faults);
+      gw::detail::weigh(a.host, std::span(a.gradient), 1, a.work[0], a.work[1], &faults);
       benchmark::DoNotOptimize(faults);
       const std::size_t bytes = codec.encode(a.host, a.work[1], a.message, 1);
       codec.decode_add(a.host, a.message.span().first(bytes), -1, a.work[1]);

@@ -3,12 +3,32 @@ if cuda_dep.found() and not get_option('benchmarks').disabled()
   gpu_kernels += executable('gpu_kernels', nvcc.process('gpu_kernels.cu', extra_args: '-O2'), dependencies: cuda_dep, link_language: 'cpp')
 endif
 
-benchmark_dep = dependency('benchmark', required: get_option('benchmarks'), include_type: 'system')
-if not benchmark_dep.found()
+tool_deps = []
+have_tools = not get_option('benchmarks').disabled()
+foreach name : ['CLI11', 'nlohmann_json']
+  tool_deps += dependency(name, required: get_option('benchmarks'), include_type: 'system')
+  have_tools = have_tools and tool_deps[-1].found()
+endforeach
+if not have_tools
   subdir_done()
 endif
+
+# All of gradwire-perf but its use of GPUs. Only what is timed needs optimizing.
+perf_dep = declare_dependency(dependencies: [gradwire_dep, gradwire_mpi_dep], link_whole: [
+  static_library('perf', 'perf/main.cpp', 'perf/sweep.cpp', 'perf/advise.cpp', 'perf/elements.cpp',
+    cpp_args: '-DGRADWIRE_PERF_MPI=@0@'.format(mpi_dep.found().to_int()), dependencies: [gradwire_dep, gradwire_mpi_dep]),
+  static_library('perf_text', 'perf/settings.cpp', 'perf/report.cpp', dependencies: tool_deps, override_options: ['optimization=0'])])
+gradwire_perf = executable('gradwire-perf', nccl_dep.found() ? nvcc.process('perf/gpu.cu', extra_args: '-O1') : 'perf/no_gpu.cpp',
+  dependencies: [perf_dep, nccl_dep], link_language: 'cpp')
 
 # The peer gets every flag that helps it, and gradwire none.
 hand_written = static_library('hand_written', 'hand_written.cpp',
   cpp_args: native_args + ['-fno-math-errno'], override_options: ['optimization=3'])
-bench_kernels = executable('kernels', 'kernels.cpp', link_with: hand_written, dependencies: [gradwire_dep, benchmark_dep])
+if mpi_dep.found()
+  executable('race_mpi', 'race/main.cpp', link_with: hand_written, dependencies: [gradwire_mpi_dep, tool_deps])
+endif
+
+benchmark_dep = dependency('benchmark', required: get_option('benchmarks'), include_type: 'system')
+if benchmark_dep.found()
+  bench_kernels = executable('kernels', 'kernels.cpp', link_with: hand_written, dependencies: [gradwire_dep, benchmark_dep])
+endif

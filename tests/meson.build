@@ -20,11 +20,12 @@ endif
 
 backend_tests = static_library('backend_tests',
   'comm/conformance_test.cpp', 'comm/faults_test.cpp',
-  'sync/gradient_sync_test.cpp', 'sync/data_parallel_test.cpp', 'sync/errors_test.cpp', 'train/trainer_test.cpp',
+  'sync/gradient_sync_test.cpp', 'sync/data_parallel_test.cpp', 'sync/errors_test.cpp',
+  'sync/overlap_test.cpp', 'sync/compression_test.cpp', 'train/trainer_test.cpp',
   dependencies: test_dep)
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 
-thread_tests = executable('thread_tests', 'comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'train/sampler_test.cpp',
+thread_tests = executable('thread_tests', 'comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp', 'train/sampler_test.cpp',
   dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
 test('threads', thread_tests, args: '--test-suite-exclude=huge', suite: 'library', timeout: long)
 test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)
@@ -46,7 +47,7 @@ subdir('emulator')
 
 # Building this is the test that the manual's code compiles.
 manual = custom_target('manual', output: 'manual.cpp',
-  input: ['../README.md', '../docs/guide.md', '../docs/backends.md', '../docs/policies.md', '../docs/cuda.md'],
+  input: ['../README.md', '../docs/guide.md', '../docs/backends.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md'],
   command: [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@'])
 static_library('manual', manual, dependencies: emulator_headers,
   cpp_args: ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable'], override_options: ['optimization=0'])
@@ -63,6 +64,13 @@ if mpi_dep.found()
   mpi_worlds = static_library('mpi_worlds', 'support/mpi_worlds.cpp', dependencies: [test_dep, gradwire_mpi_dep])
   mpi_tests = executable('mpi_tests', dependencies: gradwire_mpi_dep, link_whole: [backend_tests, mpi_worlds])
   test('mpi', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge'], env: programs, suite: 'mpi', timeout: long)
+  if mpi_name == 'mpich'
+    # MPICH can pretend that its ranks are on several hosts.
+    three_hosts = programs
+    three_hosts.set('MPIR_CVAR_NUM_CLIQUES', '3')
+    test('mpi, three hosts', mpiexec, env: three_hosts, suite: 'mpi', timeout: long,
+      args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge,one host', '--source-file=*comm/*,*overlap_test*'])
+  endif
   test('mpi, 2 GB', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite=huge'], env: programs, suite: 'huge', timeout: long)
 
   mpi_job = executable('mpi_job', 'programs/mpi_job.cpp', dependencies: gradwire_mpi_dep)
@@ -75,6 +83,13 @@ endif
 subdir('cuda')
 
 test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs')
+
+if have_tools
+  programs.set('PERF', gradwire_perf.full_path())
+  test('gradwire-perf', python, args: [files('programs/perf_test.py'), 'OnTheHost'], env: programs, depends: gradwire_perf, suite: 'programs', timeout: long)
+else
+  test('gradwire-perf', python, args: skip + 'the benchmarks are not built', suite: 'programs')
+endif
 
 if have_train
   network_tests = executable('network_tests', 'examples/network_test.cpp', dependencies: [test_dep, network_dep], link_with: [test_main, multiply])

@@ -73,7 +73,8 @@ Ints numbered(std::size_t first, std::size_t count) {
 
 }  // namespace
 
-TEST_CASE("ranks are numbered, and on one host local numbers are the same") {
+TEST_CASE("ranks are numbered, and on one host local numbers are the same" *
+          doctest::test_suite("one host")) {
   on_every_backend(
       [](gw::AnyBackend& world) {
         Ints all(size_of(world));
@@ -248,7 +249,8 @@ TEST_CASE("allocate gives zeros that collectives take") {
   });
 }
 
-TEST_CASE("an all_reduce sends 2 m (N - 1) / N bytes, and a header to each rank") {
+TEST_CASE("an all_reduce sends 2 m (N - 1) / N bytes, and a header to each rank" *
+          doctest::test_suite("one host")) {
   on_every_backend([](gw::AnyBackend& world) {
     test::Floats data(16 * 84 * 10);
     const std::uint64_t before = world.bytes_sent();

@@ -2,6 +2,7 @@
 
 #include <gradwire/compress/spec.hpp>
 #include <numeric>
+#include <set>
 
 #include "support/checks.hpp"
 #include "support/codecs.hpp"
@@ -54,6 +55,16 @@ Floats scaled(Floats values, float factor) {
   for (float& value : values) value *= factor;
   return values;
 }
+
+struct Backwards {
+  static std::size_t max_kept(std::size_t /*count*/) { return 2; }
+  static std::size_t select(gw::Host& /*host*/, std::span<const float> /*values*/,
+                            std::span<std::uint32_t> indices, std::span<float> kept) {
+    indices[0] = 3, indices[1] = 1;
+    kept[0] = kept[1] = 1;
+    return 2;
+  }
+};
 
 /// The message of a block format, built one value at a time from the documented layout.
 template <class Format>
@@ -148,9 +159,64 @@ TEST_CASE("a message of the wrong length, or too little room for one, is refused
 }
 
 TEST_CASE("a sparse message with an index out of range is refused") {
-  Bytes message = encode(gw::TopK{.ratio = 0.1}, test::normal(10, 1));
-  message[4] = std::byte{10};
+  Bytes message = encode(gw::TopK{.ratio = 0.1}, {9, 0, 0, 0, 0, 0, 0, 0, 0, 0});
+  message[4] = std::byte{0};
+  message[5] = std::byte{4};  // One index has no low bits, so bit 10 stands for index 10.
   test::check_error([&] { decode(gw::TopK{.ratio = 0.1}, message, 10); }, {"index 10 for 10 values"});
+  message[5] = std::byte{0};
+  test::check_error([&] { decode(gw::TopK{.ratio = 0.1}, message, 10); }, {"index 4294967295 for 10 values"});
+}
+
+TEST_CASE("indices come back from their code at any density, in little more than 2 + log2(n / k) bits each") {
+  std::mt19937_64 random(1);
+  for (const std::size_t limit : {1UL, 2UL, 33UL, 1000UL, 70'001UL, 0xffff'ffffUL}) {
+    for (const std::size_t wanted : {1UL, 2UL, 31UL, 700UL, 70'001UL}) {
+      for (const std::size_t spread : {limit, std::min(limit, 2 * wanted)}) {  // Even, or bunched at the end.
+        std::set<std::uint32_t> chosen{static_cast<std::uint32_t>(limit - 1)};
+        for (std::size_t i = 1; i < wanted; ++i)
+          chosen.insert(static_cast<std::uint32_t>(limit - 1 - random() % spread));
+        const std::vector<std::uint32_t> indices(chosen.begin(), chosen.end());
+        const gw::detail::IndexCode layout(indices.size(), limit);
+        std::vector<std::uint32_t> code(layout.words()), back(indices.size());
+        layout.encode(gw::Host(), indices, code);
+        layout.decode(gw::Host(), code, back);
+        CHECK(back == indices);
+        const auto k = static_cast<double>(indices.size());
+        CHECK(32 * static_cast<double>(code.size()) <=
+              k * (2.4 + std::log2(static_cast<double>(limit) / k)) + 96);
+      }
+    }
+  }
+}
+
+TEST_CASE("a selector whose indices do not rise is named") {
+  test::check_error<gw::InvalidArgument>([] { encode(Backwards{} | gw::Dense{}, Floats(5)); },
+                                         {"index 1 after 3", "must rise"});
+}
+
+TEST_CASE("Sign sends each block's mean magnitude with each value's sign, and zero counts as positive") {
+  for (const float size : {1.0f, 1e-30f, 1e37f}) {
+    Floats values = scaled(test::normal(300, 9), size);
+    values[7] = 0;
+    values[8] = test::float_with(0x8000'0000);
+    Floats expected(300);
+    for (const gw::detail::Range block : {gw::detail::Range{0, 256}, {256, 300}}) {
+      double mean = 0;
+      for (const float x : block.of(std::span(values)))
+        mean += std::abs(double{x}) / static_cast<double>(block.size());
+      for (std::size_t i = block.begin; i < block.end; ++i)
+        expected[i] = static_cast<float>(values[i] < 0 ? -mean : mean);
+    }
+    CHECK(test::distance(round_trip(gw::Sign{}, values), expected) < 2e-6 * double{size});
+  }
+}
+
+TEST_CASE("Dgc keeps the ceiling of its share, and more during each stage of its warm-up") {
+  CHECK(gw::Dgc{}.max_kept(1000) == 1);
+  CHECK(gw::Dgc{}.max_kept(1001) == 2);
+  CHECK(gw::Dgc{.ratio = 0.07}.max_kept(100) == 7);
+  CHECK(gw::Dgc{}.at_stage(0).max_kept(10'000) == 3163);
+  CHECK(gw::Dgc{}.at_stage(4).max_kept(10'000) == 32);
 }
 
 TEST_CASE("messages are as small as promised") {
@@ -164,9 +230,12 @@ TEST_CASE("messages are as small as promised") {
   CHECK(encode(gw::Quantize<8>{}, values).size() == 25'600 + scales);
   CHECK(encode(gw::Quantize<4>{}, values).size() == 12'800 + scales);
   CHECK(encode(gw::Quantize<2>{}, values).size() == 6'400 + scales);
-  CHECK(encode(gw::TopK{.ratio = 0.01}, values).size() == 4 + 256 * 8);
-  CHECK(encode(gw::TopK{.ratio = 0.01} | gw::Fp16{}, values).size() == 4 + 256 * 6 + 4);
-  CHECK(encode(gw::Threshold{.tau = 3}, values).size() == 4 + above * 8);
+  CHECK(encode(gw::Sign{}, values).size() == 3'200 + scales);
+  const std::size_t indices = 4 * (48 + 21 + 3);  // Six low bits each, 655 high bits, and three groups.
+  CHECK(encode(gw::TopK{.ratio = 0.01}, values).size() == 4 + indices + 256 * 4);
+  CHECK(encode(gw::TopK{.ratio = 0.01} | gw::Fp16{}, values).size() == 4 + indices + 256 * 2 + 4);
+  CHECK(encode(gw::Threshold{.tau = 3}, values).size() ==
+        4 * (1 + gw::detail::IndexCode(above, values.size()).words() + above));
   CHECK(encode(gw::Threshold{.tau = 100}, values).size() == 4);
 }
 

@@ -6,7 +6,7 @@
 using test::check_error;
 
 TEST_CASE("a codec describes itself by its spec") {
-  for (const std::string spec : test::all_codecs) CHECK(gw::parse_codec(spec).describe() == spec);
+  for (const std::string& spec : test::codecs_of_syncs()) CHECK(gw::parse_codec(spec).describe() == spec);
   CHECK(gw::AnyCodec(gw::TopK{.ratio = 0.01} | gw::Fp16{}).describe() == "topk:0.01+fp16");
 }
 
@@ -17,17 +17,21 @@ TEST_CASE("letter case, spaces and the spelling of numbers do not matter") {
   }
 }
 
-TEST_CASE("selectors and chains have feedback, and the others do not") {
-  for (const std::string spec : test::all_codecs)
-    CHECK(gw::parse_codec(spec).traits().feedback == spec.starts_with('t'));
+TEST_CASE("codecs that drop much have feedback, and those that only round do not") {
+  for (const std::string& spec : test::codecs_of_syncs()) {
+    const bool rounds = spec == "none" || spec == "fp16" || spec == "bf16" || spec.starts_with("quantize");
+    CHECK(gw::parse_codec(spec).traits().feedback == !rounds);
+  }
   CHECK(gw::AnyCodec(gw::TopK{}).traits().feedback);
   CHECK(gw::AnyCodec(gw::Threshold{}).traits().feedback);
 }
 
 TEST_CASE("an unknown spec is quoted, with the known ones") {
   for (const std::string spec :
-       {"", "zip", "topk", "topk:", "topk:abc", "topk:0,01", "topk:1%", "topk:nan", "quantize", "quantize:3",
-        "fp16:1", "fp16+topk:0.1", "topk:0.1+", "topk:0.1+zip", "threshold:1e99"}) {
+       {"",          "zip",           "topk",         "topk:",           "topk:abc",
+        "topk:0,01", "topk:1%",       "topk:nan",     "quantize",        "quantize:3",
+        "fp16:1",    "fp16+topk:0.1", "topk:0.1+",    "topk:0.1+zip",    "threshold:1e99",
+        "sign:1",    "powersgd",      "powersgd:1.5", "powersgd:4+fp16", "dgc"}) {
     check_error<gw::InvalidArgument>([&] { gw::parse_codec(spec); }, {"\"" + spec + "\"", "topk:RATIO"});
   }
 }
@@ -40,4 +44,14 @@ TEST_CASE("a setting out of range is named") {
   check_error<gw::InvalidArgument>([] { gw::TopK{.ratio = double{test::nan()}}.validate(); },
                                    {"ratio is", "(0, 1]"});
   check_error<gw::InvalidArgument>([] { gw::parse_codec("threshold:-1"); }, {"tau is -1"});
+  check_error<gw::InvalidArgument>([] { gw::parse_codec("powersgd:0"); }, {"rank is 0"});
+  check_error<gw::InvalidArgument>([] { gw::parse_codec("dgc:2"); }, {"Dgc ratio is 2"});
+  check_error<gw::InvalidArgument>([] { gw::AnyCodec{gw::Dgc{.momentum = 1}}; }, {"momentum is 1"});
+  check_error<gw::InvalidArgument>([] { gw::AnyCodec{gw::Dgc{.warm_up_steps = -1}}; },
+                                   {"warm_up_steps is -1"});
+  check_error<gw::InvalidArgument>([] { gw::AnyCodec{gw::PowerSgd{.dense_steps = -1}}; },
+                                   {"dense_steps is -1"});
+  for (const std::string second : {"powersgd:4", "dgc:0.1"})
+    check_error<gw::InvalidArgument>([&] { gw::parse_codec("topk:0.1+" + second); },
+                                     {second, "cannot follow"});
 }

@@ -34,6 +34,11 @@ if mpi_dep.found()
     args: ['-n', '7', emulated_mpi_tests, '--source-file=*collectives_test*,*sync_test*', '--test-suite-exclude=long'])
 endif
 
+if have_tools
+  emulated_perf = executable('gradwire-perf', 'emulated/perf_gpu.cpp', dependencies: [emulator_dep, perf_dep], override_options: ['optimization=0'])
+  test('gradwire-perf, emulated', python, args: [files('../programs/perf_test.py'), 'OnTheEmulator'], env: programs, depends: emulated_perf, suite: 'emulated', timeout: long)
+endif
+
 if not have_train
   subdir_done()
 endif

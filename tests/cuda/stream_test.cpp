@@ -77,7 +77,7 @@ void run_raw(RawCalls calls) {
     const gw::detail::Patience patience(impatient);
     gw::detail::Communicator nccl(gpu.cuda.queue(), id, {0, 1}, world.rank(), patience, nullptr);
     gw::Deadline deadline(patience, world.rank(), "test");
-    nccl.queue(deadline, nullptr, [&](ncclComm_t comm, cudaStream_t stream) {
+    nccl.queue(gpu.cuda.queue(), deadline, nullptr, [&](ncclComm_t comm, cudaStream_t stream) {
       calls(world.rank(), data.span().data(), comm, stream);
     });
     gpu.cuda.wait();
@@ -119,7 +119,8 @@ TEST_CASE("with NCCL and a codec of fixed size, a step is queued while the GPU s
   });
 }
 
-TEST_CASE("updating a hundred tensors takes no more launches than one, but for the pages of their table") {
+TEST_CASE(
+    "a step of a hundred tensors takes no more launches than of two, but for the pages of their tables") {
   const auto launches_for = [](const char* spec, const std::vector<std::size_t>& sizes) {
     std::size_t launches = 0;
     on_nccl(2, {}, [&](gw::Nccl& nccl, gw::Cuda& gpu) {
@@ -130,7 +131,7 @@ TEST_CASE("updating a hundred tensors takes no more launches than one, but for t
     });
     return launches;
   };
-  CHECK(launches_for("none", std::vector<std::size_t>(100, 4)) <= launches_for("none", {400}) + 3);
+  CHECK(launches_for("none", std::vector<std::size_t>(100, 4)) <= launches_for("none", {200, 200}) + 6);
 }
 
 TEST_CASE("a host backend gets a GPU's gradients after they are compressed") {
@@ -232,4 +233,47 @@ TEST_CASE("the emulator's NCCL refuses ranks that differ in call or count, and b
   test::check_error([&] { run_raw(two_roots); }, {"different collective calls"});
   test::check_error([&] { run_raw(short_receive); }, {"another count"});
   test::check_error<gw::Timeout>([&] { run_raw(two_sends); }, {"gave up"});
+}
+
+TEST_CASE("after begin, a bucket waits for the backward before its ready, and not for what follows") {
+  on_nccl(2, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel model(gpu, {64, 64});
+    test::GpuSync sync(nccl, model.params, gw::Dense{}, {.bucket_bytes = 256});
+    const OnGpu backward(gpu, Floats(128, static_cast<float>(nccl.rank())));
+    const std::atomic<int>& launched = emulator::groups_launched(gpu.ordinal());
+    const test::Gpu observer(gpu.ordinal());
+    const auto exchanged = [&] { return test::download(observer.cuda, model.g.view()).back(); };
+    sync.average();  // Freeing memory would wait for the gates.
+    const int before = launched;
+    sync.begin();
+    auto first = std::make_unique<Gate>(gpu);
+    gpu.copy(std::as_bytes(backward.view()), std::as_writable_bytes(model.g.span()));
+    sync.ready({1});
+    auto second = std::make_unique<Gate>(gpu);
+    for (int polls = 0; launched == before && polls < 20'000; ++polls)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    first.reset();
+    for (int polls = 0; exchanged() != 0.5f && polls < 2000; ++polls)
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    CHECK(exchanged() == 0.5f);
+    second.reset();
+    CHECK(sync.average().applied);
+    CHECK(model.g.get() == Floats(128, 0.5f));
+  });
+}
+
+TEST_CASE("from begin to its step, a sync has NCCL to itself") {
+  on_nccl(2, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel first(gpu, {5}), second(gpu, {5});
+    test::GpuSync one(nccl, first.params, gw::Dense{}), other(nccl, second.params, gw::Dense{});
+    one.begin();
+    test::check_error<gw::InvalidArgument>([&] { other.begin(); }, {"begin needs NCCL"});
+    nccl.barrier();
+    CHECK(one.average().applied);
+    other.begin();
+    CHECK(other.average().applied);
+    nccl.all_reduce(first.g.span());
+    one.begin();
+    test::check_error([&] { nccl.all_reduce(second.g.span()); }, {"all_reduce needs NCCL"});
+  });
 }

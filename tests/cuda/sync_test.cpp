@@ -72,7 +72,44 @@ TEST_CASE("a step on a GPU is the host's step, with the same bits on all ranks")
 TEST_CASE("a step on a GPU is the host's step with every codec, on one rank and on three" *
           doctest::test_suite("long")) {
   test::on_every_gpu_backend({1, 3}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
-    for (const char* spec : test::all_codecs) check_against_the_host(world, gpu, spec);
+    for (const std::string& spec : test::codecs_of_syncs()) check_against_the_host(world, gpu, spec);
+  });
+}
+
+TEST_CASE("PowerSgd with more vectors than a loop takes at once is the host's, on a tall matrix") {
+  test::on_every_gpu_backend({1}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    test::Model on_host({2800});
+    GpuModel on_gpu(gpu, {2800});
+    gw::GradientSync host_sync(world, on_host.params, gw::parse_codec("powersgd:5"));
+    test::GpuSync gpu_sync(world, on_gpu.params, gpu_codec("powersgd:5"));
+    on_host.set_gradient(test::normal(2800, 1));
+    on_gpu.g.set(on_host.g);
+    CHECK(gpu_sync.average().grad_norm == doctest::Approx(host_sync.average().grad_norm));
+    CHECK(test::distance(on_gpu.g.get(), on_host.g) < 1e-4);
+  });
+}
+
+TEST_CASE("overlap on a GPU gives the same bits" * doctest::test_suite("long")) {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    for (const char* spec : test::each_exchange) {
+      INFO(std::string(spec));
+      GpuModel<> plain(gpu, sizes), overlapped(gpu, sizes);
+      test::GpuStep first(world, plain.params, gpu_codec(spec), test::with_momentum, options);
+      test::GpuStep second(world, overlapped.params, gpu_codec(spec), test::with_momentum, options);
+      for (std::size_t step = 0; step < 2; ++step) {
+        plain.g.set(gradient(world, step));
+        first.step();
+        try {
+          if (step > 0) second.begin();
+        } catch (const gw::InvalidArgument& refusal) {
+          CHECK(std::string(refusal.what()).find("made from a communicator") != std::string::npos);
+        }
+        overlapped.g.set(gradient(world, step));
+        for (const std::size_t slot : {2UL, 0UL, 3UL}) second.ready({slot});
+        second.step();
+      }
+      CHECK(test::same_bits(overlapped.w.get(), plain.w.get()));
+    }
   });
 }
 

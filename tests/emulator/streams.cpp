@@ -194,7 +194,15 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const test::Uncounted uncounted;
   event->reached = std::make_shared<std::atomic<bool>>(false);
-  return emulator::enqueue(stream, [reached = event->reached] { *reached = true; });
+  return emulator::enqueue(stream, [reached = event->reached] {
+    *reached = true;
+    reached->notify_all();
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  const test::Uncounted uncounted;
+  return emulator::enqueue(stream, [reached = event->reached] { reached->wait(false); });
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) { return *event->reached ? cudaSuccess : cudaErrorNotReady; }

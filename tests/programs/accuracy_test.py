@@ -25,6 +25,12 @@ class Accuracy(unittest.TestCase):
     def test_ring(self):
         self.check("ring")
 
+    def test_the_strongest_codecs(self):
+        for spec in "sign", "powersgd:4", "dgc:0.001":
+            run = train("--compress", spec)
+            print(f"threads {spec:16}{run['accuracy']:.2%}{run['bytes_sent'] / 1e6:9.1f} MB{run['train_seconds']:6.1f} s")
+            self.assertGreaterEqual(run["accuracy"], 0.875, spec)
+
     def test_convnet(self):
         self.assertGreaterEqual(train("--model", "convnet")["accuracy"], 0.90)
 

@@ -39,6 +39,17 @@ class MpiJob(unittest.TestCase):
     def test_ranks_disagree(self):
         self.fails("disagree", 'rank 0 has "w" .* rank 1 has "other"')
 
+    def test_overlap_names_the_thread_level_that_it_needs(self):
+        self.fails("one-thread", "MPI_THREAD_MULTIPLE")
+
+    def test_too_little_shared_memory_is_reported_and_the_job_goes_on(self):
+        for megabytes, words in ("1", "use MPI messages, which are slower .* ulimit -f"), ("20", "rank 1 allocates private memory.* 80000000 bytes"):
+            status, output = run(JOB, "small-files", megabytes, processes=3)
+            self.assertEqual(status, 0, output)
+            self.assertRegex(output, words)
+            self.assertEqual(output.count("gradwire:"), 1, output)
+            self.assertIn("finished on 3 ranks", output)
+
     def test_mpi_cannot_start_twice(self):
         status, output = run(JOB, "again")
         self.assertEqual(status, 1)

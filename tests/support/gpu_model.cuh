@@ -16,7 +16,8 @@ struct GpuModel {
   GpuModel(const gw::Cuda& gpu, const std::vector<std::size_t>& sizes)
       : w(gpu, std::vector<E>(std::reduce(sizes.begin(), sizes.end()))), g(gpu, w.get()), params(gpu) {
     for (std::size_t i = 0, at = 0; i < sizes.size(); at += sizes[i++])
-      params.add(gw::detail::text("t", i), w.span().subspan(at, sizes[i]), g.span().subspan(at, sizes[i]));
+      params.add(gw::detail::text("t", i), w.span().subspan(at, sizes[i]), g.span().subspan(at, sizes[i]),
+                 shape_for(sizes[i]));
   }
 };
 

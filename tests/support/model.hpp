@@ -8,6 +8,11 @@
 
 namespace test {
 
+/// A matrix of 20 columns, if it can be.
+inline gw::Shape shape_for(std::size_t size) {
+  return size % 20 == 0 ? gw::Shape{size / 20, 20} : gw::Shape();
+}
+
 /// Tensors "t0", "t1" and so on, which lie end to end in `w` and `g`.
 template <gw::Real T = float>
 struct Model {
@@ -21,8 +26,9 @@ struct Model {
       w.resize(w.size() + size);
     }
     g.resize(w.size());
-    for (std::size_t i = 0; i < sizes.size(); ++i)
-      params.add(gw::detail::text("t", i), weights(i), gradient(i));
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      params.add(gw::detail::text("t", i), weights(i), gradient(i), shape_for(sizes[i]));
+    }
   }
 
   std::span<T> weights(std::size_t i) { return ranges[i].of(std::span(w)); }

@@ -7,7 +7,7 @@
 TEST_CASE("after the first step, no step allocates") {
   test::on_every_backend(
       [](gw::AnyBackend& world) {
-        for (const std::string spec : test::all_codecs) {
+        for (const std::string& spec : test::codecs_of_syncs()) {
           const std::size_t at_start = test::allocations;
           test::Model model({70'000, 5, 3000});
           gw::DataParallel dp(world, model.params, gw::parse_codec(spec), gw::AnyOptimizer(gw::AdamW{}),
@@ -20,6 +20,9 @@ TEST_CASE("after the first step, no step allocates") {
             const std::size_t before = test::allocations;
             sync.average();
             dp.step({.samples = step + 1});
+            dp.begin();
+            dp.ready({0});
+            dp.step();
             const std::size_t made = test::allocations - before;
             if (step > 0) CHECK_MESSAGE(made == 0, spec);
           }

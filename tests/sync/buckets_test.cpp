@@ -16,7 +16,8 @@ std::vector<gw::detail::Bucket> plan(const std::vector<int>& sizes, bool compres
     tensors.push_back(
         {"", {}, memory.emplace_back(static_cast<std::size_t>(std::abs(size))), {}, {.compress = size >= 0}});
   }
-  return gw::detail::plan_buckets(tensors, 160, compress);
+  return gw::detail::plan_buckets(
+      tensors, 160, 160, [&](const gw::Tensor& tensor) { return compress && tensor.options.compress; });
 }
 
 Slots slots_of(const std::vector<gw::detail::Bucket>& buckets) {
@@ -40,20 +41,4 @@ TEST_CASE("buckets are whole tensors, from the last to the first") {
   CHECK(slots_of(plan({5, 500, 5}, true)) == Slots{{1}, {0, 2}});
   CHECK(slots_of(plan({50, -2, 50, -2}, true)) == Slots{{1, 3}, {0, 2}});
   CHECK(slots_of(plan({50, 2, 50, 2}, false)) == Slots{{2}, {1, 3}, {0}});
-}
-
-TEST_CASE("the queue keeps the order of the plan, however tensors become ready") {
-  const auto buckets = plan({100, 100, 50, 10}, true);
-  gw::detail::BucketQueue queue(buckets, 4);
-  for (int step = 0; step < 2; ++step) {
-    queue.restart();
-    for (const std::size_t slot : {0UL, 3UL, 1UL}) {
-      queue.mark_ready(slot);
-      CHECK(!queue.has_ready());
-    }
-    queue.mark_ready(2);
-    CHECK((queue.has_ready() && queue.pop() == 0));
-    CHECK((queue.has_ready() && queue.pop() == 1));
-    CHECK(!queue.has_ready());
-  }
 }

@@ -115,7 +115,7 @@ TEST_CASE("each dense moment is kept by just one rank") {
 TEST_CASE("steps that are not applied leave no trace in the run") {
   on_every_backend(
       [](gw::AnyBackend& world) {
-        for (const std::string spec : all_codecs) {
+        for (const std::string& spec : codecs_of_syncs()) {
           INFO(spec);
           Model smooth(sizes()), bumpy(sizes());
           AnyParallel first(world, smooth.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);

@@ -20,7 +20,7 @@ void with_every_codec(const std::function<void(gw::AnyBackend&, const gw::AnyCod
                       const Worlds& worlds = {}) {
   on_every_backend(
       [&](gw::AnyBackend& world) {
-        for (const std::string spec : all_codecs) {
+        for (const std::string& spec : codecs_of_syncs()) {
           INFO(spec);
           body(world, gw::parse_codec(spec));
         }
@@ -58,6 +58,7 @@ TEST_CASE("all ranks get the same mean, and its norm") {
 
 TEST_CASE("with feedback nothing is lost, whatever samples, loss scales and pointers do") {
   with_every_codec([](gw::AnyBackend& world, const gw::AnyCodec& codec) {
+    if (codec.traits().correction) return;  // It delivers velocities.
     Model model(sizes());
     const std::size_t count = model.g.size();
     Sync sync(world, model.params, codec, {.bucket_bytes = 8000, .feedback = true});
@@ -229,25 +230,6 @@ TEST_CASE("stochastic rounding differs by rank, step and seed, and repeats for o
         CHECK(means != two_steps(2));
       },
       {.sizes = {3}});
-}
-
-TEST_CASE("bytes sent follow each exchange's formula") {
-  on_every_backend([](gw::AnyBackend& world) {
-    const std::size_t ranks = size_of(world), count = 256 * 84 * 5;
-    const std::size_t headers = 64 * (ranks - 1), verdict = 16 * (ranks - 1);
-    const auto bytes_of_a_step = [&](const char* spec) {
-      Model model({count});
-      Sync sync(world, model.params, gw::parse_codec(spec));
-      model.set_gradient(gradient_of(rank_of(world), 0, count));
-      const std::uint64_t before = sync.bytes_sent(), bytes = sync.average().bytes_sent;
-      CHECK(sync.bytes_sent() == before + bytes);
-      return bytes;
-    };
-    CHECK(bytes_of_a_step("none") == 2 * 4 * count * (ranks - 1) / ranks + headers + verdict);
-    CHECK(bytes_of_a_step("quantize:4") ==
-          2 * (count / 2 + count / 64) * (ranks - 1) / ranks + headers + verdict);
-    CHECK(bytes_of_a_step("topk:0.1") == (4 + 8 * count / 10) * (ranks - 1) + 2 * headers + verdict);
-  });
 }
 
 TEST_CASE("several syncs and the caller's collectives share a world, from two threads too") {

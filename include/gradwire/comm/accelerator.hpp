@@ -18,6 +18,10 @@ class Accelerator : public Memory {
   /// What has gone wrong in work that was queued earlier, if anything.
   [[nodiscard]] virtual std::exception_ptr failure() const = 0;
 
+  /// Around a step that runs beside backward. It throws if another has the accelerator to itself.
+  virtual void reserve() {}
+  virtual void release() {}
+
   /// The wire and the route for its memory, given those that the channel has for the host's.
   [[nodiscard]] virtual std::unique_ptr<Wire> wire_beside(Collectives& host) const = 0;
   [[nodiscard]] virtual std::unique_ptr<Route> route_beside(Collectives& host) const = 0;

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "gradwire/comm/board.hpp"
+#include "gradwire/device/host.hpp"
+#include "gradwire/device/stream_copy.hpp"
 
 namespace gradwire::detail {
 
@@ -27,7 +29,9 @@ class BoardWire : public Wire {
       exchange(lane, sends, receives, piece, deadline, [&] {
         for (const Receive& receive : receives) {
           const std::span<std::byte> to = cut(receive.bytes, piece);
-          if (!to.empty()) std::memcpy(to.data(), front(lane, receive.peer, to.size()).data(), to.size());
+          if (to.empty()) continue;
+          const std::span<const std::byte> from = front(lane, receive.peer, to.size());
+          bypass_cache_ ? stream_copy(from, to.data()) : Host::copy(from, to);
         }
       });
     }
@@ -45,6 +49,8 @@ class BoardWire : public Wire {
 
   [[nodiscard]] bool reaches(int peer) const { return seats_[static_cast<std::size_t>(peer)] != no_seat; }
   [[nodiscard]] bool has_mail(Lane lane, int peer) const { return inbox(lane, peer).has_mail(); }
+
+  void bypass_cache(bool on) final { bypass_cache_ = on; }
 
   void heed_failure(const Deadline& deadline) final {
     if (board_.failure().posted()) deadline.abandon(board_.failure().news());
@@ -72,7 +78,7 @@ class BoardWire : public Wire {
 
   /// Makes a piece readable for others. It is the `number`-th that is on loan at once.
   virtual Loan lend(std::span<const std::byte> piece, std::size_t number) = 0;
-  virtual std::byte* address_of(int lender, Loan loan) const = 0;
+  [[nodiscard]] virtual std::byte* address_of(int lender, Loan loan) const = 0;
   /// Why `peer` will do nothing more, if that is known apart from the board.
   virtual std::optional<std::string> news_of(int peer, const Deadline& deadline) = 0;
 
@@ -169,6 +175,7 @@ class BoardWire : public Wire {
   Board board_;
   Terms terms_;
   int rank_;
+  bool bypass_cache_ = false;
   std::vector<std::size_t> seats_;  ///< On the board, by rank in the world.
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <exception>
 #include <memory>
@@ -61,7 +62,7 @@ class Channel {
   [[nodiscard]] const Group& group() const { return host_.group(); }
   [[nodiscard]] Link& link() const { return *link_; }
   [[nodiscard]] const Patience& patience() const { return patience_; }
-  [[nodiscard]] const Accelerator* accelerator() const { return accelerator_.get(); }
+  [[nodiscard]] Accelerator* accelerator() const { return accelerator_.get(); }
   [[nodiscard]] std::uint64_t bytes_sent() const {
     return group().bytes_sent() + (device_ ? device_->group().bytes_sent() : 0);
   }
@@ -82,7 +83,7 @@ class Channel {
   /// told, and every later operation throws the same error.
   void run(std::string_view operation, FunctionRef<void()> body) {
     if (error_) std::rethrow_exception(error_);
-    deadline_ = Deadline(patience_, link_->rank(), operation);
+    deadline_ = Deadline(patience_, link_->rank(), operation, &cancelled_);
     try {
       heed_accelerator();
       body();
@@ -98,6 +99,15 @@ class Channel {
       heed_accelerator();
       host_.group().wire().heed_failure(deadline_);
     }
+  }
+
+  /// Any thread may call this. The operation under way fails at its next wait.
+  void cancel() { cancelled_ = true; }
+  void heed_cancellation() const { deadline_.heed_cancellation(); }
+
+  [[nodiscard]] bool spans_hosts() const {
+    const auto far = [&](int member) { return link_->host_of(member) != link_->host_of(link_->rank()); };
+    return std::ranges::any_of(group().members(), far);
   }
 
   void warn(std::string_view message) const {
@@ -207,6 +217,7 @@ class Channel {
   std::vector<Envelope> envelopes_;
   std::exception_ptr error_;
   bool known_to_all_ = false;
+  std::atomic<bool> cancelled_ = false;
 };
 
 }  // namespace gradwire::detail

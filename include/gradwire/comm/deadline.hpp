@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <string>
 #include <string_view>
@@ -17,8 +18,10 @@ class Deadline {
   static constexpr int any_rank = -1;
   static constexpr int gpu = -2;
 
-  Deadline(const detail::Patience& patience, int rank, std::string_view operation)
-      : patience_(&patience), rank_(rank), operation_(operation) {}
+  /// Another thread may set `cancelled`, which ends the wait with an error.
+  Deadline(const detail::Patience& patience, int rank, std::string_view operation,
+           const std::atomic<bool>* cancelled = nullptr)
+      : patience_(&patience), rank_(rank), operation_(operation), cancelled_(cancelled) {}
 
   /// Lets a moment pass: it spins at first, then yields, then sleeps. Logs a warning when half of the time
   /// is gone, and throws a `Timeout` that names `peer` when all of it is.
@@ -27,6 +30,7 @@ class Deadline {
       if (++polls_ == spins) since_ = Clock::now();
       return relax();
     }
+    heed_cancellation();
     const Seconds idle = waited();
     if (idle >= patience_->timeout) expire(peer);
     if (!warned_ && idle >= patience_->timeout / 2 && patience_->log) {
@@ -37,6 +41,11 @@ class Deadline {
     // A sleep is a small share of the time already waited, so it adds little to any wait.
     idle < yield_time ? std::this_thread::yield()
                       : std::this_thread::sleep_for(std::min(idle / 32, longest_sleep));
+  }
+
+  void heed_cancellation() const {
+    if (cancelled_ != nullptr && *cancelled_)
+      throw Error(detail::text("rank ", rank_, " destroyed its sync in the middle of a ", operation_, "."));
   }
 
   /// Starts the clock again, because something moved.
@@ -88,6 +97,7 @@ class Deadline {
   const detail::Patience* patience_;
   int rank_;
   std::string_view operation_;
+  const std::atomic<bool>* cancelled_;
   int polls_ = 0;
   bool warned_ = false;
   Clock::time_point since_;

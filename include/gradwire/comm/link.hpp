@@ -60,6 +60,9 @@ class Wire {
     throw Error("recv_any needs Threads or Mpi: this backend receives only from a rank that it is told.");
   }
 
+  /// A hint that what arrives from now on will not be read while it could still be in the cache.
+  virtual void bypass_cache(bool /*on*/) {}
+
   [[nodiscard]] virtual Reach reach() const { return Reach::network; }
 
   /// Throws if another rank has reported that the channel failed. For waits that are not on this wire.
@@ -86,6 +89,9 @@ class Link {
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(std::size_t bytes) {
     return allocate_lines(bytes);
   }
+
+  /// Throws unless different threads may drive different channels.
+  virtual void require_threads() const {}
 
   /// The lowest channel id that this rank has not used. Channel 0 is the world's own.
   std::atomic<int> next_channel = 1;

@@ -81,7 +81,9 @@ class ThreadWire final : private HubMember, public BoardWire {
   Loan lend(std::span<const std::byte> piece, std::size_t /*number*/) override {
     return std::bit_cast<Loan>(piece.data());
   }
-  std::byte* address_of(int /*lender*/, Loan loan) const override { return std::bit_cast<std::byte*>(loan); }
+  [[nodiscard]] std::byte* address_of(int /*lender*/, Loan loan) const override {
+    return std::bit_cast<std::byte*>(loan);
+  }
 
   std::optional<std::string> news_of(int peer, const Deadline& /*deadline*/) override {
     if (!hub->ending(peer).posted()) return std::nullopt;

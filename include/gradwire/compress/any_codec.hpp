@@ -17,7 +17,7 @@ class BasicAnyCodec {
  public:
   template <class C>
     requires(!std::same_as<C, BasicAnyCodec> && Codec<C, D>)
-  BasicAnyCodec(C codec) : held_(std::make_shared<const Holder<C>>(std::move(codec))) {}
+  BasicAnyCodec(C codec) : held_(hold(std::move(codec))) {}
 
   [[nodiscard]] const detail::CodecTraits& traits() const { return held_->traits; }
   [[nodiscard]] std::string describe() const { return traits().description; }
@@ -38,6 +38,16 @@ class BasicAnyCodec {
     held_->decode_add(device, message, factor, sums);
   }
 
+  // For gradwire's own use. See `Chain`; any other codec counts as keeping all values.
+
+  [[nodiscard]] std::size_t kept_in(D& device, std::span<const std::byte> message, std::size_t count) const {
+    return held_->kept_in(device, message, count);
+  }
+  void zero_kept(D& device, std::span<const std::byte> message, std::span<float> values) const {
+    held_->zero_kept(device, message, values);
+  }
+  [[nodiscard]] BasicAnyCodec at_stage(int stage) const { return held_->at_stage(stage, *this); }
+
  private:
   struct Interface {
     explicit Interface(detail::CodecTraits known) : traits(std::move(known)) {}
@@ -45,6 +55,9 @@ class BasicAnyCodec {
     [[nodiscard]] virtual std::size_t max_bytes(std::size_t) const = 0;
     virtual std::size_t encode(D&, std::span<const float>, std::span<std::byte>, std::uint64_t) const = 0;
     virtual void decode_add(D&, std::span<const std::byte>, float, std::span<float>) const = 0;
+    virtual std::size_t kept_in(D&, std::span<const std::byte>, std::size_t) const = 0;
+    virtual void zero_kept(D&, std::span<const std::byte>, std::span<float>) const = 0;
+    [[nodiscard]] virtual BasicAnyCodec at_stage(int, const BasicAnyCodec& self) const = 0;
 
     detail::CodecTraits traits;
   };
@@ -61,9 +74,32 @@ class BasicAnyCodec {
                     std::span<float> sums) const override {
       codec.decode_add(device, message, factor, sums);
     }
+    std::size_t kept_in(D& device, std::span<const std::byte> message, std::size_t count) const override {
+      if constexpr (detail::CountsKept<C, D>) count = codec.kept_in(device, message, count);
+      return count;
+    }
+    void zero_kept(D& device, std::span<const std::byte> message, std::span<float> values) const override {
+      if constexpr (detail::WarmsUp<C>) codec.zero_kept(device, message, values);
+    }
+    [[nodiscard]] BasicAnyCodec at_stage(int stage, const BasicAnyCodec& self) const override {
+      if constexpr (detail::WarmsUp<C>) {
+        return codec.at_stage(stage);
+      } else {
+        return self;
+      }
+    }
 
     C codec;
   };
+
+  template <Codec<D> C>
+  GRADWIRE_COLD static std::shared_ptr<const Interface> hold(C codec) {
+    if constexpr (detail::LoneSelector<C>) {
+      return hold(codec.as_chain());
+    } else {
+      return std::make_shared<const Holder<C>>(std::move(codec));
+    }
+  }
 
   std::shared_ptr<const Interface> held_;
 };

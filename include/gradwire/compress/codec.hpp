@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -35,16 +36,47 @@ concept Codec = std::copy_constructible<C> &&
 
 namespace detail {
 
+/// What `Dgc` asks of the feedback.
+struct Correction {
+  static constexpr int stages = 5;  ///< Of the warm-up.
+
+  float momentum = 0;
+  bool nesterov = false;
+  std::int64_t warm_up_steps = 0;
+};
+
+/// What `PowerSgd` asks of the exchange.
+struct LowRank {
+  std::size_t rank = 0;
+  std::int64_t dense_steps = 0;
+};
+
 /// A codec's optional members, with their defaults.
 struct CodecTraits {
   std::string description = "a custom codec";
   std::size_t block = 0;
   bool feedback = false;
   bool identity = false;  ///< Its messages are the values, so ranks can sum them without it.
+  std::optional<Correction> correction{};
+  std::optional<LowRank> low_rank{};
 };
 
 template <class C>
 concept FixedSize = requires { C::fixed_block; };
+
+// nvcc 13.0 crashes if these stand as requires-expressions in the members that test them.
+
+template <class C>
+concept LoneSelector = requires(const C codec) { codec.as_chain(); };
+
+template <class C, class D>
+concept CountsKept = requires(const C codec, D& device, std::span<const std::byte> message) {
+  codec.kept_in(device, message, message.size());
+};
+
+/// `Dgc`, or a chain that starts with it.
+template <class C>
+concept WarmsUp = requires(const C codec) { codec.at_stage(0); };
 
 /// Also checks the codec's settings.
 template <class C>

@@ -31,36 +31,44 @@ struct Weigh {
   }
 };
 
-/// Prepares what a codec sees: `out = factor * gradient + residual`, where an empty gradient or residual
-/// stands for zeros. Selection or rounding could hide an inf or a NaN, so those are counted in `faults`, in
-/// the device's memory, and become zeros, with which the step can run to its verdict.
+/// Prepares what a codec sees: `out = factor * gradient + residual`, where an empty residual stands for
+/// zeros. Selection or rounding could hide an inf or a NaN, so those are counted in `faults`, in the device's
+/// memory, and become zeros, with which the step can run to its verdict.
 template <Real T, Device D>
-void weigh(const D& device, View gradient, float factor, std::span<const float> residual,
+void weigh(const D& device, std::span<T> gradient, float factor, std::span<const float> residual,
            std::span<float> out, double* faults) {
-  if (gradient.empty()) {
-    return residual.empty() ? device.zero(std::as_writable_bytes(out))
-                            : convert<float>(device, residual, out);
-  }
   std::span<const float> values = out;
-  if (gradient.holds<float>()) {
-    values = gradient.as<float>();
+  if constexpr (std::same_as<T, float>) {
+    values = gradient;
   } else {
-    visit_tensor<T>(gradient, [&](auto stored) { convert<T>(device, stored, out, static_cast<T>(factor)); });
-    factor = 1;
+    convert<T>(device, gradient, out, static_cast<T>(std::exchange(factor, 1)));
   }
   residual.empty() ? device.accumulate(faults, Weigh{factor}, values, out)
                    : device.accumulate(faults, Weigh{factor}, values, residual, out);
 }
 
-/// Error feedback (Seide et al., 2014) for one run of values: what a codec has dropped so far, in the units
-/// of an unscaled gradient. A step writes the next residual beside the current one, and only `commit` makes
-/// it count, so a step that is not applied changes nothing.
-class Feedback {
+/// Momentum correction (Lin et al., 2018): the velocity takes the place of the gradient.
+template <Real T>
+struct CorrectMomentum {
+  T factor, momentum;
+  bool nesterov;
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(V& gradient, const V& velocity, V& next_velocity) const {
+    const V weighed = factor * gradient;
+    next_velocity = momentum * velocity + weighed;
+    gradient = nesterov ? momentum * next_velocity + weighed : next_velocity;
+  }
+};
+
+/// Values that one step carries over to the next. A step writes the next ones beside the current ones, and
+/// only `commit` makes them count, so a step that is not applied changes nothing. They start at zero.
+class Carry {
  public:
-  Feedback() = default;
+  Carry() = default;
 
   template <Device D>
-  Feedback(const D& device, std::size_t count)
+  Carry(const D& device, std::size_t count)
       : current_(zeros<float>(device, count)), next_(device.template allocate<float>(count)) {}
 
   [[nodiscard]] bool enabled() const { return !current_.empty(); }
@@ -78,6 +86,19 @@ class Feedback {
  private:
   Buffer<float> current_;
   Buffer<float> next_;
+};
+
+/// What a run of values remembers, in the units of an unscaled gradient. Each part may be absent.
+struct Feedback {
+  Carry residual;  ///< What the codec has dropped so far (Seide et al., 2014).
+  Carry velocity;  ///< Of `Dgc`.
+  Carry basis;     ///< Of `PowerSgd`.
+
+  void commit() {
+    residual.commit();
+    velocity.commit();
+    basis.commit();
+  }
 };
 
 }  // namespace gradwire::detail

@@ -19,11 +19,7 @@ struct TopK {
   static constexpr bool feedback = true;
   static constexpr bool exact = true;
 
-  void validate() const {
-    if (!detail::is_finite(ratio) || ratio <= 0 || ratio > 1) {
-      throw InvalidArgument(detail::text("the TopK ratio is ", ratio, ". It must be in (0, 1]."));
-    }
-  }
+  void validate() const { detail::require_ratio("TopK", ratio); }
   [[nodiscard]] std::string describe() const { return detail::text("topk:", ratio); }
 
   [[nodiscard]] std::size_t max_kept(std::size_t count) const {
@@ -35,24 +31,10 @@ struct TopK {
   template <Device D>
   std::size_t select(D& device, std::span<const float> values, std::span<std::uint32_t> indices,
                      std::span<float> kept) const {
-    const std::size_t k = max_kept(values.size());
-    device.select_largest(values, indices.first(k), kept.first(k));
-    return k;
+    return detail::select_largest(device, max_kept(values.size()), values, indices, kept);
   }
 
-  // Alone, it sends the kept values as floats. A base class for these would break `TopK{0.01}`.
-  [[nodiscard]] std::size_t max_bytes(std::size_t count) const { return (*this | Dense{}).max_bytes(count); }
-
-  template <Device D>
-  std::size_t encode(D& device, std::span<const float> values, std::span<std::byte> message,
-                     std::uint64_t seed) const {
-    return (*this | Dense{}).encode(device, values, message, seed);
-  }
-
-  template <Device D>
-  void decode_add(D& device, std::span<const std::byte> message, float factor, std::span<float> sums) const {
-    (*this | Dense{}).decode_add(device, message, factor, sums);
-  }
+  GRADWIRE_SELECTOR_AS_CODEC
 };
 
 /// Keeps the values whose magnitude is at least `tau` (after Strom, 2015). Zeros never travel.
@@ -78,19 +60,7 @@ struct Threshold {
     return device.select_at_least(values, tau, indices, kept);
   }
 
-  // Alone, it sends the kept values as floats.
-  [[nodiscard]] std::size_t max_bytes(std::size_t count) const { return (*this | Dense{}).max_bytes(count); }
-
-  template <Device D>
-  std::size_t encode(D& device, std::span<const float> values, std::span<std::byte> message,
-                     std::uint64_t seed) const {
-    return (*this | Dense{}).encode(device, values, message, seed);
-  }
-
-  template <Device D>
-  void decode_add(D& device, std::span<const std::byte> message, float factor, std::span<float> sums) const {
-    (*this | Dense{}).decode_add(device, message, factor, sums);
-  }
+  GRADWIRE_SELECTOR_AS_CODEC
 };
 
 }  // namespace gradwire

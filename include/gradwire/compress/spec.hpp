@@ -1,21 +1,25 @@
 #pragma once
 
+#include <cmath>
 #include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "gradwire/compress/any_codec.hpp"
+#include "gradwire/compress/dgc.hpp"
 #include "gradwire/compress/float16.hpp"
+#include "gradwire/compress/power_sgd.hpp"
 #include "gradwire/compress/quantize.hpp"
+#include "gradwire/compress/sign.hpp"
 #include "gradwire/compress/sparse.hpp"
 
 namespace gradwire {
 
 /// The forms that `parse_codec` takes, for help texts.
 inline constexpr std::string_view codec_specs =
-    "none, fp16, bf16, quantize:8, quantize:4, quantize:2, topk:RATIO, threshold:TAU, or a chain such as "
-    "topk:0.01+fp16";
+    "none, fp16, bf16, quantize:8, quantize:4, quantize:2, sign, powersgd:RANK, topk:RATIO, threshold:TAU, "
+    "dgc:RATIO, or a chain such as topk:0.01+fp16";
 
 namespace detail {
 
@@ -55,10 +59,14 @@ std::optional<BasicAnyCodec<D>> value_codec(const SpecStage& stage) {
     if (stage.number == 8) return Quantize<8>{};
     if (stage.number == 4) return Quantize<4>{};
     if (stage.number == 2) return Quantize<2>{};
+  } else if (stage.name == "powersgd") {
+    const double rank = stage.number.value_or(0.5);
+    if (rank == std::floor(rank) && abs(rank) < 1e9) return PowerSgd{.rank = static_cast<int>(rank)};
   } else if (!stage.number) {
     if (stage.name == "none") return Dense{};
     if (stage.name == "fp16") return Fp16{};
     if (stage.name == "bf16") return Bf16{};
+    if (stage.name == "sign") return Sign{};
   }
   return std::nullopt;
 }
@@ -69,11 +77,12 @@ template <Device D>
 std::optional<BasicAnyCodec<D>> parse_stages(std::string_view spec, int stages_left) {
   const std::optional<SpecStage> stage = first_stage(spec);
   if (!stage || stages_left == 0) return std::nullopt;
-  if (stage->name != "topk" && stage->name != "threshold")
+  if (stage->name != "topk" && stage->name != "threshold" && stage->name != "dgc")
     return stage->rest ? std::nullopt : value_codec<D>(*stage);
   const auto next = parse_stages<D>(stage->rest.value_or("none"), stages_left - 1);
   if (!stage->number || !next) return std::nullopt;
   if (stage->name == "topk") return TopK{.ratio = *stage->number} | *next;
+  if (stage->name == "dgc") return Dgc{.ratio = *stage->number} | *next;
   return Threshold{.tau = static_cast<float>(*stage->number)} | *next;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <set>
@@ -104,7 +105,7 @@ class TensorTable {
   std::vector<Tensor> parameters_;
   std::vector<Tensor> buffers_;
   std::set<std::string> names_;
-  std::uint64_t rebinds_ = 0;
+  std::atomic<std::uint64_t> rebinds_ = 0;  ///< During backward, several threads may rebind.
 };
 
 }  // namespace detail

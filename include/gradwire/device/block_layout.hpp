@@ -9,7 +9,8 @@
 namespace gradwire::detail {
 
 /// How a fixed-width codec maps a value to a code of `bits` bits, given its block's scale and a random
-/// word, and back. `scale` maps a block's largest magnitude to the scale; an unscaled format has none.
+/// word, and back. `scale` maps a block's largest magnitude to the scale; an unscaled format has none. A
+/// format with a `term(x, largest)` gets the sum of those and the block's length as well.
 template <class F>
 concept BlockFormat = 16 % F::bits == 0 && requires(float x, std::uint32_t word) {
   { F::code(x, x, word) } -> std::same_as<std::uint32_t>;
@@ -24,7 +25,8 @@ inline constexpr std::size_t block_length = 256;
 /// so that packing is shifts and ors between whole registers, of any width, with no shuffle.
 template <BlockFormat F>
 struct BlockLayout {
-  static constexpr bool scaled = requires { F::scale(1.0f); };
+  static constexpr bool summed = requires { F::term(1.0f, 1.0f); };
+  static constexpr bool scaled = summed || requires { F::scale(1.0f); };
   static constexpr std::size_t group_words = 8;
   static constexpr std::size_t codes_per_word = 32 / F::bits;
   static constexpr std::size_t group_length = group_words * codes_per_word;

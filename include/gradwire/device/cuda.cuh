@@ -13,8 +13,10 @@
 
 #include "gradwire/core/device.hpp"
 #include "gradwire/device/cuda/blocks.cuh"
+#include "gradwire/device/cuda/low_rank.cuh"
 #include "gradwire/device/cuda/map.cuh"
 #include "gradwire/device/cuda/select.cuh"
+#include "gradwire/device/cuda/sidetrack.cuh"
 #include "gradwire/device/cuda/table.cuh"
 #include "gradwire/device/loop_checks.hpp"
 
@@ -212,6 +214,29 @@ class Cuda {
     stream_.launch(1, detail::OnceKernel<F>{action});
   }
 
+  template <std::invocable<std::size_t> F>
+  void for_indices(std::size_t count, const F& action) const {
+    stream_.launch(stream_.blocks_for(detail::ceil_div(count, detail::block_threads)),
+                   detail::IndicesKernel<F>{action, count});
+  }
+
+  void find_left(const detail::Factored& m) const {
+    stream_.launch(stream_.blocks_for(m.rows), detail::FindLeftKernel{m});
+  }
+  void find_right(const detail::Factored& m) const {
+    const std::size_t slab_rows = std::max<std::size_t>(64, 8 * m.rank);
+    const std::size_t slabs = detail::ceil_div(m.rows, slab_rows);
+    const std::size_t length = m.rank * m.columns;
+    const auto partial = scratch<float>(slabs * length);
+    for_indices(slabs * m.columns, detail::SlabProducts{m, slab_rows, partial.span().data()});
+    for_indices(length, detail::SumSlabs{partial.span().data(), slabs, length, m.right});
+  }
+  void expand(const detail::Factored& m) const { for_indices(m.rows * m.columns, detail::ExpandElement{m}); }
+
+  void orthonormalize(float* vectors, std::size_t count, std::size_t length) const {
+    stream_.launch(1, detail::Orthonormalize<detail::OneBlock>{vectors, count, length});
+  }
+
   template <Real T, class F, detail::Floating... E>
   class Batch {
    public:
@@ -238,6 +263,16 @@ class Cuda {
     Writer writer_;
     std::size_t count_ = 0;
     std::size_t tiles_ = 0;
+  };
+
+  GRADWIRE_COLD [[nodiscard]] Cuda for_one_sync() const {
+    Cuda copy = *this;
+    copy.stream_ = stream_.divertible();
+    return copy;
+  }
+
+  struct Sidetrack : detail::SideStream {
+    Sidetrack(const Cuda& gpu, std::size_t marks) : SideStream(gpu.stream_, marks) {}
   };
 
   template <class T>

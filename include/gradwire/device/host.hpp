@@ -11,6 +11,7 @@
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/error.hpp"
 #include "gradwire/device/host_blocks.hpp"
+#include "gradwire/device/host_low_rank.hpp"
 #include "gradwire/device/host_map.hpp"
 #include "gradwire/device/host_select.hpp"
 #include "gradwire/device/loop_checks.hpp"
@@ -111,9 +112,12 @@ class Host {
   /// `sums[indices[i]] += factor * values[i]`, for indices that are all different.
   static void scatter_add(std::span<const std::uint32_t> indices, std::span<const float> values, float factor,
                           std::span<float> sums) {
+    constexpr std::size_t ahead = 48;  // Nearly every index misses the cache.
     const std::size_t count = detail::common_length(indices.size(), values.size());
     for (std::size_t i = 0; i < count; ++i) {
       if (indices[i] >= sums.size()) detail::refuse_index(indices[i], sums.size());
+      if (i + ahead < count && indices[i + ahead] < sums.size())
+        __builtin_prefetch(&sums[indices[i + ahead]]);
       sums[indices[i]] += factor * values[i];
     }
   }
@@ -142,6 +146,28 @@ class Host {
     action();
   }
 
+  /// Calls `action(i)` for each i below `count`, in any order.
+  template <std::invocable<std::size_t> F>
+  static void for_indices(std::size_t count, const F& action) {
+    for (std::size_t i = 0; i < count; ++i) action(i);
+  }
+
+  // Products with thin factors. They are templates so that only programs with `PowerSgd` compile them.
+
+  /// left = matrix right.
+  void find_left(std::same_as<detail::Factored> auto m) const { multiply<detail::FindLeft>(m); }
+  /// right = transposed matrix times left.
+  void find_right(std::same_as<detail::Factored> auto m) const {
+    zero(std::as_writable_bytes(std::span(m.right, m.rank * m.columns)));
+    multiply<detail::AddToRight>(m);
+  }
+  /// matrix = left times transposed right.
+  void expand(std::same_as<detail::Factored> auto m) const { multiply<detail::Expand>(m); }
+
+  static void orthonormalize(std::same_as<float> auto* vectors, std::size_t count, std::size_t length) {
+    detail::Orthonormalize<detail::OneThread>{vectors, count, length}();
+  }
+
   /// Loops of one formula type over many arrays, which a device may run as one. A formula's `start()` comes
   /// first. It may read the device's memory, and returns whether the loop is to run.
   template <Real T, class F, detail::Floating... E>
@@ -155,6 +181,19 @@ class Host {
 
    private:
     const Host& host_;
+  };
+
+  /// A copy that may have a `Sidetrack`.
+  [[nodiscard]] Host for_one_sync() const { return *this; }
+
+  /// Between `enter` and `leave`, the device's work may overtake the caller's, but what follows `await`
+  /// comes after all that the caller queued before the `mark` of that number. The host queues nothing.
+  struct Sidetrack {
+    Sidetrack(const Host& /*host*/, std::size_t /*marks*/) {}
+    void enter() {}
+    void mark(std::size_t /*number*/) {}
+    void await(std::size_t /*number*/) {}
+    void leave() {}
   };
 
   /// Brings a value to the host, as it is when the device reaches the `request`.
@@ -171,6 +210,11 @@ class Host {
   };
 
  private:
+  template <class Product, class Matrix>
+  void multiply(const Matrix& m) const {
+    detail::run_kernel<detail::RowKernel<Product>>(isa_, m);
+  }
+
   Isa isa_ = best_isa();
   detail::ScratchPool pool_;
 };

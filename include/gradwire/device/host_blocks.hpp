@@ -17,16 +17,17 @@ struct EncodeKernel {
   using Result = void;
   using Layout = BlockLayout<F>;
 
-  /// `values` and `words` start at block `blocks.begin`; `scales` starts at block 0.
+  /// `values` and `words` start at block `blocks.begin`; `scales` starts at block 0. Of a padded block,
+  /// `live` values count.
   template <class Set>
-  GRADWIRE_HOST_INLINE static void run(Range blocks, std::uint64_t seed, const float* values,
-                                       std::uint32_t* words, std::uint32_t* scales) {
+  GRADWIRE_HOST_INLINE static void run(Range blocks, std::size_t live, std::uint64_t seed,
+                                       const float* values, std::uint32_t* words, std::uint32_t* scales) {
     using V = Pack<float, Set>;
     using U = Bits<V>;
     for (std::size_t block = blocks.begin; block < blocks.end; ++block) {
       float scale = 1;
       if constexpr (Layout::scaled) {
-        scale = F::scale(largest<V>(values));
+        scale = scale_of<V>(values, live);
         scales[block] = to_bits(scale);
       }
       const U counters = lane_indices<U>() + static_cast<std::uint32_t>(mix64(seed + block));
@@ -48,6 +49,20 @@ struct EncodeKernel {
   }
 
  private:
+  template <class V>
+  GRADWIRE_HOST_INLINE static float scale_of(const float* values, [[maybe_unused]] std::size_t live) {
+    const float most = largest<V>(values);
+    if constexpr (Layout::summed) {
+      Bits<V> terms;
+      for (std::size_t i = 0; i < block_length; i += V::lanes) terms += F::term(load<V>(values + i), most);
+      std::uint32_t sum = 0;
+      for (std::size_t lane = 0; lane < V::lanes; ++lane) sum += terms.raw[lane];
+      return F::scale(most, sum, static_cast<std::uint32_t>(live));
+    } else {
+      return F::scale(most);
+    }
+  }
+
   /// Magnitudes order as their bits do, and integer maxima have the shorter latency.
   template <class V>
   GRADWIRE_HOST_INLINE static float largest(const float* values) {
@@ -98,12 +113,12 @@ void encode_blocks(Isa isa, std::span<const float> values, std::span<std::uint32
   const std::size_t whole = values.size() / block_length;
   const auto words = message.first(Layout::code_words(values.size()));
   std::uint32_t* scales = message.data() + words.size();
-  run_kernel<EncodeKernel<F>>(isa, Range{0, whole}, seed, values.data(), words.data(), scales);
+  run_kernel<EncodeKernel<F>>(isa, Range{0, whole}, block_length, seed, values.data(), words.data(), scales);
   if (values.size() % block_length == 0) return;
   PaddedTail<const float, block_length> last_values(values.subspan(whole * block_length));
   PaddedTail<std::uint32_t, Layout::block_words> last_words(words.subspan(whole * Layout::block_words));
-  run_kernel<EncodeKernel<F>>(isa, Range{whole, whole + 1}, seed, last_values.data(), last_words.data(),
-                              scales);
+  run_kernel<EncodeKernel<F>>(isa, Range{whole, whole + 1}, values.size() % block_length, seed,
+                              last_values.data(), last_words.data(), scales);
 }
 
 template <BlockFormat F>

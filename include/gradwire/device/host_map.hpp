@@ -56,25 +56,27 @@ struct MapKernel {
     using P = Pack<T, Set>;
     const Turns<sizeof...(E)> turns(count);
     double total = 0;
-    P a, b, c, d;  // Four sums take turns, so that no addition waits for the one before it.
+    std::array<P, 4> sums;  // They take turns, so that no addition waits for the one before it.
     for (std::size_t turn = 0; turn < turns.size(); ++turn) {
       const Range range = turns[turn];
       if constexpr (std::is_void_v<decltype(apply<P>(formula, Operand<P, E>(arrays)...))>) {
         for (std::size_t i = range.begin; i < range.end; i += P::lanes)
           apply<P>(formula, Operand<P, E>(arrays + i)...);
       } else {
-        for (std::size_t i = range.begin; i < range.end; i += P::lanes) {
-          P result = apply<P>(formula, Operand<P, E>(arrays + i)...);
-          if (live < count) [[unlikely]] {
-            result = select(lane_indices<P>() < static_cast<int>(live) - static_cast<int>(i), result, 0);
-          }
-          result += a;
-          a = b, b = c, c = d, d = result;
+        std::size_t i = range.begin;
+        for (; i + 4 * P::lanes <= range.end && live == count; i += 4 * P::lanes) {
+          GRADWIRE_UNROLL
+          for (std::size_t j = 0; j < 4; ++j)
+            sums[j] += apply<P>(formula, Operand<P, E>(arrays + i + j * P::lanes)...);
+        }
+        for (; i < range.end; i += P::lanes) {
+          const std::size_t left = std::min(live - std::min(live, i), P::lanes);
+          sums[0] += select(lane_indices<P>() < left, apply<P>(formula, Operand<P, E>(arrays + i)...), 0);
         }
         if ((turn + 1) % turns_per_sum != 0 && turn + 1 != turns.size()) continue;
-        const P sums = (a + b) + (c + d);
-        for (std::size_t lane = 0; lane < P::lanes; ++lane) total += static_cast<double>(sums.raw[lane]);
-        a = b = c = d = 0;
+        const P sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        for (std::size_t lane = 0; lane < P::lanes; ++lane) total += static_cast<double>(sum.raw[lane]);
+        sums[0] = sums[1] = sums[2] = sums[3] = 0;
       }
     }
     return total;

@@ -35,7 +35,7 @@ struct BasicAdam {
   };
 
   [[nodiscard]] Constants prepare(const Step& step) const {
-    const double beta1 = betas[0], beta2 = betas[1], rate = step.lr;
+    const double beta1 = step.has_momentum ? 0.0f : betas[0], beta2 = betas[1], rate = step.lr;
     const double root = std::sqrt(1 - std::pow(beta2, step.t));
     return {beta1, beta2, rate * root / (1 - std::pow(beta1, step.t)), root * double{eps},
             1 - rate * double{weight_decay}};

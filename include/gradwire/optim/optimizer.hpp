@@ -16,6 +16,8 @@ namespace gradwire {
 struct Step {
   float lr = 0;        ///< The optimizer's rate times the tensor's `lr_scale`.
   std::int64_t t = 1;  ///< Which update of this tensor it is, counted from 1.
+  /// The gradient already has momentum, as under `Dgc`, and must not get it again.
+  bool has_momentum = false;
 };
 
 namespace detail {

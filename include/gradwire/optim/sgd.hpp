@@ -34,7 +34,13 @@ struct Sgd {
 
   template <class V>
   GRADWIRE_INLINE void operator()(const Step& step, V& weight, V grad, V& velocity) const {
-    grad += weight_decay * weight;
+    if (step.has_momentum) {  // Only the decay still needs it.
+      const V decay = weight_decay * weight;
+      weight -= step.lr * grad;
+      grad = decay;
+    } else {
+      grad += weight_decay * weight;
+    }
     velocity = momentum * velocity + (step.t == 1 ? 1 : 1 - dampening) * grad;
     weight -= step.lr * (nesterov ? grad + momentum * velocity : velocity);
   }

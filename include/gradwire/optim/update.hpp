@@ -32,7 +32,8 @@ template <Real T>
 struct UpdateJob {
   std::span<const UpdateRange<T>> ranges;
   std::span<const std::span<T>> states;
-  const Verdict* verdict;  ///< In the device's memory.
+  const Verdict* verdict;     ///< In the device's memory.
+  bool has_momentum = false;  ///< See `Step`.
 };
 
 template <Formula O, Real T>
@@ -111,7 +112,7 @@ struct Updater {
       if constexpr (DecaysWeights<O>) {
         if (!range.options.decay) local.weight_decay = 0;
       }
-      const Step step{static_cast<float>(local.lr), range.t};
+      const Step step{static_cast<float>(local.lr), range.t, job.has_momentum};
       batch.add(Update{local, constants_of(local, step), job.verdict}, range.weights, range.gradient,
                 job.states[Index].subspan(range.state_offset, range.weights.size())...);
     }

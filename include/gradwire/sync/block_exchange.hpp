@@ -1,8 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <span>
+#include <utility>
 
 #include "gradwire/sync/compressed_exchange.hpp"
 
@@ -13,68 +15,115 @@ namespace gradwire::detail {
 template <Real T, Device D>
 class BlockExchange final : public CompressedExchange<T, D> {
  public:
-  using CompressedExchange<T, D>::CompressedExchange;
+  explicit BlockExchange(BasicAnyCodec<D> codec) : codec_(std::move(codec)) {}
 
  private:
-  /// On the host, a chunk stays in the cache from its first encoding to its last decoding.
-  void average_into(const Submission<T, D>& job, std::span<float> mean) override {
-    const auto ranks = static_cast<std::size_t>(job.channel.size());
+  using Job = Submission<T, D>;
+
+  /// Over a network, so many chunks pass between one stage of a chunk and its next. The codec works on those
+  /// while the messages travel. Through shared memory there is no lag, and a chunk stays in the cache.
+  static constexpr std::size_t network_lag = 2;
+
+  /// A chunk on its way. Each of its two boxes has a place for each rank.
+  struct Chunk {
+    std::size_t first = 0;  ///< In its bucket.
+    Partition parts;
+    std::span<float> input;  ///< With feedback it ends as the residual; without, it is `mean` itself.
+    std::span<float> mean;
+    std::span<std::byte> outbox, inbox;
+    std::uint64_t seed = 0;
+    Ticket ticket = 0;
+  };
+
+  void average_into(const Job& job, std::span<float> mean) override {
+    const int ranks = job.channel.size();
+    const std::size_t block = codec_.traits().block;
     const std::size_t length =
-        round_up(std::max(D::chunk_length, ranks * (32 << 10)), this->codec().traits().block);
-    for (std::size_t i = 0; i * length < mean.size(); ++i) {
-      const Range chunk = Range{0, mean.size()}.chunk(i, length);
-      const std::span<float> values = this->values_of(job, mean);
-      this->load(job, chunk, values);
-      average_chunk(job, chunk.of(values), chunk.of(mean), derive(job.seed, i));
+        round_up(std::max(D::chunk_length, static_cast<std::size_t>(ranks) << 15U), block);
+    const std::size_t count = ceil_div(mean.size(), length);
+    const std::size_t lag = job.channel.device().group().reach() == Reach::network ? network_lag : 0;
+    const std::size_t in_flight = std::min(count, 2 * lag + 1);
+    const Partition longest{std::min(length, mean.size()), ranks, block};
+    const std::size_t box =
+        round_up(codec_.max_bytes(longest.longest()), cache_line) * static_cast<std::size_t>(ranks);
+    const auto boxes = job.device.template scratch<std::byte>(2 * box * in_flight);
+
+    for (std::size_t turn = 0; turn < count + 2 * lag; ++turn) {
+      if (turn < count) {
+        const Range range = Range{0, mean.size()}.chunk(turn, length);
+        const std::span<std::byte> room = boxes.span().subspan(turn % in_flight * 2 * box, 2 * box);
+        const std::span<float> input = this->input_of(job, mean);
+        this->load(job, range, input);
+        chunks_[turn % in_flight] = Chunk{
+            range.begin,    {range.size(), ranks, block}, range.of(input), range.of(mean), room.first(box),
+            room.last(box), derive(job.seed, turn)};
+        scatter(job, chunks_[turn % in_flight]);
+      }
+      if (turn >= lag && turn - lag < count) reduce(job, chunks_[(turn - lag) % in_flight]);
+      if (turn >= 2 * lag) unpack(job, chunks_[(turn - 2 * lag) % in_flight]);
     }
   }
 
-  /// `values` is this rank's input. With feedback it ends as the residual; without, it is `mean` itself.
-  void average_chunk(const Submission<T, D>& job, std::span<float> values, std::span<float> mean,
-                     std::uint64_t seed) const {
-    const BasicAnyCodec<D>& codec = this->codec();
-    const int ranks = job.channel.size();
+  /// The message in a box's `place`, which is about one rank's `part` of the chunk.
+  [[nodiscard]] std::span<std::byte> message(const Chunk& chunk, std::span<std::byte> box, int place,
+                                             int part) const {
+    const std::size_t stride = box.size() / static_cast<std::size_t>(chunk.parts.parts);
+    const std::size_t bytes = chunk.parts[part].empty() ? 0 : codec_.max_bytes(chunk.parts[part].size());
+    return box.subspan(static_cast<std::size_t>(place) * stride, bytes);
+  }
+
+  /// `sums` becomes `factor` times the sum of the decoded messages, in their order.
+  void decode_sum(const Job& job, int count, ReadParts messages, float factor, std::span<float> sums) const {
+    if (sums.empty()) return;
+    job.device.zero(std::as_writable_bytes(sums));
+    for (int i = 0; i < count; ++i) codec_.decode_add(job.device, messages(i), factor, sums);
+  }
+
+  void scatter(const Job& job, Chunk& chunk) const {
     const int self = job.channel.rank();
-    const Partition parts{values.size(), ranks, codec.traits().block};
-    const std::size_t stride = round_up(codec.max_bytes(parts.longest()), cache_line);
-    const auto outbox = job.device.template scratch<std::byte>(stride * static_cast<std::size_t>(ranks));
-    const auto inbox = job.device.template scratch<std::byte>(stride * static_cast<std::size_t>(ranks));
-    // A box has a place for each peer. The message in it is about one rank's part of the chunk.
-    const auto message = [&](const auto& box, int place, int part) {
-      const std::size_t bytes = parts[part].empty() ? 0 : codec.max_bytes(parts[part].size());
-      return box.span().subspan(static_cast<std::size_t>(place) * stride, bytes);
-    };
-
-    for (int rank = 0; rank < ranks && !parts[rank].empty(); ++rank) {
-      this->encode_leaving_rest(job, parts[rank].of(values),
-                                message(rank == self ? inbox : outbox, rank, rank), derive(seed, rank));
+    for (int rank = 0; rank < job.channel.size() && !chunk.parts[rank].empty(); ++rank) {
+      this->encode_leaving_rest(job, codec_, chunk.parts[rank].of(chunk.input),
+                                message(chunk, rank == self ? chunk.inbox : chunk.outbox, rank, rank),
+                                derive(chunk.seed, rank));
     }
-    job.channel.device().all_to_all([&](int to) { return message(outbox, to, to); },
-                                    [&](int from) { return message(inbox, from, self); });
-
-    if (const std::span<float> own = parts[self].of(mean); !own.empty()) {
-      job.device.zero(std::as_writable_bytes(own));
-      for (int rank = 0; rank < ranks; ++rank) {
-        codec.decode_add(job.device, message(inbox, rank, self), 1.0f / static_cast<float>(ranks), own);
-      }
-      encode_mean(job, own, parts[self].of(values), message(inbox, self, self), derive(seed, ranks));
-    }
-    job.channel.device().all_gather([&](int rank) { return message(inbox, rank, rank); });
-
-    for (int rank = 0; rank < ranks && !parts[rank].empty(); ++rank) {
-      job.device.zero(std::as_writable_bytes(parts[rank].of(mean)));
-      codec.decode_add(job.device, message(inbox, rank, rank), 1, parts[rank].of(mean));
-    }
+    chunk.ticket = job.channel.device().start_all_to_all(
+        [&](int to) { return message(chunk, chunk.outbox, to, to); },
+        [&](int from) { return message(chunk, chunk.inbox, from, self); });
   }
 
   /// With feedback, the owner keeps what the second encoding drops: N times over, since it does so for all.
-  void encode_mean(const Submission<T, D>& job, std::span<float> mean, std::span<float> residual,
-                   std::span<std::byte> message, std::uint64_t seed) const {
-    weigh<float>(job.device, mean, 1, {}, mean, job.faults);  // The sum may have overflowed.
-    this->encode_leaving_rest(job, mean, message, seed);
-    if (job.feedback.enabled())
-      weigh<float>(job.device, mean, static_cast<float>(job.channel.size()), residual, residual, job.faults);
+  void reduce(const Job& job, Chunk& chunk) const {
+    const int self = job.channel.rank();
+    const auto ranks = static_cast<float>(job.channel.size());
+    job.channel.device().finish(chunk.ticket);
+    if (const std::span<float> own = chunk.parts[self].of(chunk.mean); !own.empty()) {
+      const auto from = [&](int rank) { return message(chunk, chunk.inbox, rank, self); };
+      decode_sum(job, job.channel.size(), from, 1 / ranks, own);
+      weigh(job.device, own, 1, {}, own, &job.findings->faults);  // The sum may have overflowed.
+      this->encode_leaving_rest(job, codec_, own, from(self), derive(chunk.seed, job.channel.size()));
+      const std::span<float> residual = chunk.parts[self].of(chunk.input);
+      if (job.feedback.residual.enabled())
+        weigh(job.device, own, ranks, residual, residual, &job.findings->faults);
+    }
+    chunk.ticket = job.channel.device().start_all_gather(
+        [&](int rank) { return message(chunk, chunk.inbox, rank, rank); });
   }
+
+  void unpack(const Job& job, const Chunk& chunk) const {
+    job.channel.device().finish(chunk.ticket);
+    for (int rank = 0; rank < job.channel.size(); ++rank) {
+      const auto only = [&](int /*first*/) { return message(chunk, chunk.inbox, rank, rank); };
+      decode_sum(job, 1, only, 1, chunk.parts[rank].of(chunk.mean));
+    }
+    // A codec need not keep zeros, and what it makes of an unused tensor's is not delivered.
+    const Range own = chunk.parts[job.channel.rank()];
+    job.for_runs({chunk.first + own.begin, chunk.first + own.end}, [&](Range run, bool used) {
+      if (used) job.count_in_norm({run.begin - chunk.first, run.end - chunk.first}, chunk.mean);
+    });
+  }
+
+  BasicAnyCodec<D> codec_;
+  std::array<Chunk, 2 * network_lag + 1> chunks_{};
 };
 
 }  // namespace gradwire::detail

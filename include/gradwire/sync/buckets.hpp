@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/function_ref.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/tensor_table.hpp"
 
@@ -30,9 +31,11 @@ struct Bucket {
 ///
 /// A bucket of several tensors is copied into one array, while a lone tensor is exchanged where it lies. So a
 /// dense tensor goes alone once it is long enough that a copy costs more than a message. Compressed tensors
-/// stay together, because a codec such as top-k chooses better among more values.
+/// stay together, because a codec such as top-k chooses better among more values. Dense ones fill a bucket
+/// only up to `dense_limit`.
 GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, std::size_t limit,
-                                                      bool compress) {
+                                                      std::size_t dense_limit,
+                                                      FunctionRef<bool(const Tensor&)> compresses) {
   std::vector<Bucket> buckets;
   std::array<Bucket, 2> open{Bucket{{}, 0, false}, Bucket{{}, 0, true}};  // Those that still have room.
   // A bucket leaves when its first tensor is ready, and takes that tensor's place in the order.
@@ -51,53 +54,19 @@ GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> te
   for (std::size_t slot = tensors.size(); slot-- > 0;) {
     const std::size_t count = tensors[slot].weights.size();
     if (count == 0) continue;
-    const bool compressed = compress && tensors[slot].options.compress;
+    const bool compressed = compresses(tensors[slot]);
     if (count >= (compressed ? limit : limit / 16)) {
       Bucket alone{{{slot, {}}}, count, compressed};
       close(alone);
       continue;
     }
     Bucket& bucket = open[compressed ? 1 : 0];
-    if (bucket.count + count > limit) close(bucket);
+    if (bucket.count + count > (compressed ? limit : dense_limit)) close(bucket);
     bucket.members.push_back({slot, {}});
     bucket.count += count;
   }
   for (Bucket& bucket : open) close(bucket);
   return buckets;
 }
-
-/// Hands out the buckets of one step in the order of the plan, each once all of its tensors are ready. That
-/// order is the same on every rank, however the tensors come.
-class BucketQueue {
- public:
-  BucketQueue(std::span<const Bucket> buckets, std::size_t slots) : ready_(slots), buckets_(buckets) {}
-
-  void restart() {
-    std::ranges::fill(ready_, char{0});
-    next_bucket_ = next_member_ = 0;
-  }
-
-  void mark_ready(std::size_t slot) { ready_[slot] = 1; }
-  void mark_all_ready() { std::ranges::fill(ready_, char{1}); }
-
-  /// Whether there is a next bucket, and all of its tensors are ready.
-  bool has_ready() {
-    if (next_bucket_ == buckets_.size()) return false;
-    const std::vector<Member>& members = buckets_[next_bucket_].members;
-    while (next_member_ < members.size() && ready_[members[next_member_].slot] != 0) ++next_member_;
-    return next_member_ == members.size();
-  }
-
-  std::size_t pop() {
-    next_member_ = 0;
-    return next_bucket_++;
-  }
-
- private:
-  std::vector<char> ready_;
-  std::span<const Bucket> buckets_;
-  std::size_t next_bucket_ = 0;
-  std::size_t next_member_ = 0;
-};
 
 }  // namespace gradwire::detail

@@ -2,7 +2,6 @@
 
 #include <concepts>
 #include <span>
-#include <utility>
 
 #include "gradwire/compress/any_codec.hpp"
 #include "gradwire/sync/exchange.hpp"
@@ -16,57 +15,48 @@ namespace gradwire::detail {
 template <Real T, Device D>
 class CompressedExchange : public Exchange<T, D> {
  public:
-  explicit CompressedExchange(BasicAnyCodec<D> codec) : codec_(std::move(codec)) {}
+  using Job = Submission<T, D>;
 
-  void average(const Submission<T, D>& job) final {
+  void average(const Job& job) final {
     if constexpr (std::same_as<T, float>) {
-      average_into(job, job.mean);
+      average_into(job, job.values);
     } else {
-      const auto mean = job.device.template scratch<float>(job.mean.size());
+      const auto mean = job.device.template scratch<float>(job.values.size());
       average_into(job, mean.span());
-      convert<T>(job.device, mean.span(), job.mean);
+      convert<T>(job.device, mean.span(), job.values);
     }
-    for (const Member& member : job.bucket.members) {
-      if (job.feedback.enabled() && !job.round.used(member.slot)) job.feedback.keep(job.device, member.range);
-    }
+    job.for_runs({0, job.values.size()}, [&](Range run, bool used) {
+      if (job.feedback.residual.enabled() && !used) job.feedback.residual.keep(job.device, run);
+    });
   }
 
  protected:
-  virtual void average_into(const Submission<T, D>& job, std::span<float> mean) = 0;
-
-  [[nodiscard]] const BasicAnyCodec<D>& codec() const { return codec_; }
+  virtual void average_into(const Job& job, std::span<float> mean) = 0;
 
   /// Where a bucket's values wait for the codec. With feedback, what is not sent stays there as the residual.
-  static std::span<float> values_of(const Submission<T, D>& job, std::span<float> mean) {
-    return job.feedback.enabled() ? job.feedback.next() : mean;
+  static std::span<float> input_of(const Job& job, std::span<float> mean) {
+    return job.feedback.residual.enabled() ? job.feedback.residual.next() : mean;
   }
 
-  /// Fills a range of `values`. A tensor that will not be updated holds its residual back.
-  static void load(const Submission<T, D>& job, Range range, std::span<float> values) {
-    const auto rank = static_cast<std::size_t>(job.channel.rank());
-    const auto factor = static_cast<float>(job.round.weights()[rank] * job.channel.size());
-    for (const Member& member : job.bucket.members) {
-      const Range part = member.range.intersect(range);
-      if (part.empty()) continue;
-      View gradient = job.round.gradient(member.slot);
-      if (!gradient.empty()) gradient = gradient.subview(part.begin - member.range.begin, part.size());
-      const bool carries = job.feedback.enabled() && job.round.used(member.slot);
-      const std::span<const float> residual = carries ? part.of(job.feedback.current()) : std::span<float>();
-      weigh<T>(job.device, gradient, factor, residual, part.of(values), job.faults);
-    }
+  /// Fills a range of `input`. A tensor that will not be updated holds its residual back.
+  static void load(const Job& job, Range range, std::span<float> input) {
+    const auto factor = static_cast<float>(job.own_weight() * job.channel.size());
+    job.for_runs(range, [&](Range run, bool used) {
+      const bool carries = job.feedback.residual.enabled() && used;
+      weigh(job.device, run.of(job.values), factor,
+            carries ? run.of(job.feedback.residual.current()) : std::span<float>(), run.of(input),
+            &job.findings->faults);
+    });
   }
 
-  /// Encodes `values` and, with feedback, leaves in them what the message does not carry.
-  // NOLINTNEXTLINE(modernize-use-nodiscard): a message of fixed size fills its room
-  std::span<std::byte> encode_leaving_rest(const Submission<T, D>& job, std::span<float> values,
-                                           std::span<std::byte> room, std::uint64_t seed) const {
-    const std::span<std::byte> message = room.first(codec_.encode(job.device, values, room, seed));
-    if (job.feedback.enabled()) codec_.decode_add(job.device, message, -1, values);
+  /// Encodes `input` and, with feedback, leaves in it what the message does not carry.
+  static std::span<std::byte> encode_leaving_rest(const Job& job, const BasicAnyCodec<D>& codec,
+                                                  std::span<float> input, std::span<std::byte> room,
+                                                  std::uint64_t seed) {
+    const std::span<std::byte> message = room.first(codec.encode(job.device, input, room, seed));
+    if (job.feedback.residual.enabled()) codec.decode_add(job.device, message, -1, input);
     return message;
   }
-
- private:
-  BasicAnyCodec<D> codec_;
 };
 
 }  // namespace gradwire::detail

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 #include "gradwire/sync/owned_weights.hpp"
@@ -19,11 +20,24 @@ class DataParallel {
                const SyncOptions& options = {})
       : world_(&world),
         optimizer_(checked(std::move(optimizer))),
-        pipeline_("DataParallel", world, parameters, {codec, world.size()}, detail::Ownership::sharded,
-                  options),
-        owned_(pipeline_) {
-    owned_.provide_states(pipeline_.device(), detail::updater(optimizer_).state_names());
+        pipeline_(std::make_unique<detail::Pipeline<T, D>>(
+            "DataParallel", world, parameters, detail::Compression<T, D>(codec, world.size()),
+            options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered,
+            options)),
+        owned_(*pipeline_) {
+    owned_.provide_states(detail::updater(optimizer_).state_names());
   }
+
+  /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The
+  /// bits are the same. `step` ends the step, and needs no `options` again, though it may still skip.
+  void begin(const StepOptions& options = {}) {
+    wait();
+    pipeline_->begin(options);
+  }
+
+  /// Says that a gradient is final and free to be overwritten. Any thread may call it, in any order. Tensors
+  /// that nobody names are ready at `step`. Without `begin`, it does nothing.
+  void ready(Slot slot) { pipeline_->ready(slot); }
 
   /// Call it after backward. The gradients are scratch afterwards. A step that is not applied changes no
   /// weight and no state. On a GPU it waits for the verdict alone, while the update runs on.
@@ -38,19 +52,20 @@ class DataParallel {
     wait();
     const auto& updater = detail::updater(optimizer_);
     updater.validate();
-    const detail::OptimizerPrint print{detail::fingerprint<T>(optimizer_, host_isa()),
-                                       static_cast<float>(optimizer_.lr)};
-    owned_.provide_states(pipeline_.device(), updater.state_names());
-    pipeline_.start(options, print, [&](const detail::Verdict* verdict) {
-      updater.update(pipeline_.device(), owned_.next_job(pipeline_, updater.state_names().size(), verdict));
-      owned_.publish(pipeline_);
+    detail::OptimizerPrint print;  // A rank alone has nobody to compare it with.
+    if (world_->size() > 1)
+      print = {detail::fingerprint<T>(optimizer_, host_isa()), static_cast<float>(optimizer_.lr)};
+    owned_.provide_states(updater.state_names());
+    pipeline_->start(options, print, [&](const detail::Verdict* verdict) {
+      const auto run = [&](const detail::UpdateJob<T>& job) { updater.update(pipeline_->device(), job); };
+      owned_.advance({run, updater.state_names().size(), verdict});
     });
   }
 
   /// The result of the last step, once its verdict is known.
   StepResult wait() {
-    if (pipeline_.finish()) owned_.count_applied_step(pipeline_);
-    return pipeline_.result();
+    if (pipeline_->finish()) owned_.count_applied_step();
+    return pipeline_->result();
   }
 
   /// Any setting may change between steps, in the same way on every rank.
@@ -60,20 +75,21 @@ class DataParallel {
   /// Copies rank 0's weights and buffers to all ranks. Call it after changing them.
   void broadcast_weights() {
     wait();
-    pipeline_.broadcast_weights();
-    owned_.refresh_masters(pipeline_);
+    pipeline_->broadcast_weights();
+    owned_.refresh_masters();
   }
 
   /// Calls `visit(const State&)` on each piece of this rank's state.
   void visit_state(StateVisitor visit) {
     wait();
-    pipeline_.visit_state(visit);
-    owned_.visit_state(pipeline_, visit);
+    pipeline_->visit_state(visit);
+    owned_.visit_state(visit);
   }
 
   [[nodiscard]] B& world() const { return *world_; }
   /// By this rank, since construction.
-  [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_.bytes_sent(); }
+  [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_->traffic().bytes; }
+  [[nodiscard]] std::uint64_t messages_sent() const { return pipeline_->traffic().messages; }
 
  private:
   static O checked(O optimizer) {
@@ -83,7 +99,7 @@ class DataParallel {
 
   [[nodiscard]] Isa host_isa() const {
     if constexpr (std::same_as<D, Host>) {
-      return pipeline_.device().isa();
+      return pipeline_->device().isa();
     } else {
       return Isa::portable;
     }
@@ -91,7 +107,7 @@ class DataParallel {
 
   B* world_;
   O optimizer_;
-  detail::Pipeline<T, D> pipeline_;
+  std::unique_ptr<detail::Pipeline<T, D>> pipeline_;
   detail::OwnedWeights<T, D> owned_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "gradwire/sync/pipeline.hpp"
 
@@ -15,68 +16,80 @@ class GradientSync {
   /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` must outlive it.
   GradientSync(B& world, Parameters<T, D>& parameters, const C& codec = {}, const SyncOptions& options = {})
       : world_(&world),
-        pipeline_("GradientSync", world, parameters, {codec, world.size()}, detail::Ownership::replicated,
-                  options) {}
+        pipeline_(std::make_unique<detail::Pipeline<T, D>>("GradientSync", world, parameters,
+                                                           detail::Compression<T, D>(codec, world.size()),
+                                                           detail::Ownership::replicated, options)) {}
 
   /// The same with `Dense`.
   template <std::same_as<SyncOptions> Options = SyncOptions>
   GradientSync(B& world, Parameters<T, D>& parameters, const Options& options)
       : GradientSync(world, parameters, C{}, options) {}
 
+  /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The
+  /// bits are the same. `average` ends the step, and needs no `options` again, though it may still skip.
+  void begin(const StepOptions& options = {}) { pipeline_->begin(options); }
+
+  /// Says that a gradient is final and free to be overwritten. Any thread may call it, in any order. Tensors
+  /// that nobody names are ready at `average`. Without `begin`, it does nothing.
+  void ready(Slot slot) { pipeline_->ready(slot); }
+
   /// Call it after backward. Every gradient then holds the mean over all samples, unscaled and clipped.
   ///
   /// After a skip, an inf or a NaN on any rank, all gradients are filled with NaN, so that a trainer's own
   /// checks fire on every rank alike. With no samples at all they are zeros.
   StepResult average(const StepOptions& options = {}) {
-    pipeline_.start(options, {}, [](const detail::Verdict* /*verdict*/) {});
-    pipeline_.finish();
-    const StepResult& result = pipeline_.result();
+    pipeline_->start(options, {}, [](const detail::Verdict* /*verdict*/) {});
+    pipeline_->finish();
+    const StepResult& result = pipeline_->result();
     if (result.applied) {
-      hand_back(pipeline_.clip());
+      hand_back(pipeline_->clip());
     } else {
       const std::byte fill{result.samples == 0 ? std::uint8_t{0} : all_ones};
-      for (const Tensor& tensor : pipeline_.tensors()) pipeline_.device().fill(tensor.gradient.bytes(), fill);
+      for (const Tensor& tensor : pipeline_->tensors())
+        pipeline_->device().fill(tensor.gradient.bytes(), fill);
     }
     return result;
   }
 
   /// Copies rank 0's weights and buffers to all ranks.
-  void broadcast_weights() { pipeline_.broadcast_weights(); }
+  void broadcast_weights() { pipeline_->broadcast_weights(); }
 
   /// Calls `visit(const State&)` on each piece of this rank's state.
-  void visit_state(StateVisitor visit) { pipeline_.visit_state(visit); }
+  void visit_state(StateVisitor visit) { pipeline_->visit_state(visit); }
 
   [[nodiscard]] B& world() const { return *world_; }
   /// By this rank, since construction.
-  [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_.bytes_sent(); }
+  [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_->traffic().bytes; }
+  [[nodiscard]] std::uint64_t messages_sent() const { return pipeline_->traffic().messages; }
 
  private:
   static constexpr std::uint8_t all_ones = 0xff;  // A NaN in every floating type.
 
   void hand_back(T clip) {
-    const D& device = pipeline_.device();
-    for (std::size_t i = 0; i < pipeline_.buckets().size(); ++i) {
-      const auto& mean = pipeline_.mean(i);
-      for (const detail::Member& member : pipeline_.buckets()[i].members) {
-        const View gradient = pipeline_.tensor(member.slot).gradient;
-        if (gradient.empty() || !pipeline_.used(member.slot)) {
+    const D& device = pipeline_->device();
+    const detail::Means<T, D>& means = pipeline_->means();
+    for (std::size_t i = 0; i < means.buckets().size(); ++i) {
+      const detail::Carry& residual = means.feedback(i).residual;
+      for (const detail::Member& member : means.buckets()[i].members) {
+        const View gradient = pipeline_->tensor(member.slot).gradient;
+        if (gradient.empty() || !pipeline_->used(member.slot)) {
           device.zero(gradient.bytes());
         } else if (gradient.holds<T>()) {
-          detail::convert<T>(device, member.range.of(mean.values), gradient.as<T>(), clip);
+          detail::convert<T>(device, means.of(member.slot), gradient.as<T>(), clip);
         } else if constexpr (std::same_as<T, float>) {
           // A residual can outgrow a 16-bit gradient. What does not fit goes back, for a later step.
-          const std::span<float> values = member.range.of(mean.values);
+          const std::span<float> values = means.of(member.slot);
           detail::narrow_saturating(device, values, gradient, clip);
-          if (mean.feedback.enabled())
+          if (residual.enabled())
             device.for_each(detail::AddScaled{1}, detail::read_only(values),
-                            member.range.of(mean.feedback.current()));
+                            member.range.of(residual.current()));
         }
       }
     }
   }
 
   B* world_;
-  detail::Pipeline<T, D> pipeline_;
+  std::unique_ptr<detail::Pipeline<T, D>> pipeline_;
 };
 
 }  // namespace gradwire

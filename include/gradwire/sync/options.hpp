@@ -16,6 +16,12 @@ struct SyncOptions {
   Count bucket_bytes = 4 << 20;
   /// Whether what the codec drops is kept and sent later. Unset, the codec decides.
   std::optional<bool> feedback{};
+  /// Tensors with fewer elements than this travel dense, whatever the codec.
+  Count dense_below = 0;
+  /// Whether each rank of a `DataParallel` updates only its share of the dense tensors, and keeps only that
+  /// share's optimizer state. Half of the traffic then follows the update, where backward cannot hide it. So
+  /// when this is unset, ranks on several hosts stop sharding at the first `begin`. The bits are the same.
+  std::optional<bool> shard{};
 };
 
 struct StepOptions {

@@ -1,104 +1,110 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "gradwire/device/stream_copy.hpp"
 #include "gradwire/optim/update.hpp"
 #include "gradwire/sync/pipeline.hpp"
 
 namespace gradwire::detail {
 
-/// The weights that this rank updates, with their optimizer state. A rank owns its share of each dense
-/// bucket and publishes it; it owns all of a compressed bucket, whose mean every rank has.
+/// The weights that this rank updates, with their optimizer state. A rank that shards owns its share of each
+/// dense bucket and publishes it; it owns all of a compressed bucket, whose mean every rank has.
 template <Real T, Device D>
 class OwnedWeights {
  public:
-  GRADWIRE_COLD explicit OwnedWeights(const Pipeline<T, D>& pipeline) : steps_(pipeline.tensors().size()) {
-    for (std::size_t bucket = 0; bucket < pipeline.buckets().size(); ++bucket) {
-      for (const Member& member : pipeline.buckets()[bucket].members) {
-        const Range owned = member.range.intersect(pipeline.mean(bucket).owned);
+  /// One step's update.
+  struct Update {
+    FunctionRef<void(const UpdateJob<T>&)> run;
+    std::size_t state_count;
+    const Verdict* verdict;
+  };
+
+  GRADWIRE_COLD explicit OwnedWeights(Pipeline<T, D>& pipeline)
+      : pipeline_(&pipeline), sharded_(means().sharded()), steps_(pipeline.tensors().size()) {
+    for (const Bucket& bucket : means().buckets()) {
+      const std::size_t first = pieces_.size();
+      for (const Member& member : bucket.members) {
+        const Range owned = member.range.intersect(means().owned(bucket));
         if (owned.empty()) continue;
         Piece& piece = pieces_.emplace_back(
-            Piece{bucket, member.slot, owned, owned.begin - member.range.begin, state_length_, {}});
+            Piece{member.slot, owned, owned.begin - member.range.begin, state_length_, {}});
         state_length_ += round_up(owned.size(), most_lanes);
-        if (!weights_of(pipeline, piece).template holds<T>())
-          piece.master = pipeline.device().template allocate<T>(owned.size());
+        if (has_master(member.slot)) piece.master = device().template allocate<T>(owned.size());
       }
+      by_bucket_.push_back({first, pieces_.size()});
     }
     ranges_.reserve(pieces_.size());
-    refresh_masters(pipeline);
+    refresh_masters();
   }
 
   /// A state is allocated when the optimizer's settings first need it.
-  void provide_states(const D& device, std::span<const std::string_view> names) {
+  void provide_states(std::span<const std::string_view> names) {
     for (std::size_t i = states_.size(); i < names.size(); ++i) {
-      states_.push_back(state_memory_.emplace_back(zeros<T>(device, state_length_)).span());
+      states_.push_back(state_memory_.emplace_back(zeros<T>(device(), state_length_)).span());
     }
     if (names.size() > state_names_.size()) state_names_ = names;
   }
 
-  /// Lists this step's work.
-  UpdateJob<T> next_job(const Pipeline<T, D>& pipeline, std::size_t state_count, const Verdict* verdict) {
-    ranges_.clear();
-    for (const Piece& piece : pieces_) {
-      if (!pipeline.used(piece.slot)) continue;
-      ranges_.push_back(
-          {piece.master.empty() ? weights_of(pipeline, piece).template as<T>() : piece.master.span(),
-           piece.in_bucket.of(pipeline.mean(piece.bucket).values), piece.state_offset, steps_[piece.slot] + 1,
-           pipeline.tensor(piece.slot).options});
+  /// Updates what this rank owns, and brings the new weights to the model on every rank. The host sends each
+  /// stretch while it is in the cache; a GPU updates all in one launch.
+  void advance(const Update& update) {
+    if (sharded_ && !means().sharded()) gather_states();
+    if constexpr (on_host) {
+      if (!update.verdict->applied) return;
+    } else {
+      apply(update, pieces_, everything);
     }
-    return {ranges_, std::span(states_).first(state_count), verdict};
-  }
-
-  void count_applied_step(const Pipeline<T, D>& pipeline) {
-    for (std::size_t slot = 0; slot < steps_.size(); ++slot) steps_[slot] += pipeline.used(slot) ? 1 : 0;
-  }
-
-  /// Brings the updated weights to the model on every rank. After no update, it changes nothing.
-  void publish(const Pipeline<T, D>& pipeline) const {
-    for (const Piece& piece : pieces_) {
-      if (!piece.master.empty() && pipeline.used(piece.slot))
-        narrow(pipeline.device(), piece.master.span(), weights_of(pipeline, piece));
-    }
-    if (pipeline.channel().size() == 1) return;
-    for (std::size_t i = 0; i < pipeline.buckets().size(); ++i) {
-      const Bucket& bucket = pipeline.buckets()[i];
-      if (bucket.compressed || pipeline.mean(i).values.empty()) continue;
-      if (bucket.members.size() == 1) {
-        gather_shares(pipeline.channel(), pipeline.tensor(bucket.members[0].slot).weights,
-                      pipeline.shares(bucket));
+    for (std::size_t i = 0; i < by_bucket_.size(); ++i) {
+      const Bucket& bucket = means().buckets()[i];
+      if (!means().active(i)) continue;
+      const auto apply_now = [&](Range range) {
+        if (on_host) apply(update, pieces_of(i), range);
+      };
+      if (!sharded_ || bucket.compressed) {
+        apply_now(everything);
+      } else if (bucket.members.size() == 1) {
+        publish_alone(bucket, apply_now);
       } else {
-        publish_packed(pipeline, bucket, pipeline.mean(i));
+        apply_now(everything);
+        publish_packed(bucket);
       }
     }
   }
 
-  GRADWIRE_COLD void refresh_masters(const Pipeline<T, D>& pipeline) {
+  void count_applied_step() {
+    for (std::size_t slot = 0; slot < steps_.size(); ++slot) steps_[slot] += pipeline_->used(slot) ? 1 : 0;
+  }
+
+  GRADWIRE_COLD void refresh_masters() {
     for (const Piece& piece : pieces_) {
-      if (!piece.master.empty()) widen(pipeline.device(), weights_of(pipeline, piece), piece.master.span());
+      if (!piece.master.empty()) widen(device(), weights_of(piece), piece.master.span());
     }
   }
 
-  void visit_state(const Pipeline<T, D>& pipeline, StateVisitor visit) {
+  GRADWIRE_COLD void visit_state(StateVisitor visit) {
     for (std::size_t slot = 0; slot < steps_.size(); ++slot)
-      visit({pipeline.tensor(slot).name, "step", 0, std::span(&steps_[slot], 1), false});
+      visit({pipeline_->tensor(slot).name, "step", 0, std::span(&steps_[slot], 1), false});
     for (const Piece& piece : pieces_) {
-      const std::string_view tensor = pipeline.tensor(piece.slot).name;
+      const std::string_view tensor = pipeline_->tensor(piece.slot).name;
       if (!piece.master.empty()) visit({tensor, "master", piece.offset, piece.master.span()});
-      for (std::size_t i = 0; i < states_.size(); ++i) {
-        visit({tensor, state_names_[i], piece.offset,
-               states_[i].subspan(piece.state_offset, piece.in_bucket.size())});
-      }
+      for (std::size_t i = 0; i < states_.size(); ++i)
+        visit({tensor, state_names_[i], piece.offset, array_of(piece, i)});
     }
   }
 
  private:
+  static constexpr bool on_host = std::same_as<D, Host>;
+  static constexpr Range everything{0, SIZE_MAX};
+
   /// The owned part of one tensor.
   struct Piece {
-    std::size_t bucket;
     std::size_t slot;
     Range in_bucket;
     std::size_t offset;  ///< In the tensor.
@@ -106,28 +112,109 @@ class OwnedWeights {
     Buffer<T> master;  ///< Of 16-bit weights, which are too coarse to add small updates to.
   };
 
-  static View weights_of(const Pipeline<T, D>& pipeline, const Piece& piece) {
-    return pipeline.tensor(piece.slot).weights.subview(piece.offset, piece.in_bucket.size());
+  [[nodiscard]] const Means<T, D>& means() const { return pipeline_->means(); }
+  [[nodiscard]] D& device() const { return pipeline_->device(); }
+  [[nodiscard]] bool has_master(std::size_t slot) const {
+    return !pipeline_->tensor(slot).weights.template holds<T>();
+  }
+  [[nodiscard]] std::span<const Piece> pieces_of(std::size_t bucket) const {
+    return by_bucket_[bucket].of(std::span(pieces_));
+  }
+  [[nodiscard]] View weights_of(const Piece& piece) const {
+    return pipeline_->tensor(piece.slot).weights.subview(piece.offset, piece.in_bucket.size());
+  }
+  /// A state, or after the last one the master weights.
+  [[nodiscard]] std::span<T> array_of(const Piece& piece, std::size_t number) const {
+    return number < states_.size() ? states_[number].subspan(piece.state_offset, piece.in_bucket.size())
+                                   : piece.master.span();
   }
 
-  /// Small tensors go in one message, through the memory that their spent gradients had.
-  static void publish_packed(const Pipeline<T, D>& pipeline, const Bucket& bucket,
-                             const typename Pipeline<T, D>::Mean& mean) {
-    for (const Member& member : bucket.members) {
-      const Range owned = member.range.intersect(mean.owned);
-      if (owned.empty()) continue;
-      const View weights = pipeline.tensor(member.slot).weights;
-      widen(pipeline.device(), weights.subview(owned.begin - member.range.begin, owned.size()),
-            owned.of(mean.values));
+  /// Updates each piece at `window`, counted from its start.
+  void apply(const Update& update, std::span<const Piece> pieces, Range window) {
+    const auto part_of = [&](const Piece& piece) {
+      return pipeline_->used(piece.slot) ? Range{0, piece.in_bucket.size()}.intersect(window) : Range{};
+    };
+    ranges_.clear();
+    for (const Piece& piece : pieces) {
+      const Range part = part_of(piece);
+      if (part.empty()) continue;
+      ranges_.push_back(
+          {part.of(piece.master.empty() ? weights_of(piece).template as<T>() : piece.master.span()),
+           part.of(means().of(piece.slot).subspan(piece.offset)), piece.state_offset + part.begin,
+           steps_[piece.slot] + 1, pipeline_->tensor(piece.slot).options});
     }
-    gather_shares(pipeline.channel(), mean.values, pipeline.shares(bucket));
-    for (const Member& member : bucket.members) {
-      if (pipeline.used(member.slot))
-        narrow(pipeline.device(), member.range.of(mean.values), pipeline.tensor(member.slot).weights);
+    update.run({ranges_, std::span(states_).first(update.state_count), update.verdict,
+                means().compression().traits.correction.has_value()});
+    for (const Piece& piece : pieces) {
+      const Range part = piece.master.empty() ? Range{} : part_of(piece);
+      if (!part.empty())
+        narrow(device(), part.of(piece.master.span()), weights_of(piece).subview(part.begin, part.size()));
     }
   }
 
+  /// One window travels while the next is updated.
+  void publish_alone(const Bucket& bucket, FunctionRef<void(Range)> update_window) {
+    const View weights = pipeline_->tensor(bucket.members[0].slot).weights;
+    const Partition shares = means().shares(bucket);
+    if (!on_host) return gather_shares(pipeline_->channel(), weights, shares);
+    Collectives& collectives = pipeline_->channel().host();
+    Group& group = collectives.group();
+    const std::size_t length = group.memory().chunk_bytes(group.reach()) / sizeof(T);
+    Ticket travelling = 0;
+    group.wire().bypass_cache(state_length_ * sizeof(T) >= beyond_cache_bytes / 2);
+    for (std::size_t at = 0; at < shares.longest(); at += length) {
+      const Range window{at, at + length};
+      update_window(window);
+      const Ticket started = collectives.start_all_gather([&](int rank) {
+        const Range part = shares[rank].window(window);
+        return weights.subview(part.begin, part.size()).bytes();
+      });
+      collectives.finish(std::exchange(travelling, std::max(travelling, started)));
+    }
+    collectives.finish(travelling);
+    group.wire().bypass_cache(false);
+  }
+
+  /// Small tensors go in one message.
+  void publish_packed(const Bucket& bucket) {
+    const auto packed = device().template scratch<T>(bucket.count);
+    const auto weights = [&](std::size_t slot) { return pipeline_->tensor(slot).weights; };
+    const Range owned = means().owned(bucket);
+    repack(device(), Way::pack, bucket, owned, packed.span(), weights);
+    gather_shares(pipeline_->channel(), packed.span(), means().shares(bucket));
+    for (const Range others : {Range{0, owned.begin}, Range{owned.end, bucket.count}}) {
+      repack(device(), Way::unpack, bucket, others, packed.span(),
+             [&](std::size_t slot) { return pipeline_->used(slot) ? weights(slot) : View(); });
+    }
+  }
+
+  /// Sharding has ended, and from now on this rank owns everything.
+  GRADWIRE_COLD void gather_states() {
+    OwnedWeights whole(*pipeline_);
+    whole.provide_states(state_names_);
+    whole.steps_ = steps_;
+    for (std::size_t i = 0; i < by_bucket_.size(); ++i) {
+      const Bucket& bucket = means().buckets()[i];
+      const bool masters =
+          std::ranges::any_of(bucket.members, [&](const Member& member) { return has_master(member.slot); });
+      const Buffer<T> packed = zeros<T>(device(), bucket.count);
+      for (std::size_t array = 0; array < states_.size() + (masters ? 1 : 0); ++array) {
+        for (const Piece& piece : pieces_of(i))
+          convert<T>(device(), array_of(piece, array), piece.in_bucket.of(packed.span()));
+        if (!bucket.compressed) gather_shares(pipeline_->channel(), packed.span(), means().shares(bucket));
+        for (const Piece& piece : whole.pieces_of(i)) {
+          const std::span<T> to = whole.array_of(piece, array);
+          convert<T>(device(), packed.span().subspan(piece.in_bucket.begin, to.size()), to);
+        }
+      }
+    }
+    *this = std::move(whole);
+  }
+
+  Pipeline<T, D>* pipeline_;
+  bool sharded_;
   std::vector<Piece> pieces_;
+  std::vector<Range> by_bucket_;     ///< Of `pieces_`.
   std::vector<std::int64_t> steps_;  ///< Per tensor, since one without a gradient sits a step out.
   std::size_t state_length_ = 0;
   std::span<const std::string_view> state_names_;

@@ -1,87 +1,45 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "gradwire/comm/backend.hpp"
-#include "gradwire/compress/dense.hpp"
 #include "gradwire/core/parameters.hpp"
-#include "gradwire/core/state.hpp"
-#include "gradwire/sync/block_exchange.hpp"
-#include "gradwire/sync/judge.hpp"
-#include "gradwire/sync/setup.hpp"
-#include "gradwire/sync/sparse_exchange.hpp"
+#include "gradwire/sync/means.hpp"
+#include "gradwire/sync/overlap.hpp"
 #include "gradwire/sync/table_guard.hpp"
 
 namespace gradwire::detail {
 
-/// Who holds the mean of a dense bucket after its exchange. All ranks hold that of a compressed one.
-enum class Ownership : bool { replicated, sharded };
-
-/// A checked codec and the exchange that suits it. No other exchange is compiled.
-template <Real T, Device D>
-struct Compression {
-  CodecTraits traits;
-  std::size_t sample_bytes;
-  std::unique_ptr<Exchange<T, D>> exchange;  ///< None for `Dense`.
-
-  template <Codec<D> C>
-  GRADWIRE_COLD Compression(const C& codec, int ranks)
-      : traits(traits_of(codec)), sample_bytes(codec.max_bytes(1 << 20)) {
-    if constexpr (std::same_as<C, BasicAnyCodec<D>>) {
-      if (traits.block == 0) {
-        exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
-      } else if (!traits.identity) {
-        exchange = std::make_unique<BlockExchange<T, D>>(codec);
-      }
-    } else if constexpr (FixedSize<C>) {
-      static_assert(C::fixed_block > 0, "a codec's fixed_block is a constant above 0");
-      exchange = std::make_unique<BlockExchange<T, D>>(codec);
-    } else if constexpr (!std::same_as<C, Dense>) {
-      exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
-    }
-  }
-};
-
 /// The one path of a synchronous step: begin, submit each bucket, verdict. What follows the verdict, be it
 /// an update or handing the mean back, is the caller's. `start` queues a step, and `finish` waits for its
-/// verdict.
+/// verdict. After `begin`, the first two stages run on a thread, as `ready` lets them.
 template <Real T, Device D>
 class Pipeline {
  public:
-  /// What a bucket has in this step.
-  struct Mean {
-    std::span<T> values;  ///< Empty if no rank has a gradient for any of its tensors.
-    Range owned;          ///< The part of `values` that holds the mean on this rank.
-    Buffer<T> staging;    ///< Behind `values`, unless that is a gradient's own memory.
-    Feedback feedback;
-  };
-
   /// Checks that ranks agree, and copies rank 0's weights to all.
   GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters,
                          Compression<T, D> compression, Ownership ownership, const SyncOptions& options)
       : table_(parameters.table()),
         guard_(*table_, parameters.device()),
-        device_(parameters.device()),
-        options_(options),
-        buckets_(plan(*table_, options, compression.exchange != nullptr)),
-        queue_(buckets_, table_->parameters().size()),
-        means_(buckets_.size()),
+        device_(parameters.device().for_one_sync()),
+        means_(*table_, std::move(compression), ownership, options, world.channel()),
         round_(*table_, world.size()),
-        dense_(ownership == Ownership::sharded),
-        compressed_(std::move(compression.exchange)),
         judge_(device_, world.rank(), world.size(), options.clip_norm),
-        channel_(open_channel(name, world.channel(), device_)) {
+        channel_(open_channel(name, world.channel(), device_)),
+        shards_until_overlap_(!options.shard && channel_->spans_hosts()) {
     channel_->run(name, [&] {
-      require_same_settings(*channel_, D::name, dtype_of<T>(), compression.traits, compression.sample_bytes,
-                            options);
+      const Compression<T, D>& codec = means_.compression();
+      require_same_settings(*channel_, D::name, dtype_of<T>(), codec.traits, codec.sample_bytes, options);
       require_same_tensors(*channel_, "parameter", table_->parameters());
       require_same_tensors(*channel_, "buffer", table_->buffers());
       if constexpr (std::same_as<D, Host>) {
@@ -89,36 +47,74 @@ class Pipeline {
       } else {
         compare_architectures(*channel_, device_.architecture());
       }
-      for (std::size_t i = 0; i < buckets_.size(); ++i) {
-        const Bucket& bucket = buckets_[i];
-        const bool sharded = ownership == Ownership::sharded && !bucket.compressed;
-        means_[i].owned = sharded ? shares(bucket)[channel_->rank()] : Range{0, bucket.count};
-        if (bucket.compressed && options.feedback.value_or(compression.traits.feedback)) {
-          means_[i].feedback = Feedback(device_, bucket.count);
-        }
-      }
+      if (codec.traits.low_rank && std::ranges::none_of(means_.buckets(), &Bucket::compressed))
+        channel_->warn("PowerSgd has no matrix that is large enough to compress. Give add the shapes.");
+      means_.provide_feedback(device_, options);
       broadcast_tensors(*channel_, *table_);
     });
+  }
+
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
+  GRADWIRE_COLD ~Pipeline() {
+    if (overlap_) overlap_->stop();
+    if (!open_) return;
+    release_accelerator();
+    try {
+      // An exchange that had already ended has told nobody, and the other ranks wait for the verdict.
+      if (exchanged_) channel_->run("step", [&] { channel_->heed_cancellation(); });
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the error is for them
+    }
+  }
+
+  /// The step before must have been finished.
+  void begin(const StepOptions& options) {
+    require_closed("begin");
+    validate(options);
+    guard_.check(*table_, device_);
+    if (!overlap_) start_thread();
+    if (Accelerator* accelerator = channel_->accelerator()) accelerator->reserve();
+    sidetrack_->enter();
+    begun_with_ = options;
+    sent_before_ = traffic();
+    overlap_->begin();
+    open_ = true;
+  }
+
+  void ready(Slot slot) {
+    const Tensor& tensor = table_->at(slot);
+    if (!open_) return;
+    guard_.require_same_count(*table_);
+    if (overlap_->mark_ready(slot.index)) return;
+    throw InvalidArgument(text("ready was called twice for tensor ", in_quotes(tensor.name),
+                               ". Call it once a step, after the last change to the gradient."));
   }
 
   /// Unless ranks agree at once to skip the step, it calls `follow` as part of the operation, with the place
   /// in the device's memory where the verdict will be. The step before must have been finished.
   void start(const StepOptions& options, OptimizerPrint optimizer, FunctionRef<void(const Verdict*)> follow) {
     validate(options);
-    guard_.check(*table_, device_);
-    const std::uint64_t sent_before = bytes_sent();
+    if (open_) {
+      require_as_begun(options);
+      open_ = false;
+      const std::exception_ptr error = overlap_->finish();
+      release_accelerator();
+      sidetrack_->leave();
+      if (error) std::rethrow_exception(error);
+    } else {
+      guard_.check(*table_, device_);
+      sent_before_ = traffic();
+      exchange(options, optimizer);
+    }
     channel_->run("step", [&] {
-      undecided_ = round_.begin(*channel_, options, optimizer);
+      guard_.check(*table_, device_);  // Backward may have rebound tensors.
+      undecided_ = exchanged_ && round_.close(*channel_, options.skip, optimizer);
       if (!undecided_) return;
-      judge_.open(device_);
-      queue_.restart();
-      queue_.mark_all_ready();
-      while (queue_.has_ready()) submit(queue_.pop());
       judge_.decide(*channel_, device_);
       follow(judge_.verdict());
     });
     // nvcc 13.0 drops the designators of a bare braced list that a template assigns.
-    result_ = StepResult{.samples = round_.samples(), .bytes_sent = bytes_sent() - sent_before};
+    result_ = StepResult{.samples = round_.samples(), .bytes_sent = traffic().bytes - sent_before_.bytes};
   }
 
   /// Returns whether a step was under way and has now turned out to be applied.
@@ -130,47 +126,42 @@ class Pipeline {
     result_.grad_norm = verdict.norm;
     result_.applied = verdict.applied;
     clip_ = verdict.clip;
-    if (verdict.applied) commit();
+    if (verdict.applied) means_.commit();
     return verdict.applied;
   }
 
   void broadcast_weights() {
+    require_closed("broadcast_weights");
     guard_.check(*table_, device_);
     channel_->run("broadcast_weights", [&] { broadcast_tensors(*channel_, *table_); });
   }
 
   void visit_state(StateVisitor visit) {
-    visit({"", "step", 0, std::span(&steps_, 1), false});
-    for (std::size_t i = 0; i < buckets_.size(); ++i) {
-      if (!means_[i].feedback.enabled()) continue;
-      for (const Member& member : buckets_[i].members) {
-        visit({tensor(member.slot).name, "residual", 0, member.range.of(means_[i].feedback.current())});
-      }
-    }
+    require_closed("visit_state");
+    means_.visit_state(visit);
+  }
+
+  struct Traffic {
+    std::uint64_t bytes = 0;
+    std::uint64_t messages = 0;
+  };
+
+  /// A step that has begun counts once it ends.
+  [[nodiscard]] Traffic traffic() const {
+    return open_ ? sent_before_ : Traffic{channel_->bytes_sent(), channel_->messages_sent()};
   }
 
   [[nodiscard]] const Tensor& tensor(std::size_t slot) const { return table_->parameters()[slot]; }
   [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
-  [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
-  [[nodiscard]] const Mean& mean(std::size_t bucket) const { return means_[bucket]; }
-  [[nodiscard]] Partition shares(const Bucket& bucket) const {
-    return shares_of<T>(bucket, channel_->size());
-  }
+  [[nodiscard]] const Means<T, D>& means() const { return means_; }
   [[nodiscard]] bool used(std::size_t slot) const { return round_.used(slot); }
   /// Of the last step that `finish` has seen.
   [[nodiscard]] const StepResult& result() const { return result_; }
   [[nodiscard]] T clip() const { return static_cast<T>(clip_); }
-  [[nodiscard]] const D& device() const { return device_; }
+  [[nodiscard]] D& device() { return device_; }
   [[nodiscard]] Channel& channel() const { return *channel_; }
-  [[nodiscard]] std::uint64_t bytes_sent() const { return channel_->bytes_sent(); }
 
  private:
-  static std::vector<Bucket> plan(const TensorTable& table, const SyncOptions& options, bool compress) {
-    validate(options);
-    return plan_buckets(table.parameters(), static_cast<std::size_t>(options.bucket_bytes) / sizeof(T),
-                        compress);
-  }
-
   GRADWIRE_COLD static std::unique_ptr<Channel> open_channel(std::string_view name, Channel& world,
                                                              const D& device) {
     auto accelerator = AcceleratorFor<D>::make(device, world.accelerator());
@@ -179,51 +170,68 @@ class Pipeline {
     return channel;
   }
 
-  void submit(std::size_t index) {
-    const Bucket& bucket = buckets_[index];
-    Mean& mean = means_[index];
-    mean.values = {};
-    if (!round_.take_attendance(*channel_, bucket)) return;
-    mean.values = memory_for(bucket, mean.staging);
-    const std::uint64_t seed = derive(options_.seed, steps_, channel_->rank(), index);
-    Findings* findings = judge_.findings();
-    Exchange<T, D>& exchange = bucket.compressed ? *compressed_ : dense_;
-    exchange.average(
-        {*channel_, device_, round_, bucket, mean.feedback, seed, mean.values, &findings->faults});
-    accumulate_squares(device_, &findings->squares,
-                       read_only(shares(bucket)[channel_->rank()].of(mean.values)));
+  GRADWIRE_COLD void start_thread() {
+    channel_->link().require_threads();
+    sidetrack_ = std::make_unique<typename D::Sidetrack>(device_, means_.buckets().size());
+    overlap_ =
+        std::make_unique<Overlap>(*channel_, means_.buckets(), tensors().size(),
+                                  Overlap::Work{[this] { exchange(begun_with_, std::nullopt); },
+                                                [this](std::size_t bucket) { sidetrack_->mark(bucket); }});
   }
 
-  std::span<T> memory_for(const Bucket& bucket, Buffer<T>& staging) {
-    const View gradient = tensor(bucket.members.front().slot).gradient;
-    if (gradient.size() == bucket.count && gradient.holds<T>()) return gradient.as<T>();
-    if (staging.empty()) staging = device_.template allocate<T>(bucket.count);
-    return staging.span();
+  /// Without an `optimizer`, it runs beside backward.
+  void exchange(const StepOptions& options, std::optional<OptimizerPrint> optimizer) {
+    channel_->run("step", [&] {
+      exchanged_ = round_.begin(*channel_, options, optimizer);
+      if (!exchanged_) return;
+      if (round_.overlapped() && shards_until_overlap_ && means_.sharded()) means_.stop_sharding();
+      judge_.open(device_);
+      for (std::size_t bucket = 0; bucket < means_.buckets().size(); ++bucket) {
+        if (!optimizer) {
+          overlap_->await(bucket);
+          sidetrack_->await(bucket);
+        }
+        means_.submit(*channel_, device_, round_, bucket, judge_.findings());
+      }
+    });
   }
 
-  void commit() {
-    for (Mean& mean : means_) {
-      if (!mean.values.empty()) mean.feedback.commit();
-    }
-    ++steps_;
+  void release_accelerator() const {
+    if (Accelerator* accelerator = channel_->accelerator()) accelerator->release();
+  }
+
+  void require_closed(std::string_view call) const {
+    if (!open_) return;
+    throw InvalidArgument(text(call, " was called after begin. End that step first; to drop it, pass skip."));
+  }
+
+  /// The gradients have already been weighed by what `begin` was told.
+  void require_as_begun(const StepOptions& options) const {
+    const StepOptions unset;
+    const bool samples = options.samples == unset.samples || options.samples == begun_with_.samples;
+    const bool scale = options.loss_scale == unset.loss_scale || options.loss_scale == begun_with_.loss_scale;
+    if (samples && scale) return;
+    throw InvalidArgument(text("a step got another ", samples ? "loss_scale" : "samples",
+                               " than its begin. Give it to begin."));
   }
 
   std::shared_ptr<const TensorTable> table_;
   TableGuard guard_;
   D device_;
-  SyncOptions options_;
-  std::vector<Bucket> buckets_;
-  BucketQueue queue_;
-  std::vector<Mean> means_;
+  Means<T, D> means_;
   Round round_;
-  DenseExchange<T, D> dense_;
-  std::unique_ptr<Exchange<T, D>> compressed_;
   Judge<D> judge_;
   std::unique_ptr<Channel> channel_;
+  bool shards_until_overlap_;
+  StepOptions begun_with_;
+  Traffic sent_before_;
   StepResult result_;
   double clip_ = 1;
-  bool undecided_ = false;  ///< A verdict is on its way.
-  std::int64_t steps_ = 0;  ///< Those that were applied.
+  std::atomic<bool> open_ = false;  ///< Between `begin` and `start`.
+  bool exchanged_ = false;          ///< Ranks did not agree to skip at the beginning.
+  bool undecided_ = false;          ///< A verdict is on its way.
+  std::unique_ptr<typename D::Sidetrack> sidetrack_;
+  std::unique_ptr<Overlap> overlap_;
 };
 
 }  // namespace gradwire::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -39,33 +40,44 @@ class Round {
         used_(table.parameters().size()),
         flags_(used_.size()) {}
 
-  /// Returns whether there is anything to exchange.
-  bool begin(Channel& channel, const StepOptions& options, OptimizerPrint optimizer) {
+  /// Returns whether there is anything to exchange. A rank that overlaps the exchange with backward has no
+  /// `optimizer` yet, since its settings may change until the step.
+  bool begin(Channel& channel, const StepOptions& options, std::optional<OptimizerPrint> optimizer) {
     own_samples_ = options.samples;
     const auto has_gradient = [](const Tensor& tensor) {
       return tensor.gradient.size() == tensor.weights.size();
     };
-    const bool complete = own_samples_ > 0 && std::ranges::all_of(table_->parameters(), has_gradient);
-    channel.meet(Call("step"), Opening{own_samples_, options.loss_scale, optimizer.hash, optimizer.lr,
-                                       options.skip, complete});
+    const bool complete =
+        optimizer && own_samples_ > 0 && std::ranges::all_of(table_->parameters(), has_gradient);
+    const OptimizerPrint print = optimizer.value_or(OptimizerPrint{});
+    channel.meet(Call("step"), Opening{own_samples_, options.loss_scale, print.hash, print.lr, options.skip,
+                                       complete, !optimizer});
 
     samples_ = 0;
-    all_used_ = false;
-    bool skip = false;
+    all_used_ = overlapped_ = false;
     for (int rank = 0; rank < channel.size(); ++rank) {
       const auto note = channel.note_of<Opening>(rank);
-      if (note.optimizer != channel.note_of<Opening>(0).optimizer) refuse_optimizers(channel, rank);
       samples_ += note.samples;
       all_used_ = all_used_ || note.complete;
-      skip = skip || note.skip;
+      overlapped_ = overlapped_ || note.overlaps;
     }
-    if (skip || samples_ == 0) return false;
+    if (!overlapped_) require_same_optimizer(channel);
+    if (any_skips(channel) || samples_ == 0) return false;
     for (int rank = 0; rank < channel.size(); ++rank) {
       const auto note = channel.note_of<Opening>(rank);
       weights_[static_cast<std::size_t>(rank)] =
           static_cast<double>(note.samples) / static_cast<double>(samples_) / note.loss_scale;
     }
     return true;
+  }
+
+  /// After the exchange, ranks that overlapped it add what they did not know before. Returns whether the step
+  /// goes on.
+  bool close(Channel& channel, bool skip, OptimizerPrint optimizer) const {
+    if (!overlapped_) return true;
+    channel.meet(Call("step"), Opening{0, 0, optimizer.hash, optimizer.lr, skip, false, false});
+    require_same_optimizer(channel);
+    return !any_skips(channel);
   }
 
   /// Learns which of the bucket's tensors have a gradient on some rank, and returns whether any has. That
@@ -80,6 +92,8 @@ class Round {
     return std::ranges::find(flags, 1) != flags.end();
   }
 
+  /// On any rank.
+  [[nodiscard]] bool overlapped() const { return overlapped_; }
   [[nodiscard]] std::int64_t samples() const { return samples_; }
   /// The mean is the sum of the ranks' gradients times these, which also undo each rank's loss scale.
   [[nodiscard]] std::span<const double> weights() const { return weights_; }
@@ -97,8 +111,22 @@ class Round {
     float lr;
     bool skip;
     bool complete;  ///< It has a gradient for every tensor.
-    std::uint16_t padding = 0;
+    bool overlaps;
+    std::uint8_t padding = 0;
   };
+
+  static bool any_skips(Channel& channel) {
+    bool skip = false;
+    for (int rank = 0; rank < channel.size(); ++rank) skip = skip || channel.note_of<Opening>(rank).skip;
+    return skip;
+  }
+
+  static void require_same_optimizer(Channel& channel) {
+    for (int rank = 1; rank < channel.size(); ++rank) {
+      if (channel.note_of<Opening>(rank).optimizer != channel.note_of<Opening>(0).optimizer)
+        refuse_optimizers(channel, rank);
+    }
+  }
 
   GRADWIRE_COLD [[noreturn]] static void refuse_optimizers(Channel& channel, int other) {
     const float first = channel.note_of<Opening>(0).lr;
@@ -114,6 +142,7 @@ class Round {
   std::int64_t own_samples_ = 0;
   std::int64_t samples_ = 0;
   bool all_used_ = false;
+  bool overlapped_ = false;
   std::vector<double> weights_;
   std::vector<std::uint8_t> used_;
   std::vector<std::uint8_t> flags_;

@@ -24,6 +24,10 @@ GRADWIRE_COLD inline void validate(const SyncOptions& options) {
     throw InvalidArgument(
         text("bucket_bytes is ", std::int64_t{options.bucket_bytes}, ". It must be above 0."));
   }
+  if (options.dense_below < 0) {
+    throw InvalidArgument(
+        text("dense_below is ", std::int64_t{options.dense_below}, ". It must be 0 or more."));
+  }
 }
 
 GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
@@ -54,6 +58,8 @@ GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_vi
   agreement.add("feedback", options.feedback.value_or(codec.feedback) ? "it on" : "it off");
   agreement.add("clip_norm", text(options.clip_norm));
   agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));
+  agreement.add("dense_below", text(std::int64_t{options.dense_below}));
+  agreement.add("shard", options.shard ? (*options.shard ? "it on" : "it off") : "it unset");
   agreement.require(channel, "Use the same codec and options on every rank.");
 }
 

@@ -25,11 +25,14 @@ class TableGuard {
   /// Here and not in `rebind`, where two tensors that swap their memory would overlap for a moment.
   template <Device D>
   void check(const TensorTable& table, const D& device) {
-    if (count_of(table) != count_) {
-      throw InvalidArgument(
-          "a tensor was added after the sync was made. Add all first; rebind takes memory that comes late.");
-    }
+    require_same_count(table);
     if (table.rebinds() != rebinds_seen_) require_sound(table, device);
+  }
+
+  void require_same_count(const TensorTable& table) const {
+    if (count_of(table) == count_) return;
+    throw InvalidArgument(
+        "a tensor was added after the sync was made. Add all first; rebind takes memory that comes late.");
   }
 
  private:

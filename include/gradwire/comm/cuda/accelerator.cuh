@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <memory>
 #include <span>
 #include <utility>
 
@@ -41,6 +42,10 @@ class CudaAccelerator : public Accelerator {
   } catch (const Error&) {
     return std::current_exception();
   }
+
+  [[nodiscard]] std::unique_ptr<Accelerator> another() const final { return another_on(gpu_); }
+  /// `gpu` is a copy of this one's.
+  [[nodiscard]] virtual std::unique_ptr<Accelerator> another_on(const Cuda& gpu) const = 0;
 
  private:
   Cuda gpu_;

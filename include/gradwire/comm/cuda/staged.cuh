@@ -113,8 +113,8 @@ class StagedAccelerator final : public CudaAccelerator {
   [[nodiscard]] std::unique_ptr<Route> route_beside(Collectives& host) const override {
     return host.route().another();
   }
-  [[nodiscard]] std::unique_ptr<Accelerator> another() const override {
-    return std::make_unique<StagedAccelerator>(gpu());
+  [[nodiscard]] std::unique_ptr<Accelerator> another_on(const Cuda& gpu) const override {
+    return std::make_unique<StagedAccelerator>(gpu);
   }
 };
 
@@ -122,12 +122,13 @@ template <>
 struct AcceleratorFor<Cuda> {
   GRADWIRE_COLD static std::unique_ptr<Accelerator> make(const Cuda& gpu, const Accelerator* present) {
     if (present == nullptr) return std::make_unique<StagedAccelerator>(gpu);
-    if (static_cast<const CudaAccelerator*>(present)->gpu().queue() != gpu.queue()) {
+    const auto& backend = static_cast<const CudaAccelerator&>(*present);
+    if (backend.gpu().queue() != gpu.queue()) {
       throw InvalidArgument(
           "the Parameters and the backend have different GPUs or streams. Make both from one "
           "gradwire::Cuda.");
     }
-    return present->another();
+    return backend.another_on(gpu);
   }
 };
 

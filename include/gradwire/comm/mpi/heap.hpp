@@ -127,12 +127,18 @@ class Heap {
     const std::string what = text("reserve ", bytes, " bytes of shared memory");
     if (length > file_.bytes().size() - offset)
       throw Error(text("cannot ", what, ": this rank may have ", file_.bytes().size(), " in all."));
-    check_system(provide_pages(offset, length, true), what);
+    if (!provide_pages(offset, length, true)) {
+      const int cause = errno;
+      provide_pages(offset, length, false);
+      errno = cause;
+      check_system(false, what);
+    }
     reserved_.emplace(offset, length);
     return offset;
   }
 
   GRADWIRE_COLD void release(std::size_t offset) {
+    if (getpid() != owner_) return;  // A child of fork would clear its parent's memory.
     const std::scoped_lock lock(mutex_);
     provide_pages(offset, reserved_.extract(offset).mapped(), false);
   }
@@ -176,6 +182,7 @@ class Heap {
 #endif
 
   MappedFile file_;
+  pid_t owner_ = getpid();
   std::mutex mutex_;
   std::map<std::size_t, std::size_t> reserved_;  ///< Lengths by offset.
 };

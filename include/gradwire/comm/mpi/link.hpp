@@ -40,7 +40,9 @@ class HeapWire final : public BoardWire {
     return static_cast<Loan>(place - neighbours_->heap().at(0));
   }
 
-  std::byte* address_of(int lender, Loan loan) const override { return neighbours_->at(lender, loan); }
+  [[nodiscard]] std::byte* address_of(int lender, Loan loan) const override {
+    return neighbours_->at(lender, loan);
+  }
 
   /// Asking also lets MPI progress, on which the peer may be waiting.
   std::optional<std::string> news_of(int peer, const Deadline& deadline) override {
@@ -83,7 +85,12 @@ class MpiWire final : public Wire {
     sort(receives, near_receives_, far_receives_);
     const bool all_near = far_sends_.empty() && far_receives_.empty();
     const Ticket ticket = all_near ? 0 : far_.start(lane, far_sends_, far_receives_, deadline);
-    near_.transfer(lane, near_sends_, near_receives_, deadline);
+    try {
+      near_.transfer(lane, near_sends_, near_receives_, deadline);
+    } catch (...) {
+      far_.fail("");  // Before unwinding frees what MPI is about to write.
+      throw;
+    }
     return ticket;
   }
 
@@ -105,6 +112,7 @@ class MpiWire final : public Wire {
     }
   }
 
+  void bypass_cache(bool on) override { near_.bypass_cache(on); }
   [[nodiscard]] Reach reach() const override { return reach_; }
 
   void heed_failure(const Deadline& deadline) override {
@@ -177,6 +185,16 @@ class MpiLink final : public Link {
                " allocates private memory, which is slower to send: ", cause_of(std::current_exception())));
     }
     return Link::allocate(bytes);
+  }
+
+  void require_threads() const override {
+    int granted = 0;
+    check_mpi(MPI_Query_thread(&granted), "MPI_Query_thread");
+    if (granted == MPI_THREAD_MULTIPLE) return;
+    throw InvalidArgument(
+        "begin calls MPI from a second thread. Start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE, or "
+        "let "
+        "gradwire::Mpi start it.");
   }
 
  private:

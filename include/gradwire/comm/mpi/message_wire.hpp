@@ -33,8 +33,10 @@ class MessageWire final : public Wire {
     // MPI fetches a long message from the sender's memory, which a sender that gave up may have freed.
     const auto is_long = [](const Receive& in) { return in.bytes.size() > short_message_bytes; };
     if (std::ranges::any_of(receives, is_long)) heed_failure(deadline);
-    for (const Receive& receive : receives) post(MPI_Irecv, receive.bytes, receive.peer, lane, comm);
+    // Sends come first. A receive lets the peer's data flow, and over TCP the peer's leave to send this
+    // rank's would then queue behind that data, so that the two directions take turns.
     for (const Send& send : sends) post(MPI_Isend, send.bytes, send.peer, lane, comm);
+    for (const Receive& receive : receives) post(MPI_Irecv, receive.bytes, receive.peer, lane, comm);
     return finished_ + pending_.size();
   } catch (...) {
     withdraw();

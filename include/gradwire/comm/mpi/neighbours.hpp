@@ -49,7 +49,7 @@ class Neighbours {
       } catch (const Error&) {
         obstacle = cause_of(std::current_exception());
       }
-      const std::vector<char> failed = swap_values(wire, ranks, own_rank, char{!obstacle.empty()}, deadline);
+      const std::vector<int> failed = swap_values(wire, ranks, own_rank, obstacle.empty() ? 0 : 1, deadline);
       return std::ranges::count(failed, 1) == 0;
     };
     if (all_manage([&] { met = std::make_shared<Neighbours>(own_rank, ranks.size()); })) {

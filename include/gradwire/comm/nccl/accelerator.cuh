@@ -41,14 +41,17 @@ class NcclAccelerator final : public CudaAccelerator {
     return aborted ? aborted : CudaAccelerator::failure();
   }
   [[nodiscard]] std::unique_ptr<Wire> wire_beside(Collectives& host) const override {
-    return std::make_unique<NcclWire>(NcclPort(nccl_, host.group()));
+    return std::make_unique<NcclWire>(NcclPort(nccl_, gpu().queue(), host.group()));
   }
   [[nodiscard]] std::unique_ptr<Route> route_beside(Collectives& host) const override {
-    return std::make_unique<NcclRoute>(NcclPort(nccl_, host.group()));
+    return std::make_unique<NcclRoute>(NcclPort(nccl_, gpu().queue(), host.group()));
   }
-  [[nodiscard]] std::unique_ptr<Accelerator> another() const override {
-    return std::make_unique<NcclAccelerator>(gpu(), nccl_);
+  [[nodiscard]] std::unique_ptr<Accelerator> another_on(const Cuda& gpu) const override {
+    return std::make_unique<NcclAccelerator>(gpu, nccl_);
   }
+
+  void reserve() override { nccl_->reserve(); }
+  void release() override { nccl_->release(); }
 
  private:
   std::shared_ptr<Communicator> nccl_;

@@ -80,7 +80,7 @@ class HostOverNcclWire final : public Wire {
       at += receives_.back().bytes.size();
     }
     gpu_.upload(std::span(frames_).first(outgoing), room.span());
-    nccl_->queue(deadline, nullptr, SendsAndReceives{*nccl_, sends_, receives_});
+    nccl_->queue(gpu_.queue(), deadline, nullptr, SendsAndReceives{*nccl_, sends_, receives_});
     gpu_.download(room.span().subspan(outgoing), frames_);
     if (const std::exception_ptr failure = nccl_->failure()) std::rethrow_exception(failure);
 
@@ -129,6 +129,13 @@ class HostOverNcclLink final : public Link {
 
   std::unique_ptr<Wire> open(int id, std::span<const int> /*members*/, Deadline& /*deadline*/) override {
     return std::make_unique<HostOverNcclWire>(nccl_, gpu_, id);
+  }
+
+  void require_threads() const override {
+    throw InvalidArgument(
+        "begin cannot overlap on an Nccl that was made from a communicator, since each of its calls waits "
+        "for "
+        "the stream. Make the Nccl from a host backend or a launcher.");
   }
 
  private:

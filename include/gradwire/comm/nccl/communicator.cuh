@@ -102,22 +102,32 @@ class Communicator {
     return static_cast<int>(std::find(members_.begin(), members_.end(), world_rank) - members_.begin());
   }
 
+  /// Between these two, a sync's thread makes calls at times that differ by rank. No other call could take
+  /// the same place among them on all ranks.
+  void reserve() {
+    if (reserved_.exchange(true)) refuse("begin");
+  }
+  void release() { reserved_ = false; }
+  void require_free(const Stream& stream, std::string_view operation) const {
+    if (reserved_ && !stream.diverted()) refuse(operation);
+  }
+
   /// Makes NCCL calls as one group, and returns when they are on the stream.
-  void queue(Deadline& deadline, Wire* news, NcclCalls calls) {
+  void queue(const Stream& stream, Deadline& deadline, Wire* news, NcclCalls calls) {
     if (failed_) std::rethrow_exception(failure_);
     const GpuScope scope(stream_.gpu());
     {
       const std::scoped_lock lock(mutex_);
       if (failed_) std::rethrow_exception(failure_);
       try {
-        grouped(calls);
+        grouped(stream, calls);
         settle(comm_, world_rank_, "queue an exchange", deadline, news);
       } catch (...) {
         abort(std::current_exception());
         throw;
       }
     }
-    mark(deadline.operation());
+    mark(stream, deadline.operation());
   }
 
   void fail(const std::string& cause) {
@@ -131,10 +141,15 @@ class Communicator {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void grouped(NcclCalls calls) {
+  GRADWIRE_COLD [[noreturn]] static void refuse(std::string_view operation) {
+    throw InvalidArgument(
+        text(operation, " needs NCCL, which a sync has to itself from its begin to its step."));
+  }
+
+  void grouped(const Stream& stream, NcclCalls calls) {
     check_nccl(ncclGroupStart(), "open a group");
     try {
-      calls(comm_, stream_.handle());
+      calls(comm_, stream.handle());
     } catch (...) {
       ncclGroupEnd();  // Or the thread's later calls would all join this group.
       throw;
@@ -144,8 +159,9 @@ class Communicator {
 
   /// The watchdog follows one event until it has passed, and then the latest. If it always followed the
   /// latest, it would see no progress while the host stays ahead of the GPU.
-  void mark(std::string_view operation) {
-    spare_.record();  // Outside the lock, since it blocks while a stuck kernel keeps the stream full.
+  void mark(const Stream& stream, std::string_view operation) {
+    // Outside the lock, since it blocks while a stuck kernel keeps the stream full.
+    spare_.record(stream.handle());
     const std::scoped_lock lock(mutex_);
     if (!watched_call_) since_ = Clock::now();
     std::swap(spare_, watched_call_ ? latest_ : watched_);
@@ -219,6 +235,7 @@ class Communicator {
   bool stopping_ = false;
   std::exception_ptr failure_;  ///< Set once, before `failed_`.
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> reserved_ = false;
 
   std::condition_variable wake_;
   std::thread watchdog_;

@@ -19,8 +19,8 @@ namespace gradwire::detail {
 /// and after each launch, and none makes such a call while only some have launched.
 class NcclPort {
  public:
-  NcclPort(std::shared_ptr<Communicator> nccl, Group& host)
-      : nccl_(std::move(nccl)), host_(host), greetings_(nccl_->members().size()) {
+  NcclPort(std::shared_ptr<Communicator> nccl, Stream stream, Group& host)
+      : nccl_(std::move(nccl)), stream_(std::move(stream)), host_(host), greetings_(nccl_->members().size()) {
     sends_.reserve(greetings_.size());
     receives_.reserve(greetings_.size());
   }
@@ -42,8 +42,9 @@ class NcclPort {
 
  private:
   void queue(FunctionRef<bool(int)> takes_part, Deadline& deadline, NcclCalls calls) {
+    nccl_->require_free(stream_, deadline.operation());
     shake_hands(takes_part, deadline);
-    nccl_->queue(deadline, &host_wire(), calls);
+    nccl_->queue(stream_, deadline, &host_wire(), calls);
     shake_hands(takes_part, deadline);
   }
 
@@ -61,6 +62,7 @@ class NcclPort {
   }
 
   std::shared_ptr<Communicator> nccl_;
+  Stream stream_;
   Group& host_;
   std::vector<std::byte> greetings_;
   std::vector<Send> sends_;

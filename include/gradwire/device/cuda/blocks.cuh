@@ -53,10 +53,7 @@ struct EncodeBlocksKernel {
       const typename Q::Values own(values, quad.first, count);
       float scale = 1;
       if constexpr (Q::Layout::scaled) {
-        std::uint32_t largest = 0;
-        GRADWIRE_UNROLL
-        for (unsigned i = 0; i < Q::Values::length; ++i) largest = max(largest, key_of(own[i]));
-        scale = F::scale(from_bits(team_max<Q::team>(largest)));
+        scale = scale_of(own, quad.block);
         if (threadIdx.x % Q::team == 0 && quad.first < count)
           message[code_words + quad.block] = to_bits(scale);
       }
@@ -68,6 +65,25 @@ struct EncodeBlocksKernel {
                                << (i / Q::width * F::bits);
       }
       words.store(message, quad.word, code_words);
+    }
+  }
+
+  [[nodiscard]] __device__ float scale_of(const typename Quad<F>::Values& own,
+                                          [[maybe_unused]] std::size_t block) const {
+    using Q = Quad<F>;
+    std::uint32_t key = 0;
+    GRADWIRE_UNROLL
+    for (unsigned i = 0; i < Q::Values::length; ++i) key = max(key, key_of(own[i]));
+    const float largest = from_bits(team_max<Q::team>(key));
+    if constexpr (Q::Layout::summed) {
+      std::uint32_t terms = 0;
+      GRADWIRE_UNROLL
+      for (unsigned i = 0; i < Q::Values::length; ++i) terms += F::term(own[i], largest);
+      const std::size_t live =
+          block == (count - 1) / block_length ? count - block * block_length : block_length;
+      return F::scale(largest, team_sum<Q::team>(terms), static_cast<std::uint32_t>(live));
+    } else {
+      return F::scale(largest);
     }
   }
 };

@@ -24,6 +24,14 @@ __device__ std::uint32_t team_max(std::uint32_t x) {
   return x;
 }
 
+template <unsigned Team>
+__device__ std::uint32_t team_sum(std::uint32_t x) {
+  GRADWIRE_UNROLL
+  for (unsigned distance = 1; distance < Team; distance *= 2)
+    x += __shfl_xor_sync(all_lanes, x, static_cast<int>(distance));
+  return x;
+}
+
 template <class T>
 struct Sums {
   T through;  ///< Of the threads up to this one, and this one.

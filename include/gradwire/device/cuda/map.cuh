@@ -171,6 +171,16 @@ struct BatchKernel {
 };
 
 template <class F>
+struct IndicesKernel {
+  F action;
+  std::size_t count;
+
+  __device__ void operator()() const {
+    for (std::size_t i = grid_thread(); i < count; i += grid_threads()) action(i);
+  }
+};
+
+template <class F>
 struct OnceKernel {
   F action;
 

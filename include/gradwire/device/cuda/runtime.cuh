@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "gradwire/core/buffer.hpp"
 #include "gradwire/core/error.hpp"
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(block_threads) run_on_gpu(const __grid_constan
   kernel();
 }
 
-/// The caller's stream, and the GPU that it belongs to.
+/// The caller's stream, and the GPU that it belongs to. A sync's copies of it can be diverted together.
 class Stream {
  public:
   GRADWIRE_COLD explicit Stream(cudaStream_t stream) : stream_(stream) {
@@ -71,9 +72,19 @@ class Stream {
     processors_ = static_cast<std::size_t>(attribute(cudaDevAttrMultiProcessorCount));
   }
 
-  [[nodiscard]] cudaStream_t handle() const { return stream_; }
+  [[nodiscard]] cudaStream_t handle() const { return diverted() ? *detour_ : stream_; }
   [[nodiscard]] int gpu() const { return gpu_; }
-  bool operator==(const Stream&) const = default;
+  bool operator==(const Stream& other) const { return stream_ == other.stream_ && gpu_ == other.gpu_; }
+
+  /// A copy that can be diverted, with all copies made of it.
+  GRADWIRE_COLD [[nodiscard]] Stream divertible() const {
+    Stream copy = *this;
+    copy.detour_ = std::make_shared<cudaStream_t>(nullptr);
+    return copy;
+  }
+  /// Null ends the detour.
+  void divert(cudaStream_t to) const { *detour_ = to; }
+  [[nodiscard]] bool diverted() const { return detour_ && *detour_ != nullptr; }
 
   [[nodiscard]] int attribute(cudaDeviceAttr which) const {
     int value = 0;
@@ -94,7 +105,7 @@ class Stream {
     cudaLaunchConfig_t config{};
     config.gridDim = dim3(blocks);
     config.blockDim = dim3(block_threads);
-    config.stream = stream_;
+    config.stream = handle();
     check_cuda(cudaLaunchKernelEx(&config, run_on_gpu<Kernel>, kernel), "launch a kernel");
   }
 
@@ -102,23 +113,23 @@ class Stream {
   void copy(std::span<const std::byte> from, std::byte* to) const {
     if (from.empty()) return;
     const GpuScope scope(gpu_);
-    check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, stream_), "copy memory");
+    check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, handle()), "copy memory");
   }
 
   void fill(std::span<std::byte> bytes, std::byte value) const {
     if (bytes.empty()) return;
     const GpuScope scope(gpu_);
-    check_cuda(cudaMemsetAsync(bytes.data(), static_cast<int>(value), bytes.size(), stream_), "fill memory");
+    check_cuda(cudaMemsetAsync(bytes.data(), static_cast<int>(value), bytes.size(), handle()), "fill memory");
   }
 
   [[nodiscard]] bool busy() const {
     const GpuScope scope(gpu_);
-    return not_ready(cudaStreamQuery(stream_));
+    return not_ready(cudaStreamQuery(handle()));
   }
 
   void wait() const {
     const GpuScope scope(gpu_);
-    check_cuda(cudaStreamSynchronize(stream_), "run what was queued");
+    check_cuda(cudaStreamSynchronize(handle()), "run what was queued");
   }
 
   // Memory is not freed in stream order, since a caller may destroy the stream first.
@@ -148,6 +159,7 @@ class Stream {
   }
 
   cudaStream_t stream_;
+  std::shared_ptr<cudaStream_t> detour_;
   int gpu_ = 0;
   std::size_t processors_ = 1;
 };
@@ -155,16 +167,25 @@ class Stream {
 /// A point in a stream.
 class Event {
  public:
-  GRADWIRE_COLD explicit Event(const Stream& stream) : stream_(stream) {
+  GRADWIRE_COLD explicit Event(Stream stream) : stream_(std::move(stream)) {
     const GpuScope scope(stream_.gpu());
     cudaEvent_t event = nullptr;
     check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
     event_.reset(event);
   }
 
-  void record() {
+  void record() { record(stream_.handle()); }
+
+  /// On another stream of the same GPU.
+  void record(cudaStream_t stream) {
     const GpuScope scope(stream_.gpu());
-    check_cuda(cudaEventRecord(event_.get(), stream_.handle()), "record an event");
+    check_cuda(cudaEventRecord(event_.get(), stream), "record an event");
+  }
+
+  /// What is queued on `stream` from now on waits for the point last recorded.
+  void hold_up(cudaStream_t stream) const {
+    const GpuScope scope(stream_.gpu());
+    check_cuda(cudaStreamWaitEvent(stream, event_.get(), 0), "order two streams");
   }
 
   [[nodiscard]] bool pending() const { return not_ready(cudaEventQuery(event_.get())); }

@@ -1,0 +1,144 @@
+#pragma once
+
+// The two sides of a race, and the clock.
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <gradwire/gradwire.hpp>
+#include <random>
+#include <span>
+#include <vector>
+
+#include "../hand_written.hpp"
+
+namespace race {
+
+namespace gw = gradwire;
+
+struct Racer {
+  std::function<void()> run;
+  std::function<void()> prepare = [] {};  ///< Before each run, and not timed.
+};
+
+inline double milliseconds_of(const std::function<void()>& run) {
+  const auto start = std::chrono::steady_clock::now();
+  run();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// The racers take turns. Each gets the median of its slowest rank's times, after a round that does not
+/// count.
+inline std::vector<double> medians(gw::AnyBackend& world, int rounds, const std::vector<Racer>& racers) {
+  std::vector<std::vector<double>> times(racers.size());
+  for (int round = -1; round < rounds; ++round) {
+    for (std::size_t i = 0; i < racers.size(); ++i) {
+      racers[i].prepare();
+      world.barrier();
+      world.barrier();  // A rank that waited long in the first has gone to sleep, and leaves it late.
+      const double time = milliseconds_of(racers[i].run);
+      if (round >= 0) times[i].push_back(time);
+    }
+  }
+  std::vector<double> result;
+  for (std::vector<double>& each : times) {
+    world.all_reduce(each, gw::Op::max);
+    std::ranges::sort(each);
+    result.push_back(each[each.size() / 2]);
+  }
+  return result;
+}
+
+/// Normal gradients, which differ by rank and from step to step.
+class GradientSource {
+ public:
+  explicit GradientSource(int rank) : random_(static_cast<unsigned>(rank)), pool_(2 * run + 1) {
+    std::normal_distribution<float> normal(0, 1e-2f);
+    for (float& value : pool_) value = normal(random_);
+  }
+
+  void fill(std::span<float> gradient) {
+    for (std::size_t at = 0; at < gradient.size(); at += run)
+      std::copy_n(&pool_[random_() % run], std::min(run, gradient.size() - at), &gradient[at]);
+  }
+
+ private:
+  static constexpr std::size_t run = 250'007;
+  std::mt19937 random_;
+  std::vector<float> pool_;
+};
+
+/// `tensors` equal tensors of 1000 columns, end to end.
+struct Layout {
+  std::size_t count;
+  std::size_t tensors = 1;
+  bool shared = false;  ///< From `world.allocate`.
+};
+
+class Model {
+ public:
+  Model(gw::AnyBackend& world, const Layout& layout) : source_(world.rank()) {
+    if (layout.shared) {
+      shared_ = world.allocate<float>(2 * layout.count);
+    } else {
+      own_.resize(2 * layout.count);
+    }
+    const std::span<float> both = layout.shared ? shared_.span() : std::span(own_);
+    weights = both.first(layout.count);
+    gradient = both.last(layout.count);
+    std::ranges::fill(weights, 1.0f);
+    const std::size_t each = layout.count / layout.tensors;
+    for (std::size_t i = 0; i < layout.tensors; ++i) {
+      parameters.add(std::to_string(i), weights.subspan(i * each, each), gradient.subspan(i * each, each),
+                     {each / 1000, 1000});
+    }
+  }
+
+  void backward() { source_.fill(gradient); }
+
+  std::span<float> weights, gradient;
+  gw::Parameters<> parameters;
+
+ private:
+  GradientSource source_;
+  std::vector<float> own_;
+  gw::Buffer<float> shared_;
+};
+
+/// A step of gradwire.
+template <class Codec = gw::AnyCodec>
+struct Ours {
+  Ours(gw::AnyBackend& world, const Layout& layout, const Codec& codec)
+      : model(world, layout), step(world, model.parameters, codec, gw::AdamW{}) {}
+
+  Racer racer() {
+    return {[this] { step.step(); }, [this] { model.backward(); }};
+  }
+
+  Model model;
+  gw::DataParallel<gw::AnyBackend, Codec, gw::AdamW> step;
+};
+
+/// What a C++ user writes today.
+struct ByHand {
+  ByHand(gw::AnyBackend& world, std::size_t count) : model(world, {count}), m(count), v(count) {}
+
+  Racer allreduce_then_adamw() {
+    const auto run = [this] {
+      int ranks = 0;
+      MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+      MPI_Allreduce(MPI_IN_PLACE, model.gradient.data(), static_cast<int>(m.size()), MPI_FLOAT, MPI_SUM,
+                    MPI_COMM_WORLD);
+      hand_written_mean_adamw(model.weights, model.gradient, m, v, ranks);
+    };
+    return {run, [this] { model.backward(); }};
+  }
+
+  Model model;
+  std::vector<float> m, v;
+};
+
+}  // namespace race

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "gradwire/compress/chain.hpp"
+#include "gradwire/core/integer.hpp"
+
+namespace gradwire {
+
+/// Deep Gradient Compression (Lin et al., 2018). Each rank applies momentum before it selects the k =
+/// ceil(ratio n) largest, and clears the velocity of what it sends. The mean thus has momentum already:
+/// `DataParallel` tells its optimizer so, and a trainer's own optimizer should have none.
+struct Dgc {
+  double ratio = 0.001;
+  float momentum = 0.9f;
+  bool nesterov = false;
+  /// Over so many first steps, the share that is sent falls to `ratio` in five equal stages.
+  Count warm_up_steps = 0;
+
+  static constexpr bool exact = true;
+
+  GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
+    detail::require_ratio("Dgc", ratio);
+    if (!detail::is_finite(momentum) || momentum < 0 || momentum >= 1)
+      throw InvalidArgument(detail::text("Dgc's momentum is ", momentum, ". It must be in [0, 1)."));
+    const std::int64_t steps = warm_up_steps;
+    if (steps < 0)
+      throw InvalidArgument(detail::text("Dgc's warm_up_steps is ", steps, ". It must be 0 or more."));
+    std::string description = detail::text("dgc:", ratio);
+    if (momentum != Dgc().momentum) description += detail::text(" with momentum ", momentum);
+    if (nesterov) description += " after Nesterov";
+    if (steps > 0) description += detail::text(" warming up for ", steps, " steps");
+    return {.description = description,
+            .feedback = true,
+            .correction = detail::Correction{momentum, nesterov, steps}};
+  }
+
+  /// The selector of a stage of the warm-up, counted from 0.
+  [[nodiscard]] Dgc at_stage(int stage) const {
+    return {std::pow(ratio, (stage + 1.0) / (detail::Correction::stages + 1)), momentum, nesterov, 0};
+  }
+
+  [[nodiscard]] std::size_t max_kept(std::size_t count) const {
+    detail::require_ratio("Dgc", ratio);
+    // In double, 0.07 times 100 is a little more than 7.
+    const double k = std::ceil(ratio * static_cast<double>(count) * (1 - 0x1p-48));
+    return std::min(count, static_cast<std::size_t>(k));
+  }
+
+  template <Device D>
+  std::size_t select(D& device, std::span<const float> values, std::span<std::uint32_t> indices,
+                     std::span<float> kept) const {
+    return detail::select_largest(device, max_kept(values.size()), values, indices, kept);
+  }
+
+  GRADWIRE_SELECTOR_AS_CODEC
+};
+
+}  // namespace gradwire

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "gradwire/compress/block_codec.hpp"
+
+namespace gradwire {
+namespace detail {
+
+/// The mean magnitude is summed in fixed point, which gives the same bits in any order, and so on any device.
+struct SignFormat {
+  static constexpr unsigned bits = 1;
+  static std::string describe() { return "sign"; }
+
+  template <Value V>
+  GRADWIRE_INLINE static Bits<V> term(const V& x, float largest) {
+    return to_uint(abs(x * from_bits((254U << 23U) - power_near(largest))) * one);
+  }
+
+  GRADWIRE_INLINE static float scale(float largest, std::uint32_t terms, std::uint32_t count) {
+    return min(to_float(terms) / (one * to_float(count)) * from_bits(power_near(largest)), largest);
+  }
+
+  template <Value V>
+  GRADWIRE_INLINE static Bits<V> code(const V& x, float /*scale*/, const Bits<V>& /*random*/) {
+    return select(to_bits(x) > sign_bit, Bits<V>(1), Bits<V>(0));
+  }
+
+  template <Value U>
+  GRADWIRE_INLINE static auto value(const U& code, float scale) {
+    return from_bits((code << 31U) | to_bits(scale));
+  }
+
+ private:
+  static constexpr float one = 0x1p21f;  ///< A block's terms are below 4 of these, and their sum below 2^31.
+
+  /// The bits of a power of two near `x` whose reciprocal is a normal float too.
+  GRADWIRE_INLINE static std::uint32_t power_near(float x) {
+    return min(max(to_bits(x) >> 23U, 1U), 253U) << 23U;
+  }
+};
+
+}  // namespace detail
+
+/// One bit per value, which stands for plus or minus its block's mean magnitude (Karimireddy et al., 2019).
+/// Zero counts as positive. Feedback sends the difference later.
+struct Sign : BlockCodec<detail::SignFormat> {
+  static constexpr bool feedback = true;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,248 @@
+// Codecs that are more than a map from values to bytes, against their formulas in double.
+
+#include <atomic>
+
+#include "support/codecs.hpp"
+#include "support/model.hpp"
+
+using namespace test;
+
+namespace {
+
+using Sync = gw::GradientSync<gw::AnyBackend, gw::AnyCodec>;
+
+constexpr std::size_t rows = 61, columns = 43;
+
+/// A sum of `rank` outer products, each half as large as the one before.
+Floats low_rank(std::size_t rank, std::uint64_t seed) {
+  Floats matrix(rows * columns);
+  for (std::size_t j = 0; j < rank; ++j) {
+    const Floats left = normal(rows, 100 * seed + j), right = normal(columns, 50 + j);
+    for (std::size_t i = 0; i < matrix.size(); ++i)
+      matrix[i] += std::ldexp(left[i / columns] * right[i % columns], -static_cast<int>(j));
+  }
+  return matrix;
+}
+
+struct Matrix {
+  Floats w = Floats(rows * columns), g = w;
+  gw::Parameters<> params;
+
+  Matrix() { params.add("t0", w, g, {rows, 1, columns}); }
+  void set_gradient(const Floats& values) { std::ranges::copy(values, g.begin()); }
+};
+
+/// One rank of Deep Gradient Compression, as the paper has it.
+struct PaperDgc {
+  Doubles velocity, residual;
+
+  Doubles send(const Floats& gradient, std::size_t k, double momentum, bool nesterov) {
+    velocity.resize(gradient.size());
+    residual.resize(gradient.size());
+    Doubles sizes, sent(gradient.size());
+    for (std::size_t i = 0; i < gradient.size(); ++i) {
+      const double g = gradient[i];
+      velocity[i] = nesterov ? momentum * (velocity[i] + g) : momentum * velocity[i] + g;
+      residual[i] += nesterov ? velocity[i] + g : velocity[i];
+      sizes.push_back(std::abs(residual[i]));
+    }
+    std::sort(sizes.begin(), sizes.end());
+    for (std::size_t i = 0; i < gradient.size(); ++i) {
+      if (std::abs(residual[i]) < sizes[sizes.size() - k]) continue;
+      sent[i] = std::exchange(residual[i], 0);
+      velocity[i] = 0;
+    }
+    return sent;
+  }
+};
+
+}  // namespace
+
+TEST_CASE("PowerSgd delivers a mean of its rank, or of a lower one, in one step and at any scale") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const auto& [rank, needed] : {std::pair{1, 1UL}, {4, 4UL}, {4, 1UL}, {6, 5UL}}) {
+          for (const float size : {1.0f, 1e-30f, 1e30f}) {
+            INFO("rank ", rank, " for ", needed, ", times ", size);
+            Matrix model;
+            Sync sync(world, model.params, gw::PowerSgd{rank});
+            Floats mean = low_rank(needed, rank_of(world));
+            for (float& value : mean) value *= size;
+            model.set_gradient(mean);
+            world.all_reduce(mean, gw::Op::mean);
+            CHECK(sync.average().applied);
+            CHECK(distance(model.g, mean) < 1e-3 * double{size});
+            CHECK(same_on_all_ranks(world, model.g));
+          }
+        }
+      },
+      {.sizes = {1, 3}});
+}
+
+TEST_CASE("PowerSgd's warm start finds the best approximation, also after gradients of zero") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Matrix model;
+        Sync sync(world, model.params, gw::PowerSgd{2}, {.feedback = false});
+        CHECK(sync.average().applied);
+        CHECK(distance(model.g, Floats(model.g.size())) == 0);
+        Floats diagonal(model.g.size()), best = diagonal;
+        for (std::size_t i = 0; i < columns; ++i) diagonal[i * (columns + 1)] = i == 9 ? 4 : i == 20 ? -3 : 1;
+        best[9 * (columns + 1)] = 4;
+        best[20 * (columns + 1)] = -3;
+        for (int step = 0; step < 10; ++step) {
+          model.set_gradient(diagonal);
+          sync.average();
+          if (step == 0) CHECK(distance(model.g, best) > 0.1);
+        }
+        CHECK(distance(model.g, best) < 1e-5);
+      },
+      {.sizes = {2}});
+}
+
+TEST_CASE("PowerSgd is exact during its dense steps, and warns if it has no matrix") {
+  static std::atomic<int> warnings;
+  const auto log = [](std::string_view line) {
+    warnings += line.find("no matrix") != std::string_view::npos;
+  };
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Matrix model;
+        Sync sync(world, model.params, gw::PowerSgd{.rank = 1, .dense_steps = 2});
+        for (std::size_t step = 0; step < 3; ++step) {
+          model.set_gradient(gradient_of(rank_of(world), step, model.g.size()));
+          sync.average();
+          CHECK((distance(model.g, mean_gradient(size_of(world), step, model.g.size())) < 1e-6) ==
+                (step < 2));
+        }
+        const int before = warnings;
+        world.barrier();
+        Model flat({1001});
+        const Sync dense(world, flat.params, gw::PowerSgd{});
+        CHECK(warnings > before);
+      },
+      {.sizes = {2}, .options = {.log = log}});
+}
+
+TEST_CASE("Dgc follows the paper through its warm-up") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const bool nesterov : {false, true}) {
+          constexpr std::size_t count = 1000;
+          constexpr std::array<std::size_t, 6> kept{465, 216, 100, 47, 22, 10};
+          Model model({count});
+          Sync sync(world, model.params,
+                    gw::Dgc{.ratio = 0.01, .momentum = 0.5f, .nesterov = nesterov, .warm_up_steps = 10});
+          std::vector<PaperDgc> ranks(size_of(world));
+          for (std::size_t step = 0; step < 14; ++step) {
+            Doubles mean(count);
+            for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+              const Doubles sent = ranks[rank].send(gradient_of(rank, step, count),
+                                                    kept[std::min(step / 2, 5UL)], 0.5, nesterov);
+              for (std::size_t i = 0; i < count; ++i) mean[i] += sent[i] / static_cast<double>(ranks.size());
+            }
+            model.set_gradient(gradient_of(rank_of(world), step, count));
+            sync.average();
+            CHECK(distance(model.g, mean) < 1e-4);
+          }
+        }
+      },
+      {.sizes = {1, 4}});
+}
+
+TEST_CASE("under Dgc, momentum is applied once, also to dense tensors and to weight decay") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const bool nesterov : {false, true}) {
+          const gw::AnyOptimizer sgd =
+              gw::Sgd{.lr = 0.1f, .momentum = 0.9f, .weight_decay = 0.1f, .nesterov = nesterov};
+          Model plain({300, 7}), corrected({300, 7});
+          gw::DataParallel expected(world, plain.params, gw::AnyCodec(gw::Dense{}), sgd);
+          gw::DataParallel dp(world, corrected.params, gw::AnyCodec(gw::Dgc{.nesterov = nesterov}), sgd,
+                              {.dense_below = 301});
+          for (std::size_t step = 0; step < 6; ++step) {
+            plain.set_gradient(gradient_of(rank_of(world), step, 307));
+            corrected.set_gradient(plain.g);
+            expected.step({.samples = 1 + world.rank(), .loss_scale = 2});
+            dp.step({.samples = 1 + world.rank(), .loss_scale = 2});
+          }
+          CHECK(distance(corrected.w, plain.w) < 1e-5);
+        }
+        Model model({10});
+        check_error<gw::InvalidArgument>([&] { Sync(world, model.params, gw::Dgc{}, {.feedback = false}); },
+                                         {"Dgc", "cannot be turned off"});
+      },
+      {.sizes = {3}});
+}
+
+TEST_CASE("a tensor without a gradient adds nothing to the norm, though Sign has no zero") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model model({8, 248});
+        model.params.rebind({1}, model.weights(1), {});
+        Sync sync(world, model.params, gw::Sign{});
+        std::ranges::fill(model.gradient(0), 1.0f);
+        const double norm = sync.average().grad_norm;
+        CHECK(norm == doctest::Approx(norm_of({model.g.begin(), model.g.end()})));
+      },
+      {.sizes = {2}});
+}
+
+TEST_CASE("tensors below dense_below travel whole") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model model({99, 100});
+        Sync sync(world, model.params, gw::TopK{0.01}, {.dense_below = 100});
+        model.fill_gradient(1);
+        sync.average();
+        CHECK(std::ranges::count(model.gradient(0), 1.0f) == 99);
+        CHECK(std::ranges::count(model.gradient(1), 1.0f) == 1);
+      },
+      {.sizes = {2}});
+}
+
+TEST_CASE("at any density, a sparse mean is that of what the ranks selected, and sends no more than Dense") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const std::size_t ranks = size_of(world), count = 300'007;  // More than one chunk.
+        std::vector<Floats> gradients;
+        for (std::size_t rank = 0; rank < ranks; ++rank) gradients.push_back(gradient_of(rank, 0, count));
+        for (const float tau : {0.0f, 0.3f, 1.0f, 1.7f, 3.0f}) {
+          INFO(tau);
+          Model model({count});
+          Sync sync(world, model.params, gw::Threshold{tau});
+          model.set_gradient(gradients[rank_of(world)]);
+          const std::uint64_t bytes = sync.average().bytes_sent;
+          Doubles mean(count);
+          for (const Floats& gradient : gradients) {
+            for (std::size_t i = 0; i < count; ++i)
+              mean[i] += std::abs(gradient[i]) >= tau ? double{gradient[i]} / static_cast<double>(ranks) : 0;
+          }
+          CHECK(distance(model.g, mean) < 1e-6);
+          CHECK(same_on_all_ranks(world, model.g));
+          CHECK(bytes <= (8 * count / ranks + 400) * (ranks - 1));
+        }
+      },
+      {.sizes = {2, 7}, .over_tcp = false});
+}
+
+TEST_CASE("a block codec gives the same bits whether its chunks overlap on the way or not") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const auto mean = [](gw::AnyBackend& ranks) {
+          Model model({1'700'000});  // More chunks than travel at once.
+          Sync sync(ranks, model.params, gw::Sign{});
+          const Floats pattern = gradient_of(rank_of(ranks), 0, 1009);
+          for (std::size_t i = 0; i < model.g.size(); ++i) model.g[i] = pattern[i % pattern.size()];
+          sync.average();
+          return model.g;
+        };
+        Floats by_threads;
+        gw::run_threads(2, [&](gw::AnyBackend& threads) {
+          const Floats own = mean(threads);
+          if (threads.rank() == 0) by_threads = own;
+        });
+        CHECK(same_bits(mean(world), by_threads));
+      },
+      {.sizes = {2}});
+}
