@@ -71,7 +71,7 @@ class GradientSource {
   std::vector<float> pool_;
 };
 
-/// `tensors` equal tensors of 1000 columns, end to end.
+/// `tensors` equal tensors of 1000 columns. They lie in reverse order, so that a bucket must be packed.
 struct Layout {
   std::size_t count;
   std::size_t tensors = 1;
@@ -92,7 +92,8 @@ class Model {
     std::ranges::fill(weights, 1.0f);
     const std::size_t each = layout.count / layout.tensors;
     for (std::size_t i = 0; i < layout.tensors; ++i) {
-      parameters.add(std::to_string(i), weights.subspan(i * each, each), gradient.subspan(i * each, each),
+      const std::size_t at = layout.count - (i + 1) * each;
+      parameters.add(std::to_string(i), weights.subspan(at, each), gradient.subspan(at, each),
                      {each / 1000, 1000});
     }
   }

@@ -1,5 +1,6 @@
 #include <gradwire/device/arithmetic.hpp>
 #include <gradwire/device/host.hpp>
+#include <gradwire/device/stream_copy.hpp>
 #include <numeric>
 
 #include "support/checks.hpp"
@@ -154,5 +155,19 @@ TEST_CASE("scratch memory nests, and is reused") {
     CHECK(!gw::detail::overlap(std::as_bytes(outer.span()), std::as_bytes(inner.span())));
     if (round == 1) CHECK(outer.span().data() == first);
     first = outer.span().data();
+  }
+}
+
+TEST_CASE("a copy past the cache is a copy, at every offset between two pages") {
+  std::vector<std::byte> from(5000), to(10'000);
+  for (std::size_t i = 0; i < from.size(); ++i) from[i] = static_cast<std::byte>(1 + i % 251);
+  for (std::size_t offset = 0; offset < 4200; offset += 97) {
+    for (const std::size_t bytes : {1UL, 63UL, 64UL, 200UL, 5000UL}) {
+      std::vector<std::byte> expected(to.size());
+      std::memcpy(&expected[offset], from.data(), bytes);
+      gw::Host::zero(to);
+      gw::detail::stream_copy(std::span(from).first(bytes), &to[offset]);
+      CHECK((to == expected));
+    }
   }
 }

@@ -264,3 +264,21 @@ TEST_CASE("ranks on different instruction sets settle on one, say so, and do not
                        warnings += words.ends_with("because rank 1 runs portable.");
                      }}});
 }
+
+TEST_CASE("gradients that lie apart give the weights of those that lie end to end") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model flat({30, 50, 21}), reversed({30, 50, 21});
+        flat.set_gradient(gradient_of(rank_of(world), 0, 101));
+        for (std::size_t i = 0; i < 3; ++i) {
+          const auto place = std::span(reversed.g).subspan(101 - flat.ranges[i].end, flat.ranges[i].size());
+          std::ranges::copy(flat.gradient(i), place.begin());
+          reversed.params.rebind({i}, reversed.weights(i), place);
+        }
+        for (Model<>* model : {&flat, &reversed})
+          gw::DataParallel(world, model->params, gw::parse_codec("none"), gw::AnyOptimizer(gw::Sgd{})).step();
+        CHECK(flat.w != Floats(101));
+        CHECK(same_bits(flat.w, reversed.w));
+      },
+      {.sizes = {3}});
+}

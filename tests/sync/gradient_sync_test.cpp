@@ -287,3 +287,20 @@ TEST_CASE("a sync and its Parameters can be moved, and options need no codec") {
       },
       {.sizes = {2}});
 }
+
+TEST_CASE("gradients give the same bits whether they lie end to end or apart") {
+  with_every_codec(
+      [](gw::AnyBackend& world, const gw::AnyCodec& codec) {
+        Model flat(sizes()), scattered(sizes());
+        flat.set_gradient(gradient_of(rank_of(world), 0, flat.g.size()));
+        std::vector<Floats> apart(sizes().size());
+        for (std::size_t i = 0; i < apart.size(); ++i) {
+          apart[i].assign(flat.gradient(i).begin(), flat.gradient(i).end());
+          scattered.params.rebind({i}, scattered.weights(i), apart[i]);
+        }
+        Sync(world, flat.params, codec, small_buckets).average();
+        Sync(world, scattered.params, codec, small_buckets).average();
+        for (std::size_t i = 0; i < apart.size(); ++i) CHECK(std::ranges::equal(apart[i], flat.gradient(i)));
+      },
+      {.sizes = {3}, .built_in_only = true, .over_tcp = false});
+}

@@ -8,6 +8,7 @@
 #include <span>
 #include <type_traits>
 
+#include "gradwire/core/buffer.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/device/pack_memory.hpp"
 
@@ -22,6 +23,8 @@ inline constexpr std::size_t most_lanes = 8;
 template <std::size_t Arrays>
 class Turns {
  public:
+  static constexpr std::size_t length = 64;
+
   GRADWIRE_HOST_INLINE explicit Turns(std::size_t count)
       : count_(count), per_stripe_(count / (stripes * length)) {}
 
@@ -34,7 +37,6 @@ class Turns {
   }
 
  private:
-  static constexpr std::size_t length = 64;
   static constexpr std::size_t stripes = Arrays <= 2 ? 4 : 2;
 
   std::size_t count_;
@@ -59,6 +61,7 @@ struct MapKernel {
     std::array<P, 4> sums;  // They take turns, so that no addition waits for the one before it.
     for (std::size_t turn = 0; turn < turns.size(); ++turn) {
       const Range range = turns[turn];
+      (prefetch_turn(arrays + range.begin), ...);
       if constexpr (std::is_void_v<decltype(apply<P>(formula, Operand<P, E>(arrays)...))>) {
         for (std::size_t i = range.begin; i < range.end; i += P::lanes)
           apply<P>(formula, Operand<P, E>(arrays + i)...);
@@ -83,13 +86,17 @@ struct MapKernel {
   }
 
  private:
+  template <class E>
+  GRADWIRE_HOST_INLINE static void prefetch_turn(const E* first) {
+    GRADWIRE_UNROLL
+    for (std::size_t at = 0; at < Turns<1>::length * sizeof(E); at += cache_line) prefetch_ahead(first, at);
+  }
+
   /// A pack that is loaded now and, unless its array is const, stored at the end of the expression.
   template <class P, class E>
   class Operand {
    public:
-    GRADWIRE_HOST_INLINE explicit Operand(E* home) : pack_(load<P>(home)), home_(home) {
-      prefetch_ahead(home);
-    }
+    GRADWIRE_HOST_INLINE explicit Operand(E* home) : pack_(load<P>(home)), home_(home) {}
     Operand(const Operand&) = delete;
     Operand& operator=(const Operand&) = delete;
     GRADWIRE_HOST_INLINE ~Operand() {

@@ -43,10 +43,10 @@ GRADWIRE_HOST_INLINE void store(const P& pack, Stored* to) {
 /// Asks for memory that a loop will reach soon. The processor's own prefetcher stops at every page, which
 /// leaves one core well short of the bandwidth that it could have.
 template <class Stored>
-GRADWIRE_HOST_INLINE void prefetch_ahead(const Stored* at) {
+GRADWIRE_HOST_INLINE void prefetch_ahead(const Stored* at, std::size_t more_bytes = 0) {
   constexpr std::uintptr_t distance = 2048;
   // By integers, since the address may lie past the end of the array.
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(at) + distance;
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(at) + distance + more_bytes;
   __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 

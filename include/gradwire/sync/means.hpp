@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -39,9 +40,9 @@ class Means {
     const Bucket& bucket = buckets_[index];
     active_[index] = round.take_attendance(channel, bucket) ? 1 : 0;
     if (!active(index)) return;
-    const bool alone = bucket.members.size() == 1;
-    const auto packed = device.template scratch<T>(alone ? 0 : bucket.count);
-    const std::span<T> values = alone ? find_home(device, bucket.members[0].slot) : packed.span();
+    const std::span<T> in_place = find_in_place(device, bucket);
+    const auto packed = device.template scratch<T>(in_place.empty() ? bucket.count : 0);
+    const std::span<T> values = in_place.empty() ? packed.span() : in_place;
     for (const Member& member : bucket.members) {
       if (round.gradient(member.slot).empty()) device.zero(std::as_writable_bytes(member.range.of(values)));
     }
@@ -62,7 +63,7 @@ class Means {
     if (const auto& correction = compression_.traits.correction) correct_momentum(job, *correction);
     bucket.compressed ? compression_.exchange->average(job) : average_dense(job, ownership_);
 
-    if (alone) return;
+    if (!in_place.empty()) return;
     repack(device, Way::unpack, bucket, owned(bucket), values,
            [&](std::size_t slot) { return round.used(slot) ? View(find_home(device, slot)) : View(); });
   }
@@ -111,6 +112,21 @@ class Means {
 
  private:
   [[nodiscard]] int ranks() const { return static_cast<int>(equal_weights_.size()); }
+
+  /// The bucket's homes as one array, if they lie end to end. A GPU refuses calls that span two allocations.
+  std::span<T> find_in_place(const D& device, const Bucket& bucket) {
+    if (bucket.members.size() == 1) return find_home(device, bucket.members[0].slot);
+    if (!std::same_as<D, Host>) return {};
+    const T* end = nullptr;
+    for (const Member& member : bucket.members) {
+      const View gradient = table_->parameters()[member.slot].gradient;
+      if (gradient.empty() || !gradient.holds<T>()) return {};
+      const std::span<T> home = find_home(device, member.slot);
+      if (end != nullptr && home.data() != end) return {};
+      end = home.data() + home.size();
+    }
+    return {of(bucket.members[0].slot).data(), bucket.count};
+  }
 
   std::span<T> find_home(const D& device, std::size_t slot) {
     const Tensor& tensor = table_->parameters()[slot];
