@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 namespace train {
 
@@ -39,6 +40,11 @@ Network::Network(Engine& engine, const Plan& plan, std::size_t height, std::size
     }
     layers_.push_back({stage, weight, {shape}, {shape}, {shape}});
   }
+  // Gradients that lie end to end are exchanged without a copy.
+  std::size_t count = 0;
+  for (const Weight& weight : weights_) count += weight.gradient.size();
+  float* next = weight_memory_.emplace_back(engine_.allocate(count)).data();
+  for (Weight& weight : weights_) weight.gradient.data = std::exchange(next, next + weight.gradient.size());
 }
 
 void Network::add_weights(const std::string& layer, const std::vector<std::size_t>& shape, Array extents,
@@ -48,8 +54,7 @@ void Network::add_weights(const std::string& layer, const std::vector<std::size_
   const Array bias{1, extents.count};
   for (Weight weight : {Weight{layer + ".weight", shape, extents, extents},
                         Weight{layer + ".bias", {extents.count}, bias, bias}}) {
-    for (Array* array : {&weight.values, &weight.gradient})
-      array->data = weight_memory_.emplace_back(engine_.allocate(array->size())).data();
+    weight.values.data = weight_memory_.emplace_back(engine_.allocate(weight.values.size())).data();
     on_host_.resize(weight.values.size());
     std::ranges::generate(on_host_, [&] { return uniform(random); });
     engine_.upload(on_host_, weight.values);
