@@ -15,12 +15,11 @@ void add_choice(CLI::App& app, const std::string& flags, Names& chosen, const Na
                 const std::string& help) {
   Names typed = names;
   typed.emplace_back("all");
-  const auto choose = [&chosen, names](const std::string& name) {
-    chosen = name == "all" ? names : Names{name};
+  const auto choose = [&chosen, names](const CLI::results_t& given) {
+    chosen = given.front() == "all" ? names : given;
+    return true;
   };
-  app.add_option_function<std::string>(flags, choose, help)
-      ->transform(one_of(typed))
-      ->default_str(chosen.front());
+  app.add_option(flags, choose, help)->transform(one_of(typed))->default_str(chosen.front());
 }
 
 /// Options of the sweep alone. Returns the greatest size.

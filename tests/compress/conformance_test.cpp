@@ -168,13 +168,12 @@ TEST_CASE("a sparse message with an index out of range is refused") {
 }
 
 TEST_CASE("indices come back from their code at any density, in little more than 2 + log2(n / k) bits each") {
-  std::mt19937_64 random(1);
   for (const std::size_t limit : {1UL, 2UL, 33UL, 1000UL, 70'001UL, 0xffff'ffffUL}) {
     for (const std::size_t wanted : {1UL, 2UL, 31UL, 700UL, 70'001UL}) {
       for (const std::size_t spread : {limit, std::min(limit, 2 * wanted)}) {  // Even, or bunched at the end.
         std::set<std::uint32_t> chosen{static_cast<std::uint32_t>(limit - 1)};
         for (std::size_t i = 1; i < wanted; ++i)
-          chosen.insert(static_cast<std::uint32_t>(limit - 1 - random() % spread));
+          chosen.insert(static_cast<std::uint32_t>(limit - 1 - gw::detail::mix64(i) % spread));
         const std::vector<std::uint32_t> indices(chosen.begin(), chosen.end());
         const gw::detail::IndexCode layout(indices.size(), limit);
         std::vector<std::uint32_t> code(layout.words()), back(indices.size());

@@ -53,8 +53,11 @@ void check_against_the_host(gw::AnyBackend& world, const gw::Cuda& gpu, const st
     CHECK(result.applied);
     CHECK(result.samples == expected.samples);
     CHECK(result.grad_norm == doctest::Approx(expected.grad_norm).epsilon(1e-3));
-    CHECK(static_cast<double>(result.bytes_sent) ==
-          doctest::Approx(static_cast<double>(expected.bytes_sent)).epsilon(0.05));
+    // The host sends factors this short to all in one round, and NCCL counts as going around a ring.
+    const double bytes =
+        static_cast<double>(result.bytes_sent) / std::max(1.0, static_cast<double>(expected.bytes_sent));
+    CHECK(bytes <= 1.05);
+    if (world.size() > 1) CHECK(bytes >= (spec.starts_with("powersgd") ? 0.66 : 0.95));
   }
   CHECK(nearly_all_agree(on_gpu.w.get(), on_host.w));
   if (spec == "none") CHECK(test::distance(on_gpu.w.get(), on_host.w) < 1e-6);

@@ -87,9 +87,9 @@ TEST_CASE("PowerSgd's warm start finds the best approximation, also after gradie
         CHECK(sync.average().applied);
         CHECK(distance(model.g, Floats(model.g.size())) == 0);
         Floats diagonal(model.g.size()), best = diagonal;
-        for (std::size_t i = 0; i < columns; ++i) diagonal[i * (columns + 1)] = i == 9 ? 4 : i == 20 ? -3 : 1;
-        best[9 * (columns + 1)] = 4;
-        best[20 * (columns + 1)] = -3;
+        for (std::size_t i = 0; i < columns; ++i) diagonal[i * (columns + 1)] = 1;
+        diagonal[9 * (columns + 1)] = best[9 * (columns + 1)] = 4;
+        diagonal[20 * (columns + 1)] = best[20 * (columns + 1)] = -3;
         for (int step = 0; step < 10; ++step) {
           model.set_gradient(diagonal);
           sync.average();

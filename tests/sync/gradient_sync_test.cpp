@@ -67,7 +67,7 @@ TEST_CASE("with feedback nothing is lost, whatever samples, loss scales and poin
       const auto samples_of = [&](std::size_t rank) { return rank == 0 ? 4 : (rank + step) % 3; };
       const float loss_scale = std::ldexp(1.0f, 10 - static_cast<int>(step + rank_of(world)));
       Floats moved = gradient_of(rank_of(world), step, count);
-      for (float& value : moved) value *= loss_scale;
+      std::ranges::transform(moved, moved.begin(), [&](float value) { return value * loss_scale; });
       for (std::size_t i = 0; i < sizes().size(); ++i)
         model.params.rebind({i}, model.weights(i), model.ranges[i].of(std::span(moved)));
 
