@@ -1,8 +1,11 @@
 // A program of its own, because it replaces operator new.
 
+#include <gradwire/comm/tcp/connection.hpp>
+
 #include "support/allocations.hpp"
 #include "support/codecs.hpp"
 #include "support/model.hpp"
+#include "support/ports.hpp"
 
 TEST_CASE("after the first step, no step allocates") {
   test::on_every_backend(
@@ -29,4 +32,21 @@ TEST_CASE("after the first step, no step allocates") {
         }
       },
       {.sizes = {1, 3}, .built_in_only = true, .over_tcp = false});
+}
+
+TEST_CASE("short messages that pile up on a TCP connection allocate nothing") {
+  using gw::detail::Socket;
+  const Socket listener = Socket::listen(test::loopback(0), "");
+  gw::detail::Connection sender(Socket::connect(listener.own_address())), receiver(listener.accept());
+  const std::array<std::byte, 64> message{};
+  const auto pile_up_to = [&](std::size_t messages) {
+    for (std::size_t i = receiver.waiting(0).size() / message.size(); i < messages; ++i)
+      sender.post(0, message);
+    REQUIRE(sender.flush());
+    while (receiver.waiting(0).size() < messages * message.size()) receiver.collect();
+  };
+  pile_up_to(1);
+  const std::size_t before = test::allocations;
+  pile_up_to(100);
+  CHECK(test::allocations == before);
 }

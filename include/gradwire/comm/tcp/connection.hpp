@@ -81,7 +81,9 @@ class Connection {
     std::uint32_t length;
   };
 
+  /// How much waits at once depends on timing. With room for a frame, short messages never make a box grow.
   static void append(Bytes& to, std::span<const std::byte> bytes) {
+    to.reserve(sizeof(Header) + frame_bytes);
     to.insert(to.end(), bytes.begin(), bytes.end());
   }
   static void drop(Bytes& from, std::size_t count) {
