@@ -7,25 +7,35 @@ test_main = static_library('test_main', 'support/main.cpp')
 long = 1200
 tests_root = meson.current_source_dir()
 
+# Files that are compiled as one share their headers and templates, which saves about half of the time.
+groups = {
+  'kernels': files('core/half_test.cpp', 'core/parameters_test.cpp', 'core/range_test.cpp', 'device/host_test.cpp',
+    'device/select_test.cpp', 'compress/conformance_test.cpp', 'compress/spec_test.cpp', 'optim/optimizers_test.cpp'),
+  'exchanges': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'sync/gradient_sync_test.cpp',
+    'sync/compression_test.cpp'),
+  'steps': files('sync/data_parallel_test.cpp', 'sync/errors_test.cpp', 'sync/overlap_test.cpp', 'train/trainer_test.cpp'),
+  'threads': files('comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp',
+    'train/sampler_test.cpp'),
+  'gpu': files('cuda/loops_test.cpp', 'cuda/policies_test.cpp', 'cuda/collectives_test.cpp', 'cuda/sync_test.cpp',
+    'cuda/network_test.cpp', 'support/gpu_worlds.cpp'),
+}
+sources = {}
+foreach name, group : groups
+  sources += {name: get_option('bundle_tests') ? custom_target(input: group, output: name + '_bundle.cpp',
+    command: [find_program('../scripts/bundle'), '@OUTPUT@', '@INPUT@']) : group}
+endforeach
+
 # One rank's arithmetic. These also run on other processors, under an emulator.
-kernel_tests = executable('kernel_tests',
-  'core/half_test.cpp', 'core/parameters_test.cpp', 'core/range_test.cpp',
-  'device/host_test.cpp', 'device/select_test.cpp',
-  'compress/conformance_test.cpp', 'compress/spec_test.cpp', 'optim/optimizers_test.cpp',
-  dependencies: test_dep, link_with: test_main)
+kernel_tests = executable('kernel_tests', sources['kernels'], dependencies: test_dep, link_with: test_main)
 test('kernels', kernel_tests, suite: 'library', timeout: long)
 if meson.is_cross_build()
   subdir_done()
 endif
 
-backend_tests = static_library('backend_tests',
-  'comm/conformance_test.cpp', 'comm/faults_test.cpp',
-  'sync/gradient_sync_test.cpp', 'sync/data_parallel_test.cpp', 'sync/errors_test.cpp',
-  'sync/overlap_test.cpp', 'sync/compression_test.cpp', 'train/trainer_test.cpp',
-  dependencies: test_dep)
+backend_tests = static_library('backend_tests', sources['exchanges'], sources['steps'], dependencies: test_dep)
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 
-thread_tests = executable('thread_tests', 'comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp', 'train/sampler_test.cpp',
+thread_tests = executable('thread_tests', sources['threads'],
   dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
 test('threads', thread_tests, args: '--test-suite-exclude=huge', suite: 'library', timeout: long)
 test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)

@@ -5,7 +5,6 @@ emulator_headers = declare_dependency(dependencies: test_dep, compile_args: '-fn
 # Sanitizers do not follow fibers, so they get a thread for each of CUDA's.
 if get_option('b_sanitize') == 'none'
   scheduler = 'fibers.cpp'
-  static_library('for_clang_tidy', 'threads.cpp', dependencies: emulator_headers, build_by_default: false)
   scheduler_dep = cpp.find_library('boost_context', has_headers: 'boost/context/fiber.hpp', required: get_option('tests'))
 else
   scheduler = 'threads.cpp'
