@@ -57,7 +57,7 @@ class TrafficModel {
   }
 
   [[nodiscard]] std::size_t chunks(std::size_t count) const {
-    return gradwire::detail::ceil_div(count, std::max(gradwire::Host::chunk_length, ranks_ << 15U));
+    return gradwire::detail::ceil_div(count, gradwire::detail::chunk_length_among<gradwire::Host>(ranks_));
   }
 
   /// Parts are whole cache lines, so of a short array some ranks own nothing.

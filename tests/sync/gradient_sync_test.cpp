@@ -232,6 +232,21 @@ TEST_CASE("stochastic rounding differs by rank, step and seed, and repeats for o
       {.sizes = {3}});
 }
 
+TEST_CASE("every backend sends the bytes of the formulas") {
+  on_every_backend([](gw::AnyBackend& world) {
+    const std::size_t ranks = size_of(world), count = 256 * 84 * 5, control = 80 * (ranks - 1);
+    const auto bytes_of_a_step = [&](const char* spec) {
+      Model model({count});
+      Sync sync(world, model.params, gw::parse_codec(spec));
+      model.set_gradient(gradient_of(rank_of(world), 0, count));
+      return sync.average().bytes_sent;
+    };
+    CHECK(bytes_of_a_step("none") == 2 * 4 * count * (ranks - 1) / ranks + control);
+    CHECK(bytes_of_a_step("quantize:4") == 2 * (count / 2 + count / 64) * (ranks - 1) / ranks + control);
+    CHECK(bytes_of_a_step("topk:0.01") == (gw::TopK{0.01}.max_bytes(count) + 64) * (ranks - 1) + control);
+  });
+}
+
 TEST_CASE("several syncs and the caller's collectives share a world, from two threads too") {
   on_every_backend(
       [](gw::AnyBackend& world) {

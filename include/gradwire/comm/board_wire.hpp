@@ -24,7 +24,7 @@ class BoardWire : public Wire {
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) final {
-    const std::size_t length = longest(sends, receives);
+    const std::size_t length = longest_of(sends, receives);
     for (std::size_t piece = 0; piece * terms_.piece_bytes < length; ++piece) {
       exchange(lane, sends, receives, piece, deadline, [&] {
         for (const Receive& receive : receives) {
@@ -39,7 +39,7 @@ class BoardWire : public Wire {
 
   void borrow(Lane lane, std::span<const Send> sends, std::span<Receive> receives, Deadline& deadline,
               FunctionRef<void()> use) final {
-    if (longest(sends, receives) > terms_.piece_bytes)
+    if (longest_of(sends, receives) > terms_.piece_bytes)
       return Wire::borrow(lane, sends, receives, deadline, use);
     exchange(lane, sends, receives, 0, deadline, [&] {
       for (Receive& receive : receives) receive.bytes = front(lane, receive.peer, receive.bytes.size());
@@ -76,6 +76,8 @@ class BoardWire : public Wire {
       seats_[static_cast<std::size_t>(members[seat])] = seat;
   }
 
+  [[nodiscard]] std::size_t piece_bytes() const { return terms_.piece_bytes; }
+
   /// Makes a piece readable for others. It is the `number`-th that is on loan at once.
   virtual Loan lend(std::span<const std::byte> piece, std::size_t number) = 0;
   [[nodiscard]] virtual std::byte* address_of(int lender, Loan loan) const = 0;
@@ -87,13 +89,6 @@ class BoardWire : public Wire {
 
   static constexpr bool is_lent(std::size_t bytes) { return bytes > short_message_bytes; }
   static constexpr std::size_t in_mailbox(std::size_t bytes) { return is_lent(bytes) ? sizeof(Loan) : bytes; }
-
-  static std::size_t longest(std::span<const Send> sends, std::span<const Receive> receives) {
-    std::size_t bytes = 0;
-    for (const Send& send : sends) bytes = std::max(bytes, send.bytes.size());
-    for (const Receive& receive : receives) bytes = std::max(bytes, receive.bytes.size());
-    return bytes;
-  }
 
   template <class Byte>
   [[nodiscard]] std::span<Byte> cut(std::span<Byte> message, std::size_t piece) const {

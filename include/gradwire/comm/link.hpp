@@ -2,6 +2,7 @@
 
 // What a built-in backend implements. It moves bytes; algorithms, agreement and errors lie above it.
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -28,6 +29,13 @@ enum class Reach : std::uint8_t { process, memory, network };
 
 /// Names a transfer that has been started, and those before it.
 using Ticket = std::uint64_t;
+
+inline std::size_t longest_of(std::span<const Send> sends, std::span<const Receive> receives) {
+  std::size_t bytes = 0;
+  for (const Send& send : sends) bytes = std::max(bytes, send.bytes.size());
+  for (const Receive& receive : receives) bytes = std::max(bytes, receive.bytes.size());
+  return bytes;
+}
 
 /// One rank's end of one channel. Peers are ranks of the whole world.
 class Wire {

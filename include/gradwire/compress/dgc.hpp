@@ -8,6 +8,7 @@
 #include <string>
 
 #include "gradwire/compress/chain.hpp"
+#include "gradwire/core/checks.hpp"
 #include "gradwire/core/integer.hpp"
 
 namespace gradwire {
@@ -26,8 +27,7 @@ struct Dgc {
 
   GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     detail::require_ratio("Dgc", ratio);
-    if (!detail::is_finite(momentum) || momentum < 0 || momentum >= 1)
-      throw InvalidArgument(detail::text("Dgc's momentum is ", momentum, ". It must be in [0, 1)."));
+    detail::require_fraction("Dgc's momentum", momentum);
     const std::int64_t steps = warm_up_steps;
     if (steps < 0)
       throw InvalidArgument(detail::text("Dgc's warm_up_steps is ", steps, ". It must be 0 or more."));

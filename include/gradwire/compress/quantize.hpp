@@ -25,7 +25,7 @@ struct QuantizeFormat {
     // Slightly too large, so that the largest magnitude gets the top level however the division rounds.
     constexpr float gain = static_cast<float>(fixed_top) * (1 + 0x1p-21f);
     // This power of two brings the scale near 1, where its reciprocal neither overflows nor is flushed.
-    const float unit = from_bits((254U - min(max(to_bits(scale) >> 23U, 1U), 253U)) << 23U);
+    const float unit = inverse_power_near(scale);
     const float ratio = gain / from_bits(max(to_bits(scale * unit), to_bits(0x1p-24f)));
     const Bits<V> fixed = min(to_uint(abs(x * unit) * ratio), fixed_top);
     return ((fixed + (random >> 16U)) >> 16U) | ((to_bits(x) >> 31U) << (bits - 1));

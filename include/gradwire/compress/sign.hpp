@@ -15,7 +15,7 @@ struct SignFormat {
 
   template <Value V>
   GRADWIRE_INLINE static Bits<V> term(const V& x, float largest) {
-    return to_uint(abs(x * from_bits((254U << 23U) - power_near(largest))) * one);
+    return to_uint(abs(x * inverse_power_near(largest)) * one);
   }
 
   GRADWIRE_INLINE static float scale(float largest, std::uint32_t terms, std::uint32_t count) {
@@ -34,11 +34,6 @@ struct SignFormat {
 
  private:
   static constexpr float one = 0x1p21f;  ///< A block's terms are below 4 of these, and their sum below 2^31.
-
-  /// The bits of a power of two near `x` whose reciprocal is a normal float too.
-  GRADWIRE_INLINE static std::uint32_t power_near(float x) {
-    return min(max(to_bits(x) >> 23U, 1U), 253U) << 23U;
-  }
 };
 
 }  // namespace detail

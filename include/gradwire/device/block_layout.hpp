@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gradwire/core/math.hpp"
 #include "gradwire/core/range.hpp"
 
 namespace gradwire::detail {
@@ -18,6 +19,10 @@ concept BlockFormat = 16 % F::bits == 0 && requires(float x, std::uint32_t word)
 };
 
 inline constexpr std::size_t block_length = 256;
+
+/// The bits of a power of two near `x` whose reciprocal is a normal float too.
+GRADWIRE_INLINE std::uint32_t power_near(float x) { return min(max(to_bits(x) >> 23U, 1U), 253U) << 23U; }
+GRADWIRE_INLINE float inverse_power_near(float x) { return from_bits((254U << 23U) - power_near(x)); }
 
 /// The wire format of a `BlockFormat`, on every device: all codes, then one float scale per block.
 ///

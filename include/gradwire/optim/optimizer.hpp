@@ -7,7 +7,7 @@
 #include <tuple>
 #include <utility>
 
-#include "gradwire/core/error.hpp"
+#include "gradwire/core/checks.hpp"
 #include "gradwire/device/pack.hpp"
 
 namespace gradwire {
@@ -76,20 +76,4 @@ template <class O>
 concept Optimizer = std::copy_constructible<O> && requires(O optimizer) { optimizer.lr = 1.0f; } &&
                     (detail::Formula<O> || detail::ChosenAtRunTime<O>);
 
-namespace detail {
-
-inline void require_not_negative(std::string_view setting, double value) {
-  if (!is_finite(value) || value < 0) {
-    throw InvalidArgument(
-        text(setting, " is ", static_cast<float>(value), ". It must be finite, and 0 or more."));
-  }
-}
-
-inline void require_fraction(std::string_view setting, float value) {
-  if (!is_finite(value) || value < 0 || value >= 1) {
-    throw InvalidArgument(text(setting, " is ", value, ". It must be in [0, 1)."));
-  }
-}
-
-}  // namespace detail
 }  // namespace gradwire

@@ -60,9 +60,13 @@ using StateElement = T;
 template <class O>
 concept DecaysWeights = requires(O optimizer) { optimizer.weight_decay = 0; };
 
+inline constexpr std::size_t most_states = 8;
+
 /// What a strategy asks of an optimizer. `AnyOptimizer` has the same members.
 template <Formula O>
 struct Updater {
+  static_assert(O::state.size() <= most_states, "an optimizer has at most 8 states");
+
   const O& optimizer;
 
   void validate() const {
@@ -130,17 +134,11 @@ const O& updater(const O& optimizer) {
   return optimizer;
 }
 
-inline constexpr std::size_t most_states = 8;
-
 /// A hash of what an optimizer does to a few fixed values. By it ranks notice, every step, that their
 /// settings differ, with no need to know what a user's optimizer holds.
 template <Real T, Optimizer O>
 std::uint64_t fingerprint(const O& optimizer, Isa isa) {
   const std::size_t state_count = updater(optimizer).state_names().size();
-  if (state_count > most_states) {
-    throw InvalidArgument(
-        text("the optimizer uses ", state_count, " states. The limit is ", most_states, "."));
-  }
   using Row = std::array<T, most_lanes>;
   constexpr Row gradient{0x1p-30, -0x1p-15, 0.75, -300, 0, 0x1p-7, -0.5, 3};
   std::array<Row, 1 + most_states> rows{Row{0, 0, 0, 0, 1, -0x1p20, 0.25, -2}};

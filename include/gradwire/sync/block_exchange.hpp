@@ -38,8 +38,7 @@ class BlockExchange final : public CompressedExchange<T, D> {
   void average_into(const Job& job, std::span<float> mean) override {
     const int ranks = job.channel.size();
     const std::size_t block = codec_.traits().block;
-    const std::size_t length =
-        round_up(std::max(D::chunk_length, static_cast<std::size_t>(ranks) << 15U), block);
+    const std::size_t length = round_up(chunk_length_among<D>(static_cast<std::size_t>(ranks)), block);
     const std::size_t count = ceil_div(mean.size(), length);
     const std::size_t lag = job.channel.device().group().reach() == Reach::network ? network_lag : 0;
     const std::size_t in_flight = std::min(count, 2 * lag + 1);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -13,6 +15,12 @@ namespace gradwire::detail {
 template <Real T>
 Partition shares_of(const Bucket& bucket, int ranks) {
   return {bucket.count, ranks, cache_line / sizeof(T)};
+}
+
+/// Of a chunk that is cut into a part for each rank, and whose parts should still be worth a message.
+template <Device D>
+constexpr std::size_t chunk_length_among(std::size_t ranks) {
+  return std::max(D::chunk_length, ranks << 15U);
 }
 
 /// One bucket of one step.

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "gradwire/comm/channel.hpp"
 #include "gradwire/compress/sparse.hpp"
+#include "gradwire/sync/exchange.hpp"
 
 namespace gradwire::detail {
 
@@ -37,7 +37,7 @@ class OwnerSum {
  private:
   static constexpr Chain<Threshold, Dense> nonzeros{{0}, {}};
 
-  [[nodiscard]] std::size_t chunk_length() const { return std::max(D::chunk_length, sent_.size() << 15U); }
+  [[nodiscard]] std::size_t chunk_length() const { return chunk_length_among<D>(sent_.size()); }
   [[nodiscard]] Partition parts_of(std::size_t length) const {
     return {length, static_cast<int>(sent_.size()), cache_line / sizeof(float)};
   }

@@ -30,9 +30,7 @@ class StagedWire final : public Wire {
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {
     if (pinned_.empty()) pinned_ = stream_.allocate_pinned<std::byte>(4 * peers_ * piece_bytes_);
-    std::size_t longest = 0;
-    for (const Send& send : sends) longest = std::max(longest, send.bytes.size());
-    for (const Receive& receive : receives) longest = std::max(longest, receive.bytes.size());
+    const std::size_t longest = longest_of(sends, receives);
 
     copy_out(sends, 0);
     for (std::size_t round = 0; round * piece_bytes_ < longest; ++round) {

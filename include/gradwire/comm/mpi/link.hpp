@@ -24,8 +24,7 @@ class HeapWire final : public BoardWire {
         world_(&world),
         id_(id),
         neighbours_(&neighbours),
-        stage_(stage),
-        piece_bytes_(piece_bytes_among(members.size())) {}
+        stage_(stage) {}
 
   /// A chunk of a reduction is one piece, so that it is read where it lies.
   static std::size_t piece_bytes_among(std::size_t ranks) {
@@ -35,7 +34,7 @@ class HeapWire final : public BoardWire {
  private:
   Loan lend(std::span<const std::byte> piece, std::size_t number) override {
     if (const auto offset = neighbours_->heap().offset_of(piece)) return *offset;
-    std::byte* const place = stage_ + number * piece_bytes_;
+    std::byte* const place = stage_ + number * piece_bytes();
     std::memcpy(place, piece.data(), piece.size());
     return static_cast<Loan>(place - neighbours_->heap().at(0));
   }
@@ -56,7 +55,6 @@ class HeapWire final : public BoardWire {
   int id_;
   const Neighbours* neighbours_;
   std::byte* stage_;
-  std::size_t piece_bytes_;
 };
 
 /// Sends each message through shared memory if it can, and else through MPI.
@@ -193,8 +191,7 @@ class MpiLink final : public Link {
     if (granted == MPI_THREAD_MULTIPLE) return;
     throw InvalidArgument(
         "begin calls MPI from a second thread. Start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE, or "
-        "let "
-        "gradwire::Mpi start it.");
+        "let gradwire::Mpi start it.");
   }
 
  private:

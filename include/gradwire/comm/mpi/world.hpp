@@ -65,7 +65,7 @@ class MpiWorld {
     const bool agreed = orderly && all_leave(peers);
     if (agreed) MPI_Comm_free(&comm_);
     notices_->abandon();
-    // Over TCP, MPICH before 4.2 hangs in MPI_Finalize if a rank answers a peer's disconnection before it has
+    // Over TCP, MPICH 4.0 hangs in MPI_Finalize if a rank answers a peer's disconnection before it has
     // sent its own (pmodels/mpich#6596). So all ranks stop polling well before the first one finalizes.
     if (agreed && std::ranges::count(hosts_, hosts_[0]) < size())
       std::this_thread::sleep_for(std::chrono::milliseconds(100));

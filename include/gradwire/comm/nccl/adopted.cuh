@@ -134,8 +134,7 @@ class HostOverNcclLink final : public Link {
   void require_threads() const override {
     throw InvalidArgument(
         "begin cannot overlap on an Nccl that was made from a communicator, since each of its calls waits "
-        "for "
-        "the stream. Make the Nccl from a host backend or a launcher.");
+        "for the stream. Make the Nccl from a host backend or a launcher.");
   }
 
  private:
