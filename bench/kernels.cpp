@@ -85,7 +85,8 @@ void add_optimizer(const std::string& name, const gw::AnyOptimizer& optimizer) {
       const std::array ranges{gw::detail::UpdateRange<float>{a.work[0], a.gradient, 0, 10, {}}};
       const std::array states{a.work[1].span(), a.work[2].span()};
       const gw::detail::Verdict apply;
-      optimizer.update(a.host, {ranges, std::span(states).first(optimizer.state_names().size()), &apply});
+      optimizer.update(a.host,
+                       {ranges, std::span(states).first(optimizer.layout().state_names.size()), &apply});
     };
   });
 }

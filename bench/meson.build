@@ -21,6 +21,8 @@ perf_dep = declare_dependency(dependencies: [gradwire_dep, gradwire_mpi_dep], li
 gradwire_perf = executable('gradwire-perf', nccl_dep.found() ? nvcc.process('perf/gpu.cu', extra_args: '-O1') : 'perf/no_gpu.cpp',
   dependencies: [perf_dep, nccl_dep], link_language: 'cpp')
 
+executable('checkpoint_bench', 'checkpoint.cpp', dependencies: [gradwire_dep, tool_deps])
+
 # The peer gets every flag that helps it, and gradwire none.
 hand_written = static_library('hand_written', 'hand_written.cpp',
   cpp_args: native_args + ['-fno-math-errno'], override_options: ['optimization=3'])

@@ -8,7 +8,7 @@ endif
 
 # It lacks only `add_product`, which is the one use of Eigen.
 network_dep = declare_dependency(include_directories: 'train', dependencies: gradwire_dep,
-  link_with: static_library('network', 'train/network.cpp', 'train/host_engine.cpp',
+  link_with: static_library('network', 'train/network.cpp', 'train/host_engine.cpp', 'train/loader.cpp',
     dependencies: gradwire_dep, override_options: ['optimization=3']))
 train_include = '-I' + meson.current_source_dir() / 'train'
 
@@ -29,9 +29,11 @@ multiply = static_library('multiply', 'train/multiply.cpp',
 
 # All of the program but its use of GPUs.
 train_dep = declare_dependency(dependencies: [network_dep, gradwire_mpi_dep, train_deps], link_whole: [multiply,
-  static_library('train', 'train/main.cpp', 'train/job.cpp', 'train/settings.cpp', 'train/report.cpp', 'train/idx.cpp',
-    cpp_args: ['-DGRADWIRE_TRAIN_DATA="@0@"'.format(get_option('data')), '-DGRADWIRE_TRAIN_MPI=@0@'.format(mpi_dep.found().to_int())],
-    dependencies: [gradwire_dep, gradwire_mpi_dep, train_deps])])
+  static_library('train', 'train/host_worker.cpp', 'train/main.cpp', 'train/job.cpp', 'train/output.cpp', 'train/choices.cpp',
+    'train/images.cpp', 'train/idx.cpp', 'train/cifar.cpp',
+    cpp_args: '-DGRADWIRE_TRAIN_MPI=@0@'.format(mpi_dep.found().to_int()), dependencies: [gradwire_dep, gradwire_mpi_dep, train_deps]),
+  static_library('train_flags', 'train/settings.cpp', cpp_args: '-DGRADWIRE_TRAIN_DATA="@0@"'.format(get_option('data')),
+    dependencies: train_deps, override_options: ['optimization=0'])])
 
 train_on_gpu = nccl_dep.found() and cudnn_dep.found()
 gradwire_train = executable('gradwire-train', train_on_gpu ? nvcc.process('train/gpu.cu', extra_args: '-O2') : 'train/no_gpu.cpp',

@@ -1,5 +1,6 @@
+json_dep = dependency('nlohmann_json', required: get_option('tests').enabled() and not meson.is_cross_build())
 # Debian's doctest has no pkg-config file, and finding its CMake package would need CMake.
-if not cpp.has_header('doctest/doctest.h', required: get_option('tests'))
+if not cpp.has_header('doctest/doctest.h', required: get_option('tests')) or not (json_dep.found() or meson.is_cross_build())
   subdir_done()
 endif
 test_dep = declare_dependency(dependencies: gradwire_dep, include_directories: '.')
@@ -10,10 +11,13 @@ tests_root = meson.current_source_dir()
 # Files that are compiled as one share their headers and templates, which saves about half of the time.
 groups = {
   'kernels': files('core/half_test.cpp', 'core/parameters_test.cpp', 'core/range_test.cpp', 'device/host_test.cpp',
-    'device/select_test.cpp', 'compress/conformance_test.cpp', 'compress/spec_test.cpp', 'optim/optimizers_test.cpp'),
+    'device/select_test.cpp', 'compress/conformance_test.cpp', 'compress/spec_test.cpp', 'optim/optimizers_test.cpp',
+    'optim/schedule_test.cpp', 'io/crc32c_test.cpp'),
   'exchanges': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'sync/gradient_sync_test.cpp',
     'sync/compression_test.cpp'),
-  'steps': files('sync/data_parallel_test.cpp', 'sync/errors_test.cpp', 'sync/overlap_test.cpp', 'train/trainer_test.cpp'),
+  'steps': files('sync/data_parallel_test.cpp', 'sync/errors_test.cpp', 'sync/overlap_test.cpp'),
+  'training': files('sync/layerwise_test.cpp', 'sync/precision_test.cpp', 'train/trainer_test.cpp', 'train/streams_test.cpp',
+    'train/metrics_test.cpp', 'io/checkpoint_test.cpp', 'io/checkpoints_test.cpp', 'io/weights_test.cpp', 'io/logs_test.cpp'),
   'threads': files('comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp',
     'train/sampler_test.cpp'),
   'gpu': files('cuda/loops_test.cpp', 'cuda/policies_test.cpp', 'cuda/collectives_test.cpp', 'cuda/sync_test.cpp',
@@ -32,7 +36,8 @@ if meson.is_cross_build()
   subdir_done()
 endif
 
-backend_tests = static_library('backend_tests', sources['exchanges'], sources['steps'], dependencies: test_dep)
+backend_tests = static_library('backend_tests', sources['training'], sources['steps'], sources['exchanges'],
+  cpp_args: '-DGRADWIRE_FIXTURES="@0@"'.format(tests_root / 'io/fixtures'), dependencies: [test_dep, json_dep])
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 
 thread_tests = executable('thread_tests', sources['threads'],
@@ -57,9 +62,10 @@ subdir('emulator')
 
 # Building this is the test that the manual's code compiles.
 manual = custom_target('manual', output: 'manual.cpp',
-  input: ['../README.md', '../docs/guide.md', '../docs/backends.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md'],
+  input: ['../README.md', '../docs/guide.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/logs.md',
+    '../docs/backends.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md'],
   command: [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@'])
-static_library('manual', manual, dependencies: emulator_headers,
+static_library('manual', manual, dependencies: [emulator_headers, json_dep],
   cpp_args: ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable'], override_options: ['optimization=0'])
 
 if mpi_dep.found()
@@ -102,9 +108,12 @@ else
 endif
 
 if have_train
-  network_tests = executable('network_tests', 'examples/network_test.cpp', dependencies: [test_dep, network_dep], link_with: [test_main, multiply])
+  network_tests = executable('network_tests', 'examples/network_test.cpp', 'examples/loader_test.cpp', dependencies: [test_dep, network_dep], link_with: [test_main, multiply])
   test('network', network_tests, suite: 'programs')
   test('gradwire-train', python, args: files('programs/train_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
+  with_readers = programs
+  with_readers.prepend('PYTHONPATH', meson.project_source_root() / 'build/readers')
+  test('gradwire-train, files', python, args: files('programs/files_test.py'), env: with_readers, depends: gradwire_train, suite: 'programs', timeout: long)
   test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: gradwire_train, suite: 'long', timeout: 3 * long)
 else
   test('gradwire-train', python, args: skip + 'zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')

@@ -3,6 +3,7 @@
 
 #include "cudnn_engine.cuh"
 #include "gpu.hpp"
+#include "worker_on.hpp"
 
 namespace gw = gradwire;
 
@@ -19,7 +20,8 @@ gw::Cuda choose_gpu(int local_rank) {
 
 void run_with_cudnn(const Job& job, gw::AnyBackend& world, const gw::Cuda& gpu) {
   CudnnEngine engine(gpu);
-  job.run(world, engine);
+  WorkerOn<gw::Cuda> worker(job, world, engine);
+  job.run(worker);
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 // All that the rest of the program knows of GPUs. gpu.cu has it, or else no_gpu.cpp refuses.
 
+#include <gradwire/comm/launcher.hpp>
+
 #include "job.hpp"
 
 namespace train {

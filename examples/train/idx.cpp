@@ -1,61 +1,15 @@
 #include "idx.hpp"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <memory>
-#include <stdexcept>
-#include <system_error>
+
+#include "data_file.hpp"
 
 namespace train {
 namespace {
 
 namespace fs = std::filesystem;
 using std::to_string;
-
-[[noreturn]] void refuse(const fs::path& path, const std::string& fault) {
-  throw std::runtime_error("the data file " + path.string() + " " + fault);
-}
-
-/// zlib reads plain files too.
-class Reader {
- public:
-  explicit Reader(const fs::path& path) : path_(path), file_(gzopen(path.c_str(), "rb"), gzclose) {
-    if (!file_) refuse(path, "cannot be opened: " + std::generic_category().message(errno) + ".");
-  }
-
-  /// Fewer bytes only at the end of the file. Memory grows as they come, whatever a header claims.
-  std::vector<std::uint8_t> read_up_to(std::size_t count) {
-    std::vector<std::uint8_t> bytes;
-    while (bytes.size() < count && gzeof(file_.get()) == 0) {
-      const std::size_t had = bytes.size();
-      bytes.resize(had + std::min<std::size_t>(count - had, 1U << 24U));
-      const int got = gzread(file_.get(), &bytes[had], static_cast<unsigned>(bytes.size() - had));
-      int status = Z_OK;
-      gzerror(file_.get(), &status);
-      if (status == Z_BUF_ERROR) refuse(path_, "is cut off: its gzip stream ends early.");
-      if (status == Z_ERRNO) refuse(path_, "cannot be read: " + std::generic_category().message(errno) + ".");
-      if (got < 0) refuse(path_, "is damaged: its gzip stream is not valid.");
-      bytes.resize(had + static_cast<std::size_t>(got));
-    }
-    return bytes;
-  }
-
-  std::vector<std::uint8_t> read(std::size_t count, const std::string& what) {
-    std::vector<std::uint8_t> bytes = read_up_to(count);
-    if (bytes.size() < count) {
-      refuse(path_, "is cut off: it has " + to_string(bytes.size()) + " of the " + to_string(count) +
-                        " bytes of its " + what + ".");
-    }
-    return bytes;
-  }
-
- private:
-  fs::path path_;
-  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
-};
 
 /// Some unpackers write a dot in place of the dash before "idx".
 fs::path find_file(const fs::path& folder, const std::string& stem, const std::string& kind) {
@@ -67,13 +21,13 @@ fs::path find_file(const fs::path& folder, const std::string& stem, const std::s
   }
   refuse(folder / names[0],
          "is missing, with or without .gz. Install Debian's dataset-fashion-mnist, or give --data the folder "
-         "of the four IDX files.");
+         "of the four IDX files or of CIFAR's binary version.");
 }
 
 }  // namespace
 
 Idx read_idx(const fs::path& path) {
-  Reader reader(path);
+  DataFile reader(path);
   const std::vector<std::uint8_t> magic = reader.read(4, "header");
   constexpr std::uint8_t unsigned_bytes = 0x08;
   if (magic[0] != 0 || magic[1] != 0)
@@ -96,7 +50,7 @@ Idx read_idx(const fs::path& path) {
   return idx;
 }
 
-Images read_images(const fs::path& folder, const std::string& part) {
+Images read_idx_images(const fs::path& folder, const std::string& part) {
   const fs::path image_path = find_file(folder, part + "-images", "idx3-ubyte");
   const fs::path label_path = find_file(folder, part + "-labels", "idx1-ubyte");
   Idx images = read_idx(image_path);
@@ -110,7 +64,7 @@ Images read_images(const fs::path& folder, const std::string& part) {
     refuse(label_path,
            "has " + to_string(labels.shape[0]) + " labels for " + to_string(images.shape[0]) + " images.");
   }
-  if (const std::uint8_t most = std::ranges::max(labels.values); most >= Images::classes) {
+  if (const std::uint8_t most = std::ranges::max(labels.values); most >= Images().classes) {
     refuse(label_path, "has the label " + to_string(most) + ", and labels go from 0 to 9.");
   }
   return {images.shape[1], images.shape[2], std::move(images.values), std::move(labels.values)};

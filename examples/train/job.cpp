@@ -1,64 +1,215 @@
 #include "job.hpp"
 
+#include <algorithm>
 #include <array>
+#include <gradwire/io.hpp>
 #include <iostream>
+#include <memory>
 #include <stdexcept>
 
-#include "host_engine.hpp"
+#include "choices.hpp"
+#include "output.hpp"
+#include "signals.hpp"
 
 namespace gw = gradwire;
 
 namespace train {
+namespace {
 
-Job::Job(const Settings& settings)
-    : settings_(settings), codec_(gw::parse_codec(settings.compress).describe()) {
-  static_cast<void>(optimizer<gw::Host>());  // Checks its settings before the data is read.
-  train_ = read_images(settings.data, "train");
-  test_ = read_images(settings.data, "t10k");
-  const auto size_of = [](const Images& images) {
-    return std::to_string(images.height) + " x " + std::to_string(images.width);
-  };
-  if (size_of(train_) != size_of(test_)) {
-    throw std::runtime_error("in " + settings.data.string() + ", training images have " + size_of(train_) +
-                             " pixels and test images " + size_of(test_) + ".");
+std::string size_of(const Images& images) {
+  return std::to_string(images.height) + " x " + std::to_string(images.width);
+}
+
+gw::Watch watch_of(const Settings& s) {
+  return {s.watch, s.goal == "higher" ? gw::Goal::higher : gw::Goal::lower, s.min_delta};
+}
+
+gw::Checkpoints checkpoints_of(const Settings& s) {
+  return gw::Checkpoints(std::filesystem::path(s.out) / "checkpoints",
+                         {s.save_every_steps, s.save_every_epochs, s.keep, watch_of(s)});
+}
+
+std::vector<std::unique_ptr<gw::Callback>> callbacks_of(const Settings& s) {
+  const std::filesystem::path out = s.out;
+  const auto logs = [&](const char* kind) { return std::ranges::count(s.log, kind) > 0; };
+  std::vector<std::unique_ptr<gw::Callback>> all;
+  all.push_back(std::make_unique<gw::Progress>());
+  if (s.patience) all.push_back(std::make_unique<gw::EarlyStopping>(watch_of(s), *s.patience));
+  if (logs("csv")) all.push_back(std::make_unique<gw::CsvLog>(out / "log.csv", s.log_every));
+  if (logs("jsonl")) all.push_back(std::make_unique<gw::JsonLinesLog>(out / "log.jsonl", s.log_every));
+  if (logs("dllogger")) all.push_back(std::make_unique<gw::DlLog>(out / "dllogger.json", s.log_every));
+  if (logs("tensorboard"))
+    all.push_back(std::make_unique<gw::TensorBoardLog>(out / "tensorboard", s.log_every));
+  if (logs("timeline")) all.push_back(std::make_unique<gw::Timeline>(out / "timeline.json"));
+  return all;
+}
+
+/// Returns whether there was a checkpoint.
+bool resume(Worker& worker, const gw::Checkpoints& checkpoints) {
+  gw::Run& run = worker.run();
+  const std::optional<std::filesystem::path> from = checkpoints.resume(run);
+  worker.reset_optimizer();
+  if (run.world().rank() == 0)
+    std::cout << (from ? "resumed from " + from->string()
+                       : "there is no checkpoint to resume, so this is a new run")
+              << '\n';
+  return from.has_value();
+}
+
+/// On rank 0.
+void load_newest_weights(const Settings& s, gw::Run& run) {
+  for (const std::filesystem::path& path : checkpoints_of(s).list()) {
+    try {
+      gw::load_weights(path, run.parameters());
+      std::cout << "loaded " << path.string() << '\n';
+      return;
+    } catch (const gw::DamagedFile& error) {
+      std::cerr << error.what() << '\n';
+    }
   }
+  throw std::runtime_error("--mode " + s.mode + " needs --weights, or a whole checkpoint in " + s.out + ".");
 }
 
-void Job::run_on_host(gw::AnyBackend& world) const {
-  HostEngine engine;
-  run(world, engine);
-}
+}  // namespace
 
-gw::TrainerOptions Job::start(gw::AnyBackend& world, Progress& progress) const {
+Job::Job(const Settings& settings) : settings_(settings) {
   const Settings& s = settings_;
-  gw::TrainerOptions options{
-      .epochs = s.epochs, .batch_size = s.batch_size, .seed = s.seed, .schedule = gw::Cosine{}};
-  if (world.rank() != 0) return options;
-  prepare_output(s);
-  std::cout << s.model << " on " << train_.size() << " images: backend " << s.backend << ", device "
-            << s.device << ", ranks " << world.size() << ", compress " << codec_ << ", optimizer "
-            << s.optimizer << ", lr " << s.lr << '\n'
-            << std::flush;
-  options.on_step = [&](const gw::StepReport& report) { progress.step(report); };
-  options.on_epoch = [&](const gw::EpochReport& report) { progress.epoch(report); };
-  return options;
+  // These two check their settings before the data is read.
+  settings_.compress = checked_codec(s.compress);
+  trainer_options(s);
+  if (s.mode == "synthetic") {
+    train_ = synthetic_images(25'600);
+    test_ = synthetic_images(1);
+  } else {
+    const bool needs_training_set = s.trains() || s.mode == "input";
+    if (needs_training_set) train_ = read_images(s.data, Part::train);
+    test_ = read_images(s.data, Part::test);
+    if (needs_training_set && size_of(train_) != size_of(test_))
+      throw std::runtime_error("in " + s.data + ", training images have " + size_of(train_) +
+                               " pixels and test images " + size_of(test_) + ".");
+  }
+  for (const std::string& path : s.inputs) inputs_.push_back(read_inputs(path, test_));
+  if (s.augmentation.drop_channels > 0 && test_.channels == 1)
+    throw std::runtime_error("--drop-channels needs images with more than one channel.");
+  if (std::cmp_greater_equal(s.auc_class.value_or(0), test_.classes))
+    throw std::runtime_error("--auc-class must be below " + std::to_string(test_.classes) + ".");
+  if (s.trains() && !s.no_checkpoints) catch_stop_signals();
 }
 
-void Job::finish(gw::AnyBackend& world, const std::vector<gw::EpochReport>& epochs, const gw::Metrics& test,
-                 std::uint64_t bytes_sent, std::uint64_t weights_hash) const {
-  Summary summary;
-  summary.ranks = world.size();
-  summary.codec = codec_;
-  summary.test = test;
-  for (const gw::EpochReport& epoch : epochs) {
-    summary.train_seconds += epoch.train_seconds;
-    summary.skipped_steps += epoch.skipped_steps;
+void Job::run(Worker& worker) const {
+  const Settings& s = settings_;
+  gw::AnyBackend& world = worker.run().world();
+  const auto parameters = worker.run().parameters();
+  require_patterns_used(s, parameters.tensors());
+  if (world.rank() == 0) {
+    prepare_output(s);
+    print_start(s, world.size(), std::max(train_.size(), test_.size()), parameters.tensors());
   }
-  summary.bytes_sent = static_cast<double>(bytes_sent + world.bytes_sent());
-  world.all_reduce(std::span(&summary.bytes_sent, 1), gw::Op::mean);
-  summary.weights_hash.resize(static_cast<std::size_t>(world.size()));
-  world.all_gather(std::array{weights_hash}, summary.weights_hash);
-  if (world.rank() == 0) write_summary(settings_, summary);
+  if (s.trains()) return train(worker);
+  take_weights(worker);
+  if (world.rank() == 0) write_settings(s);
+  if (s.mode == "predict") return predict(worker);
+
+  gw::NamedValues values;
+  if (s.mode == "validate") {
+    values = worker.evaluate(Loader(test_)).values;
+  } else if (s.mode == "input") {
+    values = time_input(world);
+  } else if (const auto epochs = worker.fit(Loader(train_, s.augmentation), nullptr); !epochs.empty()) {
+    values = epochs.back().train.values;
+  }
+  if (world.rank() == 0) write_values(s, values);
+}
+
+void Job::take_weights(Worker& worker) const {
+  const Settings& s = settings_;
+  if (s.weights.empty() && s.mode != "validate" && s.mode != "predict") return;
+  gw::Run& run = worker.run();
+  if (run.world().rank() == 0 && s.weights.empty()) {
+    load_newest_weights(s, run);
+  } else if (run.world().rank() == 0) {
+    const gw::LoadReport report = gw::load_weights(s.weights, run.parameters(), {.strict = !s.partial});
+    for (const std::string& name : report.missing)
+      std::cout << name << " is not loaded: no tensor of --weights fits it\n";
+    std::cout << "loaded " << s.weights << '\n';
+  }
+  worker.broadcast_weights();
+}
+
+void Job::train(Worker& worker) const {
+  const Settings& s = settings_;
+  gw::Run& run = worker.run();
+  gw::AnyBackend& world = run.world();
+  const auto callbacks = callbacks_of(s);
+  gw::Checkpoints checkpoints = checkpoints_of(s);
+  for (const auto& callback : callbacks) worker.add(*callback);
+  if (!s.no_checkpoints) worker.add(checkpoints);
+  if (!s.resume || !resume(worker, checkpoints)) take_weights(worker);
+  if (world.rank() == 0) write_settings(s);
+
+  const auto first_bytes = static_cast<double>(worker.bytes_sent());
+  const Loader test(test_);
+  const auto epochs = worker.fit(Loader(train_, s.augmentation), s.mode == "both" ? &test : nullptr);
+  std::array signal{stop_signal.load()};
+  world.all_reduce(signal, gw::Op::max);
+  if (signal[0] != 0) {
+    stop_signal = signal[0];
+    if (world.rank() == 0)
+      std::cout << "stopped and saved at step " << run.position().step << ". Go on with --resume.\n"
+                << std::flush;
+    return world.barrier();
+  }
+
+  Summary summary{world.size(),
+                  run.position(),
+                  run.totals(),
+                  {},
+                  std::vector<std::uint64_t>(static_cast<std::size_t>(world.size()))};
+  if (s.mode == "both") summary.test = epochs.empty() ? worker.evaluate(test) : epochs.back().validation;
+  summary.totals.bytes_sent += first_bytes;
+  world.all_reduce(std::span(&summary.totals.bytes_sent, 1), gw::Op::mean);
+  world.all_gather(std::array{worker.weights_hash()}, summary.weights_hash);
+  if (world.rank() == 0) write_summary(s, summary);
+}
+
+/// Rank 0 does it alone.
+void Job::predict(Worker& worker) const {
+  if (worker.run().world().rank() != 0) return;
+  const std::size_t classes = test_.classes;
+  std::vector<Prediction> predictions;
+  for (std::size_t file = 0; file < inputs_.size(); ++file) {
+    const gw::Sampler sampler({.samples = inputs_[file].size(),
+                               .batch_size = settings_.eval_batch_size.value_or(settings_.batch_size),
+                               .shuffle = false});
+    for (std::int64_t step = 0; step < sampler.steps(); ++step) {
+      std::span<const float> rows = worker.scores(Loader(inputs_[file]).load(sampler.batch(step), 0));
+      for (const std::size_t index : sampler.batch(step)) {
+        predictions.push_back({settings_.inputs[file], index,
+                               top_classes(rows.first(classes), static_cast<std::size_t>(settings_.top))});
+        rows = rows.subspan(classes);
+      }
+    }
+  }
+  write_predictions(settings_, predictions);
+}
+
+gw::NamedValues Job::time_input(gw::AnyBackend& world) const {
+  const Settings& s = settings_;
+  const Loader loader(train_, s.augmentation);
+  const gw::Sampler sampler({train_.size(), s.batch_size, world.rank(), world.size(), s.seed});
+  const std::int64_t steps = s.steps.value_or(s.epochs.value_or(1) * sampler.steps());
+  gw::Prefetch<Inputs> batches(s.prefetch, [&, step = std::int64_t{0}]() mutable {
+    const gw::Batch batch = sampler.batch(step % sampler.steps());
+    return ++step > steps ? std::nullopt
+                          : std::optional(batch.empty() ? Inputs() : loader.load(batch, batch[0]));
+  });
+  gw::Pace pace;
+  world.barrier();
+  for (auto start = std::chrono::steady_clock::now(); const std::optional<Inputs> inputs = batches.next();) {
+    const auto now = std::chrono::steady_clock::now();
+    pace.add(inputs->labels.size(), gw::Seconds(now - std::exchange(start, now)).count());
+  }
+  return pace.over_all_ranks(world);
 }
 
 }  // namespace train

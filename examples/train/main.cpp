@@ -1,6 +1,8 @@
 // gradwire-train: starts the ranks of a job, as threads or as the processes of a launcher.
 
-#include <gradwire/gradwire.hpp>
+#include <gradwire/comm/ring.hpp>
+#include <gradwire/comm/threads.hpp>
+#include <gradwire/compress/spec.hpp>
 #include <iostream>
 #include <stdexcept>
 #include <string>
@@ -12,6 +14,7 @@
 #include "gpu.hpp"
 #include "job.hpp"
 #include "settings.hpp"
+#include "signals.hpp"
 
 namespace gw = gradwire;
 
@@ -22,7 +25,7 @@ void complain(std::string_view message) { std::cerr << std::string(message) + '\
 
 void run_rank(const train::Job& job, gw::AnyBackend& world) {
   gw::AnyBackend backend = job.settings().backend == "ring" ? gw::Ring{world} : world;
-  job.settings().device == "cuda" ? train::run_on_gpu(job, backend) : job.run_on_host(backend);
+  job.settings().device == "cuda" ? train::run_on_gpu(job, backend) : train::run_on_host(job, backend);
 }
 
 void check_launch(const train::Settings& settings, const std::optional<gw::Launcher>& launcher) {
@@ -74,7 +77,7 @@ int main(int argc, char** argv) try {
   const auto parsed = train::parse_settings(argc, argv, gw::codec_specs);
   if (const int* status = std::get_if<int>(&parsed)) return *status;
   launch(std::get<train::Settings>(parsed));
-  return 0;
+  return train::stop_signal == 0 ? 0 : 128 + train::stop_signal;
 } catch (const gw::Error& error) {
   complain(error.what());
   return 1;

@@ -16,8 +16,8 @@ Plan plan_of(const std::string& model, std::size_t classes) {
           {dropout, 0, 0.25}, {linear, 128}, {relu}, {linear, classes}};
 }
 
-Network::Network(Engine& engine, const Plan& plan, std::size_t height, std::size_t width, std::uint64_t seed)
-    : engine_(engine), input_{{1, 1, height, width}} {
+Network::Network(Engine& engine, const Plan& plan, Array image, std::uint64_t seed)
+    : engine_(engine), input_{image} {
   std::mt19937_64 random(seed);
   int linears = 0, convolutions = 0;
   Array shape = input_;
@@ -35,7 +35,8 @@ Network::Network(Engine& engine, const Plan& plan, std::size_t height, std::size
       shape = {1, shape.channels, shape.height / pool_side, shape.width / pool_side};
     }
     if (shape.size() == 0) {
-      throw std::runtime_error("images of " + std::to_string(height) + " x " + std::to_string(width) +
+      throw std::runtime_error("images of " + std::to_string(image.height) + " x " +
+                               std::to_string(image.width) +
                                " pixels are too small for this model's pooling.");
     }
     layers_.push_back({stage, weight, {shape}, {shape}, {shape}});
@@ -82,9 +83,8 @@ void Network::draw_mask(Layer& layer, std::mt19937_64* noise) {
   engine_.upload(on_host_, layer.mask);
 }
 
-Network::Outcome Network::forward(std::span<const float> images, std::span<const std::uint8_t> labels,
-                                  std::mt19937_64* noise) {
-  resize(input_, labels.size());
+std::span<float> Network::forward(std::span<const float> images, std::mt19937_64* noise) {
+  resize(input_, images.size() / input_.row());
   engine_.upload(images, input_);
   Array in = input_;
   for (Layer& layer : layers_) {
@@ -103,31 +103,13 @@ Network::Outcome Network::forward(std::span<const float> images, std::span<const
     if (layer.stage.outputs > 0) engine_.add_bias(weights_[layer.weight + 1].values, out);
     in = out;
   }
-  return cross_entropy(labels);
+  on_host_.resize(in.size());
+  engine_.download(in, on_host_);
+  return on_host_;
 }
 
-Network::Outcome Network::cross_entropy(std::span<const std::uint8_t> labels) {
-  const Layer& last = layers_.back();
-  on_host_.resize(last.out.size());
-  engine_.download(last.out, on_host_);
-  Outcome outcome;
-  for (std::size_t sample = 0; sample < labels.size(); ++sample) {
-    const std::span<float> row = std::span(on_host_).subspan(sample * last.out.row(), last.out.row());
-    const auto best = std::ranges::max_element(row);
-    const float top = *best, own = row[labels[sample]];
-    outcome.correct += best - row.begin() == labels[sample] ? 1U : 0U;
-    float sum = 0;
-    // Smaller probabilities add nothing, and their products would be slow subnormals.
-    for (float& x : row) sum += x = std::exp(std::max(x - top, -40.0f));
-    outcome.mean_loss += double{std::log(sum) + top - own} / static_cast<double>(labels.size());
-    row[labels[sample]] -= sum;
-    for (float& x : row) x /= sum * static_cast<float>(labels.size());
-  }
-  engine_.upload(on_host_, last.delta);
-  return outcome;
-}
-
-void Network::backward() {
+void Network::backward(std::span<const float> score_gradients, const std::function<void(std::size_t)>& done) {
+  engine_.upload(score_gradients, layers_.back().delta);
   for (std::size_t i = layers_.size(); i-- > 0;) {
     const Layer& layer = layers_[i];
     const Array in = i == 0 ? input_ : layers_[i - 1].out, delta = layer.delta;
@@ -136,6 +118,7 @@ void Network::backward() {
       layer.stage.kind == linear ? engine_.multiply(delta.matrix().transposed(), in.matrix(), gradient)
                                  : engine_.filter_gradient(in, delta, gradient);
       engine_.bias_gradient(delta, weights_[layer.weight + 1].gradient);
+      for (std::size_t weight = layer.weight + 2; weight > layer.weight && done; --weight) done(weight - 1);
     }
     if (i == 0) break;
     const Array in_delta = layers_[i - 1].delta;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <random>
 #include <span>
 #include <string>
@@ -25,8 +26,8 @@ using Plan = std::vector<Stage>;
 /// The plan of "mlp" or "convnet".
 Plan plan_of(const std::string& model, std::size_t classes);
 
-/// Layers and a cross-entropy loss, in an engine's memory. Weights, dropout masks and the loss are drawn or
-/// computed on the host, so they are the same on every engine.
+/// Layers in an engine's memory. Weights and dropout masks are drawn on the host, so they are the same on
+/// every engine.
 class Network {
  public:
   /// Names and layouts are torch.nn's, such as "conv1.weight" and "fc2.bias".
@@ -36,19 +37,15 @@ class Network {
     Array values, gradient;
   };
 
-  struct Outcome {
-    double mean_loss = 0;
-    std::size_t correct = 0;
-  };
-
   /// Weights start as torch.nn's do: uniform within 1 / sqrt(inputs).
-  Network(Engine& engine, const Plan& plan, std::size_t height, std::size_t width, std::uint64_t seed);
+  Network(Engine& engine, const Plan& plan, Array image, std::uint64_t seed);
 
-  /// `images` has one for each label. Dropout draws from `noise`, and without that it drops nothing.
-  Outcome forward(std::span<const float> images, std::span<const std::uint8_t> labels,
-                  std::mt19937_64* noise);
-  /// Sets the gradients to those of the last forward's mean loss.
-  void backward();
+  /// Returns a row of scores for each image, until the next call. Dropout draws from `noise`, and without
+  /// that it drops nothing.
+  std::span<float> forward(std::span<const float> images, std::mt19937_64* noise);
+  /// Sets the gradients, from those of the last forward's scores. `done` hears of each of `weights()` in
+  /// turn.
+  void backward(std::span<const float> score_gradients, const std::function<void(std::size_t)>& done = {});
 
   [[nodiscard]] const std::vector<Weight>& weights() const { return weights_; }
 
@@ -68,7 +65,6 @@ class Network {
                    std::mt19937_64& random);
   void resize(Batched& array, std::size_t samples);
   void draw_mask(Layer& layer, std::mt19937_64* noise);
-  Outcome cross_entropy(std::span<const std::uint8_t> labels);
 
   Engine& engine_;
   std::vector<Weight> weights_;

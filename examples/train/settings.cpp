@@ -1,24 +1,63 @@
 #include "settings.hpp"
 
 #include <CLI/CLI.hpp>
+#include <iterator>
 #include <limits>
+#include <map>
+#include <sstream>
 
 namespace train {
+namespace {
 
-std::variant<Settings, int> parse_settings(int argc, const char* const* argv, std::string_view codec_specs) {
-  Settings s;
-  s.data = GRADWIRE_TRAIN_DATA;
-  std::optional<float> lr;
-  std::int64_t seed = 0;
-  bool resume = false;
-  const auto one_of = [](const std::vector<std::string>& names) {
-    return CLI::IsMember(names, CLI::ignore_case);
-  };
-  const auto at_least = [](int least) {
-    return CLI::Range(least, std::numeric_limits<int>::max()).description("");
-  };
+struct OptimizerDefaults {
+  float lr;
+  std::optional<float> momentum{};  ///< Unset, it is the library's.
+};
 
-  CLI::App app("Trains a Fashion-MNIST classifier data-parallel, and writes summary.json.", "gradwire-train");
+const std::map<std::string, OptimizerDefaults> optimizers{
+    {"sgd", {0.05f, 0.9f}}, {"nesterov", {0.05f, 0.9f}}, {"adam", {1e-3f}},      {"adamw", {1e-3f}},
+    {"nadam", {2e-3f}},     {"rmsprop", {1e-3f}},        {"adagrad", {0.01f}},   {"lion", {1e-4f}},
+    {"signum", {3e-4f}},    {"lamb", {0.01f}},           {"lars", {0.5f, 0.9f}}, {"lbsgd", {1e-3f, 0.9f}}};
+
+CLI::Validator one_of(const std::vector<std::string>& names) {
+  return CLI::IsMember(names, CLI::ignore_case);
+}
+
+CLI::Validator at_least(int least) {
+  return CLI::Range(least, std::numeric_limits<int>::max()).description("");
+}
+
+CLI::Validator up_to(double most) {
+  return {[most](const std::string& typed) {
+            double number = 0;
+            const bool fits = CLI::detail::lexical_cast(typed, number) && number >= 0 && number <= most;
+            return fits ? "" : typed + " is not a number from 0 to " + CLI::detail::to_string(most);
+          },
+          ""};
+}
+
+/// TOML or INI as editors and people write it: with a byte order mark, in any case, with _ for -.
+class ConfigFile : public CLI::ConfigTOML {
+ public:
+  std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
+    std::string text(std::istreambuf_iterator<char>(file), {});
+    if (text.find('\0') != std::string::npos)
+      throw CLI::ConfigError("the config file is not UTF-8. It may be UTF-16.");
+    std::istringstream lines(text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text);
+    std::vector<CLI::ConfigItem> entries = CLI::ConfigTOML::from_config(lines);
+    for (CLI::ConfigItem& item : entries) {
+      item.name = CLI::detail::to_lower(item.name);
+      std::ranges::replace(item.name, '_', '-');
+    }
+    return entries;
+  }
+};
+
+void add_job(CLI::App& app, Settings& s, std::string_view codec_specs) {
+  app.option_defaults()->group("The job");
+  app.add_option("--mode", s.mode,
+                 "both trains and validates; synthetic and input time the steps and the loading alone")
+      ->transform(one_of({"both", "train", "validate", "predict", "synthetic", "input"}));
   app.add_option("--backend", s.backend,
                  "Default: mpi under mpiexec, else threads; ring and nccl run over either")
       ->transform(one_of({"threads", "mpi", "ring", "nccl"}));
@@ -27,37 +66,173 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   app.add_option("--ranks", s.ranks,
                  "The number of threads (default 2; with nccl, one per GPU). A launcher overrules it")
       ->check(at_least(1));
-  app.add_option("--lr", lr, "The first learning rate of the cosine. Default: 0.05 for sgd, else 0.001");
-  app.add_option("--weight-decay", s.weight_decay, "Default: 0.01 for adamw, else 0");
-  app.add_flag("--resume", resume, "Refused: this version writes no checkpoints");
-  app.option_defaults()->always_capture_default();
-  app.add_option("--model", s.model, "784-512-256-10, or two convolutions and two linear layers")
-      ->transform(one_of({"mlp", "convnet"}));
   app.add_option("--strategy", s.strategy, "How ranks work together")->transform(one_of({"data-parallel"}));
   app.add_option("--compress", s.compress, std::string(codec_specs))->type_name("SPEC");
-  app.add_option("--optimizer", s.optimizer, "With torch.optim's formulas")
-      ->transform(one_of({"sgd", "adam", "adamw"}));
-  app.add_option("--momentum", s.momentum, "Of sgd");
+  app.add_flag("--overlap", s.overlap, "Exchanges gradients during backward");
+  app.add_option("--seed", s.seed,
+                 "Of the weights, the order of samples, augmentation and stochastic rounding");
+  app.add_option("--data", s.data, "The folder of four IDX files, or of CIFAR-10 or CIFAR-100")
+      ->type_name("DIR");
+  app.add_option("--out", s.out, "The folder for the summary, the settings, logs and checkpoints")
+      ->type_name("DIR");
+  app.add_option("--inputs", s.inputs, "For predict: files of images, in the format of --data")
+      ->type_name("FILE");
+  app.add_option("--top", s.top, "For predict: the number of classes to give")->check(at_least(1));
+}
+
+void add_model(CLI::App& app, Settings& s) {
+  app.option_defaults()->group("The model");
+  app.add_option("--model", s.model, "Three linear layers, or two convolutions and two")
+      ->transform(one_of({"mlp", "convnet"}));
+  app.add_option("--precision", s.precision, "Of the stored weights and gradients")
+      ->transform(one_of({"fp32", "fp16", "bf16"}));
+  app.add_option("--weights", s.weights, "A safetensors file or a checkpoint to start from")
+      ->type_name("PATH");
+  app.add_flag("--partial", s.partial, "Takes those of --weights that fit by name and shape");
+  app.add_option("--freeze", s.freeze, "Tensors that are not trained, such as fc1.*")->type_name("PATTERN");
+  app.add_option("--lr-scale", s.lr_scale, "Factors on the rate of some tensors, such as fc3.*=10")
+      ->type_name("PATTERN=X");
+  app.add_flag("--decay-biases", s.decay_biases, "Lets weight decay act on biases too");
+}
+
+void add_optimizer(CLI::App& app, Settings& s) {
+  app.option_defaults()->group("Optimizing");
+  app.add_option("--optimizer", s.optimizer)->transform(CLI::IsMember(optimizers, CLI::ignore_case));
+  app.add_option("--lr", s.lr,
+                 "Before schedule and scaling. Default: 0.05 for sgd, and its own for each other");
+  app.add_option("--momentum", s.momentum, "Or the first beta. Default: 0.9, and 0 for rmsprop");
+  app.add_option("--weight-decay", s.weight_decay, "Default: 0.01 for adamw, else 0");
   app.add_option("--clip-norm", s.clip_norm, "The largest norm of the mean gradient; 0 for no limit");
-  app.add_option("--epochs", s.epochs, "Passes over the training set")->check(at_least(0));
-  app.add_option("--batch-size", s.batch_size, "Samples per rank and step")->check(at_least(1));
-  app.add_option("--seed", seed, "Of the weights, the order of samples and stochastic rounding");
-  app.add_option("--data", s.data, "The folder of the four IDX files, gzipped or plain")->type_name("DIR");
-  app.add_option("--out", s.out, "The folder for summary.json")->type_name("DIR");
+  app.add_option("--local-clip-norm", s.local_clip_norm, "The same for each rank's, before the exchange");
+  app.add_option("--accumulate", s.accumulate, "Batches per step")->check(at_least(1));
+  app.add_option("--loss-scale", s.loss_scale,
+                 "none, dynamic or a number. Default: dynamic with fp16, else none");
+  app.add_option(
+         "--schedule", s.schedule,
+         "Of the rate: constant[:X], cosine[:FLOOR], polynomial[:POWER[:FLOOR]], exponential:GAMMA[:EVERY], "
+         "multistep:AT,AT[:GAMMA], restarts:PERIOD[:MULTIPLIER], restarts-at:AT,AT[:FACTOR], "
+         "warmup:LENGTH[:FROM], "
+         "or a product A*B. It counts epochs, or steps if only --steps is given")
+      ->type_name("SCHEDULE");
+  app.add_option("--warm-up", s.warm_up, "The rate rises for so long before --schedule starts")
+      ->check(up_to(1e15));
+  app.add_option("--momentum-schedule", s.momentum_schedule, "A factor on the momentum")
+      ->type_name("SCHEDULE");
+  app.add_option("--decay-schedule", s.decay_schedule, "A factor on the weight decay")->type_name("SCHEDULE");
+  app.add_option("--batch-schedule", s.batch_schedule, "A factor on the batch size, in epochs")
+      ->type_name("SCHEDULE");
+  app.add_option("--replicas", s.replicas, "Only so many first ranks train")->check(at_least(1));
+  app.add_option("--replica-schedule", s.replica_schedule, "A factor on those, in epochs")
+      ->type_name("SCHEDULE");
+  app.add_option("--rate-scaling", s.rate_scaling, "How the rate grows with them")
+      ->transform(one_of({"none", "linear", "sqrt", "damped"}));
+  app.add_option("--rate-cap", s.rate_cap, "The cap of damped");
+}
+
+void add_data(CLI::App& app, Settings& s) {
+  app.option_defaults()->group("Length and data");
+  app.add_option("--epochs", s.epochs, "Default: 5, or as many as --steps takes")->check(at_least(0));
+  app.add_option("--steps", s.steps, "The most in the whole run")->check(at_least(0));
+  app.add_option("--steps-per-epoch", s.steps_per_epoch, "The most")->check(at_least(1));
+  app.add_option("--min-steps-per-epoch", s.min_steps_per_epoch, "The data is passed over again until then")
+      ->check(at_least(0));
+  app.add_option("--epochs-per-run", s.epochs_per_run, "Ends after so many, for --resume to go on")
+      ->check(at_least(0));
+  app.add_option("--batch-size", s.batch_size, "Samples per rank and batch")->check(at_least(1));
+  app.add_option("--eval-batch-size", s.eval_batch_size, "Default: --batch-size")->check(at_least(1));
+  app.add_option("--prefetch", s.prefetch, "Steps that a thread loads ahead")->check(at_least(0));
+  Augmentation& a = s.augmentation;
+  app.add_option("--label-smoothing", a.label_smoothing, "The share of a target that all classes get")
+      ->check(up_to(1));
+  app.add_option("--mixup", a.mixup, "Its alpha")->check(up_to(1000));
+  app.add_option("--cutout", a.cutout, "The side of a square that is blanked")->check(at_least(0));
+  app.add_option("--repeats", a.repeats, "Copies of each sample in its batch, each augmented anew")
+      ->check(at_least(1));
+  app.add_option("--drop-channels", a.drop_channels, "The chance that an input channel is blanked")
+      ->check(up_to(1));
+}
+
+void add_records(CLI::App& app, Settings& s) {
+  app.option_defaults()->group("Checkpoints and logs");
+  app.add_flag("--resume", s.resume, "Goes on from the newest whole checkpoint in --out, if there is one");
+  app.add_flag("--no-checkpoints", s.no_checkpoints, "Saves none")->excludes("--resume");
+  app.add_option("--save-every-steps", s.save_every_steps, "0 for never")->check(at_least(0));
+  app.add_option("--save-every-epochs", s.save_every_epochs, "0 for never")->check(at_least(0));
+  app.add_option("--keep", s.keep, "So many newest checkpoints, or 0 for all")->check(at_least(0));
+  app.add_option("--watch", s.watch,
+                 "The metric of the best checkpoint and of --patience. Default: validation/accuracy");
+  app.add_option("--goal", s.goal, "Default: higher for accuracy, top5, auc and speeds")
+      ->transform(one_of({"lower", "higher"}));
+  app.add_option("--min-delta", s.min_delta, "The least gain that counts")->check(up_to(1e30));
+  app.add_option("--patience", s.patience, "Stops after so many epochs without a gain")->check(at_least(1));
+  app.add_option("--auc-class", s.auc_class, "Also reports the ROC AUC of this class")->check(at_least(0));
+  app.add_option("--log", s.log, "The logs to write")
+      ->delimiter(',')
+      ->transform(one_of({"csv", "jsonl", "dllogger", "tensorboard", "timeline", "none"}));
+  app.add_option("--log-every", s.log_every, "Steps between records; 0 for epochs alone")->check(at_least(0));
+}
+
+void resolve(Settings& s) {
+  if (s.backend == "nccl" && s.device == "cpu") throw CLI::ValidationError("--device", "nccl needs cuda");
+  if (s.inputs.empty() == (s.mode == "predict"))
+    throw CLI::ValidationError("--inputs", "it goes with --mode predict");
+  if (s.partial && s.weights.empty()) throw CLI::ValidationError("--partial", "it needs --weights");
+  if (s.rate_cap && s.rate_scaling != "damped")
+    throw CLI::ValidationError("--rate-cap", "it needs --rate-scaling damped");
+  if (s.device.empty()) s.device = s.backend == "nccl" ? "cuda" : "cpu";
+  if (!s.lr) s.lr = optimizers.at(s.optimizer).lr;
+  if (!s.momentum) s.momentum = optimizers.at(s.optimizer).momentum;
+  if (s.loss_scale.empty()) s.loss_scale = s.precision == "fp16" ? "dynamic" : "none";
+  if (!s.epochs && !s.steps) s.epochs = s.mode == "synthetic" || s.mode == "input" ? 1 : 5;
+  if (s.watch.empty()) s.watch = s.mode == "train" ? "train/loss" : "validation/accuracy";
+  if (!s.watch.starts_with("train/") && (s.mode == "train" || !s.watch.starts_with("validation/")))
+    throw CLI::ValidationError("--watch",
+                               "it starts with train/, or where there is validation with validation/");
+  const auto watches = [&](const char* ending) { return s.watch.ends_with(ending); };
+  if (s.goal.empty())
+    s.goal = watches("accuracy") || watches("top5") || watches("auc") || watches("per_second") ? "higher"
+                                                                                               : "lower";
+}
+
+/// What was given stays as it was typed. What is unset is left out, and so is what concerns one start alone.
+std::string config_of(CLI::App& app, const Settings& s) {
+  for (CLI::Option* option :
+       app.get_options([](const CLI::Option* o) { return o->count() == 0 && o->get_type_size() > 0; }))
+    option->capture_default_str();
+  if (s.lr) app.get_option("--lr")->default_val(*s.lr);
+  if (s.momentum) app.get_option("--momentum")->default_val(*s.momentum);
+  if (s.epochs) app.get_option("--epochs")->default_val(*s.epochs);
+  std::istringstream all(app.config_to_str(true));
+  std::string config;
+  for (std::string line; std::getline(all, line);) {
+    const bool unset = line.ends_with("=\"\"") || line.ends_with("=\"[]\"") || line.ends_with("=\"{}\"") ||
+                       line.ends_with("=false");
+    if (!unset && !line.starts_with("resume=")) config += line + '\n';
+  }
+  return config;
+}
+
+}  // namespace
+
+std::variant<Settings, int> parse_settings(int argc, const char* const* argv, std::string_view codec_specs) {
+  Settings s;
+  s.data = GRADWIRE_TRAIN_DATA;
+  CLI::App app("Trains an image classifier data-parallel.", "gradwire-train");
+  app.set_config("--config", "", "A TOML or INI file of these flags, such as the settings.toml of a run");
+  app.config_formatter(std::make_shared<ConfigFile>())->allow_config_extras(CLI::config_extras_mode::error);
+  app.option_defaults()->always_capture_default();
+  add_job(app, s, codec_specs);
+  add_model(app, s);
+  add_optimizer(app, s);
+  add_data(app, s);
+  add_records(app, s);
   try {
     app.parse(argc, argv);
-    if (resume)
-      throw CLI::ValidationError("--resume",
-                                 "this version writes no checkpoints, so there is none to resume");
-    if (app.count("--momentum") > 0 && s.optimizer != "sgd")
-      throw CLI::ValidationError("--momentum", "only sgd takes it");
-    if (s.backend == "nccl" && s.device == "cpu") throw CLI::ValidationError("--device", "nccl needs cuda");
+    resolve(s);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  if (s.device.empty()) s.device = s.backend == "nccl" ? "cuda" : "cpu";
-  s.lr = lr.value_or(s.optimizer == "sgd" ? 0.05f : 1e-3f);
-  s.seed = static_cast<std::uint64_t>(seed);
+  s.as_config = config_of(app, s);
   return s;
 }
 

@@ -1,34 +1,74 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
+
+#include "augmentation.hpp"
 
 namespace train {
 
+/// The flags, under their own names. settings.cpp says what each means.
 struct Settings {
+  std::string mode = "both";
   std::string backend;  ///< Empty for mpi under a launcher, and threads otherwise.
   std::string device;
   std::optional<int> ranks;
-  std::string model = "mlp";
   std::string strategy = "data-parallel";
   std::string compress = "none";
+  bool overlap = false;
+  std::int64_t seed = 0;
+  std::string data;
+  std::string out = "gradwire-out";
+
+  std::string model = "mlp";
+  std::string precision = "fp32";
+  std::string weights;
+  bool partial = false;
+  std::vector<std::string> freeze, lr_scale;
+  bool decay_biases = false;
+
   std::string optimizer = "sgd";
-  float lr = 0;
-  float momentum = 0.9f;
-  std::optional<float> weight_decay;
-  double clip_norm = 0;
-  int epochs = 5;
+  std::optional<float> lr, momentum, weight_decay;
+  double clip_norm = 0, local_clip_norm = 0;
+  int accumulate = 1;
+  std::string loss_scale;
+
+  std::string schedule = "cosine";
+  double warm_up = 0;
+  std::string momentum_schedule, decay_schedule, batch_schedule, replica_schedule;
+  std::optional<int> replicas;
+  std::string rate_scaling = "none";
+  std::optional<double> rate_cap;
+
+  std::optional<std::int64_t> epochs, steps, steps_per_epoch, epochs_per_run;
+  std::int64_t min_steps_per_epoch = 0;
   int batch_size = 64;
-  std::uint64_t seed = 0;
-  std::filesystem::path data;
-  std::filesystem::path out = "gradwire-out";
+  std::optional<int> eval_batch_size;
+  int prefetch = 0;
+  Augmentation augmentation;
+
+  std::string watch, goal;
+  double min_delta = 0;
+  std::optional<int> patience, auc_class;
+
+  bool resume = false, no_checkpoints = false;
+  std::int64_t save_every_steps = 0, save_every_epochs = 1, keep = 2;
+  std::vector<std::string> log{"csv", "jsonl"};
+  std::int64_t log_every = 50;
+
+  std::vector<std::string> inputs;
+  int top = 3;
+
+  std::string as_config;  ///< All of the above, as a file for --config.
+
+  [[nodiscard]] bool trains() const { return mode == "both" || mode == "train"; }
 };
 
-/// The settings, or the exit status once the help or an error has been printed.
+/// The settings with their defaults filled in, or the exit status once the help or an error has been printed.
 std::variant<Settings, int> parse_settings(int argc, const char* const* argv, std::string_view codec_specs);
 
 }  // namespace train

@@ -1,6 +1,7 @@
 #pragma once
 
-// All of gradwire that needs nothing but the standard library. mpi.hpp adds the MPI backend.
+// All of gradwire that needs nothing but the standard library. mpi.hpp adds the MPI backend, and io.hpp
+// files.
 
 #include "gradwire/comm/launcher.hpp"
 #include "gradwire/comm/ring.hpp"
@@ -18,9 +19,14 @@
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/device/host.hpp"
 #include "gradwire/optim/adam.hpp"
+#include "gradwire/optim/adaptive.hpp"
 #include "gradwire/optim/any_optimizer.hpp"
+#include "gradwire/optim/layerwise.hpp"
 #include "gradwire/optim/schedule.hpp"
 #include "gradwire/optim/sgd.hpp"
+#include "gradwire/optim/sign_descent.hpp"
 #include "gradwire/sync/data_parallel.hpp"
 #include "gradwire/sync/gradient_sync.hpp"
+#include "gradwire/train/early_stopping.hpp"
+#include "gradwire/train/sequences.hpp"
 #include "gradwire/train/trainer.hpp"

@@ -1,5 +1,7 @@
 // gradwire-train's networks on cuDNN and cuBLAS. It needs no data files, and no library for the host's side.
 
+#include <gradwire/gradwire.hpp>
+
 #include "classifier.hpp"
 #include "cudnn_engine.cuh"
 #include "host_engine.hpp"
@@ -19,11 +21,13 @@ void train::add_product(const Matrix& a, const Matrix& b, float* sum) {
 namespace {
 
 std::vector<Floats> gradients(train::Engine& engine, const std::string& model) {
-  const std::vector<std::uint8_t> labels{0, 9, 1, 4, 4};
-  train::Network network(engine, train::plan_of(model, 10), 9, 12, 3);
+  Floats targets(50);
+  for (const std::size_t place : {0U, 19U, 21U, 34U, 44U}) targets[place] = 1;
+  train::Network network(engine, train::plan_of(model, 10), {1, 1, 9, 12}, 3);
   std::mt19937_64 noise(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): both engines draw the same masks
-  network.forward(test::normal(labels.size() * 9 * 12, 1), labels, &noise);
-  network.backward();
+  const std::span<float> scores = network.forward(test::normal(5 * 9 * 12, 1), &noise);
+  train::cross_entropy(scores, targets, 10);
+  network.backward(scores);
   std::vector<Floats> all;
   for (const train::Network::Weight& weight : network.weights())
     engine.download(weight.gradient, all.emplace_back(weight.gradient.size()));
@@ -57,11 +61,11 @@ TEST_CASE("the convnet learns on GPUs, with no drift" * doctest::test_suite("lon
   test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
     const train::Images images = bright_pixels(400);
     train::CudnnEngine engine(gpu);
-    train::Classifier model(engine, "convnet", images, 0, world.rank());
+    train::Classifier model(engine, images, {.model = "convnet"});
     gw::DataParallel dp(world, model.parameters(), gw::Fp16{}, gw::AdamW{.lr = 0.01f});
-    gw::Trainer trainer(model, dp, {.epochs = 2, .batch_size = 10, .schedule = gw::Cosine{}});
-    trainer.fit(images);
-    CHECK(trainer.evaluate(bright_pixels(20)).accuracy > 0.85);
+    gw::Trainer trainer(model, dp, {.epochs = 2, .batch_size = 5, .schedule = gw::Cosine{}, .accumulate = 2});
+    trainer.fit(train::Loader(images));
+    CHECK(trainer.evaluate(train::Loader(bright_pixels(20))).accuracy > 0.85);
     CHECK(test::same_on_all_ranks(world, std::vector{gw::weights_hash(model.parameters())}));
   });
 }

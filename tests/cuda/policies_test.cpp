@@ -139,7 +139,19 @@ TEST_CASE("every optimizer, and a user's own, takes the host's steps on many ten
   check_optimizer(gpu.cuda, gw::Adam{.lr = 0.01f, .amsgrad = true});
   check_optimizer(gpu.cuda, gw::AdamW{.lr = 0.01f, .weight_decay = 0.5f});
   check_optimizer(gpu.cuda, Lion{});
+  check_optimizer(gpu.cuda, gw::Lamb{.lr = 0.01f, .weight_decay = 0.1f});
   CHECK(test::distance(train<double>(gpu.cuda, gw::AdamW{}), train<double>(gw::Host(), gw::AdamW{})) < 1e-14);
+}
+
+TEST_CASE("so do the other optimizers" * doctest::test_suite("long")) {
+  const test::Gpu gpu;
+  check_optimizer(gpu.cuda, gw::RmsProp{.lr = 1e-3f, .momentum = 0.5f, .centered = true});
+  check_optimizer(gpu.cuda, gw::NAdam{});
+  check_optimizer(gpu.cuda, gw::Adagrad{});
+  check_optimizer(gpu.cuda, gw::Lion{.lr = 0.01f});
+  check_optimizer(gpu.cuda, gw::Signum{});
+  check_optimizer(gpu.cuda, gw::Lars{.momentum = 0.9f, .eta = 0.1f, .weight_decay = 0.1f});
+  check_optimizer(gpu.cuda, gw::LbSgd{.momentum = 0.9f});
 }
 
 TEST_CASE("an update goes on past one turn of the grid" * doctest::test_suite("long")) {

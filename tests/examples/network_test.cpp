@@ -1,6 +1,7 @@
 #include "network.hpp"
 
 #include "host_engine.hpp"
+#include "loss.hpp"
 #include "support/checks.hpp"
 
 using enum train::Stage::Kind;
@@ -8,19 +9,22 @@ using test::Floats;
 
 namespace {
 
-const std::vector<std::uint8_t> labels{0, 3, 1};
+/// Of three samples: hard, smoothed and mixed.
+const Floats targets{1, 0, 0, 0, 0.05f, 0.05f, 0.05f, 0.85f, 0, 0.7f, 0.3f, 0};
 
 /// Every pass draws the same dropout masks.
-void check_gradients(const train::Plan& plan, std::size_t height, std::size_t width) {
+void check_gradients(const train::Plan& plan, train::Array image) {
   train::HostEngine engine;
-  train::Network network(engine, plan, height, width, 3);
-  const Floats images = test::normal(labels.size() * height * width, 1, 3);
+  train::Network network(engine, plan, image, 3);
+  const Floats images = test::normal(3 * image.row(), 1, 3);
+  std::span<float> scores;
   const auto loss = [&] {
     std::mt19937_64 noise(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
-    return network.forward(images, labels, &noise).mean_loss;
+    scores = network.forward(images, &noise);
+    return train::cross_entropy(scores, targets, 4);
   };
   loss();
-  network.backward();
+  network.backward(scores);
   for (const train::Network::Weight& weight : network.weights()) {
     INFO(weight.name);
     const Floats gradient(weight.gradient.span().begin(), weight.gradient.span().end());
@@ -34,20 +38,20 @@ void check_gradients(const train::Plan& plan, std::size_t height, std::size_t wi
       value = original;
     }
     CHECK(test::distance(gradient, slopes) < 3e-4);
-    CHECK(test::distance(gradient, Floats(gradient.size())) > 1e-2);
+    CHECK(test::distance(gradient, Floats(gradient.size())) > 5e-3);
   }
 }
 
 }  // namespace
 
 TEST_CASE("the gradients of linear layers match finite differences") {
-  check_gradients({{linear, 7}, {relu}, {linear, 6}, {relu}, {linear, 4}}, 1, 5);
+  check_gradients({{linear, 7}, {relu}, {linear, 6}, {relu}, {linear, 4}}, {1, 1, 1, 5});
 }
 
-TEST_CASE("so do those through convolution, pooling and dropout, on images of odd size") {
+TEST_CASE("so do those through convolution, pooling and dropout, on images of odd size with two channels") {
   check_gradients(
-      {{convolution, 2}, {pooling}, {relu}, {convolution, 3}, {pooling}, {dropout, 0, 0.25}, {linear, 4}}, 5,
-      9);
+      {{convolution, 2}, {pooling}, {relu}, {convolution, 3}, {pooling}, {dropout, 0, 0.25}, {linear, 4}},
+      {1, 2, 5, 9});
 }
 
 TEST_CASE("a convolution is a cross-correlation with a border of zeros") {
@@ -59,11 +63,11 @@ TEST_CASE("a convolution is a cross-correlation with a border of zeros") {
 
 TEST_CASE("dropout acts only in training") {
   train::HostEngine engine;
-  train::Network with(engine, {{linear, 50}, {dropout, 0, 0.5}, {linear, 4}}, 1, 5, 3);
-  train::Network without(engine, {{linear, 50}, {linear, 4}}, 1, 5, 3);
+  train::Network with(engine, {{linear, 50}, {dropout, 0, 0.5}, {linear, 4}}, {1, 1, 1, 5}, 3);
+  train::Network without(engine, {{linear, 50}, {linear, 4}}, {1, 1, 1, 5}, 3);
   const Floats images = test::normal(15, 1);
   std::mt19937_64 noise(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
-  const double plain = without.forward(images, labels, &noise).mean_loss;
-  CHECK(with.forward(images, labels, nullptr).mean_loss == plain);
-  CHECK(with.forward(images, labels, &noise).mean_loss != plain);
+  const std::span<const float> plain = without.forward(images, &noise);
+  CHECK(std::ranges::equal(with.forward(images, nullptr), plain));
+  CHECK(!std::ranges::equal(with.forward(images, &noise), plain));
 }

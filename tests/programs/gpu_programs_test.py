@@ -1,10 +1,11 @@
 """The programs that use a GPU: built for the emulator and run, and built by nvcc and shown no GPU."""
 
+import json
 import os
 import unittest
 from pathlib import Path
 
-from support import EXAMPLES, needs_mpi, run
+from support import EXAMPLES, needs_mpi, run, train
 from training import TrainCase
 
 EMULATED = EXAMPLES.parent / "tests/cuda"
@@ -28,6 +29,16 @@ class OnTheEmulator(TrainCase):
         flags = ("--model", "convnet", "--device", "cuda", "--compress", "topk:0.1+fp16")
         self.assertEqual(self.fit(*flags, processes=2, epochs=1)["weights_hash"], self.fit(*flags, epochs=1)["weights_hash"])
         self.assertEqual(self.fit(*flags, "--backend", "nccl", processes=1, epochs=0)["ranks"], 1)
+
+    def test_a_run_on_gpus_resumes_to_the_same_bits_and_its_checkpoint_opens_on_the_host(self):
+        flags = ("--model", "convnet", "--compress", "topk:0.1", "--optimizer", "lars", "--precision", "bf16", "--steps-per-epoch", 2,
+                 "--accumulate", 2, "--local-clip-norm", 1, "--epochs", 2, "--batch-size", 16, "--data", self.folder())
+        out = self.folder({})
+        for more in (["--backend", "nccl", "--ranks", 2, "--epochs-per-run", 1], ["--backend", "nccl", "--ranks", 2], ["--ranks", 3]):
+            status, output = run(self.program, *flags, *more, "--out", out, "--resume")
+            self.assertEqual(status, 0, output)
+        resumed = json.loads(Path(out, "summary.json").read_text(encoding="utf-8"))["weights_hash"]
+        self.assertEqual(resumed, train(*flags, "--backend", "nccl", "--ranks", 2, program=self.program)["weights_hash"][:1] * 3)
 
     def test_nccl_takes_a_rank_for_each_gpu(self):
         self.assertEqual(self.fit("--backend", "nccl", epochs=0)["ranks"], 8)

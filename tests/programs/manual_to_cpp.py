@@ -7,7 +7,9 @@ import re
 import sys
 from pathlib import Path
 
-PREAMBLE = """#include <gradwire/nccl.cuh>
+PREAMBLE = """#include <gradwire/io.hpp>
+#include <gradwire/nccl.cuh>
+#include <random>
 #include <vector>
 namespace gw = gradwire;
 using Data = std::vector<float>;

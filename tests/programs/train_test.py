@@ -2,6 +2,7 @@
 
 import gzip
 import unittest
+from pathlib import Path
 
 from support import EXAMPLES, FASHION, needs_fashion, needs_mpi, run, train
 from training import TrainCase, idx
@@ -18,6 +19,46 @@ class Train(TrainCase):
             self.assertGreater(summary["accuracy"], 0.95, flags)
             self.assertEqual(summary["weights_hash"], summary["weights_hash"][:1] * 3)
             self.assertGreater(summary["train_seconds"], 0)
+
+    def test_the_other_optimizers_and_the_loops_options_learn(self):
+        for flags in ("--optimizer nesterov --overlap", "--optimizer rmsprop --precision bf16", "--optimizer nadam --warm-up 0.5",
+                      "--optimizer adagrad --accumulate 2", "--optimizer lion --label-smoothing 0.1 --repeats 2",
+                      "--optimizer signum --local-clip-norm 1", "--optimizer lamb --precision fp16 --overlap",
+                      "--optimizer lars --replica-schedule warmup:0.5 --rate-scaling damped --rate-cap 1",
+                      "--optimizer lbsgd --batch-schedule exponential:2 --momentum-schedule warmup:1:0.5"):
+            summary = self.fit(*flags.split(), "--no-checkpoints", epochs=2)
+            self.assertGreater(summary["accuracy"], 0.9, flags)
+            self.assertEqual(summary["weights_hash"][0], summary["weights_hash"][1])
+
+    def test_early_stopping_and_the_limits(self):
+        self.assertEqual(self.fit("--patience", 1, "--min-delta", 1, epochs=9)["epochs"], 2)
+        self.assertEqual(self.fit("--steps-per-epoch", 2)["steps"], 6)
+        self.assertEqual(self.fit("--min-steps-per-epoch", 40, epochs=1)["steps"], 40)
+
+    def test_a_config_file_gives_the_run_of_its_flags_however_it_was_saved(self):
+        expected = self.fit("--optimizer", "adam", "--clip-norm", 0.5, "--overlap", epochs=1)["weights_hash"]
+        config = Path(self.folder({}), "run.toml")
+        text = '# A run\n\n  Optimizer = "Adam"  \nclip_norm=0.5\noverlap = true\nepochs = 7'
+        config.write_text(text, encoding="utf-8-sig", newline="\r\n")
+        self.assertEqual(self.fit("--config", config, epochs=1)["weights_hash"], expected)
+        config.write_text("learning_rate = 1")
+        self.refuses(["--config", config], "learning-rate")
+        config.write_text(text, encoding="utf-16")
+        self.refuses(["--config", config], "UTF-16")
+
+    def test_cifar_10_and_100_are_read_with_their_three_planes(self):
+        def records(coarse, classes):
+            return b"".join(coarse + bytes([label]) + bytes(1024 * i) + b"\xff" * 1024 + bytes(2048 - 1024 * i) for i, label in enumerate(classes))
+
+        ten = {f"{name}.bin": records(b"", (9, 0, 4)) for name in ("test_batch", *(f"data_batch_{i}" for i in range(1, 6)))}
+        hundred = {"train.bin.gz": gzip.compress(records(b"\1", (99, 10, 50)) * 5), "test.bin": records(b"\1", (99, 10, 50))}
+        for files in ten, hundred:
+            summary = self.fit("--optimizer", "adam", "--drop-channels", 0.1, "--cutout", 4, "--no-checkpoints", files=files, epochs=6)
+            self.assertEqual((summary["accuracy"], summary["validation"]["samples"]), (1, 3))
+        for name, content, words in (("data_batch_3.bin", None, "cannot be opened"), ("test_batch.bin", bytes(3072), "is cut off"),
+                                     ("data_batch_5.bin", records(b"", (10,)), "label 10")):
+            self.refuses([], name, words, files={**ten, name: content})
+        self.refuses([], "Python version", files={"batches.meta": b"pickle"})
 
     def test_bytes_sent_is_the_mean_per_rank(self):
         model_bytes, steps = 4 * (17 * 512 + 513 * 256 + 257 * 10), 3 * 32
@@ -69,7 +110,12 @@ class Train(TrainCase):
         for flags, words in ((["--compress", "zip:3"], '"zip:3"'), (["--compress", "topk:1.5"], "ratio is 1.5"),
                              (["--lr", "-0.1"], "lr is -0.1"), (["--ranks", "0"], "--ranks"), (["--backend", "udp"], "udp"),
                              (["--batch-size", "0"], "--batch-size"), (["--optimizer", "newton"], "newton"),
-                             (["--backend", "mpi", "--ranks", "2"], "mpiexec -n 2"), (["--resume"], "no checkpoints"),
+                             (["--backend", "mpi", "--ranks", "2"], "mpiexec -n 2"), (["--mode", "predict"], "--inputs"),
+                             (["--schedule", "cosine*linear"], '"linear"'), (["--schedule", "multistep:1,x"], '"x"'),
+                             (["--freeze", "fc9.*"], "fits no tensor"), (["--loss-scale", "big"], '"big"'),
+                             (["--optimizer", "adagrad", "--momentum", 0.5], "no momentum"), (["--mixup", "nan"], "--mixup"),
+                             (["--drop-channels", 0.1], "one channel"), (["--watch", "loss"], "--watch"),
+                             (["--config", "/no/such.toml"], "/no/such.toml"),
                              (["--out", "/dev/null/out"], "cannot write to /dev/null/out")):
             with self.subTest(words):
                 self.refuses(flags, words)

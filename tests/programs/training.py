@@ -38,7 +38,8 @@ class TrainCase(unittest.TestCase):
         return scratch.name
 
     def fit(self, *flags, files=None, processes=None, epochs=3):
-        return train("--data", self.folder(files), "--batch-size", 16, "--epochs", epochs, *flags,
+        length = [] if epochs is None else ["--epochs", epochs]
+        return train("--data", self.folder(files), "--batch-size", 16, *length, *flags,
                      processes=processes, program=self.program)
 
     def refuses(self, flags, *words, files=None, processes=None):

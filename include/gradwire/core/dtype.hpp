@@ -99,6 +99,9 @@ class View {
       : bytes_(std::as_writable_bytes(std::span(std::ranges::data(elements), std::ranges::size(elements)))),
         type_(detail::dtype_of<std::ranges::range_value_t<R>>()) {}
 
+  /// `bytes` start on a multiple of the type's size.
+  View(std::span<std::byte> bytes, DType type) : bytes_(bytes), type_(type) {}
+
   [[nodiscard]] DType type() const { return type_; }
   [[nodiscard]] std::size_t size() const { return bytes_.size() / detail::size_of(type_); }
   [[nodiscard]] bool empty() const { return bytes_.empty(); }

@@ -41,6 +41,12 @@ class PeerFailure : public Error {
   using Error::Error;
 };
 
+/// A file is cut short, altered or not of the kind that was asked for.
+class DamagedFile : public Error {
+ public:
+  using Error::Error;
+};
+
 namespace detail {
 
 /// What `error` says, for quoting to other ranks.

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <type_traits>
 
 namespace gradwire {
 namespace detail {
@@ -18,6 +19,18 @@ class AnyInteger {
 
  private:
   Value value_;
+};
+
+/// The same for a double, from any number.
+class AnyNumber {
+ public:
+  template <class From>
+    requires std::is_arithmetic_v<From>
+  constexpr AnyNumber(From value) : value_(static_cast<double>(value)) {}
+  constexpr operator double() const { return value_; }
+
+ private:
+  double value_;
 };
 
 }  // namespace detail

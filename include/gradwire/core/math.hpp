@@ -93,6 +93,7 @@ GRADWIRE_INLINE std::uint64_t opaque_magnitude(double x) {
 }
 
 GRADWIRE_INLINE bool is_finite(double x) { return opaque_magnitude(x) < 0x7ff0'0000'0000'0000; }
+GRADWIRE_INLINE bool is_nan(double x) { return opaque_magnitude(x) > 0x7ff0'0000'0000'0000; }
 
 /// A NaN that -ffast-math cannot assume away.
 GRADWIRE_INLINE double not_a_number() {

@@ -76,7 +76,7 @@ class Parameters {
   [[nodiscard]] const D& device() const { return device_; }
 
   /// For gradwire's own use.
-  [[nodiscard]] std::shared_ptr<const detail::TensorTable> table() const { return table_; }
+  [[nodiscard]] std::shared_ptr<detail::TensorTable> table() const { return table_; }
 
  private:
   static_assert(Device<D>);

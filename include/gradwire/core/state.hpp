@@ -1,22 +1,55 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <span>
 #include <string_view>
+#include <type_traits>
 
 #include "gradwire/core/dtype.hpp"
 #include "gradwire/core/function_ref.hpp"
 
 namespace gradwire {
 
-/// A piece of what a sync or strategy remembers between steps, as this rank holds it.
+/// How the ranks' copies of some state relate, and so what becomes of it on another number of ranks.
+enum class Spread : std::uint8_t {
+  same,      ///< All hold the same values.
+  sliced,    ///< Each holds a part of one array, in rank order.
+  own,       ///< Each has its own. Rank r of a new world gets that of rank r modulo the old size.
+  averaged,  ///< Each has its own. Every rank of a new world gets their mean, or rank 0's integers.
+  summed     ///< Each has its own floats. Rank 0 of a new world gets their sum, and the others zeros.
+};
+
+/// A piece of what is remembered between steps, as this rank holds it.
 struct State {
   std::string_view tensor;  ///< Empty for state that belongs to no tensor.
   std::string_view name;    ///< Such as "residual", "momentum" or "step".
   std::size_t offset = 0;   ///< Where `values` starts in the tensor; a sharded rank holds only a part.
-  View values;              ///< Valid until the next step.
-  bool on_device = true;    ///< False for a counter, which is in host memory whatever the device.
+  View values;              ///< To be read or written during the visit.
+  bool on_device = true;    ///< False for what is in host memory whatever the device, such as a counter.
+  Spread spread = Spread::same;
+  bool optional = false;  ///< A checkpoint may lack it, and then leaves it as it is.
 };
 
 using StateVisitor = detail::FunctionRef<void(const State&)>;
 
+/// `visit_state(visit)` calls `visit` on each piece of state, and takes over what that writes.
+template <class S>
+concept Stateful = requires(S& holder, StateVisitor visit) { holder.visit_state(visit); };
+
+namespace detail {
+
+/// State in host memory that belongs to no tensor.
+inline State loose_state(std::string_view name, View values, Spread spread = Spread::same) {
+  return {"", name, 0, values, false, spread};
+}
+
+/// A struct of fields that all have the type `E`, as state.
+template <Element E, class Fields>
+  requires std::is_trivially_copyable_v<Fields>
+State state_of_fields(std::string_view name, Fields& fields, Spread spread) {
+  return loose_state(name, View(std::as_writable_bytes(std::span(&fields, 1)), dtype_of<E>()), spread);
+}
+
+}  // namespace detail
 }  // namespace gradwire

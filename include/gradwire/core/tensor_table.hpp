@@ -25,6 +25,8 @@ struct TensorOptions {
   float lr_scale = 1;    ///< Multiplies the optimizer's rate.
   bool decay = true;     ///< False sets the optimizer's `weight_decay` to 0 for this tensor.
   bool compress = true;  ///< False sends the gradient dense, whatever the codec.
+  bool frozen =
+      false;  ///< True leaves it out of every step: it is neither sent nor updated, and has no state.
 };
 
 struct Tensor {

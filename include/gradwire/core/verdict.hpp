@@ -1,5 +1,7 @@
 #pragma once
 
+#include "gradwire/core/math.hpp"
+
 namespace gradwire::detail {
 
 /// How a step turned out. It is taken in the device's memory, so that an update can be queued behind it
@@ -9,5 +11,10 @@ struct Verdict {
   double clip = 1;  ///< The factor that limits that norm.
   bool applied = true;
 };
+
+/// As torch's clip_grad_norm_. A limit of 0 is none.
+GRADWIRE_INLINE double clip_factor(double norm, double limit) {
+  return limit > 0 ? min(1.0, limit / (norm + 1e-6)) : 1.0;
+}
 
 }  // namespace gradwire::detail

@@ -9,6 +9,12 @@
 namespace gradwire {
 namespace detail {
 
+template <class V>
+GRADWIRE_INLINE void advance_moments(double beta1, double beta2, const V& grad, V& m, V& v) {
+  m = V(beta1) * m + V(1 - beta1) * grad;
+  v = V(beta2) * v + V(1 - beta2) * grad * grad;
+}
+
 enum class Decay : bool { coupled, decoupled };
 
 template <Decay Kind>
@@ -23,8 +29,7 @@ struct BasicAdam {
   [[nodiscard]] std::size_t states_used() const { return amsgrad ? 3 : 2; }
 
   void validate() const {
-    require_fraction("Adam's betas[0]", betas[0]);
-    require_fraction("Adam's betas[1]", betas[1]);
+    require_betas("Adam", betas);
     require_not_negative("Adam's eps", eps);
     require_not_negative("Adam's weight_decay", weight_decay);
   }
@@ -62,8 +67,7 @@ struct BasicAdam {
     } else {
       grad += weight_decay * weight;
     }
-    m = V(c.beta1) * m + V(1 - c.beta1) * grad;
-    v = V(c.beta2) * v + V(1 - c.beta2) * grad * grad;
+    advance_moments(c.beta1, c.beta2, grad, m, v);
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <any>
 #include <concepts>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -10,28 +11,29 @@
 
 namespace gradwire {
 
-/// An optimizer chosen at run time, at one indirect call per step. Of its settings only `lr` can change.
+/// An optimizer chosen at run time, at one indirect call per step. Of its settings, only these three can
+/// change.
 template <Real T, Device D>
 class BasicAnyOptimizer {
  public:
   using ErasedOptimizer = void;
 
-  float lr;
+  float lr = 0;
+  std::optional<float> momentum;  ///< Or `betas[0]`. Like `weight_decay`, unset if the optimizer has none.
+  std::optional<float> weight_decay;
 
   template <detail::Formula O>
     requires Optimizer<O>
   BasicAnyOptimizer(O optimizer)
-      : lr(static_cast<float>(optimizer.lr)),
-        state_names_(detail::updater(optimizer).state_names()),
-        update_(&update_as<O, D>),
-        update_on_host_(&update_as<O, Host>) {
-    detail::updater(optimizer).validate();
+      : layout_(&layout_as<O>), update_(&update_as<O, D>), update_on_host_(&update_as<O, Host>) {
+    detail::set_knobs(*this, detail::knobs_of(optimizer));
     held_ = std::move(optimizer);
+    validate();
   }
 
   // For gradwire's own use.
-  void validate() const { detail::require_not_negative("the learning rate lr", lr); }
-  [[nodiscard]] std::span<const std::string_view> state_names() const { return state_names_; }
+  void validate() const { static_cast<void>(layout()); }
+  [[nodiscard]] detail::Layout layout() const { return layout_(*this); }
   void update(const Host& host, const detail::UpdateJob<T>& job) const { update_on_host_(*this, host, job); }
   void update(const D& device, const detail::UpdateJob<T>& job) const
     requires(!std::same_as<D, Host>)
@@ -43,15 +45,31 @@ class BasicAnyOptimizer {
   template <Device On>
   using Update = void (*)(const BasicAnyOptimizer&, const On&, const detail::UpdateJob<T>&);
 
+  template <detail::Formula O>
+  [[nodiscard]] O current() const {
+    O optimizer = std::any_cast<const O&>(held_);
+    detail::set_knobs(optimizer, detail::knobs_of(*this));
+    return optimizer;
+  }
+
+  template <detail::Formula O>
+  static detail::Layout layout_as(const BasicAnyOptimizer& self) {
+    const O optimizer = self.template current<O>();
+    const detail::Knobs has = detail::knobs_of(optimizer);
+    if (self.momentum && !has.momentum) throw InvalidArgument("this optimizer has no momentum to set.");
+    if (self.weight_decay && !has.weight_decay)
+      throw InvalidArgument("this optimizer has no weight_decay to set.");
+    detail::updater(optimizer).validate();
+    return detail::updater(optimizer).layout();
+  }
+
   template <detail::Formula O, Device On>
   static void update_as(const BasicAnyOptimizer& self, const On& device, const detail::UpdateJob<T>& job) {
-    O optimizer = std::any_cast<const O&>(self.held_);
-    optimizer.lr = self.lr;
-    detail::updater(optimizer).update(device, job);
+    detail::updater(self.template current<O>()).update(device, job);
   }
 
   std::any held_;
-  std::span<const std::string_view> state_names_;
+  detail::Layout (*layout_)(const BasicAnyOptimizer&);
   Update<D> update_;
   Update<Host> update_on_host_;  ///< For its fingerprint.
 };

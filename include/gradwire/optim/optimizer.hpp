@@ -18,6 +18,14 @@ struct Step {
   std::int64_t t = 1;  ///< Which update of this tensor it is, counted from 1.
   /// The gradient already has momentum, as under `Dgc`, and must not get it again.
   bool has_momentum = false;
+  bool decay = true;  ///< As the tensor was added.
+};
+
+/// Over one whole tensor, however it is sharded.
+struct Norms {
+  double weight;
+  double direction;  ///< Of what the optimizer's `direction` returns.
+  double clip;       ///< The factor that clipping has put on the gradient.
 };
 
 namespace detail {
@@ -54,6 +62,10 @@ concept Formula = requires {
 };
 
 template <class O>
+concept Layerwise =
+    requires(const O optimizer, ConstantsOf<O> constants) { optimizer.adapt(constants, Norms{}); };
+
+template <class O>
 concept ChosenAtRunTime = requires { typename O::ErasedOptimizer; };
 
 }  // namespace detail
@@ -71,6 +83,8 @@ concept ChosenAtRunTime = requires { typename O::ErasedOptimizer; };
 /// - `prepare(const Step&)`, whose result the formula gets in place of the `Step`.
 /// - `states_used()`, with an overload of the formula for that many of the first states. The others then
 ///   take neither memory nor time.
+/// - `direction`, which is called like the formula, on copies, and returns a `V`, together with
+///   `adapt(constants, Norms)`, which changes the formula's first argument before the update.
 /// - `validate()`, which throws on bad settings.
 template <class O>
 concept Optimizer = std::copy_constructible<O> && requires(O optimizer) { optimizer.lr = 1.0f; } &&

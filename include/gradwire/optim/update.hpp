@@ -11,9 +11,8 @@
 
 #include "gradwire/core/tensor_table.hpp"
 #include "gradwire/core/verdict.hpp"
-#include "gradwire/device/flush_to_zero.hpp"
-#include "gradwire/device/host.hpp"
-#include "gradwire/optim/optimizer.hpp"
+#include "gradwire/device/arithmetic.hpp"
+#include "gradwire/optim/knobs.hpp"
 
 namespace gradwire::detail {
 
@@ -25,6 +24,13 @@ struct UpdateRange {
   std::size_t state_offset = 0;
   std::int64_t t = 1;
   TensorOptions options;
+  double* squares = nullptr;  ///< Of the whole tensor's weights and direction, in the device's memory.
+};
+
+/// What an optimizer's present settings need.
+struct Layout {
+  std::span<const std::string_view> state_names;
+  bool layerwise = false;  ///< A job that measures must come before each update.
 };
 
 /// One step's work. Each state is one array, in which every range has its own stretch.
@@ -34,6 +40,7 @@ struct UpdateJob {
   std::span<const std::span<T>> states;
   const Verdict* verdict;     ///< In the device's memory.
   bool has_momentum = false;  ///< See `Step`.
+  bool measures = false;      ///< It only adds to each range's `squares`.
 };
 
 template <Formula O, Real T>
@@ -41,10 +48,13 @@ struct UpdateElement {
   O optimizer;
   ConstantsOf<O> constants;
   const Verdict* verdict;
+  const double* squares;
   T clip = 1;
 
   GRADWIRE_INLINE bool start() {
     clip = static_cast<T>(verdict->clip);
+    if constexpr (Layerwise<O>)
+      optimizer.adapt(constants, {sqrt(squares[0]), sqrt(squares[1]), verdict->clip});
     return verdict->applied;
   }
 
@@ -54,11 +64,18 @@ struct UpdateElement {
   }
 };
 
+template <Formula O, Real T>
+struct MeasureElement : UpdateElement<O, T> {
+  template <Value V, std::same_as<V>... States>
+  GRADWIRE_INLINE V operator()(V weight, const V& gradient, States... states) const {
+    V clipped = static_cast<T>(this->verdict->clip) * gradient;
+    const V direction = this->optimizer.direction(this->constants, weight, clipped, states...);
+    return direction * direction;
+  }
+};
+
 template <Real T, std::size_t>
 using StateElement = T;
-
-template <class O>
-concept DecaysWeights = requires(O optimizer) { optimizer.weight_decay = 0; };
 
 inline constexpr std::size_t most_states = 8;
 
@@ -74,13 +91,11 @@ struct Updater {
     if constexpr (requires { optimizer.validate(); }) optimizer.validate();
   }
 
-  /// The names of the states that the present settings need.
-  [[nodiscard]] std::span<const std::string_view> state_names() const {
-    if constexpr (requires { optimizer.states_used(); }) {
-      return std::span(names).first(std::min<std::size_t>(optimizer.states_used(), names.size()));
-    } else {
-      return names;
-    }
+  [[nodiscard]] Layout layout() const {
+    std::size_t used = names.size();
+    if constexpr (requires { optimizer.states_used(); })
+      used = std::min<std::size_t>(optimizer.states_used(), used);
+    return {std::span(names).first(used), Layerwise<O>};
   }
 
   /// `job` has one state per name.
@@ -104,23 +119,41 @@ struct Updater {
     return all;
   }();
 
+  template <Real T>
+  [[nodiscard]] UpdateElement<O, T> element_for(const UpdateJob<T>& job, const UpdateRange<T>& range) const {
+    O local = optimizer;
+    local.lr *= range.options.lr_scale;
+    if constexpr (DecaysWeights<O>) {
+      if (!range.options.decay) local.weight_decay = 0;
+    }
+    const Step step{static_cast<float>(local.lr), range.t, job.has_momentum, range.options.decay};
+    return {local, constants_of(local, step), job.verdict, range.squares};
+  }
+
   template <Device D, Real T, std::size_t... Index>
-  void run(const D& device, const UpdateJob<T>& job, std::index_sequence<Index...> /*states*/) const {
+  void run(const D& device, const UpdateJob<T>& job,
+           [[maybe_unused]] std::index_sequence<Index...> states) const {
     const FlushToZero guard;
-    using Update = UpdateElement<O, T>;
-    typename D::template Batch<T, Update, T, const T, StateElement<T, Index>...> batch(device,
-                                                                                       job.ranges.size());
+    if constexpr (Layerwise<O>) {
+      if (job.measures) return measure(device, job, states);
+    }
+    typename D::template Batch<T, UpdateElement<O, T>, T, const T, StateElement<T, Index>...> batch(
+        device, job.ranges.size());
     for (const UpdateRange<T>& range : job.ranges) {
-      O local = optimizer;
-      local.lr *= range.options.lr_scale;
-      if constexpr (DecaysWeights<O>) {
-        if (!range.options.decay) local.weight_decay = 0;
-      }
-      const Step step{static_cast<float>(local.lr), range.t, job.has_momentum};
-      batch.add(Update{local, constants_of(local, step), job.verdict}, range.weights, range.gradient,
+      batch.add(element_for(job, range), range.weights, range.gradient,
                 job.states[Index].subspan(range.state_offset, range.weights.size())...);
     }
     batch.finish();
+  }
+
+  template <Device D, Real T, std::size_t... Index>
+  void measure(const D& device, const UpdateJob<T>& job, std::index_sequence<Index...> /*states*/) const {
+    for (const UpdateRange<T>& range : job.ranges) {
+      accumulate_squares(device, &range.squares[0], read_only(range.weights));
+      device.template accumulate<T>(
+          &range.squares[1], MeasureElement<O, T>{element_for(job, range)}, read_only(range.weights),
+          range.gradient, read_only(job.states[Index].subspan(range.state_offset, range.weights.size()))...);
+    }
   }
 };
 
@@ -138,17 +171,23 @@ const O& updater(const O& optimizer) {
 /// settings differ, with no need to know what a user's optimizer holds.
 template <Real T, Optimizer O>
 std::uint64_t fingerprint(const O& optimizer, Isa isa) {
-  const std::size_t state_count = updater(optimizer).state_names().size();
+  const Layout layout = updater(optimizer).layout();
+  const std::size_t state_count = layout.state_names.size();
   using Row = std::array<T, most_lanes>;
   constexpr Row gradient{0x1p-30, -0x1p-15, 0.75, -300, 0, 0x1p-7, -0.5, 3};
   std::array<Row, 1 + most_states> rows{Row{0, 0, 0, 0, 1, -0x1p20, 0.25, -2}};
   std::array<std::span<T>, most_states> states;
   for (std::size_t i = 0; i < most_states; ++i) states[i] = rows[1 + i];
-  const std::array ranges{UpdateRange<T>{rows[0], gradient, 0, 1, {}},
-                          UpdateRange<T>{rows[0], gradient, 0, 2, {}}};
+  // The first two are sums of squares. A sign would hide the momentum, so that is hashed as it is.
+  std::array<double, 3> numbers{0, 0, knobs_of(optimizer).momentum.value_or(0)};
+  const std::array ranges{UpdateRange<T>{rows[0], gradient, 0, 1, {}, numbers.data()},
+                          UpdateRange<T>{rows[0], gradient, 0, 2, {}, numbers.data()}};
   const Verdict apply;
-  updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, std::span(states).first(state_count), &apply});
-  return hash_bytes(std::as_bytes(std::span(rows).first(1 + state_count)));
+  const auto used = std::span(states).first(state_count);
+  if (layout.layerwise) updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, used, &apply, false, true});
+  updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, used, &apply});
+  return hash_bytes(std::as_bytes(std::span(rows).first(1 + state_count)),
+                    hash_bytes(std::as_bytes(std::span(numbers))));
 }
 
 }  // namespace gradwire::detail

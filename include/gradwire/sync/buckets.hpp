@@ -53,7 +53,7 @@ GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> te
   };
   for (std::size_t slot = tensors.size(); slot-- > 0;) {
     const std::size_t count = tensors[slot].weights.size();
-    if (count == 0) continue;
+    if (count == 0 || tensors[slot].options.frozen) continue;
     const bool compressed = compresses(tensors[slot]);
     if (count >= (compressed ? limit : limit / 16)) {
       Bucket alone{{{slot, {}}}, count, compressed};

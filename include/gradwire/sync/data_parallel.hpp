@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "gradwire/sync/owned_weights.hpp"
@@ -19,13 +21,14 @@ class DataParallel {
   DataParallel(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
                const SyncOptions& options = {})
       : world_(&world),
+        parameters_(parameters),
         optimizer_(checked(std::move(optimizer))),
         pipeline_(std::make_unique<detail::Pipeline<T, D>>(
             "DataParallel", world, parameters, detail::Compression<T, D>(codec, world.size()),
             options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered,
             options)),
         owned_(*pipeline_) {
-    owned_.provide_states(detail::updater(optimizer_).state_names());
+    owned_.provide_states(detail::updater(optimizer_).layout().state_names);
   }
 
   /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The
@@ -55,10 +58,11 @@ class DataParallel {
     detail::OptimizerPrint print;  // A rank alone has nobody to compare it with.
     if (world_->size() > 1)
       print = {detail::fingerprint<T>(optimizer_, host_isa()), static_cast<float>(optimizer_.lr)};
-    owned_.provide_states(updater.state_names());
+    const detail::Layout layout = updater.layout();
+    owned_.provide_states(layout.state_names);
     pipeline_->start(options, print, [&](const detail::Verdict* verdict) {
       const auto run = [&](const detail::UpdateJob<T>& job) { updater.update(pipeline_->device(), job); };
-      owned_.advance({run, updater.state_names().size(), verdict});
+      owned_.template advance<may_measure>({run, layout, verdict});
     });
   }
 
@@ -84,14 +88,24 @@ class DataParallel {
     wait();
     pipeline_->visit_state(visit);
     owned_.visit_state(visit);
+    const detail::Knobs knobs = detail::knobs_of(optimizer_);
+    std::array settings{knobs.lr, knobs.momentum.value_or(0), knobs.weight_decay.value_or(0)};
+    visit(detail::loose_state("optimizer", settings));
+    detail::set_knobs(optimizer_, {settings[0], knobs.momentum ? std::optional(settings[1]) : std::nullopt,
+                                   knobs.weight_decay ? std::optional(settings[2]) : std::nullopt});
   }
 
+  /// Whether any rank gave `stop` to the last step.
+  [[nodiscard]] bool stopping() const { return pipeline_->stopping(); }
+  [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
   [[nodiscard]] B& world() const { return *world_; }
   /// By this rank, since construction.
   [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_->traffic().bytes; }
   [[nodiscard]] std::uint64_t messages_sent() const { return pipeline_->traffic().messages; }
 
  private:
+  static constexpr bool may_measure = detail::ChosenAtRunTime<O> || detail::Layerwise<O>;
+
   static O checked(O optimizer) {
     detail::updater(optimizer).validate();
     return optimizer;
@@ -106,6 +120,7 @@ class DataParallel {
   }
 
   B* world_;
+  Parameters<T, D> parameters_;
   O optimizer_;
   std::unique_ptr<detail::Pipeline<T, D>> pipeline_;
   detail::OwnedWeights<T, D> owned_;

@@ -16,6 +16,7 @@ class GradientSync {
   /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` must outlive it.
   GradientSync(B& world, Parameters<T, D>& parameters, const C& codec = {}, const SyncOptions& options = {})
       : world_(&world),
+        parameters_(parameters),
         pipeline_(std::make_unique<detail::Pipeline<T, D>>("GradientSync", world, parameters,
                                                            detail::Compression<T, D>(codec, world.size()),
                                                            detail::Ownership::replicated, options)) {}
@@ -45,8 +46,9 @@ class GradientSync {
       hand_back(pipeline_->clip());
     } else {
       const std::byte fill{result.samples == 0 ? std::uint8_t{0} : all_ones};
-      for (const Tensor& tensor : pipeline_->tensors())
-        pipeline_->device().fill(tensor.gradient.bytes(), fill);
+      for (const Tensor& tensor : pipeline_->tensors()) {
+        if (!tensor.options.frozen) pipeline_->device().fill(tensor.gradient.bytes(), fill);
+      }
     }
     return result;
   }
@@ -57,6 +59,9 @@ class GradientSync {
   /// Calls `visit(const State&)` on each piece of this rank's state.
   void visit_state(StateVisitor visit) { pipeline_->visit_state(visit); }
 
+  /// Whether any rank gave `stop` to the last step.
+  [[nodiscard]] bool stopping() const { return pipeline_->stopping(); }
+  [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
   [[nodiscard]] B& world() const { return *world_; }
   /// By this rank, since construction.
   [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_->traffic().bytes; }
@@ -89,6 +94,7 @@ class GradientSync {
   }
 
   B* world_;
+  Parameters<T, D> parameters_;
   std::unique_ptr<detail::Pipeline<T, D>> pipeline_;
 };
 

@@ -34,7 +34,7 @@ struct Decide {
       return;
     }
     const double norm = sqrt(squares);
-    *verdict = {norm, clip_norm > 0 ? min(1.0, clip_norm / (norm + 1e-6)) : 1.0, true};
+    *verdict = {norm, clip_factor(norm, clip_norm), true};
   }
 };
 

@@ -79,19 +79,19 @@ class Means {
   void stop_sharding() { ownership_ = Ownership::gathered; }
 
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
-    visit({"", "step", 0, std::span(&steps_, 1), false});
+    visit(loose_state("step", std::span(&steps_, 1)));
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
       const Feedback& feedback = feedback_[i];
       Range basis;
       for (const Member& member : buckets_[i].members) {
         const Tensor& tensor = table_->parameters()[member.slot];
-        const auto show = [&](std::string_view name, const Carry& carry, Range range) {
-          if (carry.enabled()) visit({tensor.name, name, 0, range.of(carry.current())});
+        const auto show = [&](std::string_view name, const Carry& carry, Range range, Spread spread) {
+          if (carry.enabled()) visit({tensor.name, name, 0, range.of(carry.current()), true, spread});
         };
         basis = {basis.end, basis.end + compression_.basis_length(tensor)};
-        show("residual", feedback.residual, member.range);
-        show("velocity", feedback.velocity, member.range);
-        show("basis", feedback.basis, basis);
+        show("residual", feedback.residual, member.range, Spread::averaged);
+        show("velocity", feedback.velocity, member.range, Spread::averaged);
+        show("basis", feedback.basis, basis, Spread::same);
       }
     }
   }

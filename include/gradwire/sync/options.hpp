@@ -22,6 +22,9 @@ struct SyncOptions {
   /// share's optimizer state. Half of the traffic then follows the update, where backward cannot hide it. So
   /// when this is unset, ranks on several hosts stop sharding at the first `begin`. The bits are the same.
   std::optional<bool> shard{};
+  /// If above 0, each rank limits the norm of its own gradient to this, before codec and residual see it.
+  /// That needs the whole gradient, so it rules out `begin`, and it waits for a GPU.
+  double local_clip_norm = 0;
 };
 
 struct StepOptions {
@@ -31,6 +34,8 @@ struct StepOptions {
   double loss_scale = 1;
   /// Skips this step on all ranks.
   bool skip = false;
+  /// Tells all ranks that this one wants to end the run. The step goes ahead, and then `stopping()` is true.
+  bool stop = false;
 };
 
 struct StepResult {

@@ -62,7 +62,7 @@ class Overlap {
   [[nodiscard]] bool mark_ready(std::size_t slot) {
     const std::scoped_lock lock(mutex_);
     if (std::exchange(ready_[slot], char{1}) != 0) return false;
-    const std::size_t bucket = bucket_of_[slot];  // An empty tensor has none.
+    const std::size_t bucket = bucket_of_[slot];  // An empty or frozen tensor has none.
     if (bucket < buckets_.size() && --missing_[bucket] == 0) {
       complete(bucket);
       changed_.notify_all();

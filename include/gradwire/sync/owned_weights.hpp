@@ -22,7 +22,7 @@ class OwnedWeights {
   /// One step's update.
   struct Update {
     FunctionRef<void(const UpdateJob<T>&)> run;
-    std::size_t state_count;
+    Layout layout;
     const Verdict* verdict;
   };
 
@@ -53,14 +53,16 @@ class OwnedWeights {
   }
 
   /// Updates what this rank owns, and brings the new weights to the model on every rank. The host sends each
-  /// stretch while it is in the cache; a GPU updates all in one launch.
+  /// stretch while it is in the cache; a GPU updates all in one launch. `MayMeasure` spares other
+  /// optimizers the compiling of what layerwise ones need.
+  template <bool MayMeasure>
   void advance(const Update& update) {
     if (sharded_ && !means().sharded()) gather_states();
-    if constexpr (on_host) {
-      if (!update.verdict->applied) return;
-    } else {
-      apply(update, pieces_, everything);
+    if (on_host && !update.verdict->applied) return;
+    if constexpr (MayMeasure) {
+      if (update.layout.layerwise) measure(update);
     }
+    if (!on_host) apply(update, pieces_, everything);
     for (std::size_t i = 0; i < by_bucket_.size(); ++i) {
       const Bucket& bucket = means().buckets()[i];
       if (!means().active(i)) continue;
@@ -89,13 +91,18 @@ class OwnedWeights {
   }
 
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
-    for (std::size_t slot = 0; slot < steps_.size(); ++slot)
-      visit({pipeline_->tensor(slot).name, "step", 0, std::span(&steps_[slot], 1), false});
-    for (const Piece& piece : pieces_) {
-      const std::string_view tensor = pipeline_->tensor(piece.slot).name;
-      if (!piece.master.empty()) visit({tensor, "master", piece.offset, piece.master.span()});
-      for (std::size_t i = 0; i < states_.size(); ++i)
-        visit({tensor, state_names_[i], piece.offset, array_of(piece, i)});
+    for (std::size_t slot = 0; slot < steps_.size(); ++slot) {
+      const Tensor& tensor = pipeline_->tensor(slot);
+      if (!tensor.options.frozen) visit({tensor.name, "step", 0, std::span(&steps_[slot], 1), false});
+    }
+    for (std::size_t bucket = 0; bucket < by_bucket_.size(); ++bucket) {
+      const Spread spread = sharded_ && !means().buckets()[bucket].compressed ? Spread::sliced : Spread::same;
+      for (const Piece& piece : pieces_of(bucket)) {
+        const std::string_view tensor = pipeline_->tensor(piece.slot).name;
+        if (!piece.master.empty()) visit({tensor, "master", piece.offset, piece.master.span(), true, spread});
+        for (std::size_t i = 0; i < states_.size(); ++i)
+          visit({tensor, state_names_[i], piece.offset, array_of(piece, i), true, spread});
+      }
     }
   }
 
@@ -129,22 +136,46 @@ class OwnedWeights {
                                    : piece.master.span();
   }
 
+  /// `part` is counted from the start of the piece.
+  void plan(const Piece& piece, Range part) {
+    if (part.empty() || !pipeline_->used(piece.slot)) return;
+    ranges_.push_back(
+        {part.of(piece.master.empty() ? weights_of(piece).template as<T>() : piece.master.span()),
+         part.of(means().of(piece.slot).subspan(piece.offset)), piece.state_offset + part.begin,
+         steps_[piece.slot] + 1, pipeline_->tensor(piece.slot).options,
+         squares_.empty() ? nullptr : squares_.data() + 2 * piece.slot});
+  }
+
+  void run_planned(const Update& update, bool measures) {
+    update.run({ranges_, std::span(states_).first(update.layout.state_names.size()), update.verdict,
+                means().compression().traits.correction.has_value(), measures});
+  }
+
+  /// Each rank measures its share of every bucket, whatever it owns, so sharding does not change the bits.
+  void measure(const Update& update) {
+    if (squares_.empty()) squares_ = device().template allocate<double>(2 * steps_.size());
+    device().zero(std::as_writable_bytes(squares_.span()));
+    ranges_.clear();
+    for (std::size_t i = 0; i < by_bucket_.size(); ++i) {
+      const Range share = means().shares(means().buckets()[i])[pipeline_->channel().rank()];
+      for (const Piece& piece : pieces_of(i)) {
+        const Range part = piece.in_bucket.intersect(share);
+        plan(piece, {part.begin - piece.in_bucket.begin, part.end - piece.in_bucket.begin});
+      }
+    }
+    run_planned(update, true);
+    pipeline_->channel().device().all_reduce(std::as_writable_bytes(squares_.span()),
+                                             reduction_of<double, Op::sum>());
+  }
+
   /// Updates each piece at `window`, counted from its start.
   void apply(const Update& update, std::span<const Piece> pieces, Range window) {
     const auto part_of = [&](const Piece& piece) {
       return pipeline_->used(piece.slot) ? Range{0, piece.in_bucket.size()}.intersect(window) : Range{};
     };
     ranges_.clear();
-    for (const Piece& piece : pieces) {
-      const Range part = part_of(piece);
-      if (part.empty()) continue;
-      ranges_.push_back(
-          {part.of(piece.master.empty() ? weights_of(piece).template as<T>() : piece.master.span()),
-           part.of(means().of(piece.slot).subspan(piece.offset)), piece.state_offset + part.begin,
-           steps_[piece.slot] + 1, pipeline_->tensor(piece.slot).options});
-    }
-    update.run({ranges_, std::span(states_).first(update.state_count), update.verdict,
-                means().compression().traits.correction.has_value()});
+    for (const Piece& piece : pieces) plan(piece, part_of(piece));
+    run_planned(update, false);
     for (const Piece& piece : pieces) {
       const Range part = piece.master.empty() ? Range{} : part_of(piece);
       if (!part.empty())
@@ -221,6 +252,7 @@ class OwnedWeights {
   std::vector<Buffer<T>> state_memory_;
   std::vector<std::span<T>> states_;
   std::vector<UpdateRange<T>> ranges_;
+  Buffer<double> squares_;  ///< Two for each tensor, if the optimizer is layerwise.
 };
 
 }  // namespace gradwire::detail

@@ -14,6 +14,7 @@
 
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/core/parameters.hpp"
+#include "gradwire/sync/local_clip.hpp"
 #include "gradwire/sync/means.hpp"
 #include "gradwire/sync/overlap.hpp"
 #include "gradwire/sync/table_guard.hpp"
@@ -36,7 +37,8 @@ class Pipeline {
         round_(*table_, world.size()),
         judge_(device_, world.rank(), world.size(), options.clip_norm),
         channel_(open_channel(name, world.channel(), device_)),
-        shards_until_overlap_(!options.shard && channel_->spans_hosts()) {
+        shards_until_overlap_(!options.shard && channel_->spans_hosts()),
+        local_clip_norm_(options.local_clip_norm) {
     channel_->run(name, [&] {
       const Compression<T, D>& codec = means_.compression();
       require_same_settings(*channel_, D::name, dtype_of<T>(), codec.traits, codec.sample_bytes, options);
@@ -70,6 +72,9 @@ class Pipeline {
   /// The step before must have been finished.
   void begin(const StepOptions& options) {
     require_closed("begin");
+    if (local_clip_norm_ > 0)
+      throw InvalidArgument(
+          "begin cannot overlap with local_clip_norm, which needs the whole gradient first.");
     validate(options);
     guard_.check(*table_, device_);
     if (!overlap_) start_thread();
@@ -108,7 +113,7 @@ class Pipeline {
     }
     channel_->run("step", [&] {
       guard_.check(*table_, device_);  // Backward may have rebound tensors.
-      undecided_ = exchanged_ && round_.close(*channel_, options.skip, optimizer);
+      undecided_ = exchanged_ && round_.close(*channel_, options, optimizer);
       if (!undecided_) return;
       judge_.decide(*channel_, device_);
       follow(judge_.verdict());
@@ -155,6 +160,7 @@ class Pipeline {
   [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
   [[nodiscard]] const Means<T, D>& means() const { return means_; }
   [[nodiscard]] bool used(std::size_t slot) const { return round_.used(slot); }
+  [[nodiscard]] bool stopping() const { return round_.stopping(); }
   /// Of the last step that `finish` has seen.
   [[nodiscard]] const StepResult& result() const { return result_; }
   [[nodiscard]] T clip() const { return static_cast<T>(clip_); }
@@ -180,8 +186,11 @@ class Pipeline {
   }
 
   /// Without an `optimizer`, it runs beside backward.
-  void exchange(const StepOptions& options, std::optional<OptimizerPrint> optimizer) {
+  void exchange(StepOptions options, std::optional<OptimizerPrint> optimizer) {
     channel_->run("step", [&] {
+      // To clip a gradient is to take it as that much too large.
+      if (local_clip_norm_ > 0 && options.samples > 0 && !options.skip)
+        options.loss_scale /= local_clip<T>(device_, tensors(), options.loss_scale, local_clip_norm_);
       exchanged_ = round_.begin(*channel_, options, optimizer);
       if (!exchanged_) return;
       if (round_.overlapped() && shards_until_overlap_ && means_.sharded()) means_.stop_sharding();
@@ -223,6 +232,7 @@ class Pipeline {
   Judge<D> judge_;
   std::unique_ptr<Channel> channel_;
   bool shards_until_overlap_;
+  double local_clip_norm_;
   StepOptions begun_with_;
   Traffic sent_before_;
   StepResult result_;

@@ -45,13 +45,14 @@ class Round {
   bool begin(Channel& channel, const StepOptions& options, std::optional<OptimizerPrint> optimizer) {
     own_samples_ = options.samples;
     const auto has_gradient = [](const Tensor& tensor) {
-      return tensor.gradient.size() == tensor.weights.size();
+      return tensor.options.frozen || tensor.gradient.size() == tensor.weights.size();
     };
     const bool complete =
         optimizer && own_samples_ > 0 && std::ranges::all_of(table_->parameters(), has_gradient);
     const OptimizerPrint print = optimizer.value_or(OptimizerPrint{});
     channel.meet(Call("step"), Opening{own_samples_, options.loss_scale, print.hash, print.lr, options.skip,
-                                       complete, !optimizer});
+                                       complete, !optimizer, options.stop});
+    stopping_ = any_has(channel, &Opening::stop);
 
     samples_ = 0;
     all_used_ = overlapped_ = false;
@@ -62,7 +63,7 @@ class Round {
       overlapped_ = overlapped_ || note.overlaps;
     }
     if (!overlapped_) require_same_optimizer(channel);
-    if (any_skips(channel) || samples_ == 0) return false;
+    if (any_has(channel, &Opening::skip) || samples_ == 0) return false;
     for (int rank = 0; rank < channel.size(); ++rank) {
       const auto note = channel.note_of<Opening>(rank);
       weights_[static_cast<std::size_t>(rank)] =
@@ -73,11 +74,13 @@ class Round {
 
   /// After the exchange, ranks that overlapped it add what they did not know before. Returns whether the step
   /// goes on.
-  bool close(Channel& channel, bool skip, OptimizerPrint optimizer) const {
+  bool close(Channel& channel, const StepOptions& options, OptimizerPrint optimizer) {
     if (!overlapped_) return true;
-    channel.meet(Call("step"), Opening{0, 0, optimizer.hash, optimizer.lr, skip, false, false});
+    channel.meet(Call("step"),
+                 Opening{0, 0, optimizer.hash, optimizer.lr, options.skip, false, false, options.stop});
+    stopping_ = stopping_ || any_has(channel, &Opening::stop);
     require_same_optimizer(channel);
-    return !any_skips(channel);
+    return !any_has(channel, &Opening::skip);
   }
 
   /// Learns which of the bucket's tensors have a gradient on some rank, and returns whether any has. That
@@ -94,6 +97,7 @@ class Round {
 
   /// On any rank.
   [[nodiscard]] bool overlapped() const { return overlapped_; }
+  [[nodiscard]] bool stopping() const { return stopping_; }
   [[nodiscard]] std::int64_t samples() const { return samples_; }
   /// The mean is the sum of the ranks' gradients times these, which also undo each rank's loss scale.
   [[nodiscard]] std::span<const double> weights() const { return weights_; }
@@ -112,13 +116,13 @@ class Round {
     bool skip;
     bool complete;  ///< It has a gradient for every tensor.
     bool overlaps;
-    std::uint8_t padding = 0;
+    bool stop;
   };
 
-  static bool any_skips(Channel& channel) {
-    bool skip = false;
-    for (int rank = 0; rank < channel.size(); ++rank) skip = skip || channel.note_of<Opening>(rank).skip;
-    return skip;
+  static bool any_has(Channel& channel, bool Opening::*flag) {
+    bool any = false;
+    for (int rank = 0; rank < channel.size(); ++rank) any = any || channel.note_of<Opening>(rank).*flag;
+    return any;
   }
 
   static void require_same_optimizer(Channel& channel) {
@@ -143,6 +147,7 @@ class Round {
   std::int64_t samples_ = 0;
   bool all_used_ = false;
   bool overlapped_ = false;
+  bool stopping_ = false;
   std::vector<double> weights_;
   std::vector<std::uint8_t> used_;
   std::vector<std::uint8_t> flags_;

@@ -10,16 +10,15 @@
 
 #include "gradwire/comm/agreement.hpp"
 #include "gradwire/compress/codec.hpp"
+#include "gradwire/core/checks.hpp"
 #include "gradwire/core/tensor_table.hpp"
 #include "gradwire/sync/options.hpp"
 
 namespace gradwire::detail {
 
 GRADWIRE_COLD inline void validate(const SyncOptions& options) {
-  if (!is_finite(options.clip_norm) || options.clip_norm < 0) {
-    throw InvalidArgument(
-        text("clip_norm is ", options.clip_norm, ". It must be finite, and above 0 or 0 for none."));
-  }
+  require_not_negative("clip_norm", options.clip_norm);
+  require_not_negative("local_clip_norm", options.local_clip_norm);
   if (options.bucket_bytes < 1) {
     throw InvalidArgument(
         text("bucket_bytes is ", std::int64_t{options.bucket_bytes}, ". It must be above 0."));
@@ -36,6 +35,7 @@ GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
   if (tensor.options.lr_scale != 1) words += text(" with lr_scale ", tensor.options.lr_scale);
   if (!tensor.options.decay) words += " without decay";
   if (!tensor.options.compress) words += " uncompressed";
+  if (tensor.options.frozen) words += " frozen";
   return words;
 }
 
@@ -57,6 +57,7 @@ GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_vi
   agreement.add("the size of the codec's messages", text(sample_bytes, " bytes in blocks of ", codec.block));
   agreement.add("feedback", options.feedback.value_or(codec.feedback) ? "it on" : "it off");
   agreement.add("clip_norm", text(options.clip_norm));
+  agreement.add("local_clip_norm", text(options.local_clip_norm));
   agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));
   agreement.add("dense_below", text(std::int64_t{options.dense_below}));
   agreement.add("shard", options.shard ? (*options.shard ? "it on" : "it off") : "it unset");

@@ -1,33 +1,86 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
 
+#include "gradwire/core/error.hpp"
 #include "gradwire/sync/options.hpp"
 
 namespace gradwire {
 
-/// Means over the samples of all ranks, each sample counted once. With no samples they are 0.
+using NamedValues = std::map<std::string, double, std::less<>>;
+
+namespace detail {
+
+GRADWIRE_COLD inline double value_named(const NamedValues& values, std::string_view name) {
+  if (const auto found = values.find(name); found != values.end()) return found->second;
+  std::string known;
+  for (const auto& value : values) known += text(known.empty() ? "" : ", ", in_quotes(value.first));
+  throw InvalidArgument(text("there is no metric ", in_quotes(name), ". There are: ", known, "."));
+}
+
+}  // namespace detail
+
+/// Over all ranks, and the same on each. With no samples, the first three are 0.
 struct Metrics {
   std::int64_t samples = 0;
   double loss = 0;
   double accuracy = 0;
+  NamedValues values{};  ///< Those and all others.
+
+  double operator[](std::string_view name) const { return detail::value_named(values, name); }
 };
 
+/// Where a rank's time went, in seconds.
+struct Times {
+  double loading = 0;     ///< Waiting for batches.
+  double computing = 0;   ///< In the model.
+  double exchanging = 0;  ///< In the strategy's step, with the update and the wait for slower ranks.
+
+  [[nodiscard]] double all() const { return loading + computing + exchanging; }
+};
+
+/// One rank's, since the first step of a run and through every resume.
+struct Totals {
+  double seconds = 0;  ///< Without validation.
+  double bytes_sent = 0;
+  double skipped_steps = 0;
+};
+
+/// This rank's view of a step.
 struct StepReport {
-  std::int64_t epoch = 0;  ///< From 1.
-  std::int64_t step = 0;   ///< From 1, over all epochs.
-  std::int64_t steps = 0;  ///< Of the whole run.
+  std::int64_t epoch = 0;   ///< From 1.
+  std::int64_t step = 0;    ///< From 1, over all epochs.
+  std::int64_t steps = -1;  ///< Of the whole run, or -1 if that is not known.
   double lr = 0;
-  double loss = 0;  ///< Of this rank's batch, or 0 if it had none.
-  StepResult result;
+  double loss_scale = 1;
+  std::int64_t samples = 0;
+  double loss = 0;  ///< The mean over those samples, or 0.
+  StepResult result{};
+  std::chrono::steady_clock::time_point start{};
+  Times seconds{};
 };
 
+/// The same on every rank.
 struct EpochReport {
   std::int64_t epoch = 0;  ///< From 1.
-  double train_loss = 0;   ///< Over all ranks, in the steps that were applied.
-  std::int64_t skipped_steps = 0;
-  double train_seconds = 0;  ///< On this rank, without validation.
+  std::int64_t step = 0;   ///< The last one.
+  Metrics train;           ///< Its loss and the model's own metrics leave out steps that were not applied.
   Metrics validation;
+
+  /// Both kinds, as "train/loss" or "validation/accuracy".
+  GRADWIRE_COLD [[nodiscard]] NamedValues values() const {
+    NamedValues all;
+    for (const auto& [name, value] : train.values) all["train/" + name] = value;
+    for (const auto& [name, value] : validation.values) all["validation/" + name] = value;
+    return all;
+  }
+
+  double operator[](std::string_view name) const { return detail::value_named(values(), name); }
 };
 
 }  // namespace gradwire

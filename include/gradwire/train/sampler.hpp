@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
@@ -50,10 +51,15 @@ class Sampler {
   }
 
   [[nodiscard]] std::span<const std::size_t> batch(std::int64_t step) const {
-    const auto all = detail::Range{0, order_.size()}
-                         .chunk(static_cast<std::size_t>(step), global_batch())
-                         .of(std::span(order_));
-    return detail::Partition{all.size(), options_.ranks}[options_.rank].of(all);
+    return share_of({0, order_.size()}, static_cast<std::size_t>(step), global_batch(), options_.ranks);
+  }
+
+  /// For steps that vary: this rank's batch once `dealt` samples have gone, if the first `ranks` ranks take
+  /// `batch_size` each.
+  [[nodiscard]] std::span<const std::size_t> batch_at(Count dealt, Count batch_size, int ranks) const {
+    if (options_.rank >= ranks) return {};
+    const detail::Range rest{std::min(static_cast<std::size_t>(dealt), order_.size()), order_.size()};
+    return share_of(rest, 0, static_cast<std::size_t>(batch_size * ranks), ranks);
   }
 
  private:
@@ -68,6 +74,12 @@ class Sampler {
       throw InvalidArgument(detail::text("a Sampler got rank ", options.rank, " of ", options.ranks, "."));
     }
     return options;
+  }
+
+  [[nodiscard]] std::span<const std::size_t> share_of(detail::Range range, std::size_t step,
+                                                      std::size_t length, int ranks) const {
+    const auto all = range.chunk(step, length).of(std::span(order_));
+    return detail::Partition{all.size(), ranks}[options_.rank].of(all);
   }
 
   [[nodiscard]] std::size_t global_batch() const {

@@ -1,0 +1,66 @@
+#include "cifar.hpp"
+
+#include <string>
+#include <vector>
+
+#include "data_file.hpp"
+
+namespace train {
+namespace {
+
+Images no_cifar_images(std::size_t classes) { return {32, 32, {}, {}, 3, classes, 0.473f, 0.252f}; }
+
+void append_file(const std::filesystem::path& path, Images& images) {
+  const std::size_t label_bytes = images.classes == 10 ? 1 : 2, length = label_bytes + images.pixels();
+  const std::vector<std::uint8_t> bytes = DataFile(path).read_up_to(SIZE_MAX);
+  if (bytes.empty() || bytes.size() % length != 0) {
+    refuse(path, "is cut off, or is not of CIFAR-" + std::to_string(images.classes) + ": it has " +
+                     std::to_string(bytes.size()) + " bytes, and a record has " + std::to_string(length) +
+                     ".");
+  }
+  for (const std::uint8_t* record = bytes.data(); record != bytes.data() + bytes.size(); record += length) {
+    const std::uint8_t label = record[label_bytes - 1];
+    if (label >= images.classes)
+      refuse(path, "has the label " + std::to_string(label) + ", and labels go from 0 to " +
+                       std::to_string(images.classes - 1) + ".");
+    images.labels.push_back(label);
+    images.values.insert(images.values.end(), record + label_bytes, record + length);
+  }
+}
+
+std::filesystem::path plain_or_gzipped(const std::filesystem::path& path) {
+  const std::filesystem::path gzipped = path.string() + ".gz";
+  return !exists(path) && exists(gzipped) ? gzipped : path;
+}
+
+}  // namespace
+
+Images read_cifar_file(const std::filesystem::path& path, std::size_t classes) {
+  Images images = no_cifar_images(classes);
+  append_file(path, images);
+  return images;
+}
+
+std::optional<Images> read_cifar(const std::filesystem::path& folder, Part part) {
+  for (const char* below :
+       {".", "cifar-10-batches-bin", "cifar-100-binary", "cifar-10-batches-py", "cifar-100-python"}) {
+    const auto file = [&](const std::string& name) {
+      return plain_or_gzipped((folder / below / name).lexically_normal());
+    };
+    if (exists(file("test.bin")))
+      return read_cifar_file(file(part == Part::train ? "train.bin" : "test.bin"), 100);
+    if (exists(file("test_batch.bin"))) {
+      Images images = read_cifar_file(file(part == Part::train ? "data_batch_1.bin" : "test_batch.bin"), 10);
+      for (int i = 2; i <= 5 && part == Part::train; ++i)
+        append_file(file("data_batch_" + std::to_string(i) + ".bin"), images);
+      return images;
+    }
+    for (const char* pickle : {"batches.meta", "meta"}) {
+      if (is_regular_file(file(pickle)))
+        refuse(file(pickle), "is of CIFAR's Python version. Get the binary version.");
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace train

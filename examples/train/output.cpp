@@ -1,0 +1,136 @@
+#include "output.hpp"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <fstream>
+#include <iomanip>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <stdexcept>
+#include <system_error>
+
+namespace train {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string fixed(double number, int digits) {
+  return (std::ostringstream() << std::fixed << std::setprecision(digits) << number).str();
+}
+
+std::string hex(std::uint64_t number) {
+  return (std::ostringstream() << std::hex << std::setfill('0') << std::setw(16) << number).str();
+}
+
+[[noreturn]] void refuse_output(const std::filesystem::path& path, const std::error_code& error) {
+  throw std::runtime_error("cannot write to " + path.string() + ": " + error.message() +
+                           ". Give --out another folder.");
+}
+
+std::filesystem::path replace(const Settings& settings, const std::string& name, const std::string& text) {
+  std::filesystem::path path = std::filesystem::path(settings.out) / name;
+  const std::filesystem::path draft = path.string() + ".part";
+  std::ofstream file(draft);
+  file << text;
+  file.close();
+  if (!file) refuse_output(draft, {errno, std::generic_category()});
+  std::filesystem::rename(draft, path);
+  return path;
+}
+
+void write_json(const Settings& settings, const std::string& name, const Json& json) {
+  const std::filesystem::path path =
+      replace(settings, name, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  std::cout << "wrote " << path.string() << '\n';
+}
+
+}  // namespace
+
+void prepare_output(const Settings& settings) {
+  std::error_code error;
+  std::filesystem::create_directories(settings.out, error);
+  if (!error && access(settings.out.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
+  if (error) refuse_output(settings.out, error);
+}
+
+void print_start(const Settings& s, int ranks, std::size_t images,
+                 std::span<const gradwire::Tensor> tensors) {
+  std::ostringstream out;
+  out << s.model << " on " << images << " images: backend " << s.backend << ", device " << s.device
+      << ", ranks " << ranks << ", compress " << s.compress << ", optimizer " << s.optimizer << ", lr "
+      << s.lr.value_or(0) << '\n';
+  std::size_t all = 0;
+  for (const gradwire::Tensor& tensor : tensors) {
+    std::string shape;
+    for (const std::int64_t extent : tensor.shape.extents())
+      shape += (shape.empty() ? "" : " x ") + std::to_string(extent);
+    out << "  " << std::left << std::setw(14) << tensor.name << std::setw(18) << shape << std::right
+        << std::setw(9) << tensor.weights.size();
+    if (tensor.options.frozen) out << "  frozen";
+    if (tensor.options.lr_scale != 1) out << "  lr x " << tensor.options.lr_scale;
+    out << (tensor.options.decay ? "\n" : "  no decay\n");
+    all += tensor.weights.size();
+  }
+  std::cout << out.str() << "  " << all << " parameters in " << s.precision << '\n' << std::flush;
+}
+
+void write_settings(const Settings& settings) {
+  replace(settings, settings.trains() ? "settings.toml" : settings.mode + ".toml", settings.as_config);
+  // Until this run has its own, that of the last would pass for it.
+  if (settings.trains() && !settings.resume)
+    std::filesystem::remove(std::filesystem::path(settings.out) / "summary.json");
+}
+
+void write_summary(const Settings& settings, const Summary& summary) {
+  Json json;
+  if (summary.test) {
+    std::cout << "accuracy " << fixed(100 * summary.test->accuracy, 2) << "%, ";
+    json = {{"accuracy", summary.test->accuracy},
+            {"loss", summary.test->loss},
+            {"validation", summary.test->values}};
+  }
+  std::cout << fixed(summary.totals.bytes_sent / 1e6, 1) << " MB sent per rank, "
+            << fixed(summary.totals.seconds, 1) << " s of training\n";
+  std::vector<std::string> hashes(summary.weights_hash.size());
+  std::ranges::transform(summary.weights_hash, hashes.begin(), hex);
+  json.update({{"train_seconds", summary.totals.seconds},
+               {"bytes_sent", summary.totals.bytes_sent},
+               {"weights_hash", hashes},
+               {"skipped_steps", std::llround(summary.totals.skipped_steps)},
+               {"epochs", summary.position.epoch},
+               {"steps", summary.position.step},
+               {"backend", settings.backend},
+               {"device", settings.device},
+               {"ranks", summary.ranks},
+               {"model", settings.model},
+               {"compress", settings.compress},
+               {"optimizer", settings.optimizer},
+               {"batch_size", settings.batch_size},
+               {"seed", settings.seed}});
+  write_json(settings, "summary.json", json);
+}
+
+void write_values(const Settings& settings, const gradwire::NamedValues& values) {
+  for (const auto& [name, value] : values) std::cout << std::left << std::setw(24) << name << value << '\n';
+  write_json(settings, settings.mode + ".json", values);
+}
+
+void write_predictions(const Settings& settings, std::span<const Prediction> predictions) {
+  Json json = Json::array();
+  for (const Prediction& prediction : predictions) {
+    std::cout << prediction.file << ' ' << prediction.index << ':';
+    Json top = Json::array();
+    for (const Guess& guess : prediction.guesses) {
+      std::cout << "  " << guess.label << " (" << fixed(100 * guess.probability, 1) << "%)";
+      top.push_back({{"class", guess.label}, {"probability", guess.probability}});
+    }
+    std::cout << '\n';
+    json.push_back({{"file", prediction.file}, {"index", prediction.index}, {"top", top}});
+  }
+  write_json(settings, "predict.json", json);
+}
+
+}  // namespace train

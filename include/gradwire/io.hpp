@@ -1,0 +1,11 @@
+#pragma once
+
+// gradwire with checkpoints and logs. It needs nlohmann/json and a POSIX system.
+
+#include "gradwire/gradwire.hpp"
+#include "gradwire/io/checkpoints.hpp"
+#include "gradwire/io/progress.hpp"
+#include "gradwire/io/tensorboard.hpp"
+#include "gradwire/io/text_logs.hpp"
+#include "gradwire/io/timeline.hpp"
+#include "gradwire/io/weights.hpp"

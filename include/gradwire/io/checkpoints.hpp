@@ -1,0 +1,170 @@
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <cstdint>
+#include <exception>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradwire/io/load.hpp"
+#include "gradwire/train/early_stopping.hpp"
+
+namespace gradwire {
+
+struct CheckpointOptions {
+  Count every_steps = 0;  ///< 0 for never, as with the next.
+  Count every_epochs = 1;
+  Count keep = 2;  ///< So many of the newest, or 0 for all.
+  std::optional<Watch> best{};
+};
+
+/// A run's checkpoints in one folder on rank 0: "step-000000120" and so on, and "best". As a callback it
+/// saves when its options say, and when `fit` returns. All ranks call `save` and `resume` together.
+class Checkpoints : public Callback {
+ public:
+  explicit Checkpoints(std::filesystem::path folder, const CheckpointOptions& options = {},
+                       UserState user = {})
+      : folder_(std::move(folder)), options_(options), user_(std::move(user)) {
+    detail::require_not_negative("Checkpoints' every_steps", static_cast<double>(options.every_steps));
+    detail::require_not_negative("Checkpoints' every_epochs", static_cast<double>(options.every_epochs));
+    detail::require_not_negative("Checkpoints' keep", static_cast<double>(options.keep));
+    if (options.best) best_.emplace(*options.best);
+  }
+
+  /// Newest first, as this process sees them.
+  [[nodiscard]] std::vector<std::filesystem::path> list() const {
+    std::vector<std::filesystem::path> paths;
+    for (const auto& entry : by_step()) paths.push_back(entry.second);
+    return paths;
+  }
+
+  /// Saves, and then prunes.
+  void save(const detail::Replica& replica, Count step) const {
+    detail::require_not_negative("a checkpoint's step", static_cast<double>(step));
+    std::string digits = detail::text(std::int64_t{step});
+    digits.insert(0, 9 - std::min<std::size_t>(9, digits.size()), '0');
+    gradwire::save(folder_ / detail::text(prefix, digits), replica, user_);
+    tidy(replica.world, [&] {
+      set_aside(replica.world, step);
+      const std::vector<std::filesystem::path> all = list();
+      for (auto i = static_cast<std::size_t>(options_.keep); i > 0 && i < all.size(); ++i)
+        detail::CheckpointFolder(all[i]).remove();
+      for (const detail::Path& entry : detail::entries_of(folder_)) {
+        if (entry.extension() == detail::draft_suffix)
+          detail::CheckpointFolder(folder_ / entry.stem()).drop_draft();
+      }
+    });
+  }
+
+  /// Loads the newest that is whole, with a warning for each damaged one, and returns its path. It returns
+  /// nothing if there is none at all, and throws if all are damaged.
+  std::optional<std::filesystem::path> resume(
+      const detail::Replica& replica) const {  // NOLINT(modernize-use-nodiscard)
+    detail::Clerk clerk(replica.world, "resume");
+    detail::Packet paths;
+    clerk.attempt([&] {
+      for (const detail::Path& path : list()) paths.put_all(path.native());
+    });
+    for (paths = clerk.report(std::move(paths)); !paths.exhausted();) {
+      const detail::Path path = paths.take_all();
+      try {
+        load(path, replica, user_);
+        return path;
+      } catch (const DamagedFile&) {
+        if (paths.exhausted()) throw;
+        if (replica.world.rank() == 0)
+          replica.world.channel().warn(
+              detail::text(detail::cause_of(std::current_exception()), " Trying the checkpoint before it."));
+      }
+    }
+    return std::nullopt;
+  }
+
+  void on_start(Run& run) override {
+    saved_ = run.position();
+    if (saved_.step == 0 && best_) best_->forget();
+    tidy(run.world(), [&] {
+      detail::make_folder(folder_);
+      set_aside(run.world(), saved_.step == 0 ? -1 : saved_.step);
+    });
+  }
+
+  void on_step(Run& run, const StepReport& report) override {
+    save_if(run, is_due(report.step, options_.every_steps));
+  }
+
+  void on_epoch(Run& run, const EpochReport& report) override {
+    if (best_ && best_->offer(report)) gradwire::save(folder_ / "best", run, user_);
+    save_if(run, is_due(report.epoch, options_.every_epochs));
+  }
+
+  void on_end(Run& run) override { save_if(run, run.position() != saved_); }
+
+  void visit_state(StateVisitor visit) override {
+    if (best_) best_->visit_state(visit);
+  }
+  [[nodiscard]] bool goes_last() const override { return true; }
+
+ private:
+  static constexpr std::string_view prefix = "step-";
+
+  static bool is_due(std::int64_t number, std::int64_t every) { return every > 0 && number % every == 0; }
+
+  static void tidy(AnyBackend& world, detail::FunctionRef<void()> work) {
+    detail::Clerk clerk(world, "checkpoints");
+    clerk.attempt(work);
+    clerk.report();
+  }
+
+  void save_if(Run& run, bool due) {
+    if (!due) return;
+    saved_ = run.position();
+    save(run, saved_.step);
+  }
+
+  [[nodiscard]] std::map<std::int64_t, detail::Path, std::greater<>> by_step() const {
+    std::map<std::int64_t, detail::Path, std::greater<>> found;
+    for (const detail::Path& entry : detail::entries_of(folder_)) {
+      const std::string name =
+          (entry.extension() == detail::retired_suffix ? entry.stem() : entry.filename()).string();
+      if (!name.starts_with(prefix) ||
+          !(detail::is_there(entry / detail::state_file) || detail::is_there(entry / detail::model_file)))
+        continue;
+      std::int64_t step = 0;
+      const auto [end, error] = std::from_chars(name.data() + prefix.size(), name.data() + name.size(), step);
+      if (error == std::errc() && end == name.data() + name.size()) found[step] = folder_ / name;
+    }
+    return found;
+  }
+
+  /// Checkpoints beyond `step` are damaged or of another run. A resume would prefer them, and pruning too.
+  void set_aside(const AnyBackend& world, std::int64_t step) const {
+    std::vector<detail::Path> others;
+    for (const auto& [later, path] : by_step()) {
+      if (later > step) others.push_back(detail::CheckpointFolder(path).current());
+    }
+    if (step < 0 && detail::is_there(folder_ / "best")) others.push_back(folder_ / "best");
+    if (others.empty()) return;
+    detail::Path aside;
+    for (int number = 1; aside.empty() || detail::is_there(aside); ++number)
+      aside = folder_ / detail::text("set-aside-", number);
+    detail::make_folder(aside);
+    for (const detail::Path& path : others) detail::rename_path(path, aside / path.filename());
+    world.channel().warn(detail::text("checkpoints that this run does not come from were moved to ",
+                                      detail::quoted_path(aside), "."));
+  }
+
+  std::filesystem::path folder_;
+  CheckpointOptions options_;
+  UserState user_;
+  std::optional<BestSoFar> best_;
+  Position saved_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "gradwire/comm/packets.hpp"
+
+namespace gradwire::detail {
+
+/// Rank 0 does all the work on files, so ranks need not share a file system. What goes wrong there becomes
+/// the same error on every rank, and leaves their world in order.
+class Clerk {
+ public:
+  Clerk(AnyBackend& world, std::string_view operation) : world_(&world), operation_(operation) {}
+
+  /// On rank 0, unless something has failed before.
+  void attempt(FunctionRef<void()> work) {
+    if (world_->rank() != 0 || fault_ != Fault::none) return;
+    try {
+      work();
+    } catch (const DamagedFile&) {
+      note(Fault::damaged);
+    } catch (const InvalidArgument&) {
+      note(Fault::invalid);
+    } catch (const std::exception&) {
+      note(Fault::other);
+    }
+  }
+
+  /// All ranks call this together. They get rank 0's `news`, or throw what it has met.
+  Packet report(Packet news = {}) const {  // NOLINT(modernize-use-nodiscard)
+    Packet packet;
+    packet.put(fault_);
+    packet.put_all(fault_ != Fault::none ? cause_ : news.bytes());
+    packet = broadcast_packet(*world_, operation_, std::move(packet));
+    const auto fault = packet.take<Fault>();
+    std::string words = packet.take_all();
+    if (fault == Fault::damaged) throw DamagedFile(words);
+    if (fault == Fault::invalid) throw InvalidArgument(words);
+    if (fault == Fault::other) throw Error(words);
+    return Packet(std::move(words));
+  }
+
+ private:
+  enum class Fault : std::uint8_t { none, damaged, invalid, other };
+
+  void note(Fault fault) {
+    fault_ = fault;
+    cause_ = cause_of(std::current_exception());
+  }
+
+  AnyBackend* world_;
+  std::string_view operation_;
+  Fault fault_ = Fault::none;
+  std::string cause_;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,123 @@
+#pragma once
+
+// What the ranks hold that belongs in a checkpoint's state file, and how it is laid out there.
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradwire/comm/agreement.hpp"
+#include "gradwire/comm/packets.hpp"
+#include "gradwire/io/user_state.hpp"
+#include "gradwire/io/weights.hpp"
+
+namespace gradwire::detail {
+
+constexpr bool is_per_rank(Spread spread) { return spread != Spread::same && spread != Spread::sliced; }
+
+/// One rank's `State`, without its values.
+struct Holding {
+  struct Form {
+    std::size_t offset, count;
+    DType type;
+    Spread spread;
+    bool optional;
+  };
+
+  std::string key;  ///< Its name, then a slash and its tensor's, if it has one.
+  Form form;
+};
+
+class Inventory {
+ public:
+  /// An array of the file. One of which each rank has its own gets the ranks as its first extent.
+  struct Entry {
+    Holding::Form form;  ///< With the count of all slices together.
+    Shape shape;
+  };
+
+  /// All ranks call this together.
+  GRADWIRE_COLD Inventory(const Replica& replica, const UserState& user, std::string_view operation)
+      : replica_(&replica), user_(&user) {
+    Agreement agreement;
+    Packet own;
+    std::size_t number = 0;
+    visit([&](const Holding& holding, View /*values*/) {
+      own.put_all(holding.key);
+      own.put(holding.form);
+      if (holding.form.spread == Spread::sliced) return;
+      agreement.add(text("piece ", number++, " of the state"),
+                    text(in_quotes(holding.key), " with ", holding.form.count, " ",
+                         name_of(holding.form.type), is_per_rank(holding.form.spread) ? " of its own" : ""));
+    });
+    Channel& channel = replica.world.channel();
+    channel.run(operation,
+                [&] { agreement.require(channel, "Give every rank the same callbacks and state."); });
+    for (Packet& packet : gather_packets(replica.world, operation, std::move(own))) {
+      std::vector<Holding>& holdings = by_rank_.emplace_back();
+      while (!packet.exhausted()) holdings.push_back({packet.take_all(), packet.take<Holding::Form>()});
+    }
+  }
+
+  /// This rank's, in the same order every time.
+  void visit(FunctionRef<void(const Holding&, View)> use) const {
+    const auto pass_on = [&](std::string_view prefix, const State& state) {
+      use({text(prefix, state.name, state.tensor.empty() ? "" : "/", state.tensor),
+           {state.offset, state.values.size(), state.values.type(), state.spread, state.optional}},
+          state.values);
+    };
+    replica_->visit_state([&](const State& state) { pass_on("", state); });
+    // Until the ranks next average them, each has buffers of its own.
+    for (const Tensor& buffer : replica_->parameters.buffers())
+      pass_on("", {buffer.name, "buffer", 0, buffer.weights, true, Spread::averaged});
+    user_->visit_state([&](const State& state) { pass_on("user/", state); });
+  }
+
+  // The rest is for rank 0.
+
+  [[nodiscard]] std::span<const Holding> of_rank(int rank) const {
+    return by_rank_[static_cast<std::size_t>(rank)];
+  }
+
+  GRADWIRE_COLD [[nodiscard]] std::map<std::string, Entry> entries() const {
+    std::map<std::string, Entry> entries;
+    for (int rank = 0; rank < replica_->world.size(); ++rank) {
+      for (const auto& [key, form] : of_rank(rank)) {
+        const bool sliced = form.spread == Spread::sliced;
+        if (rank > 0 && !sliced) continue;
+        const auto [place, is_new] = entries.try_emplace(key, Entry{form, {}});
+        Holding::Form& whole = place->second.form;
+        if (form.offset != (is_new ? 0 : whole.count) ||
+            (!is_new && !(sliced && whole.spread == Spread::sliced)))
+          throw InvalidArgument(
+              text("the state ", in_quotes(key), " comes twice, or its slices do not follow each other."));
+        whole.count += is_new ? 0 : form.count;
+      }
+    }
+    give_shapes(entries);
+    return entries;
+  }
+
+ private:
+  /// State with an element for each of its tensor's has that tensor's shape.
+  void give_shapes(std::map<std::string, Entry>& entries) const {
+    std::map<std::string_view, const Tensor*> tensors;
+    for_each_tensor(replica_->parameters, [&](const Tensor& tensor) { tensors[tensor.name] = &tensor; });
+    for (auto& [key, entry] : entries) {
+      const auto tensor = tensors.find(std::string_view(key).substr(key.find('/') + 1));
+      std::vector<std::int64_t> extents{static_cast<std::int64_t>(entry.form.count)};
+      if (tensor != tensors.end() && tensor->second->weights.size() == entry.form.count)
+        extents = tensor->second->shape.extents();
+      if (is_per_rank(entry.form.spread)) extents.insert(extents.begin(), replica_->world.size());
+      entry.shape = extents;
+    }
+  }
+
+  const Replica* replica_;
+  const UserState* user_;
+  std::vector<std::vector<Holding>> by_rank_;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,214 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradwire/io/save.hpp"
+
+namespace gradwire {
+namespace detail {
+
+/// A checkpoint that is whole and fits the ranks' inventory. Only rank 0 has one.
+class Checkpoint {
+ public:
+  GRADWIRE_COLD Checkpoint(const Path& folder, const Replica& replica, const Inventory& inventory)
+      : model_(part_of(folder, model_file)),
+        state_(part_of(folder, state_file)),
+        ranks_now_(replica.world.size()) {
+    const std::optional<double> ranks = parse_number(state_.metadata(ranks_key).value_or(""));
+    if (!state_.metadata(version_key) || !ranks || *ranks < 1 || *ranks > 1e9)
+      state_.refuse("it lacks gradwire's metadata");
+    ranks_ = static_cast<int>(*ranks);
+    state_.verify();
+    if (state_.metadata(model_key) != checksum_text(model_.verify())) {
+      throw DamagedFile(text(quoted_path(model_.path()), " does not belong to the ", state_file,
+                             " beside it. For the weights alone, use load_weights."));
+    }
+    match_weights(model_, replica.parameters, advice);
+    for_each_tensor(replica.parameters, [&](const Tensor& tensor) {
+      require_type(model_, *model_.find(tensor.name), tensor.weights.type());
+    });
+    match_state(inventory);
+  }
+
+  [[nodiscard]] int ranks() const { return ranks_; }
+  /// Optional state that it lacks.
+  [[nodiscard]] const std::vector<std::string>& absent() const { return absent_; }
+
+  void read_weights(const std::string& name, std::size_t first, View to) const {
+    model_.read(*model_.find(name), first, to);
+  }
+
+  /// What `rank` is to hold, from its element `first` on.
+  void read_state(const Holding& holding, int rank, std::size_t first, View to) const {
+    const StoredArray& array = *state_.find(holding.key);
+    const Spread spread = holding.form.spread;
+    const auto read_row = [&](int row) {
+      state_.read(array, static_cast<std::size_t>(row) * holding.form.count + first, to);
+    };
+    if (!is_per_rank(spread)) return state_.read(array, holding.form.offset + first, to);
+    if (ranks_ == ranks_now_ || spread == Spread::own) return read_row(rank % ranks_);
+    if (!is_floating(to.type())) return read_row(0);
+
+    std::vector<double> sums(to.size()), row_values(to.size());
+    for (int row = 0; row < ranks_ && (spread == Spread::averaged || rank == 0); ++row) {
+      read_row(row);
+      to_doubles(to, row_values);
+      std::ranges::transform(sums, row_values, sums.begin(), std::plus());
+    }
+    for (double& sum : sums) sum /= spread == Spread::averaged ? ranks_ : 1;
+    from_doubles(sums, to);
+  }
+
+ private:
+  static constexpr std::string_view advice =
+      "Resume with the model, optimizer and codec that were saved, or take the weights alone with "
+      "load_weights.";
+
+  static Path part_of(const Path& folder, std::string_view name) {
+    if (!is_there(folder)) throw Error(text("there is no checkpoint ", quoted_path(folder), "."));
+    if (is_there(folder / name)) return folder / name;
+    throw DamagedFile(text(quoted_path(folder), " is no whole checkpoint: it is not a folder with a ", name,
+                           ". For a file of weights, use load_weights."));
+  }
+
+  static void require_type(const SafetensorsReader& file, const StoredArray& array, DType type) {
+    if (array.type == type) return;
+    refuse_model(
+        file,
+        text("has ", in_quotes(array.name), " as ", array.type ? name_of(*array.type) : "another type",
+             ", and this run as ", name_of(type)),
+        advice);
+  }
+
+  /// State that would be dropped is an error too, unless it is the loop's or the user's.
+  void match_state(const Inventory& inventory) {
+    const std::map<std::string, Inventory::Entry> entries = inventory.entries();
+    for (const auto& [key, entry] : entries) {
+      const StoredArray* array = state_.find(key);
+      if (array == nullptr) {
+        if (!entry.form.optional) refuse_model(state_, text("has no state ", in_quotes(key)), advice);
+        absent_.push_back(key);
+        continue;
+      }
+      require_type(state_, *array, entry.form.type);
+      const std::size_t rows = is_per_rank(entry.form.spread) ? static_cast<std::size_t>(ranks_) : 1;
+      if (array->size() != rows * entry.form.count) {
+        refuse_model(state_,
+                     text("has ", in_quotes(key), " as ", describe(array->shape), ", and this run has ",
+                          entry.form.count, " elements", rows > 1 ? " on each rank" : ""),
+                     advice);
+      }
+    }
+    for (const auto& stored : state_.arrays()) {
+      const std::string& key = stored.first;
+      if (entries.contains(key) || key.starts_with("user/") || key.starts_with("trainer/") ||
+          key.starts_with("model/"))
+        continue;
+      refuse_model(state_, text("has state ", in_quotes(key), " that this run does not keep"), advice);
+    }
+  }
+
+  SafetensorsReader model_, state_;
+  int ranks_ = 0, ranks_now_;
+  std::vector<std::string> absent_;
+};
+
+/// Brings a checkpoint from rank 0's files into every rank's memory, as part of an operation of the world.
+class Restorer {
+ public:
+  /// `news` has the checkpoint's `ranks` and `absent`.
+  Restorer(const Replica& replica, const Inventory& inventory, const Checkpoint* checkpoint, Packet news)
+      : parameters_(&replica.parameters),
+        channel_(&replica.world.channel()),
+        inventory_(&inventory),
+        checkpoint_(checkpoint),
+        resized_(news.take<int>() != channel_->size()) {
+    while (!news.exhausted()) absent_.insert(news.take_all());
+  }
+
+  void restore() const {
+    for_each_tensor(*parameters_, [&](const Tensor& tensor) {
+      broadcast(tensor.weights,
+                [&](std::size_t first, View to) { checkpoint_->read_weights(tensor.name, first, to); });
+    });
+    inventory_->visit([&](const Holding& holding, View values) {
+      if (route_of(holding) != Route::to_all) return;
+      broadcast(values, [&](std::size_t first, View to) { checkpoint_->read_state(holding, 0, first, to); });
+    });
+    inventory_->visit([&](const Holding& holding, View values) {
+      if (route_of(holding) != Route::to_each) return;
+      store_chunks(*parameters_, values, room_.span(), [&](std::size_t first, View to) {
+        checkpoint_ != nullptr ? checkpoint_->read_state(holding, 0, first, to)
+                               : receive_message(*channel_, 0, to.type(), to.bytes());
+      });
+    });
+    for (int rank = 1; rank < channel_->size() && checkpoint_ != nullptr; ++rank) serve(rank);
+  }
+
+ private:
+  enum class Route : std::uint8_t { none, to_all, to_each };
+
+  [[nodiscard]] Route route_of(const Holding& holding) const {
+    if (absent_.contains(holding.key)) return Route::none;
+    const Spread spread = holding.form.spread;
+    return spread == Spread::same || (resized_ && spread == Spread::averaged) ? Route::to_all
+                                                                              : Route::to_each;
+  }
+
+  void broadcast(View values, FunctionRef<void(std::size_t, View)> read) const {
+    store_chunks(*parameters_, values, room_.span(), [&](std::size_t first, View to) {
+      if (checkpoint_ != nullptr) read(first, to);
+      channel_->host().broadcast(to.bytes(), 0);
+    });
+  }
+
+  void serve(int rank) const {
+    for (const Holding& holding : inventory_->of_rank(rank)) {
+      if (route_of(holding) != Route::to_each) continue;
+      for_each_chunk(holding.form.count, size_of(holding.form.type),
+                     [&](std::size_t first, std::size_t count) {
+                       const View chunk = View(room_.span(), holding.form.type).subview(0, count);
+                       checkpoint_->read_state(holding, rank, first, chunk);
+                       send_message(*channel_, rank, chunk.type(), chunk.bytes());
+                     });
+    }
+  }
+
+  const AnyParameters* parameters_;
+  Channel* channel_;
+  const Inventory* inventory_;
+  const Checkpoint* checkpoint_;
+  bool resized_;
+  std::set<std::string> absent_;
+  Buffer<std::byte> room_ = allocate_on_host<std::byte>(file_chunk_bytes);
+};
+
+}  // namespace detail
+
+/// Restores what `save` wrote, on any number of ranks. All call this together, and rank 0 alone reads. It
+/// checks every byte first, so after a `DamagedFile`, or an `InvalidArgument` for a checkpoint of another
+/// model, nothing has changed.
+GRADWIRE_COLD inline void load(const std::filesystem::path& path, const detail::Replica& replica,
+                               const UserState& user = {}) {
+  const detail::Inventory inventory(replica, user, "load");
+  detail::Clerk clerk(replica.world, "load");
+  std::unique_ptr<detail::Checkpoint> checkpoint;
+  detail::Packet news;
+  clerk.attempt([&] {
+    checkpoint =
+        std::make_unique<detail::Checkpoint>(detail::CheckpointFolder(path).current(), replica, inventory);
+    news.put(checkpoint->ranks());
+    for (const std::string& key : checkpoint->absent()) news.put_all(key);
+  });
+  const detail::Restorer restorer(replica, inventory, checkpoint.get(), clerk.report(std::move(news)));
+  replica.world.channel().run("load", [&] { restorer.restore(); });
+}
+
+}  // namespace gradwire

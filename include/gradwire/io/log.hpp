@@ -1,0 +1,95 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <utility>
+
+#include "gradwire/io/clerk.hpp"
+#include "gradwire/train/callback.hpp"
+
+namespace gradwire {
+
+struct LogRecord {
+  Count epoch = 0;
+  Count step = 0;
+  NamedValues values;
+};
+
+/// The base of the logs. As a callback on every rank, it has rank 0 write each epoch's report, and every so
+/// many steps that step's. Without a `Trainer`, call `write` on one rank.
+///
+/// Its state says how far it had come, so a resumed run drops what was logged after its checkpoint. A new run
+/// starts the log anew.
+class Log : public Callback {
+ public:
+  void write(const LogRecord& record) {
+    if (!std::exchange(open_, true)) open(mark_);
+    append(record, mark_);
+    mark_.step = record.step;
+  }
+
+  void on_start(Run& run) final {
+    const std::int64_t step = run.position().step;
+    mark_ = step == 0 ? Mark() : Mark{step, mark_.step < 0 ? Mark::all_lines : mark_.lines};
+    detail::Clerk clerk(run.world(), "log");
+    clerk.attempt([&] { open(mark_); });
+    clerk.report();
+    open_ = true;
+  }
+
+  void on_step(Run& run, const StepReport& report) final {
+    if (every_steps_ == 0 || report.step % every_steps_ != 0) return;
+    const Totals totals = run.totals();
+    std::array sums{report.loss * static_cast<double>(report.samples), totals.bytes_sent};
+    run.world().all_reduce(sums);
+    if (run.world().rank() != 0) return;
+    write({report.epoch,
+           report.step,
+           {{"step/loss", sums[0] / static_cast<double>(report.result.samples)},
+            {"step/lr", report.lr},
+            {"step/grad_norm", report.result.grad_norm},
+            {"step/loss_scale", report.loss_scale},
+            {"step/total_seconds", totals.seconds},
+            {"step/total_bytes_sent", sums[1] / run.world().size()}}});
+  }
+
+  void on_epoch(Run& run, const EpochReport& report) final {
+    if (run.world().rank() == 0) write({report.epoch, report.step, report.values()});
+  }
+
+  void visit_state(StateVisitor visit) final {
+    const Mark before = mark_;
+    const std::string name = "log " + path_.filename().string();
+    visit(detail::state_of_fields<std::int64_t>(name, mark_, Spread::same));
+    open_ = open_ && mark_.step == before.step && mark_.lines == before.lines;
+  }
+
+ protected:
+  struct Mark {
+    static constexpr std::int64_t all_lines = INT64_MAX;
+
+    std::int64_t step = -1;
+    std::int64_t lines = 0;
+  };
+
+  /// With `every_steps` of 0, it logs only epochs.
+  Log(std::filesystem::path path, Count every_steps) : path_(std::move(path)), every_steps_(every_steps) {
+    detail::require_not_negative("a log's every_steps", static_cast<double>(every_steps));
+  }
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+ private:
+  /// Drops all that came after `mark`.
+  virtual void open(Mark& mark) = 0;
+  virtual void append(const LogRecord& record, Mark& mark) = 0;
+
+  std::filesystem::path path_;
+  Count every_steps_;
+  Mark mark_;
+  bool open_ = false;
+};
+
+}  // namespace gradwire

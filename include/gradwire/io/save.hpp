@@ -1,0 +1,76 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "gradwire/io/clerk.hpp"
+#include "gradwire/io/inventory.hpp"
+
+namespace gradwire {
+namespace detail {
+
+inline constexpr const char* ranks_key = "gradwire.ranks";
+/// The checksum of the model file that a state file belongs to.
+inline constexpr const char* model_key = "gradwire.model";
+
+/// Rank 0 hands `append` its own state, and then what each other rank has that it has not.
+inline void collect_state(const Replica& replica, const Inventory& inventory,
+                          FunctionRef<void(const std::string&, View)> append) {
+  Channel& channel = replica.world.channel();
+  const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
+  channel.run("save", [&] {
+    inventory.visit([&](const Holding& holding, View values) {
+      if (channel.rank() != 0 && holding.form.spread == Spread::same) return;
+      fetch_chunks(replica.parameters, values, room.span(), [&](View chunk) {
+        channel.rank() == 0 ? append(holding.key, chunk)
+                            : send_message(channel, 0, chunk.type(), chunk.bytes());
+      });
+    });
+    for (int rank = 1; rank < channel.size() && channel.rank() == 0; ++rank) {
+      for (const Holding& holding : inventory.of_rank(rank)) {
+        if (holding.form.spread == Spread::same) continue;
+        for_each_chunk(holding.form.count, size_of(holding.form.type),
+                       [&](std::size_t /*first*/, std::size_t count) {
+                         const View chunk = View(room.span(), holding.form.type).subview(0, count);
+                         receive_message(channel, rank, chunk.type(), chunk.bytes());
+                         append(holding.key, chunk);
+                       });
+      }
+    }
+  });
+}
+
+}  // namespace detail
+
+/// Saves a sync, a strategy or a `Trainer` in a folder, between steps. All ranks call this together, and rank
+/// 0 alone writes. The new checkpoint takes the old one's place only once it is whole and synced.
+GRADWIRE_COLD inline void save(const std::filesystem::path& path, const detail::Replica& replica,
+                               const UserState& user = {}) {
+  const detail::Inventory inventory(replica, user, "save");
+  detail::Clerk clerk(replica.world, "save");
+  std::unique_ptr<detail::Draft> draft;
+  std::unique_ptr<detail::SafetensorsWriter> writer;
+  clerk.attempt([&] {
+    std::vector<detail::StoredArray> arrays;
+    for (const auto& [key, entry] : inventory.entries())
+      arrays.push_back({key, entry.form.type, entry.shape});
+    draft = std::make_unique<detail::Draft>(path);
+    const std::uint32_t model = detail::write_weights(draft->path() / detail::model_file, replica.parameters);
+    writer = std::make_unique<detail::SafetensorsWriter>(
+        draft->path() / detail::state_file, arrays,
+        detail::Metadata{{detail::ranks_key, detail::text(replica.world.size())},
+                         {detail::model_key, detail::checksum_text(model)}});
+  });
+  clerk.report();
+  detail::collect_state(replica, inventory, [&](const std::string& key, View chunk) {
+    clerk.attempt([&] { writer->append(key, chunk.bytes()); });
+  });
+  clerk.attempt([&] {
+    writer->finish();
+    draft->commit();
+  });
+  clerk.report();
+}
+
+}  // namespace gradwire

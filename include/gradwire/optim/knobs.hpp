@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <type_traits>
+
+#include "gradwire/optim/optimizer.hpp"
+
+namespace gradwire::detail {
+
+/// The settings that schedules drive and checkpoints keep. An optimizer may lack the last two.
+struct Knobs {
+  double lr = 0;
+  std::optional<double> momentum{};  ///< Its `momentum`, or its `betas[0]`.
+  std::optional<double> weight_decay{};
+};
+
+template <class O>
+concept DecaysWeights = requires(O optimizer) { optimizer.weight_decay = 0; };
+template <class O>
+concept HasMomentum = requires(O optimizer) { optimizer.momentum = 0; };
+template <class O>
+concept HasBetas = requires(O optimizer) { optimizer.betas[0] = 0; };
+
+template <Optimizer O>
+Knobs knobs_of(const O& optimizer) {
+  Knobs knobs{static_cast<double>(optimizer.lr)};
+  if constexpr (HasMomentum<O>) {
+    knobs.momentum = optimizer.momentum;
+  } else if constexpr (HasBetas<O>) {
+    knobs.momentum = optimizer.betas[0];
+  }
+  if constexpr (DecaysWeights<O>) knobs.weight_decay = optimizer.weight_decay;
+  return knobs;
+}
+
+/// `Setting` is a number, or `AnyOptimizer`'s optional float.
+template <class Setting>
+void turn(Setting& setting, std::optional<double> to) {
+  if (to) setting = static_cast<std::conditional_t<std::is_arithmetic_v<Setting>, Setting, float>>(*to);
+}
+
+template <Optimizer O>
+void set_knobs(O& optimizer, const Knobs& knobs) {
+  turn(optimizer.lr, knobs.lr);
+  if constexpr (HasMomentum<O>) {
+    turn(optimizer.momentum, knobs.momentum);
+  } else if constexpr (HasBetas<O>) {
+    turn(optimizer.betas[0], knobs.momentum);
+  }
+  if constexpr (DecaysWeights<O>) turn(optimizer.weight_decay, knobs.weight_decay);
+}
+
+}  // namespace gradwire::detail

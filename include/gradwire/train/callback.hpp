@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+#include "gradwire/sync/replica.hpp"
+#include "gradwire/train/course.hpp"
+
+namespace gradwire {
+
+/// A `Trainer` as its callbacks see it. `save` and `load` take one.
+class Run {
+ public:
+  virtual ~Run() = default;
+
+  [[nodiscard]] virtual AnyBackend& world() const = 0;
+  [[nodiscard]] virtual const Position& position() const = 0;
+  [[nodiscard]] virtual Totals totals() const = 0;
+  /// Of the whole run, or -1 if only its steps are limited.
+  [[nodiscard]] virtual std::int64_t epochs() const = 0;
+
+  /// Ends the run on all ranks: at once between epochs, and otherwise after one more step. Any one rank may
+  /// call it, from any thread.
+  virtual void stop() = 0;
+
+  /// The strategy's state, the loop's, the model's and the callbacks'.
+  virtual void visit_state(StateVisitor visit) = 0;
+
+  /// For `save_weights` and `load_weights`.
+  [[nodiscard]] virtual detail::AnyParameters parameters() const = 0;
+};
+
+/// Something attached to a `Trainer`. Every rank has the same callbacks, so they may call collectives.
+class Callback {
+ public:
+  virtual ~Callback() = default;
+
+  /// At the start of `fit`. The position's step is 0 unless the run is resumed.
+  virtual void on_start(Run& /*run*/) {}
+  virtual void on_step(Run& /*run*/, const StepReport& /*report*/) {}
+  virtual void on_epoch(Run& /*run*/, const EpochReport& /*report*/) {}
+  /// When `fit` returns, also after a stop.
+  virtual void on_end(Run& /*run*/) {}
+
+  /// What it needs in a checkpoint. One that lacks it leaves it as it is.
+  virtual void visit_state(StateVisitor /*visit*/) {}
+  /// True if it saves the run, and so must come after the callbacks that change its state.
+  [[nodiscard]] virtual bool goes_last() const { return false; }
+};
+
+}  // namespace gradwire

@@ -1,0 +1,216 @@
+#pragma once
+
+// Brings the batches of each step from the data to the model. This is all that is instantiated per kind of
+// data.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradwire/train/course.hpp"
+#include "gradwire/train/model.hpp"
+#include "gradwire/train/prefetch.hpp"
+#include "gradwire/train/sampler.hpp"
+
+namespace gradwire::detail {
+
+/// A `Score` of which the count may be missing.
+struct Outcome {
+  double loss = 0;
+  std::optional<double> correct{};
+
+  Outcome(double mean_loss) : loss(mean_loss) {}
+  Outcome(const Score& score) : loss(score.loss), correct(static_cast<double>(score.correct)) {}
+};
+
+class Feed {
+ public:
+  virtual ~Feed() = default;
+
+  /// Nothing for a stream.
+  [[nodiscard]] virtual std::optional<std::size_t> size() const = 0;
+  [[nodiscard]] virtual bool trains_with_context() const = 0;
+
+  /// Starts on the rest of the pass that `from` is in.
+  virtual void open(const Course& course, const Position& from) = 0;
+  virtual void close() = 0;
+
+  /// Takes the batches of the next step, and returns the samples of each: 0 for one that only warms up.
+  virtual std::span<const std::size_t> fetch() = 0;
+  virtual Outcome train(std::size_t batch, BatchContext& context) = 0;
+  virtual Outcome evaluate(std::size_t batch, BatchContext& context) = 0;
+};
+
+template <class B>
+concept MayWarmUp = requires(const B& batch) { static_cast<bool>(batch.warm_up); };
+template <class B>
+concept ResetsRows = requires(const B& batch) { batch.resets(); };
+
+/// Reads one rank's batches, step by step, to the end of a pass.
+template <class Data>
+class PassReader {
+ public:
+  struct Batches {
+    std::vector<BatchOf<Data>> items;
+    std::vector<std::size_t> samples;
+  };
+
+  PassReader(Data& data, const Course& course, const Position& from, int rank, int ranks)
+      : data_(&data), course_(course), at_(from), pass_(from.pass), rank_(rank) {
+    if constexpr (BatchStream<Data>) {
+      data.restart(pass_);
+      for (std::int64_t back = from.steps_in_pass; back > 0; --back)
+        read({from.epoch, from.step - back, pass_, from.steps_in_epoch - back, from.passes_in_epoch});
+    } else {
+      sampler_.emplace(
+          SamplerOptions{data.size(), 1, rank, ranks, course.options().seed, course.options().shuffle});
+      if (pass_ > 0) sampler_->start_epoch(pass_);
+    }
+  }
+
+  std::optional<Batches> next() {
+    if (at_.pass != pass_ || !course_.has_step(at_) || dry_) return std::nullopt;
+    Batches batches = read(at_);
+    course_.advance(at_);
+    return batches;
+  }
+
+ private:
+  Batches read(const Position& at)
+    requires BatchStream<Data>
+  {
+    const Draw draw = course_.draw(at);
+    Batches batches;
+    for (std::size_t counted = 0; counted < draw.batches && rank_ < draw.replicas && !dry_;) {
+      auto batch = data_->next(draw.batch_size);
+      dry_ = !batch;
+      if (!batch || batch->size() == 0)
+        continue;  // NOLINT(readability-container-size-empty): it may lack empty
+      auto samples = static_cast<std::size_t>(batch->size());
+      if constexpr (MayWarmUp<BatchOf<Data>>) samples = batch->warm_up ? 0 : samples;
+      counted += samples > 0 ? 1 : 0;
+      batches.samples.push_back(samples);
+      batches.items.push_back(std::move(*batch));
+    }
+    return batches;
+  }
+
+  Batches read(const Position& at)
+    requires Dataset<Data>
+  {
+    const Draw draw = course_.draw(at);
+    const Batch own = sampler_.value().batch_at(at.samples_in_pass, draw.per_rank(), draw.replicas);
+    Batches batches;
+    for (std::size_t i = 0; i * draw.batch_size < own.size(); ++i) {
+      const Batch batch = Range{0, own.size()}.chunk(i, draw.batch_size).of(own);
+      batches.samples.push_back(batch.size());
+      if constexpr (Loads<Data>) {
+        batches.items.push_back(
+            std::as_const(*data_).load(batch, derive(~course_.options().seed, pass_, batch[0])));
+      } else {
+        batches.items.push_back(batch);
+      }
+    }
+    return batches;
+  }
+
+  Data* data_;
+  Course course_;
+  Position at_;
+  std::int64_t pass_;
+  int rank_;
+  bool dry_ = false;
+  std::optional<Sampler> sampler_;
+};
+
+template <class M, class Data>
+  requires Model<M, Data>
+class FeedOf final : public Feed {
+ public:
+  FeedOf(M& model, Data& data, const AnyBackend& world) : model_(&model), data_(&data), world_(&world) {}
+
+  [[nodiscard]] std::optional<std::size_t> size() const override {
+    if constexpr (Dataset<Data>) {
+      return static_cast<std::size_t>(data_->size());
+    } else {
+      return std::nullopt;
+    }
+  }
+
+  [[nodiscard]] bool trains_with_context() const override {
+    if constexpr (Indexed<Data>) {
+      return Trains<M, const Data, Batch, BatchContext>;
+    } else {
+      return Trains<M, BatchOf<Data>, BatchContext>;
+    }
+  }
+
+  void open(const Course& course, const Position& from) override {
+    close();
+    reader_ = std::make_unique<Reader>(*data_, course, from, world_->rank(), world_->size());
+    ahead_ = std::make_unique<Prefetch<Batches>>(Indexed<Data> ? Count(0) : course.options().prefetch,
+                                                 [this] { return reader_->next(); });
+  }
+
+  void close() override { ahead_.reset(); }
+
+  std::span<const std::size_t> fetch() override {
+    current_ = ahead_->next().value_or(Batches());
+    return current_.samples;
+  }
+
+  Outcome train(std::size_t batch, BatchContext& context) override {
+    return present(batch, [&]<class... Input>(Input&... input) -> Outcome {
+      if constexpr (Trains<M, Input..., BatchContext>) {
+        return outcome_of(model_->train_batch(input..., context));
+      } else {
+        return outcome_of(model_->train_batch(input...));
+      }
+    });
+  }
+
+  Outcome evaluate(std::size_t batch, BatchContext& context) override {
+    return present(batch, [&]<class... Input>(Input&... input) -> Outcome {
+      if constexpr (Evaluates<M, Input..., BatchContext>) {
+        return model_->evaluate_batch(input..., context);
+      } else {
+        return model_->evaluate_batch(input...);
+      }
+    });
+  }
+
+ private:
+  using Reader = PassReader<Data>;
+  using Batches = typename Reader::Batches;
+
+  static Outcome outcome_of(const Score& score) { return score; }
+  static Outcome outcome_of(const std::convertible_to<double> auto& loss) {
+    return static_cast<double>(loss);
+  }
+
+  template <class Call>
+  Outcome present(std::size_t index, const Call& call) {
+    BatchOf<Data>& batch = current_.items[index];
+    if constexpr (ResetsRows<BatchOf<Data>>) {
+      for (const auto row : batch.resets()) model_->reset_state(row);
+    }
+    if constexpr (Indexed<Data>) {
+      return call(std::as_const(*data_), batch);
+    } else {
+      return call(batch);
+    }
+  }
+
+  M* model_;
+  Data* data_;
+  const AnyBackend* world_;
+  std::unique_ptr<Reader> reader_;
+  Batches current_;
+  std::unique_ptr<Prefetch<Batches>> ahead_;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,103 @@
+#pragma once
+
+// What a `Trainer` asks of models and data.
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+#include "gradwire/core/tensor_table.hpp"
+#include "gradwire/train/tally.hpp"
+
+namespace gradwire {
+
+/// The indices of a batch's samples. It is never empty.
+using Batch = std::span<const std::size_t>;
+
+/// A model's result on one batch.
+struct Score {
+  double loss = 0;    ///< The mean over the batch, without the loss scale.
+  Count correct = 0;  ///< The number of samples that it got right.
+};
+
+/// An optional last argument of a model's `train_batch` and `evaluate_batch`.
+struct BatchContext {
+  double loss_scale;   ///< The gradients must be this many times too large.
+  std::uint64_t seed;  ///< Differs by step, rank and batch, and is the same in a resumed run.
+  Tally& metrics;
+  /// Under `overlap`, says that a gradient is final. Otherwise it does nothing.
+  detail::FunctionRef<void(Slot)> ready;
+};
+
+/// This rank's own batches, of a number that nobody need know. `restart(pass)` begins a pass, counted from 0,
+/// and `next(batch_size)` gives an optional batch, whose `size()` is its number of samples.
+///
+/// For recurrent models a batch may have `resets()`, the rows for which the model's `reset_state(row)` is
+/// called first, and `warm_up`, which makes it run forward only and count for nothing.
+template <class Data>
+concept BatchStream = requires(Data& data, std::int64_t pass, std::size_t batch_size) {
+  data.restart(pass);
+  { data.next(batch_size)->size() } -> std::integral;
+};
+
+/// Every rank has the whole data set. If it has `load(Batch, seed) const`, the model gets what that returns,
+/// and otherwise the data set and the `Batch`.
+template <class Data>
+concept Dataset = !BatchStream<Data> && requires(const Data& data) {
+  { data.size() } -> std::integral;
+};
+
+namespace detail {
+
+template <class Data>
+concept Loads =
+    Dataset<Data> && requires(const Data& data, Batch batch, std::uint64_t seed) { data.load(batch, seed); };
+
+template <class Data>
+concept Indexed = Dataset<Data> && !Loads<Data>;
+
+template <class Data>
+struct BatchType {
+  using type = Batch;
+};
+template <Loads Data>
+struct BatchType<Data> {
+  using type = std::remove_cvref_t<decltype(std::declval<const Data&>().load(Batch(), 0))>;
+};
+template <BatchStream Data>
+struct BatchType<Data> {
+  using type = std::remove_cvref_t<decltype(*std::declval<Data&>().next(1))>;
+};
+template <class Data>
+using BatchOf = typename BatchType<Data>::type;
+
+template <class R>
+concept LossOrScore = std::convertible_to<R, double> || std::same_as<R, Score>;
+
+template <class M, class... Arguments>
+concept Trains = requires(M& model, Arguments&... arguments) {
+  { model.train_batch(arguments...) } -> LossOrScore;
+};
+template <class M, class... Arguments>
+concept Evaluates = requires(M& model, Arguments&... arguments) {
+  { model.evaluate_batch(arguments...) } -> std::same_as<Score>;
+};
+template <class M, class... Input>
+concept Takes = (Trains<M, Input...> || Trains<M, Input..., BatchContext>)&&(
+    Evaluates<M, Input...> || Evaluates<M, Input..., BatchContext>);
+
+}  // namespace detail
+
+/// `train_batch` sets the gradients to their mean over the batch, and returns the mean loss or a `Score`.
+/// `evaluate_batch` returns a `Score`. A model may also have:
+///
+/// - `before_evaluation()`, which may estimate its buffers anew before the ranks average them.
+/// - `visit_state(visit)`, for what else it needs in a checkpoint.
+template <class M, class Data>
+concept Model = (detail::Indexed<Data> && detail::Takes<M, const Data, Batch>) ||
+                ((detail::Loads<Data> || BatchStream<Data>)&&detail::Takes<M, detail::BatchOf<Data>>);
+
+}  // namespace gradwire

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include "gradwire/optim/schedule.hpp"
+#include "gradwire/sync/loss_scale.hpp"
+#include "gradwire/train/reports.hpp"
+
+namespace gradwire {
+
+enum class Unit : std::uint8_t { steps, epochs };
+
+struct TrainerOptions {
+  std::optional<Count> epochs{};  ///< Unset, it is 1, or as many as `steps` takes.
+  Count batch_size = 64;          ///< Per rank.
+  Seed seed = 0;                  ///< Of the order of the samples, and of each batch's own seed.
+  bool shuffle = true;
+
+  /// Factors on the optimizer's rate, momentum and weight decay, which hold during a step.
+  Schedule schedule{};
+  Schedule momentum_schedule{};
+  Schedule decay_schedule{};
+  Unit schedule_unit = Unit::steps;  ///< Of those three. Epochs come with their fraction.
+  /// Factors on `batch_size` and `replicas`. They decide the number of steps, so they always count epochs.
+  Schedule batch_schedule{};
+  Schedule replica_schedule{};
+  std::optional<Count> replicas{};  ///< Only so many first ranks get batches to train on.
+  RateScaling rate_scaling{};
+
+  std::optional<Count> steps{};            ///< The most in the whole run.
+  std::optional<Count> steps_per_epoch{};  ///< The most. Each epoch starts on freshly shuffled data.
+  Count min_steps_per_epoch = 0;           ///< The data is passed over again until then.
+  std::optional<Count> epochs_per_run{};   ///< The most in one call of `fit`. Schedules do not see it.
+
+  Count accumulate = 1;  ///< Batches per step.
+  std::optional<LossScaleOptions> loss_scale{};
+  bool overlap = false;  ///< Calls the strategy's `begin` before each batch; see `BatchContext::ready`.
+  std::optional<Count> evaluation_batch_size{};
+  Count prefetch = 0;       ///< So many steps' batches are loaded ahead, on a thread.
+  Count untimed_steps = 5;  ///< Of each epoch and evaluation; see `Pace`.
+
+  /// Asked before each step. If it is true on any rank, all end the run after that step.
+  std::function<bool()> stop_when{};
+  /// Called on every rank, before any `Callback`.
+  std::function<void(const StepReport&)> on_step{};
+  std::function<void(const EpochReport&)> on_epoch{};
+};
+
+namespace detail {
+
+/// Calls `visit(name, value, least)` on each count that ranks must share.
+GRADWIRE_COLD inline void for_each_count(
+    const TrainerOptions& o, FunctionRef<void(std::string_view, std::optional<Count>, int)> visit) {
+  visit("epochs", o.epochs, 0);
+  visit("batch_size", o.batch_size, 1);
+  visit("replicas", o.replicas, 1);
+  visit("steps", o.steps, 0);
+  visit("steps_per_epoch", o.steps_per_epoch, 1);
+  visit("min_steps_per_epoch", o.min_steps_per_epoch, 0);
+  visit("epochs_per_run", o.epochs_per_run, 0);
+  visit("accumulate", o.accumulate, 1);
+  visit("evaluation_batch_size", o.evaluation_batch_size, 1);
+}
+
+GRADWIRE_COLD inline void validate(const TrainerOptions& options) {
+  const auto require = [](std::string_view name, std::optional<Count> value, int least) {
+    if (!value || *value >= least) return;
+    throw InvalidArgument(
+        text("a Trainer got ", name, " ", std::int64_t{*value}, ". It must be ", least, " or more."));
+  };
+  for_each_count(options, require);
+  require("prefetch", options.prefetch, 0);
+  require("untimed_steps", options.untimed_steps, 0);
+  require_positive("the cap of rate_scaling", options.rate_scaling.cap);
+  if (options.steps_per_epoch && *options.steps_per_epoch < options.min_steps_per_epoch)
+    throw InvalidArgument("a Trainer's min_steps_per_epoch is above its steps_per_epoch.");
+  if (options.overlap && options.accumulate > 1)
+    throw InvalidArgument(
+        "a Trainer cannot overlap while it accumulates: no gradient is final until the last batch.");
+}
+
+}  // namespace detail
+}  // namespace gradwire

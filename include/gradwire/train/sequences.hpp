@@ -1,0 +1,99 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradwire/core/checks.hpp"
+#include "gradwire/train/sampler.hpp"
+
+namespace gradwire {
+
+/// For each row of a batch, the next stretch of one long sequence.
+struct SequenceBatch {
+  struct Row {
+    std::size_t sequence = 0;
+    std::size_t begin = 0;
+    std::size_t length = 0;  ///< Short at the end of a sequence, and 0 once none is left for this row.
+  };
+
+  std::vector<Row> rows;
+  bool warm_up = false;
+
+  /// The rows that are not empty.
+  [[nodiscard]] std::size_t size() const {
+    return static_cast<std::size_t>(
+        std::ranges::count_if(rows, [](const Row& row) { return row.length > 0; }));
+  }
+
+  /// The rows in which a sequence starts.
+  [[nodiscard]] std::vector<std::size_t> resets() const {
+    std::vector<std::size_t> starting;
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      if (rows[i].length > 0 && rows[i].begin == 0) starting.push_back(i);
+    }
+    return starting;
+  }
+};
+
+struct SequenceOptions {
+  Count stretch = 1;  ///< Time steps per batch.
+  int rank = 0;
+  int ranks = 1;
+  Seed seed = 0;
+  bool shuffle = true;
+  Count warm_up_batches = 0;  ///< So many first batches of each pass only bring the state up to speed.
+};
+
+/// A `BatchStream` for stateful recurrent models. It deals sequences of any lengths to the ranks, and each to
+/// a row that keeps it from one batch to the next, until it ends and another takes its place.
+class SequenceStream {
+ public:
+  SequenceStream(std::vector<std::size_t> lengths, const SequenceOptions& options)
+      : lengths_(std::move(lengths)),
+        options_(options),
+        sampler_({lengths_.size(), 1, options.rank, options.ranks, options.seed, options.shuffle}) {
+    detail::require_positive("a SequenceStream's stretch", static_cast<double>(options.stretch));
+    detail::require_not_negative("a SequenceStream's warm_up_batches",
+                                 static_cast<double>(options.warm_up_batches));
+  }
+
+  void restart(std::int64_t pass) {
+    sampler_.start_epoch(pass);
+    rows_.clear();
+    dealt_ = batches_ = 0;
+  }
+
+  /// If `rows` has fallen, the rows beyond it finish their sequences and get no more.
+  std::optional<SequenceBatch> next(std::size_t rows) {
+    rows_.resize(std::max(rows, rows_.size()));
+    for (std::size_t i = 0; i < rows_.size(); ++i) {
+      SequenceBatch::Row& row = rows_[i];
+      row = row.length == 0 ? row : stretch_of(row.sequence, row.begin + row.length);
+      while (row.length == 0 && i < rows && !sampler_.batch(dealt_).empty())
+        row = stretch_of(sampler_.batch(dealt_++)[0], 0);
+    }
+    SequenceBatch batch{rows_, batches_++ < options_.warm_up_batches};
+    if (batch.size() == 0) return std::nullopt;
+    return batch;
+  }
+
+ private:
+  [[nodiscard]] SequenceBatch::Row stretch_of(std::size_t sequence, std::size_t begin) const {
+    return {sequence, begin,
+            std::min(static_cast<std::size_t>(options_.stretch), lengths_[sequence] - begin)};
+  }
+
+  std::vector<std::size_t> lengths_;
+  SequenceOptions options_;
+  Sampler sampler_;
+  std::vector<SequenceBatch::Row> rows_;
+  std::int64_t dealt_ = 0;
+  std::int64_t batches_ = 0;
+};
+
+}  // namespace gradwire
