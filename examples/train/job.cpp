@@ -29,10 +29,24 @@ gw::Checkpoints checkpoints_of(const Settings& s) {
                          {s.save_every_steps, s.save_every_epochs, s.keep, watch_of(s)});
 }
 
+/// Settings that the trainer refuses must not replace those of the run before.
+class SettingsWriter final : public gw::Callback {
+ public:
+  explicit SettingsWriter(const Settings& settings) : settings_(&settings) {}
+
+  void on_start(gw::Run& run) override {
+    if (run.world().rank() == 0) write_settings(*settings_);
+  }
+
+ private:
+  const Settings* settings_;
+};
+
 std::vector<std::unique_ptr<gw::Callback>> callbacks_of(const Settings& s) {
   const std::filesystem::path out = s.out;
   const auto logs = [&](const char* kind) { return std::ranges::count(s.log, kind) > 0; };
   std::vector<std::unique_ptr<gw::Callback>> all;
+  all.push_back(std::make_unique<SettingsWriter>(s));
   all.push_back(std::make_unique<gw::Progress>());
   if (s.patience) all.push_back(std::make_unique<gw::EarlyStopping>(watch_of(s), *s.patience));
   if (logs("csv")) all.push_back(std::make_unique<gw::CsvLog>(out / "log.csv", s.log_every));
@@ -145,7 +159,6 @@ void Job::train(Worker& worker) const {
   for (const auto& callback : callbacks) worker.add(*callback);
   if (!s.no_checkpoints) worker.add(checkpoints);
   if (!s.resume || !resume(worker, checkpoints)) take_weights(worker);
-  if (world.rank() == 0) write_settings(s);
 
   const auto first_bytes = static_cast<double>(worker.bytes_sent());
   const Loader test(test_);

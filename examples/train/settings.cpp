@@ -1,9 +1,12 @@
 #include "settings.hpp"
 
 #include <CLI/CLI.hpp>
+#include <filesystem>
+#include <fstream>
 #include <iterator>
 #include <limits>
 #include <map>
+#include <set>
 #include <sstream>
 
 namespace train {
@@ -17,7 +20,7 @@ struct OptimizerDefaults {
 const std::map<std::string, OptimizerDefaults> optimizers{
     {"sgd", {0.05f, 0.9f}}, {"nesterov", {0.05f, 0.9f}}, {"adam", {1e-3f}},      {"adamw", {1e-3f}},
     {"nadam", {2e-3f}},     {"rmsprop", {1e-3f}},        {"adagrad", {0.01f}},   {"lion", {1e-4f}},
-    {"signum", {3e-4f}},    {"lamb", {0.01f}},           {"lars", {0.5f, 0.9f}}, {"lbsgd", {1e-3f, 0.9f}}};
+    {"signum", {3e-4f}},    {"lamb", {0.01f}},           {"lars", {2.0f, 0.9f}}, {"lbsgd", {1e-3f, 0.9f}}};
 
 CLI::Validator one_of(const std::vector<std::string>& names) {
   return CLI::IsMember(names, CLI::ignore_case);
@@ -39,6 +42,8 @@ CLI::Validator up_to(double most) {
 /// TOML or INI as editors and people write it: with a byte order mark, in any case, with _ for -.
 class ConfigFile : public CLI::ConfigTOML {
  public:
+  std::set<std::string> left_out;
+
   std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
     std::string text(std::istreambuf_iterator<char>(file), {});
     if (text.find('\0') != std::string::npos)
@@ -49,6 +54,7 @@ class ConfigFile : public CLI::ConfigTOML {
       item.name = CLI::detail::to_lower(item.name);
       std::ranges::replace(item.name, '_', '-');
     }
+    std::erase_if(entries, [&](const CLI::ConfigItem& item) { return left_out.contains(item.name); });
     return entries;
   }
 };
@@ -154,7 +160,8 @@ void add_data(CLI::App& app, Settings& s) {
 
 void add_records(CLI::App& app, Settings& s) {
   app.option_defaults()->group("Checkpoints and logs");
-  app.add_flag("--resume", s.resume, "Goes on from the newest whole checkpoint in --out, if there is one");
+  app.add_flag("--resume", s.resume,
+               "Goes on from the newest whole checkpoint in --out, with that run's settings as defaults");
   app.add_flag("--no-checkpoints", s.no_checkpoints, "Saves none")->excludes("--resume");
   app.add_option("--save-every-steps", s.save_every_steps, "0 for never")->check(at_least(0));
   app.add_option("--save-every-epochs", s.save_every_epochs, "0 for never")->check(at_least(0));
@@ -194,6 +201,22 @@ void resolve(Settings& s) {
                                                                                                : "lower";
 }
 
+/// A resumed run takes its other settings from the run before. Of flags that go together, it takes all or
+/// none.
+std::set<std::string> not_inherited(const CLI::App& app) {
+  std::set<std::string> names{"out", "epochs-per-run", "no-checkpoints"};
+  for (const std::vector<const char*>& group :
+       std::vector<std::vector<const char*>>{{"backend", "device", "ranks"},
+                                             {"epochs", "steps"},
+                                             {"watch", "goal"},
+                                             {"rate-scaling", "rate-cap"}}) {
+    if (std::ranges::any_of(group, [&](const std::string& name) { return app.count("--" + name) > 0; }))
+      names.insert(group.begin(), group.end());
+  }
+  if (app.count("--mode") > 0) names.insert({"watch", "goal"});
+  return names;
+}
+
 /// What was given stays as it was typed. What is unset is left out, and so is what concerns one start alone.
 std::string config_of(CLI::App& app, const Settings& s) {
   for (CLI::Option* option :
@@ -219,7 +242,8 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   s.data = GRADWIRE_TRAIN_DATA;
   CLI::App app("Trains an image classifier data-parallel.", "gradwire-train");
   app.set_config("--config", "", "A TOML or INI file of these flags, such as the settings.toml of a run");
-  app.config_formatter(std::make_shared<ConfigFile>())->allow_config_extras(CLI::config_extras_mode::error);
+  const auto config = std::make_shared<ConfigFile>();
+  app.config_formatter(config)->allow_config_extras(CLI::config_extras_mode::error);
   app.option_defaults()->always_capture_default();
   add_job(app, s, codec_specs);
   add_model(app, s);
@@ -228,6 +252,12 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   add_records(app, s);
   try {
     app.parse(argc, argv);
+    const std::filesystem::path earlier = std::filesystem::path(s.out) / "settings.toml";
+    if (s.resume && app.count("--config") == 0 && std::ifstream(earlier)) {
+      config->left_out = not_inherited(app);
+      app.get_config_ptr()->default_str(earlier.string());
+      app.parse(argc, argv);
+    }
     resolve(s);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

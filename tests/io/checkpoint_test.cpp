@@ -252,7 +252,7 @@ TEST_CASE("whichever byte of a checkpoint changes, it loads rightly or not at al
           gw::load(folder / "run", target.dp);
           CHECK((target.all() == saved.all()));
           gw::load(folder / "first", target.dp);
-        } catch (const gw::Error&) {
+        } catch (const gw::DamagedFile&) {
           CHECK((target.all() == before));
         }
       }

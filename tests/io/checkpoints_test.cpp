@@ -76,3 +76,35 @@ TEST_CASE("a run that stopped early stays stopped when it is resumed") {
       },
       two_ranks);
 }
+
+TEST_CASE("the best survives a resume from before it, and a wrong metric costs no epoch") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const Folder folder(world.rank());
+        Saving(world, folder, {.keep = 0, .best = gw::Watch{}}, 2).fit();
+        Saving slower(world, folder, {.best = gw::Watch{}}, 2),
+            mistaken(world, folder, {.best = gw::Watch{"los"}});
+        gw::load(folder / "step-000000002", slower.trainer);
+        slower.dp.optimizer().lr /= 2;
+        slower.fit();
+        gw::load(folder / "best", slower.trainer);
+        CHECK(slower.model.w[0] == doctest::Approx(3.439));
+        check_error<gw::InvalidArgument>([&] { mistaken.fit(); }, {"no metric"});
+        CHECK(mistaken.checkpoints.resume(mistaken.trainer).value_or("").filename() == "step-000000002");
+      },
+      two_ranks);
+}
+
+TEST_CASE("pruning spares what a link leads to, and a folder of other things is no obstacle") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    const Folder first, fork;
+    Saving(world, first, {}, 1).fit();
+    fs::create_directory_symlink(first / "step-000000004", fork / "step-000000004");
+    fs::create_directories(fork / "step-000000008/notes");
+    Saving forked(world, fork, {}, 3);
+    forked.checkpoints.resume(forked.trainer);
+    CHECK(forked.fit().size() == 2);
+    CHECK(names_in(fork.path()) == Names{"set-aside-1", "step-000000008", "step-000000012"});
+    CHECK(names_in(first / "step-000000004").size() == 2);
+  });
+}

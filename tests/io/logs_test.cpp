@@ -23,25 +23,27 @@ std::vector<std::pair<int, double>> losses_in(const fs::path& path) {
 
 }  // namespace
 
-TEST_CASE("a resumed log drops what came after its checkpoint, and a new run starts it anew") {
+TEST_CASE(
+    "a resumed log drops what came after its checkpoint, and a new run keeps the old one beside its own") {
   on_every_backend(
       [](gw::AnyBackend& world) {
         const Folder folder(world.rank());
-        const auto run = [&](bool resume) {
+        const auto run = [&](int resume_at) {
           Job job(world, {.epochs = 2, .batch_size = 1});
-          gw::JsonLinesLog log(folder / "log", 1);
+          gw::JsonLinesLog log(folder / "log", 2);
           gw::Checkpoints checkpoints(folder / "checkpoints",
                                       {.every_steps = 1, .every_epochs = 0, .keep = 0});
           job.trainer.add(checkpoints);
           job.trainer.add(log);
-          if (resume) gw::load(folder / "checkpoints/step-000000003", job.trainer);
+          if (resume_at > 0)
+            gw::load(folder / gw::detail::text("checkpoints/step-00000000", resume_at), job.trainer);
           job.trainer.fit(counting(6));
           return losses_in(folder / "log");
         };
-        const auto unbroken = run(false);
-        CHECK(unbroken.size() == (world.rank() == 0 ? 8 : 0));
-        CHECK(run(true) == unbroken);
-        CHECK(run(false) == unbroken);
+        const auto unbroken = run(0);
+        CHECK(unbroken.size() == (world.rank() == 0 ? 5 : 0));
+        for (const int step : {4, 3, 1, 0}) CHECK(run(step) == unbroken);
+        CHECK(losses_in(folder / "log.before-2") == unbroken);
       },
       two_ranks);
 }

@@ -45,8 +45,8 @@ class Resume(FilesCase):
     def test_a_run_in_parts_equals_an_unbroken_one_and_needs_only_its_settings(self):
         unbroken = self.fit(*RICH, "--schedule", "multistep:1,2.5:0.5 * Cosine", "--freeze", "fc1.b*", "fc2.bias")
         self.call(*RICH, "--schedule", "multistep:1,2.5:0.5 * Cosine", "--freeze", "fc1.b*", "fc2.bias", "--epochs", 3, "--epochs-per-run", 1)
-        for epoch in 2, 3, 3:
-            status, output = run(self.program, "--config", self.out / "settings.toml", "--resume")
+        for epoch, flags in (2, ["--config", self.out / "settings.toml"]), (3, ["--out", self.out]), (3, ["--out", self.out]):
+            status, output = run(self.program, "--resume", *flags)
             self.assertEqual((status, self.read("summary.json")["epochs"]), (0, epoch), output)
         for key in "weights_hash", "bytes_sent", "accuracy", "skipped_steps":
             self.assertEqual(self.read("summary.json")[key], unbroken[key], key)
@@ -59,6 +59,7 @@ class Resume(FilesCase):
         status, output = run(*self.command("--resume", "--model", "convnet"))
         self.assertEqual(status, 1)
         self.assertIn('no tensor "conv1.weight"', output)
+        self.assertIn('model="mlp"', (self.out / "settings.toml").read_text())
 
     def interrupt(self, number, victim, launcher=()):
         flags = (*RICH, "--schedule", "exponential:0.99", "--log-every", 1)
@@ -184,7 +185,7 @@ class Logs(FilesCase):
         parser, tags, texts = HTMLParser(), [], []
         parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
         parser.feed((self.out / "page").read_text(encoding="utf-8"))
-        self.assertEqual((tags.count("polyline"), {"img", "script", "link"} & set(tags)), (8, set()))
+        self.assertEqual((tags.count("polyline"), {"img", "script", "link"} & set(tags)), (12, set()))
         self.assertIn(name, texts)
         self.assertEqual(texts.count(f"{self.series('validation/accuracy')[-1][1]:.2%}"), 2)
         (self.out / "log.jsonl").write_text("oops\n" + log)

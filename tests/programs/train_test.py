@@ -21,7 +21,7 @@ class Train(TrainCase):
             self.assertGreater(summary["train_seconds"], 0)
 
     def test_the_other_optimizers_and_the_loops_options_learn(self):
-        for flags in ("--optimizer nesterov --overlap", "--optimizer rmsprop --precision bf16", "--optimizer nadam --warm-up 0.5",
+        for flags in ("--optimizer nesterov --overlap --momentum-schedule warmup:1", "--optimizer rmsprop --precision bf16", "--optimizer nadam --warm-up 0.5",
                       "--optimizer adagrad --accumulate 2", "--optimizer lion --label-smoothing 0.1 --repeats 2",
                       "--optimizer signum --local-clip-norm 1", "--optimizer lamb --precision fp16 --overlap",
                       "--optimizer lars --replica-schedule warmup:0.5 --rate-scaling damped --rate-cap 1",

@@ -29,9 +29,10 @@ struct Reference {
     descend(o, decay && norm_of(w) > 0 ? double{o.eta} * norm_of(w) / below : 1, g, decay);
   }
 
-  void step(const gw::LbSgd& o, const Doubles& g, double /*clip*/, int /*t*/, bool decay) {
+  void step(const gw::LbSgd& o, const Doubles& g, double clip, int /*t*/, bool decay) {
     const double squares = std::pow(norm_of(w), 2);
-    const double below = std::pow(norm_of(g), 2) + (decay ? double{o.weight_decay} * squares : 0) + 1e-18;
+    const double below =
+        std::pow(norm_of(g) / clip, 2) + (decay ? double{o.weight_decay} * squares : 0) + 1e-18;
     descend(o, std::clamp(std::sqrt(squares / below), 0.01, 100.0), g, decay);
   }
 

@@ -10,6 +10,7 @@ namespace {
 /// Reports a metric of its own, and is slow on request.
 struct Reporting : Model<> {
   bool slow = false;
+  const char* name = "value";
 
   Reporting() : Model({1000}) {}
 
@@ -19,8 +20,8 @@ struct Reporting : Model<> {
     return evaluate_batch(data, batch, context).loss;
   }
 
-  static gw::Score evaluate_batch(const Floats& data, gw::Batch batch, gw::BatchContext& context) {
-    for (const std::size_t i : batch) context.metrics.add("value", data[i]);
+  gw::Score evaluate_batch(const Floats& data, gw::Batch batch, gw::BatchContext& context) const {
+    for (const std::size_t i : batch) context.metrics.add(name, data[i]);
     return {};
   }
 };
@@ -98,6 +99,23 @@ TEST_CASE("an epoch reports bytes, compression, norms, the model's own metrics a
         CHECK((report["train/computing_seconds"] >= 0.05 &&
                report["train/seconds"] > report["train/computing_seconds"]));
         CHECK((report["validation/samples_per_second"] > 0 && !report.train.values.contains("accuracy")));
+      },
+      two_ranks);
+}
+
+TEST_CASE("an epoch with no applied step, or one that is cut short, does not upset early stopping") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Job<Reporting> diverged(world, {.epochs = 5}), cut(world, {.batch_size = 1, .steps = 3});
+        gw::EarlyStopping on_value({"train/value"}, 2), on_loss({}, 1);
+        diverged.trainer.add(on_value);
+        const auto reports = diverged.trainer.fit(Floats{nan()});
+        CHECK((reports.size() == 2 && gw::detail::is_nan(reports[1]["train/loss"])));
+        cut.trainer.add(on_loss);
+        CHECK((!cut.trainer.fit(counting(4), counting(4)).at(1).whole && !on_loss.out_of_patience()));
+        cut.model.name = "accuracy";
+        check_error<gw::InvalidArgument>([&] { cut.trainer.evaluate(counting(4)); },
+                                         {R"(metric "accuracy", and so does)"});
       },
       two_ranks);
 }

@@ -2,7 +2,7 @@
 #include <set>
 #include <thread>
 
-#include "support/training.hpp"
+#include "support/files.hpp"
 
 using namespace test;
 
@@ -143,6 +143,33 @@ TEST_CASE(
         CHECK(steps == std::array<std::size_t, 2>{2 * (98 - 12), 2 * 12});
         CHECK(
             (report.train.loss == 1 && report.train.accuracy == 1 && run.trainer.evaluate(stream).loss == 1));
+      },
+      two_ranks);
+}
+
+TEST_CASE("a stream's schedule does not move with a resume, and another batch size starts its pass again") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const auto weights_with = [&](int epochs_per_run) {
+          Job run(world, {.epochs = 2,
+                          .batch_size = 1,
+                          .schedule = gw::Cosine{},
+                          .steps_per_epoch = 9,
+                          .epochs_per_run = epochs_per_run});
+          while (run.trainer.position().epoch < 2) run.trainer.fit(Trickle{counting(3)});
+          return run.model.w;
+        };
+        CHECK(weights_with(1) == weights_with(2));
+        Job warming(world, {.schedule = gw::WarmUp{1}, .schedule_unit = gw::Unit::epochs});
+        CHECK(warming.trainer.fit(Trickle{counting(3)}).at(0)["train/lr"] == doctest::Approx(0.05));
+
+        const Folder folder(world.rank());
+        Job first(world, {.batch_size = 1, .steps = 2}), second(world, {.batch_size = 3});
+        first.trainer.fit(Trickle{counting(9)});
+        gw::save(folder / "run", first.trainer);
+        gw::load(folder / "run", second.trainer);
+        second.trainer.fit(Trickle{counting(9)});
+        CHECK(second.model.seen == counting(9));
       },
       two_ranks);
 }

@@ -49,12 +49,12 @@ class Checkpoints : public Callback {
     detail::require_not_negative("a checkpoint's step", static_cast<double>(step));
     std::string digits = detail::text(std::int64_t{step});
     digits.insert(0, 9 - std::min<std::size_t>(9, digits.size()), '0');
-    gradwire::save(folder_ / detail::text(prefix, digits), replica, user_);
-    tidy(replica.world, [&] {
-      set_aside(replica.world, step);
+    save_as(detail::text(prefix, digits), replica);
+    detail::on_rank_0(replica.world, "checkpoints", [&] {
+      set_aside(replica.world, later_than(step));
       const std::vector<std::filesystem::path> all = list();
       for (auto i = static_cast<std::size_t>(options_.keep); i > 0 && i < all.size(); ++i)
-        detail::CheckpointFolder(all[i]).remove();
+        is_symlink(all[i]) ? void(remove(all[i])) : detail::CheckpointFolder(all[i]).remove();
       for (const detail::Path& entry : detail::entries_of(folder_)) {
         if (entry.extension() == detail::draft_suffix)
           detail::CheckpointFolder(folder_ / entry.stem()).drop_draft();
@@ -88,11 +88,17 @@ class Checkpoints : public Callback {
 
   void on_start(Run& run) override {
     saved_ = run.position();
-    if (saved_.step == 0 && best_) best_->forget();
-    tidy(run.world(), [&] {
+    detail::on_rank_0(run.world(), "checkpoints", [&] {
       detail::make_folder(folder_);
-      set_aside(run.world(), saved_.step == 0 ? -1 : saved_.step);
+      std::vector<detail::Path> others = later_than(saved_.step == 0 ? -1 : saved_.step);
+      if (best_) best_->forget();
+      if (const detail::Path best = place_of("best");
+          detail::is_there(best) && (saved_.step == 0 || (best_ && !recall(best))))
+        others.push_back(best);
+      set_aside(run.world(), others);
     });
+    if (best_)
+      best_->visit_state([&](const State& state) { run.world().broadcast(state.values.bytes(), 0); });
   }
 
   void on_step(Run& run, const StepReport& report) override {
@@ -100,7 +106,14 @@ class Checkpoints : public Callback {
   }
 
   void on_epoch(Run& run, const EpochReport& report) override {
-    if (best_ && best_->offer(report)) gradwire::save(folder_ / "best", run, user_);
+    bool better = false;
+    try {
+      better = best_ && best_->offer(report);
+    } catch (const InvalidArgument&) {  // A metric's name is wrong, which should not cost the epoch.
+      save_if(run, true);
+      throw;
+    }
+    if (better) save_as("best", run);
     save_if(run, is_due(report.epoch, options_.every_epochs));
   }
 
@@ -116,10 +129,34 @@ class Checkpoints : public Callback {
 
   static bool is_due(std::int64_t number, std::int64_t every) { return every > 0 && number % every == 0; }
 
-  static void tidy(AnyBackend& world, detail::FunctionRef<void()> work) {
-    detail::Clerk clerk(world, "checkpoints");
-    clerk.attempt(work);
-    clerk.report();
+  /// A link is never followed: it may lead to another run's checkpoint.
+  [[nodiscard]] detail::Path place_of(const detail::Path& name) const {
+    return detail::is_there(folder_ / name) ? folder_ / name
+                                            : detail::CheckpointFolder(folder_ / name).current();
+  }
+
+  void save_as(const std::string& name, const detail::Replica& replica) const {
+    const detail::Path path = folder_ / name;
+    detail::on_rank_0(replica.world, "checkpoints", [&] {
+      if (detail::is_there(path) && (is_symlink(path) || !detail::holds_checkpoint(path)))
+        set_aside(replica.world, {path});
+    });
+    gradwire::save(path, replica, user_);
+  }
+
+  /// The best checkpoint may be newer than the one that was resumed, so its own record counts.
+  bool recall(const detail::Path& best) try {
+    if (!best_ || !detail::holds_checkpoint(best)) return false;
+    const detail::SafetensorsReader file(best / detail::state_file);
+    bool found = false;
+    best_->visit_state([&](const State& state) {
+      const detail::StoredArray* array = file.find(detail::text("trainer/", state.name));
+      found = array != nullptr && array->bytes.size() == state.values.bytes().size();
+      if (found) file.read(*array, 0, state.values);
+    });
+    return found;
+  } catch (const DamagedFile&) {
+    return false;
   }
 
   void save_if(Run& run, bool due) {
@@ -143,17 +180,18 @@ class Checkpoints : public Callback {
     return found;
   }
 
-  /// Checkpoints beyond `step` are damaged or of another run. A resume would prefer them, and pruning too.
-  void set_aside(const AnyBackend& world, std::int64_t step) const {
+  /// Those are damaged or of another run. A resume would prefer them, and so would pruning.
+  [[nodiscard]] std::vector<detail::Path> later_than(std::int64_t step) const {
     std::vector<detail::Path> others;
     for (const auto& [later, path] : by_step()) {
-      if (later > step) others.push_back(detail::CheckpointFolder(path).current());
+      if (later > step) others.push_back(place_of(path.filename()));
     }
-    if (step < 0 && detail::is_there(folder_ / "best")) others.push_back(folder_ / "best");
+    return others;
+  }
+
+  void set_aside(const AnyBackend& world, const std::vector<detail::Path>& others) const {
     if (others.empty()) return;
-    detail::Path aside;
-    for (int number = 1; aside.empty() || detail::is_there(aside); ++number)
-      aside = folder_ / detail::text("set-aside-", number);
+    const detail::Path aside = detail::unused_path((folder_ / "set-aside-").string());
     detail::make_folder(aside);
     for (const detail::Path& path : others) detail::rename_path(path, aside / path.filename());
     world.channel().warn(detail::text("checkpoints that this run does not come from were moved to ",

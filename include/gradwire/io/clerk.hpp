@@ -58,4 +58,11 @@ class Clerk {
   std::string cause_;
 };
 
+/// All ranks call this together.
+inline void on_rank_0(AnyBackend& world, std::string_view operation, FunctionRef<void()> work) {
+  Clerk clerk(world, operation);
+  clerk.attempt(work);
+  clerk.report();
+}
+
 }  // namespace gradwire::detail

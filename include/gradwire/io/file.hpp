@@ -29,6 +29,18 @@ inline std::span<const std::byte> bytes_in(std::string_view words) { return std:
   throw Error(text("cannot ", attempt, " ", quoted_path(path), ": ", error.message(), "."));
 }
 
+inline bool is_there(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+/// `stem` and the lowest number with which it names nothing yet.
+inline Path unused_path(const std::string& stem) {
+  int number = 1;
+  while (is_there(text(stem, number))) ++number;
+  return text(stem, number);
+}
+
 inline void make_folder(const Path& folder) {
   std::error_code error;
   if (!folder.empty()) std::filesystem::create_directories(folder, error);
@@ -66,6 +78,9 @@ class File {
   void read(std::uint64_t offset, std::span<std::byte> bytes) const {
     while (!bytes.empty()) {
       const ssize_t got = ::pread(fd_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+      // That is how file systems with checksums of their own report damage.
+      if (got < 0 && errno == EIO)
+        throw DamagedFile(text(quoted_path(path_), " is damaged: the disk cannot read it."));
       if (got == 0) throw DamagedFile(text(quoted_path(path_), " is cut short."));
       bytes = bytes.subspan(moved("read", got, offset));
     }

@@ -16,11 +16,6 @@ inline constexpr std::string_view model_file = "model.safetensors";
 inline constexpr std::string_view state_file = "state.safetensors";
 inline constexpr std::string_view retired_suffix = ".gradwire-old";
 
-inline bool is_there(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
-}
-
 /// A model file alone may be anybody's.
 inline bool holds_checkpoint(const Path& folder) { return is_there(folder / state_file); }
 

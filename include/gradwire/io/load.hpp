@@ -68,8 +68,8 @@ class Checkpoint {
 
  private:
   static constexpr std::string_view advice =
-      "Resume with the model, optimizer and codec that were saved, or take the weights alone with "
-      "load_weights.";
+      "Resume with the model, codec and optimizer that were saved, with a momentum just if that had one, or "
+      "take the weights alone with load_weights.";
 
   static Path part_of(const Path& folder, std::string_view name) {
     if (!is_there(folder)) throw Error(text("there is no checkpoint ", quoted_path(folder), "."));

@@ -21,7 +21,7 @@ struct LogRecord {
 /// many steps that step's. Without a `Trainer`, call `write` on one rank.
 ///
 /// Its state says how far it had come, so a resumed run drops what was logged after its checkpoint. A new run
-/// starts the log anew.
+/// starts the log anew, and gives an earlier text log a name such as log.csv.before-1.
 class Log : public Callback {
  public:
   void write(const LogRecord& record) {
@@ -32,10 +32,10 @@ class Log : public Callback {
 
   void on_start(Run& run) final {
     const std::int64_t step = run.position().step;
-    mark_ = step == 0 ? Mark() : Mark{step, mark_.step < 0 ? Mark::all_lines : mark_.lines};
-    detail::Clerk clerk(run.world(), "log");
-    clerk.attempt([&] { open(mark_); });
-    clerk.report();
+    const bool known = mark_.step >= 0;
+    mark_ = {step, step == 0 ? 0 : mark_.lines};
+    if (step > 0 && !known) mark_.lines = Mark::all_lines;
+    detail::on_rank_0(run.world(), "log", [&] { open(mark_); });
     open_ = true;
   }
 
@@ -44,19 +44,18 @@ class Log : public Callback {
     const Totals totals = run.totals();
     std::array sums{report.loss * static_cast<double>(report.samples), totals.bytes_sent};
     run.world().all_reduce(sums);
-    if (run.world().rank() != 0) return;
-    write({report.epoch,
-           report.step,
-           {{"step/loss", sums[0] / static_cast<double>(report.result.samples)},
-            {"step/lr", report.lr},
-            {"step/grad_norm", report.result.grad_norm},
-            {"step/loss_scale", report.loss_scale},
-            {"step/total_seconds", totals.seconds},
-            {"step/total_bytes_sent", sums[1] / run.world().size()}}});
+    write_for_all(run, {report.epoch,
+                        report.step,
+                        {{"step/loss", sums[0] / static_cast<double>(report.result.samples)},
+                         {"step/lr", report.lr},
+                         {"step/grad_norm", report.result.grad_norm},
+                         {"step/loss_scale", report.loss_scale},
+                         {"step/total_seconds", totals.seconds},
+                         {"step/total_bytes_sent", sums[1] / run.world().size()}}});
   }
 
   void on_epoch(Run& run, const EpochReport& report) final {
-    if (run.world().rank() == 0) write({report.epoch, report.step, report.values()});
+    write_for_all(run, {report.epoch, report.step, report.values()});
   }
 
   void visit_state(StateVisitor visit) final {
@@ -82,6 +81,10 @@ class Log : public Callback {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
  private:
+  void write_for_all(Run& run, const LogRecord& record) {
+    detail::on_rank_0(run.world(), "log", [&] { write(record); });
+  }
+
   /// Drops all that came after `mark`.
   virtual void open(Mark& mark) = 0;
   virtual void append(const LogRecord& record, Mark& mark) = 0;

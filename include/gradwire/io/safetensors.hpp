@@ -26,6 +26,7 @@ namespace gradwire::detail {
 
 inline constexpr std::string_view format_version = "1";
 inline constexpr const char* version_key = "gradwire.version";
+inline constexpr const char* header_key = "gradwire.header";
 inline constexpr const char* metadata_key = "__metadata__";
 inline constexpr std::uint64_t longest_header = 100'000'000;
 /// Files move in pieces that stay in the cache between the checksum and the copy.
@@ -60,6 +61,14 @@ struct StoredArray {
   [[nodiscard]] std::size_t size() const { return element_count(shape).value_or(0); }
 };
 
+/// Of all that a header says but where the arrays lie. Every format version computes it alike, so that a
+/// newer file can be told from a damaged one.
+inline std::string header_checksum(nlohmann::json header) {
+  header[metadata_key].erase(header_key);
+  for (nlohmann::json& entry : header) entry.erase("data_offsets");
+  return checksum_text(crc32c(bytes_in(header.dump())));
+}
+
 /// Checks all of a file's header before anything is read.
 class SafetensorsReader {
  public:
@@ -68,6 +77,9 @@ class SafetensorsReader {
     for (const auto& item : header.items())
       item.key() == metadata_key ? take_metadata(item.value()) : take_array(item.key(), item.value());
     require_no_gaps();
+    if ((metadata(header_key) || metadata(version_key) == format_version) &&
+        metadata(header_key) != header_checksum(header))
+      refuse("its header does not match its checksum");
     if (const auto version = metadata(version_key); version && version != format_version) {
       throw Error(text(quoted_path(path), " has format version ", in_quotes(*version),
                        ", and this gradwire reads ", format_version, ". Use a newer one."));
@@ -261,6 +273,8 @@ class SafetensorsWriter {
                     {"data_offsets", std::array{array.bytes.begin, array.bytes.end}}};
       json[metadata_key][checksum_key(name)] = checksum_text(growing.checksum);
     }
+    const std::string checksum = header_checksum(json);
+    json[metadata_key][header_key] = checksum;
     std::string words = json.dump();
     words.resize(round_up(words.size(), 8), ' ');
     const std::uint64_t length = words.size();

@@ -47,6 +47,9 @@ class LineLog : public Log {
   [[nodiscard]] virtual std::string lines_of(const LogRecord& record) const = 0;
 
   void open(Mark& mark) final {
+    std::error_code missing;
+    if (mark.lines == 0 && file_size(path(), missing) > heading().size() && !missing)
+      rename_path(path(), unused_path(path().string() + ".before-"));
     file_ = std::make_unique<File>(File::to_change(path()));
     const std::int64_t wanted = std::exchange(mark.lines, 0);
     const std::uint64_t size = file_->size();

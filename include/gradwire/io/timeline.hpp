@@ -51,8 +51,7 @@ class Timeline : public Callback {
 
   void write(AnyBackend& world) const {
     std::vector<detail::Packet> packets = detail::gather_packets(world, "timeline", detail::Packet(events_));
-    detail::Clerk clerk(world, "timeline");
-    clerk.attempt([&] {
+    detail::on_rank_0(world, "timeline", [&] {
       std::string trace;
       for (detail::Packet& packet : packets)
         trace += detail::text(trace.empty() ? "{\"traceEvents\":[\n" : ",", packet.bytes());
@@ -60,7 +59,6 @@ class Timeline : public Callback {
         detail::File::to_write(draft).write(0, detail::bytes_in(trace + "]}\n"));
       });
     });
-    clerk.report();
   }
 
   void on_start(Run& run) override { start(run.world()); }

@@ -126,9 +126,8 @@ struct LbSgd {
   }
 
   GRADWIRE_INLINE void adapt(Step& step, const Norms& norms) const {
-    const double squares = norms.weight * norms.weight;
-    const double ratio =
-        sqrt(squares / (norms.direction * norms.direction + double{weight_decay} * squares + 1e-18));
+    const double squares = norms.weight * norms.weight, gradient = norms.direction / norms.clip;
+    const double ratio = sqrt(squares / (gradient * gradient + double{weight_decay} * squares + 1e-18));
     step.lr *= static_cast<float>(min(max(ratio, 0.01), 100.0));
   }
 

@@ -66,11 +66,12 @@ class Course {
     return draw;
   }
 
-  /// With the fraction of the present one, as far as it is known.
+  /// With the fraction of the present one. Where that is not known, it counts as half done throughout.
   [[nodiscard]] double epochs_done(const Position& at) const {
     const auto share = [](auto part, auto all) {
       return static_cast<double>(part) / static_cast<double>(all);
     };
+    if (!samples_ && !options_->steps_per_epoch) return static_cast<double>(at.epoch) + 0.5;
     double done = at.passes_in_epoch > 0 ? 1 : 0;
     if (samples_ && done == 0) done = share(at.samples_in_pass, round_up(*samples_, plain_draw().samples()));
     if (options_->min_steps_per_epoch > 0)
@@ -107,6 +108,7 @@ class Course {
   GRADWIRE_COLD [[nodiscard]] std::int64_t last_step(Position at) const {
     if (epochs() < 0) return step_limit();
     if (!samples_ && !options_->steps_per_epoch) return options_->steps.value_or(-1);
+    if (!samples_) at = {};  // Its epochs may have been shorter than the bound, which must not move.
     const bool epochs_differ = options_->batch_schedule || options_->replica_schedule;
     while (!run_over(at)) {
       const Position start = at;

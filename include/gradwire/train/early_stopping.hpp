@@ -31,7 +31,15 @@ class BestSoFar {
     record_ = better ? Record{1, value, 0} : Record{record_.has_best, record_.best, record_.since + 1};
     return better;
   }
-  bool offer(const EpochReport& report) { return offer(report[watch_.metric]); }
+
+  /// An epoch lacks some training metrics if it applied no step, or none since it was resumed. That is no
+  /// gain, where otherwise a missing metric is an error.
+  bool offer(const EpochReport& report) {
+    const bool idle = report.train.samples == 0 || !report.train.values.contains("samples_per_second");
+    const bool excused =
+        idle && watch_.metric.starts_with("train/") && !report.values().contains(watch_.metric);
+    return offer(excused ? detail::not_a_number() : report[watch_.metric]);
+  }
 
   [[nodiscard]] std::int64_t offers_since_best() const { return static_cast<std::int64_t>(record_.since); }
   void forget() { record_ = {}; }
@@ -68,7 +76,7 @@ class EarlyStopping : public Callback {
   }
 
   void on_epoch(Run& run, const EpochReport& report) override {
-    best_.offer(report);
+    if (report.whole) best_.offer(report);
     if (out_of_patience()) run.stop();
   }
 

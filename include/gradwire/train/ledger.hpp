@@ -28,7 +28,7 @@ struct ScoreSums {
     *this = {samples + other.samples, loss + other.loss, scored + other.scored, correct + other.correct};
   }
 
-  /// With the model's own metrics. All ranks call this together.
+  /// With what else `tally` holds. All ranks call this together.
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, Tally tally) const {
     tally.count("samples", samples);
     if (samples > 0) tally.add("loss", loss / samples, static_cast<std::int64_t>(samples));
@@ -39,6 +39,15 @@ struct ScoreSums {
     return metrics;
   }
 };
+
+/// Adds the model's own metrics. All ranks call this together.
+GRADWIRE_COLD inline Metrics with_own(AnyBackend& world, Metrics metrics, const Tally& tally) {
+  NamedValues own = tally.over_all_ranks(world).values;
+  metrics.values.merge(own);
+  if (own.empty()) return metrics;
+  throw InvalidArgument(text("the model reports a metric ", in_quotes(own.begin()->first),
+                             ", and so does Trainer. Give it another name."));
+}
 
 /// What one rank notes of the steps of an epoch. A checkpoint keeps the sums, but neither the latencies nor
 /// the model's own metrics.
@@ -76,7 +85,7 @@ class Ledger {
   /// All ranks call this together. A dense step would send `dense_bytes`.
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, double dense_bytes,
                                                      std::optional<double> residual_norm) const {
-    Tally tally = own_metrics_;
+    Tally tally;
     const Totals all = totals();
     const std::array<std::pair<const char*, double>, 9> means{
         {{"seconds", costs_.seconds},
@@ -93,12 +102,13 @@ class Ledger {
     Metrics metrics = scores_.over_all_ranks(world, std::move(tally));
     NamedValues& values = metrics.values;
     values.merge(pace_.over_all_ranks(world));
-    if (applied_.steps > 0) values["grad_norm"] = applied_.norms / applied_.steps;
+    values["grad_norm"] = applied_.steps > 0 ? applied_.norms / applied_.steps : not_a_number();
     if (values["bytes_sent"] > 0)
       values["compression"] = dense_bytes * values["steps"] / values["bytes_sent"];
     if (last_) values.insert({{"lr", last_->lr}, {"loss_scale", last_->loss_scale}});
     values.merge(slowest_rank(world));
-    return metrics;
+    if (metrics.samples == 0) values["loss"] = metrics.loss = not_a_number();
+    return with_own(world, std::move(metrics), own_metrics_);
   }
 
   void visit_state(StateVisitor visit) {

@@ -59,7 +59,7 @@ class TrainingLoop : public Run {
     const auto own = [&](const State& state) { visit_as(text("trainer/", state.name), state, visit); };
     own(state_of_fields<std::int64_t>("position", at_, Spread::same));
     own(loose_state("order", std::span(&order_, 1)));
-    own(loose_state("replicas", std::span(&replicas_, 1)));
+    own(loose_state("trained", std::span(&trained_, 1), Spread::own));
     ledger_.visit_state(own);
     finished_ = finished_ && at_ == before;
 
@@ -106,7 +106,9 @@ class TrainingLoop : public Run {
     Stopwatch whole;
     agree_on(data);
     learner_->before_evaluation();
-    average_buffers(replica_, world().rank() < replicas_);
+    // A rank that has had no batch since the last time knows nothing new.
+    const bool trained = std::exchange(trained_, 0) != 0;
+    average_buffers(replica_, !on_any_rank(world(), "Trainer", trained) || trained);
     const TrainerOptions options{.batch_size = options_.evaluation_batch_size.value_or(options_.batch_size),
                                  .seed = options_.seed,
                                  .shuffle = false,
@@ -123,10 +125,11 @@ class TrainingLoop : public Run {
       run_batches(data, batches, derive(options_.seed, -1, number), false, scores, tally);
       pace.add(std::reduce(batches.begin(), batches.end()), watch.lap());
     }
-    tally.add("seconds", whole.lap());
-    Metrics metrics = scores.over_all_ranks(world(), std::move(tally));
+    Tally times;
+    times.add("seconds", whole.lap());
+    Metrics metrics = scores.over_all_ranks(world(), std::move(times));
     metrics.values.merge(pace.over_all_ranks(world()));
-    return metrics;
+    return with_own(world(), std::move(metrics), tally);
   }
 
  private:
@@ -150,17 +153,31 @@ class TrainingLoop : public Run {
     if (options_.loss_scale && !train.trains_with_context())
       throw InvalidArgument(
           "with a loss_scale, train_batch must take a BatchContext&, and apply its loss_scale.");
-    const std::uint64_t order =
-        derive(options_.shuffle ? options_.seed : Seed(0), train.size().value_or(0), options_.shuffle);
-    if (at_.steps_in_pass > 0 && order != order_) {
-      throw InvalidArgument(
-          "this run stopped within an epoch, and the seed, shuffle or size of its data has changed. "
-          "Some samples would come twice and others never.");
-    }
-    order_ = order;
+    heed_changed_order(train);
     const Course course(options_, train.size(), world().size());
     last_step_ = course.last_step(at_);
     return course;
+  }
+
+  /// A position within a pass means something only if the data still comes in the same order.
+  GRADWIRE_COLD void heed_changed_order(const Feed& train) {
+    const TrainerOptions& o = options_;
+    const std::uint64_t order =
+        train.size() ? derive(o.shuffle ? o.seed : Seed(0), train.size().value_or(0), o.shuffle)
+                     : derive(0, world().size(), std::int64_t{o.batch_size}, std::int64_t{o.accumulate},
+                              std::int64_t{o.replicas.value_or(0)});
+    if (at_.steps_in_pass > 0 && order != order_) {
+      if (train.size()) {
+        throw InvalidArgument(
+            "this run stopped within an epoch, and the seed, shuffle or size of its data has changed. "
+            "Some samples would come twice and others never.");
+      }
+      at_.steps_in_pass = 0;
+      if (world().rank() == 0)
+        world().channel().warn(
+            "the ranks or the batch size have changed, so the training stream starts its pass again.");
+    }
+    order_ = order;
   }
 
   /// Ranks that differed in any of these would see some samples twice and others never.
@@ -224,6 +241,7 @@ class TrainingLoop : public Run {
     report.seconds.exchanging = watch.lap();
 
     report.samples = options.samples;
+    if (report.samples > 0) trained_ = 1;
     report.loss = scores.loss / std::max(scores.samples, 1.0);
     course.advance(at_);
     ledger_.add(report, scores, tally);
@@ -255,11 +273,16 @@ class TrainingLoop : public Run {
     const auto factor = [&](const Schedule& schedule) {
       return schedule ? schedule(now, static_cast<double>(in_steps ? last_step_ : course.epochs())) : 1;
     };
-    replicas_ = course.draw(at_).replicas;
+
     const Knobs plain = learner_->knobs();
     Knobs knobs = plain;
-    knobs.lr = options_.rate_scaling(plain.lr * factor(options_.schedule), replicas_, world().size());
-    if (knobs.momentum) *knobs.momentum *= factor(options_.momentum_schedule);
+    knobs.lr = options_.rate_scaling(plain.lr * factor(options_.schedule), course.draw(at_).replicas,
+                                     world().size());
+    if (plain.momentum.value_or(0) > 0) {
+      // At exactly 0 an optimizer may take another formula, which leaves its velocity behind.
+      const double momentum = plain.momentum.value_or(0) * factor(options_.momentum_schedule);
+      knobs.momentum = momentum == 0 ? double{std::numeric_limits<float>::min()} : momentum;
+    }
     if (knobs.weight_decay) *knobs.weight_decay *= factor(options_.decay_schedule);
 
     const auto restore = [&](Learner* learner) { learner->set_knobs(plain); };
@@ -278,8 +301,8 @@ class TrainingLoop : public Run {
         static_cast<double>(2 * elements * learner_->element_bytes()) * (1 - 1.0 / world().size());
     EpochReport report{at_.epoch + 1, at_.step,
                        ledger_.over_all_ranks(world(), dense_bytes, learner_->residual_norm()),
-                       validation != nullptr ? evaluate_on(*validation) : Metrics()};
-    if (course.epoch_over(at_)) {
+                       validation != nullptr ? evaluate_on(*validation) : Metrics(), course.epoch_over(at_)};
+    if (report.whole) {
       Course::end_epoch(at_);
       ledger_ = ledger_.of_next_epoch(options_.untimed_steps);
     }
@@ -297,8 +320,8 @@ class TrainingLoop : public Run {
   std::uint64_t order_ = 0;  ///< A hash of what decides the order of the samples.
   Ledger ledger_;
   std::int64_t last_step_ = -1;
-  int replicas_ = std::numeric_limits<int>::max();  ///< Of the last step.
-  bool finished_ = false;  ///< A `fit` of this object has ended the run, so the next one starts another.
+  std::uint8_t trained_ = 0;  ///< 1 if this rank has had a batch since the last evaluation.
+  bool finished_ = false;     ///< A `fit` of this object has ended the run, so the next one starts another.
   std::atomic<bool> stop_ = false;
 };
 

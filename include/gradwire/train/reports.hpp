@@ -71,6 +71,7 @@ struct EpochReport {
   std::int64_t step = 0;   ///< The last one.
   Metrics train;           ///< Its loss and the model's own metrics leave out steps that were not applied.
   Metrics validation;
+  bool whole = true;  ///< False if the limit on steps has cut it short. A longer run would go on with it.
 
   /// Both kinds, as "train/loss" or "validation/accuracy".
   GRADWIRE_COLD [[nodiscard]] NamedValues values() const {
