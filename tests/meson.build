@@ -21,7 +21,7 @@ groups = {
   'threads': files('comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp',
     'train/sampler_test.cpp'),
   'gpu': files('cuda/loops_test.cpp', 'cuda/policies_test.cpp', 'cuda/collectives_test.cpp', 'cuda/sync_test.cpp',
-    'cuda/network_test.cpp', 'support/gpu_worlds.cpp'),
+    'cuda/network_test.cpp', 'support/gpu_worlds.cpp', 'support/plain_product.cpp'),
 }
 sources = {}
 foreach name, group : groups

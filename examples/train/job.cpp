@@ -86,7 +86,7 @@ void load_newest_weights(const Settings& s, gw::Run& run) {
 
 }  // namespace
 
-Job::Job(const Settings& settings) : settings_(settings) {
+Job::Job(Settings settings) : settings_(std::move(settings)) {
   const Settings& s = settings_;
   // These two check their settings before the data is read.
   settings_.compress = checked_codec(s.compress);

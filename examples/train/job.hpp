@@ -13,7 +13,7 @@ namespace train {
 class Job {
  public:
   /// Reads the data.
-  explicit Job(const Settings& settings);
+  explicit Job(Settings settings);
 
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const Images& test_images() const { return test_; }

@@ -179,13 +179,16 @@ void add_records(CLI::App& app, Settings& s) {
   app.add_option("--log-every", s.log_every, "Steps between records; 0 for epochs alone")->check(at_least(0));
 }
 
-void resolve(Settings& s) {
+void check_together(const Settings& s) {
   if (s.backend == "nccl" && s.device == "cpu") throw CLI::ValidationError("--device", "nccl needs cuda");
   if (s.inputs.empty() == (s.mode == "predict"))
     throw CLI::ValidationError("--inputs", "it goes with --mode predict");
   if (s.partial && s.weights.empty()) throw CLI::ValidationError("--partial", "it needs --weights");
   if (s.rate_cap && s.rate_scaling != "damped")
     throw CLI::ValidationError("--rate-cap", "it needs --rate-scaling damped");
+}
+
+void resolve(Settings& s) {
   if (s.device.empty()) s.device = s.backend == "nccl" ? "cuda" : "cpu";
   if (!s.lr) s.lr = optimizers.at(s.optimizer).lr;
   if (!s.momentum) s.momentum = optimizers.at(s.optimizer).momentum;
@@ -258,6 +261,7 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
       app.get_config_ptr()->default_str(earlier.string());
       app.parse(argc, argv);
     }
+    check_together(s);
     resolve(s);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

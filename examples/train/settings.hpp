@@ -12,7 +12,7 @@
 namespace train {
 
 /// The flags, under their own names. settings.cpp says what each means.
-struct Settings {
+struct Settings {  // NOLINT(*.Padding)
   std::string mode = "both";
   std::string backend;  ///< Empty for mpi under a launcher, and threads otherwise.
   std::string device;

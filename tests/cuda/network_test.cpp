@@ -9,15 +9,6 @@
 
 using test::Floats;
 
-void train::add_product(const Matrix& a, const Matrix& b, float* sum) {
-  const auto at = [](const Matrix& m, std::size_t i, std::size_t j) {
-    return m.data[m.flipped ? j * m.columns + i : i * m.columns + j];
-  };
-  for (std::size_t i = 0; i < a.height() * b.width(); ++i) {
-    for (std::size_t k = 0; k < a.width(); ++k) sum[i] += at(a, i / b.width(), k) * at(b, k, i % b.width());
-  }
-}
-
 namespace {
 
 std::vector<Floats> gradients(train::Engine& engine, const std::string& model) {

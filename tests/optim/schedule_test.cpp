@@ -32,9 +32,8 @@ TEST_CASE("a cosine restarts at each listed moment, with a peak that falls") {
 }
 
 TEST_CASE("a restart comes at its very step, however late") {
-  for (double at = 0, period = 3; period < 1e15;
-       at += period, period *= 3)  // NOLINT(cert-flp30-c,*FloatLoopCounter): all are whole
-    CHECK(gw::CosineRestarts{.period = 3, .multiplier = 3}(at, -1) == 1);
+  for (std::int64_t at = 0, period = 3; period < 1'000'000'000'000'000; at += period, period *= 3)
+    CHECK(gw::CosineRestarts{.period = 3, .multiplier = 3}(static_cast<double>(at), -1) == 1);
 }
 
 TEST_CASE("each part of a switch sees its own stretch as the run, and a decay ends at its floor") {

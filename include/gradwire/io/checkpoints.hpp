@@ -64,8 +64,8 @@ class Checkpoints : public Callback {
 
   /// Loads the newest that is whole, with a warning for each damaged one, and returns its path. It returns
   /// nothing if there is none at all, and throws if all are damaged.
-  std::optional<std::filesystem::path> resume(
-      const detail::Replica& replica) const {  // NOLINT(modernize-use-nodiscard)
+  // NOLINTNEXTLINE(modernize-use-nodiscard)
+  std::optional<std::filesystem::path> resume(const detail::Replica& replica) const {
     detail::Clerk clerk(replica.world, "resume");
     detail::Packet paths;
     clerk.attempt([&] {

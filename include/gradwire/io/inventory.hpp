@@ -89,8 +89,8 @@ class Inventory {
         if (rank > 0 && !sliced) continue;
         const auto [place, is_new] = entries.try_emplace(key, Entry{form, {}});
         Holding::Form& whole = place->second.form;
-        if (form.offset != (is_new ? 0 : whole.count) ||
-            (!is_new && !(sliced && whole.spread == Spread::sliced)))
+        const bool goes_on = sliced && whole.spread == Spread::sliced && form.offset == whole.count;
+        if (is_new ? form.offset != 0 : !goes_on)
           throw InvalidArgument(
               text("the state ", in_quotes(key), " comes twice, or its slices do not follow each other."));
         whole.count += is_new ? 0 : form.count;

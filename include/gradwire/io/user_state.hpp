@@ -28,13 +28,13 @@ class UserState {
   /// A vector or a span, on the host or on the model's GPU. A vector may be resized before it is used.
   template <WritableElements R>
     requires std::ranges::borrowed_range<R>
-  UserState& add(std::string name, R&& values, Spread spread = Spread::own) {
+  UserState& add(const std::string& name, R&& values, Spread spread = Spread::own) {
     if constexpr (std::ranges::view<std::remove_cvref_t<R>>) {
       return add_view(
-          std::move(name), [view = View(values)] { return view; }, spread);
+          name, [view = View(values)] { return view; }, spread);
     } else {
       return add_view(
-          std::move(name), [&values] { return View(values); }, spread);
+          name, [&values] { return View(values); }, spread);
     }
   }
 
@@ -42,11 +42,11 @@ class UserState {
   /// alike.
   template <detail::Plain T>
     requires(!std::ranges::range<T> && !Stateful<T> && !std::is_const_v<T>)
-  UserState& add(std::string name, T& value, Spread spread = Spread::own) {
+  UserState& add(const std::string& name, T& value, Spread spread = Spread::own) {
     if constexpr (Element<T>) {
-      return add(std::move(name), std::span(&value, 1), spread);
+      return add(name, std::span(&value, 1), spread);
     } else {
-      return add(std::move(name), std::as_writable_bytes(std::span(&value, 1)), spread);
+      return add(name, std::as_writable_bytes(std::span(&value, 1)), spread);
     }
   }
 

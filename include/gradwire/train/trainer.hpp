@@ -51,7 +51,7 @@ class Trainer : public detail::TrainingLoop {
   }
 
   template <class Data>
-  auto feed_of(Data& data) const {
+  [[nodiscard]] auto feed_of(Data& data) const {
     return detail::FeedOf<M, std::conditional_t<Dataset<Data>, const Data, Data>>(*model_, data, world());
   }
 
