@@ -20,13 +20,11 @@ groups = {
     'train/metrics_test.cpp', 'io/checkpoint_test.cpp', 'io/checkpoints_test.cpp', 'io/weights_test.cpp', 'io/logs_test.cpp'),
   'threads': files('comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp',
     'train/sampler_test.cpp'),
-  'gpu': files('cuda/loops_test.cpp', 'cuda/policies_test.cpp', 'cuda/collectives_test.cpp', 'cuda/sync_test.cpp',
-    'cuda/network_test.cpp', 'support/gpu_worlds.cpp', 'support/plain_product.cpp'),
 }
+bundle = [find_program('../scripts/bundle'), '@OUTPUT@', '@INPUT@']
 sources = {}
 foreach name, group : groups
-  sources += {name: get_option('bundle_tests') ? custom_target(input: group, output: name + '_bundle.cpp',
-    command: [find_program('../scripts/bundle'), '@OUTPUT@', '@INPUT@']) : group}
+  sources += {name: get_option('bundle_tests') ? custom_target(input: group, output: name + '_bundle.cpp', command: bundle) : group}
 endforeach
 
 # One rank's arithmetic. These also run on other processors, under an emulator.

@@ -1,7 +1,12 @@
+gpu_sources = files('loops_test.cpp', 'policies_test.cpp', 'collectives_test.cpp', 'sync_test.cpp', 'network_test.cpp',
+  '../support/gpu_worlds.cpp', '../support/plain_product.cpp')
+if get_option('bundle_tests')
+  gpu_sources = custom_target(input: gpu_sources, output: 'gpu_bundle.cpp', command: bundle)
+endif
 gpu_main = files('../support/gpu_main.cpp')
 
 if nccl_dep.found() and cudnn_dep.found()
-  gpu_tests = executable('gpu_tests', nvcc.process(sources['gpu'], gpu_main, extra_args: ['-I' + tests_root, train_include]),
+  gpu_tests = executable('gpu_tests', nvcc.process(gpu_sources, gpu_main, extra_args: ['-I' + tests_root, train_include]),
     dependencies: [nccl_dep, cudnn_dep, network_dep], link_with: thread_worlds, link_language: 'cpp')
   test('on a GPU', gpu_tests, suite: 'gpu', timeout: long)
 else
@@ -19,7 +24,7 @@ if not emulator_dep.found()
   subdir_done()
 endif
 
-emulated = static_library('emulated', sources['gpu'], dependencies: [emulator_dep, network_dep], override_options: emulated_options)
+emulated = static_library('emulated', gpu_sources, dependencies: [emulator_dep, network_dep], override_options: emulated_options)
 emulated_tests = executable('emulated_tests', 'stream_test.cpp', gpu_main, counted_new,
   dependencies: emulator_dep, link_whole: emulated, link_with: thread_worlds, override_options: emulated_options)
 test('emulated', emulated_tests, args: '--test-suite-exclude=long', suite: ['emulated', 'emulated-short'], timeout: long)
