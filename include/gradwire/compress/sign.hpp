@@ -19,7 +19,9 @@ struct SignFormat {
   }
 
   GRADWIRE_INLINE static float scale(float largest, std::uint32_t terms, std::uint32_t count) {
-    return min(to_float(terms) / (one * to_float(count)) * from_bits(power_near(largest)), largest);
+    // The limit on its bits keeps -ffast-math from multiplying first, which could overflow.
+    const std::uint32_t mean = min(to_bits(to_float(terms) / (one * to_float(count))), to_bits(4.0f));
+    return min(from_bits(mean) * from_bits(power_near(largest)), largest);
   }
 
   template <Value V>
