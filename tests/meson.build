@@ -18,6 +18,8 @@ groups = {
   'steps': files('sync/data_parallel_test.cpp', 'sync/errors_test.cpp', 'sync/overlap_test.cpp'),
   'training': files('sync/layerwise_test.cpp', 'sync/precision_test.cpp', 'train/trainer_test.cpp', 'train/streams_test.cpp',
     'train/metrics_test.cpp', 'io/checkpoint_test.cpp', 'io/checkpoints_test.cpp', 'io/weights_test.cpp', 'io/logs_test.cpp'),
+  'strategies': files('sync/parameter_server_test.cpp', 'sync/departures_test.cpp', 'sync/periodic_test.cpp',
+    'sync/simulator_test.cpp', 'train/strategies_test.cpp', 'train/evaluator_test.cpp'),
   'threads': files('comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp',
     'train/sampler_test.cpp'),
 }
@@ -34,7 +36,7 @@ if meson.is_cross_build()
   subdir_done()
 endif
 
-backend_tests = static_library('backend_tests', sources['training'], sources['steps'], sources['exchanges'],
+backend_tests = static_library('backend_tests', sources['training'], sources['strategies'], sources['steps'], sources['exchanges'],
   cpp_args: '-DGRADWIRE_FIXTURES="@0@"'.format(tests_root / 'io/fixtures'), dependencies: [test_dep, json_dep])
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 

@@ -8,3 +8,8 @@ void train::run_on_host(const Job& job, gradwire::AnyBackend& world) {
   WorkerOn<gradwire::Host> worker(job, world, engine);
   job.run(worker);
 }
+
+void train::serve(const Job& job, gradwire::AnyBackend& world) {
+  gradwire::Parameters<> none;
+  strategy_of(job.settings(), world, none).serve();
+}

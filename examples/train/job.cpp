@@ -88,8 +88,9 @@ void load_newest_weights(const Settings& s, gw::Run& run) {
 
 Job::Job(Settings settings) : settings_(std::move(settings)) {
   const Settings& s = settings_;
-  // These two check their settings before the data is read.
+  // These check their settings before the data is read.
   settings_.compress = checked_codec(s.compress);
+  if (!s.strategy.pull_compress.empty()) checked_codec(s.strategy.pull_compress);
   trainer_options(s);
   if (s.mode == "synthetic") {
     train_ = synthetic_images(25'600);

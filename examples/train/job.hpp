@@ -38,4 +38,7 @@ std::string checked_codec(const std::string& spec);
 
 void run_on_host(const Job& job, gradwire::AnyBackend& world);
 
+/// A server's part. It needs no model.
+void serve(const Job& job, gradwire::AnyBackend& world);
+
 }  // namespace train

@@ -25,6 +25,8 @@ void complain(std::string_view message) { std::cerr << std::string(message) + '\
 
 void run_rank(const train::Job& job, gw::AnyBackend& world) {
   gw::AnyBackend backend = job.settings().backend == "ring" ? gw::Ring{world} : world;
+  if (world.rank() >= world.size() - job.settings().strategy.server_ranks())
+    return train::serve(job, backend);
   job.settings().device == "cuda" ? train::run_on_gpu(job, backend) : train::run_on_host(job, backend);
 }
 
@@ -66,7 +68,9 @@ void launch(train::Settings settings) {
         "this program was built without MPI. Install MPICH or Open MPI, and build it again.");
 #endif
   }
-  const int threads = settings.ranks.value_or(on_nccl ? train::count_gpus() : 2);
+  const int workers =
+      settings.strategy.simulate ? 1 : settings.ranks.value_or(on_nccl ? train::count_gpus() : 2);
+  const std::int64_t threads = std::int64_t{workers} + settings.strategy.server_ranks();
   gw::run_threads(
       threads, [&](gw::Threads& world) { run_rank(job, world); }, options);
 }

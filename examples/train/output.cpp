@@ -60,8 +60,8 @@ void print_start(const Settings& s, int ranks, std::size_t images,
                  std::span<const gradwire::Tensor> tensors) {
   std::ostringstream out;
   out << s.model << " on " << images << " images: backend " << s.backend << ", device " << s.device
-      << ", ranks " << ranks << ", compress " << s.compress << ", optimizer " << s.optimizer << ", lr "
-      << s.lr.value_or(0) << '\n';
+      << ", ranks " << ranks << ", strategy " << s.strategy.name << ", compress " << s.compress
+      << ", optimizer " << s.optimizer << ", lr " << s.lr.value_or(0) << '\n';
   std::size_t all = 0;
   for (const gradwire::Tensor& tensor : tensors) {
     std::string shape;
@@ -105,6 +105,7 @@ void write_summary(const Settings& settings, const Summary& summary) {
                {"backend", settings.backend},
                {"device", settings.device},
                {"ranks", summary.ranks},
+               {"strategy", settings.strategy.name},
                {"model", settings.model},
                {"compress", settings.compress},
                {"optimizer", settings.optimizer},

@@ -69,10 +69,10 @@ void add_job(CLI::App& app, Settings& s, std::string_view codec_specs) {
       ->transform(one_of({"threads", "mpi", "ring", "nccl"}));
   app.add_option("--device", s.device, "Where the model lives. Default: cuda with nccl, else cpu")
       ->transform(one_of({"cpu", "cuda"}));
-  app.add_option("--ranks", s.ranks,
-                 "The number of threads (default 2; with nccl, one per GPU). A launcher overrules it")
+  app.add_option(
+         "--ranks", s.ranks,
+         "The number of threads that work (default 2; with nccl, one per GPU). A launcher overrules it")
       ->check(at_least(1));
-  app.add_option("--strategy", s.strategy, "How ranks work together")->transform(one_of({"data-parallel"}));
   app.add_option("--compress", s.compress, std::string(codec_specs))->type_name("SPEC");
   app.add_flag("--overlap", s.overlap, "Exchanges gradients during backward");
   app.add_option("--seed", s.seed,
@@ -84,6 +84,72 @@ void add_job(CLI::App& app, Settings& s, std::string_view codec_specs) {
   app.add_option("--inputs", s.inputs, "For predict: files of images, in the format of --data")
       ->type_name("FILE");
   app.add_option("--top", s.top, "For predict: the number of classes to give")->check(at_least(1));
+}
+
+void add_strategy(CLI::App& app, StrategySettings& s) {
+  app.option_defaults()->group("The strategy");
+  app.add_option("--strategy", s.name, "How ranks work together")
+      ->transform(one_of({"data-parallel", "ps-sync", "ps-async", "elastic", "elastic-async", "local-sgd"}));
+  app.add_option("--servers", s.servers, "So many more threads serve, or so many last processes. Default: 1")
+      ->check(at_least(1));
+  app.add_option("--pull-compress", s.pull_compress, "The codec from servers to workers")->type_name("SPEC");
+  app.add_option("--silence", s.silence, "Seconds after which a worker that is waited for is dismissed");
+  app.add_option("--backup-workers", s.backup_workers, "A round of ps-sync does not wait for so many")
+      ->check(at_least(0));
+  app.add_option("--staleness", s.staleness, "Of ps-async. Default: dana with sgd and nesterov, else none")
+      ->transform(one_of({"none", "divide-rate", "dc-asgd", "dc-asgd-adaptive", "dana", "gap-aware"}));
+  app.add_option("--lambda", s.lambda, "Of dc-asgd. Default: 0.04, and 2 for the adaptive form");
+  app.add_option("--max-delay", s.max_delay, "ps-async drops a gradient that has missed more updates")
+      ->check(at_least(0));
+  app.add_flag("--whole-rate", s.whole_rate,
+               "ps-async applies each gradient at --lr, and not at --lr / workers");
+  app.add_option("--simulate", s.simulate, "One rank plays so many workers of ps-sync or ps-async")
+      ->check(at_least(1));
+  app.add_option("--spread", s.spread,
+                 "The deviation of their step times over the mean. Default: 0, so they take turns");
+  app.add_option("--period", s.period, "Steps between exchanges. Default: 4 for elastic, 32 for local-sgd")
+      ->check(at_least(1));
+  app.add_option("--alpha", s.alpha, "The share by which elastic moves. Default: 0.9 / workers");
+  app.add_option("--rho", s.rho, "Makes alpha this times the present rate");
+  app.add_option("--sync-steps", s.sync_steps, "So many first steps of local-sgd are data-parallel")
+      ->check(at_least(0));
+  std::vector<std::string> outer{"none"};
+  for (const auto& optimizer : optimizers) outer.push_back(optimizer.first);
+  app.add_option("--outer-optimizer", s.outer_optimizer,
+                 "Of local-sgd. Default: nesterov; none just averages")
+      ->transform(one_of(outer));
+  app.add_option("--outer-lr", s.outer_lr, "Default: 1 for sgd and nesterov");
+  app.add_option("--outer-momentum", s.outer_momentum, "Default: 0.5 for sgd and nesterov");
+}
+
+/// A flag that the strategy would ignore is a slip.
+void check_strategy(const CLI::App& app, const Settings& settings) {
+  const StrategySettings& s = settings.strategy;
+  const auto need = [&](std::initializer_list<const char*> flags, bool met, const std::string& what) {
+    for (const char* flag : flags) {
+      if (!met && app.count(flag) > 0) throw CLI::ValidationError(flag, "it needs " + what);
+    }
+  };
+  const bool local = s.name == "local-sgd", with_servers = s.server_ranks() > 0;
+  need({"--simulate"}, s.name.starts_with("ps-"), "--strategy ps-sync or ps-async");
+  need({"--spread"}, s.simulate.has_value(), "--simulate");
+  need({"--servers", "--silence"}, with_servers, "a strategy whose servers are ranks");
+  need({"--pull-compress"}, with_servers || s.simulate, "a strategy with servers");
+  need({"--backup-workers"}, s.name == "ps-sync", "--strategy ps-sync");
+  need({"--staleness", "--lambda", "--max-delay", "--whole-rate"}, s.name == "ps-async",
+       "--strategy ps-async");
+  need({"--period"}, local || s.is_elastic(), "--strategy elastic, elastic-async or local-sgd");
+  need({"--alpha", "--rho"}, s.is_elastic(), "--strategy elastic or elastic-async");
+  need({"--sync-steps", "--outer-optimizer"}, local, "--strategy local-sgd");
+  need({"--outer-lr", "--outer-momentum"}, local && s.outer_optimizer != "none",
+       "--strategy local-sgd, with an outer optimizer");
+  if (settings.overlap && s.name != "data-parallel")
+    throw CLI::ValidationError("--overlap", "it needs --strategy data-parallel");
+  if (s.simulate && settings.ranks.value_or(1) > 1)
+    throw CLI::ValidationError("--simulate", "it runs on one rank. Leave out --ranks");
+  if (with_servers && settings.backend == "nccl")
+    throw CLI::ValidationError("--backend",
+                               "servers work on the host. Use threads or mpi, with --device cuda");
 }
 
 void add_model(CLI::App& app, Settings& s) {
@@ -249,6 +315,7 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   app.config_formatter(config)->allow_config_extras(CLI::config_extras_mode::error);
   app.option_defaults()->always_capture_default();
   add_job(app, s, codec_specs);
+  add_strategy(app, s.strategy);
   add_model(app, s);
   add_optimizer(app, s);
   add_data(app, s);
@@ -262,6 +329,7 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
       app.parse(argc, argv);
     }
     check_together(s);
+    check_strategy(app, s);
     resolve(s);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;

@@ -11,13 +11,29 @@
 
 namespace train {
 
+/// The flags that choose a strategy and set it up. Those that are unset get its defaults.
+struct StrategySettings {
+  std::string name = "data-parallel";
+  std::optional<int> servers, backup_workers, max_delay, period, sync_steps, simulate;
+  std::string staleness, pull_compress, outer_optimizer;
+  bool whole_rate = false;
+  std::optional<double> lambda, alpha, rho, silence, spread;
+  std::optional<float> outer_lr, outer_momentum;
+
+  [[nodiscard]] bool is_elastic() const { return name.starts_with("elastic"); }
+  /// So many last ranks serve.
+  [[nodiscard]] int server_ranks() const {
+    return (name.starts_with("ps-") && !simulate) || is_elastic() ? servers.value_or(1) : 0;
+  }
+};
+
 /// The flags, under their own names. settings.cpp says what each means.
 struct Settings {  // NOLINT(*.Padding)
   std::string mode = "both";
   std::string backend;  ///< Empty for mpi under a launcher, and threads otherwise.
   std::string device;
   std::optional<int> ranks;
-  std::string strategy = "data-parallel";
+  StrategySettings strategy;
   std::string compress = "none";
   bool overlap = false;
   std::int64_t seed = 0;

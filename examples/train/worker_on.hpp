@@ -2,9 +2,9 @@
 
 #include <gradwire/gradwire.hpp>
 
-#include "choices.hpp"
 #include "classifier.hpp"
 #include "job.hpp"
+#include "strategies.hpp"
 #include "worker.hpp"
 
 namespace train {
@@ -19,11 +19,8 @@ class WorkerOn final : public Worker {
                {settings_->model, static_cast<std::uint64_t>(settings_->seed), settings_->precision,
                 settings_->auc_class,
                 [this](const std::string& name) { return tensor_options(*settings_, name); }}),
-        strategy_(world, model_.parameters(), gradwire::parse_codec<D>(settings_->compress),
-                  optimizer_of<D>(*settings_),
-                  {.clip_norm = settings_->clip_norm,
-                   .seed = settings_->seed,
-                   .local_clip_norm = settings_->local_clip_norm}),
+        strategy_(strategy_of(*settings_, world, model_.parameters())),
+        optimizer_as_set_(strategy_.optimizer()),
         trainer_(model_, strategy_, trainer_options(*settings_)) {}
 
   gradwire::Run& run() override { return trainer_; }
@@ -36,19 +33,19 @@ class WorkerOn final : public Worker {
   std::span<const float> scores(const Inputs& inputs) override { return model_.scores(inputs); }
 
   void broadcast_weights() override { strategy_.broadcast_weights(); }
-  void reset_optimizer() override { strategy_.optimizer() = optimizer_of<D>(*settings_); }
+  void reset_optimizer() override { strategy_.optimizer() = optimizer_as_set_; }
   [[nodiscard]] std::uint64_t bytes_sent() const override { return strategy_.bytes_sent(); }
   [[nodiscard]] std::uint64_t weights_hash() const override {
     return gradwire::weights_hash(strategy_.parameters());
   }
 
  private:
-  using Strategy = gradwire::DataParallel<gradwire::AnyBackend, gradwire::BasicAnyCodec<D>,
-                                          gradwire::BasicAnyOptimizer<float, D>, float, D>;
+  using Strategy = gradwire::BasicAnyStrategy<float, D>;
 
   const Settings* settings_;
   Classifier<D> model_;
   Strategy strategy_;
+  gradwire::BasicAnyOptimizer<float, D> optimizer_as_set_;
   gradwire::Trainer<Classifier<D>, Strategy> trainer_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstring>
 #include <exception>
 #include <memory>
@@ -101,8 +100,17 @@ class Channel {
     }
   }
 
-  /// Any thread may call this. The operation under way fails at its next wait.
-  void cancel() { cancelled_ = true; }
+  /// One other thread may call this. The operation under way fails at its next wait.
+  void cancel(std::string_view reason = "") {
+    if (cancelled_.set) return;
+    cancelled_.reason = reason;
+    cancelled_.set = true;
+  }
+  /// For a thread whose waits another one watches, and cancels.
+  void lift_deadline() {
+    patience_.timeout = Seconds::max();
+    patience_.log = nullptr;
+  }
   void heed_cancellation() const { deadline_.heed_cancellation(); }
 
   [[nodiscard]] bool spans_hosts() const {
@@ -157,12 +165,20 @@ class Channel {
         members.insert(std::find_if(members.begin(), members.end(), later), rank);
       }
       for (int& member : members) member = group().world_rank(member);
-      link_->next_channel = id + 1;
-      opened = std::make_unique<Channel>(link_, id, members,
-                                         route ? std::move(route) : host_.route().another(), patience_);
-      if (accelerator_) opened->attach(accelerator_->another());
+      opened = open_among(members, id, std::move(route));
       meet(Call(purpose));  // Nobody sends on the new channel, or closes it, before all have opened it.
     });
+    return opened;
+  }
+
+  /// The same among `members` alone, which are ranks of the whole world. They have agreed on an `id` that
+  /// none has used, and meet in some other way before they use the channel.
+  GRADWIRE_COLD std::unique_ptr<Channel> open_among(const std::vector<int>& members, int id,
+                                                    std::unique_ptr<Route> route = nullptr) {
+    link_->next_channel = id + 1;
+    auto opened = std::make_unique<Channel>(link_, id, members,
+                                            route ? std::move(route) : host_.route().another(), patience_);
+    if (accelerator_) opened->attach(accelerator_->another());
     return opened;
   }
 
@@ -217,7 +233,7 @@ class Channel {
   std::vector<Envelope> envelopes_;
   std::exception_ptr error_;
   bool known_to_all_ = false;
-  std::atomic<bool> cancelled_ = false;
+  Cancellation cancelled_;
 };
 
 }  // namespace gradwire::detail

@@ -10,6 +10,15 @@
 #include "gradwire/comm/options.hpp"
 
 namespace gradwire {
+namespace detail {
+
+/// By this, another thread ends a wait.
+struct Cancellation {
+  std::atomic<bool> set = false;
+  std::string reason;  ///< Written before `set`. Empty if the channel's owner is being destroyed.
+};
+
+}  // namespace detail
 
 /// The clock of one rank's wait in one operation. A backend polls, and calls `wait_for` whenever nothing
 /// has moved.
@@ -20,7 +29,7 @@ class Deadline {
 
   /// Another thread may set `cancelled`, which ends the wait with an error.
   Deadline(const detail::Patience& patience, int rank, std::string_view operation,
-           const std::atomic<bool>* cancelled = nullptr)
+           const detail::Cancellation* cancelled = nullptr)
       : patience_(&patience), rank_(rank), operation_(operation), cancelled_(cancelled) {}
 
   /// Lets a moment pass: it spins at first, then yields, then sleeps. Logs a warning when half of the time
@@ -44,8 +53,9 @@ class Deadline {
   }
 
   void heed_cancellation() const {
-    if (cancelled_ != nullptr && *cancelled_)
-      throw Error(detail::text("rank ", rank_, " destroyed its sync in the middle of a ", operation_, "."));
+    if (cancelled_ == nullptr || !cancelled_->set) return;
+    if (!cancelled_->reason.empty()) throw Error(cancelled_->reason);
+    throw Error(detail::text("rank ", rank_, " destroyed its sync in the middle of a ", operation_, "."));
   }
 
   /// Starts the clock again, because something moved.
@@ -97,7 +107,7 @@ class Deadline {
   const detail::Patience* patience_;
   int rank_;
   std::string_view operation_;
-  const std::atomic<bool>* cancelled_;
+  const detail::Cancellation* cancelled_;
   int polls_ = 0;
   bool warned_ = false;
   Clock::time_point since_;

@@ -9,6 +9,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "gradwire/comm/transport.hpp"
@@ -99,7 +100,7 @@ class Link {
   }
 
   /// Throws unless different threads may drive different channels.
-  virtual void require_threads() const {}
+  virtual void require_threads(std::string_view /*for_what*/) const {}
 
   /// The lowest channel id that this rank has not used. Channel 0 is the world's own.
   std::atomic<int> next_channel = 1;

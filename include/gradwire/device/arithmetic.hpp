@@ -87,6 +87,13 @@ void narrow_saturating(const D& device, std::span<float> from, View to, float fa
   }
 }
 
+struct Difference {
+  template <Value V>
+  GRADWIRE_INLINE void operator()(const V& from, const V& less, V& out) const {
+    out = from - less;
+  }
+};
+
 struct Square {
   template <Value V>
   GRADWIRE_INLINE V operator()(const V& x) const {

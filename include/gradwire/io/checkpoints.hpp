@@ -105,6 +105,8 @@ class Checkpoints : public Callback {
     save_if(run, is_due(report.step, options_.every_steps));
   }
 
+  [[nodiscard]] bool talks_at(std::int64_t step) const override { return is_due(step, options_.every_steps); }
+
   void on_epoch(Run& run, const EpochReport& report) override {
     bool better = false;
     try {

@@ -104,7 +104,7 @@ class Inventory {
   /// State with an element for each of its tensor's has that tensor's shape.
   void give_shapes(std::map<std::string, Entry>& entries) const {
     std::map<std::string_view, const Tensor*> tensors;
-    for_each_tensor(replica_->parameters, [&](const Tensor& tensor) { tensors[tensor.name] = &tensor; });
+    replica_->parameters.for_each([&](const Tensor& tensor) { tensors[tensor.name] = &tensor; });
     for (auto& [key, entry] : entries) {
       const auto tensor = tensors.find(std::string_view(key).substr(key.find('/') + 1));
       std::vector<std::int64_t> extents{static_cast<std::int64_t>(entry.form.count)};

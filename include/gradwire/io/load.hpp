@@ -31,7 +31,7 @@ class Checkpoint {
                              " beside it. For the weights alone, use load_weights."));
     }
     match_weights(model_, replica.parameters, advice);
-    for_each_tensor(replica.parameters, [&](const Tensor& tensor) {
+    replica.parameters.for_each([&](const Tensor& tensor) {
       require_type(model_, *model_.find(tensor.name), tensor.weights.type());
     });
     match_state(inventory);
@@ -68,7 +68,8 @@ class Checkpoint {
 
  private:
   static constexpr std::string_view advice =
-      "Resume with the model, codec and optimizer that were saved, with a momentum just if that had one, or "
+      "Resume with the model, strategy, codec and optimizer that were saved, with a momentum just if that "
+      "had one, or "
       "take the weights alone with load_weights.";
 
   static Path part_of(const Path& folder, std::string_view name) {
@@ -134,7 +135,7 @@ class Restorer {
   }
 
   void restore() const {
-    for_each_tensor(*parameters_, [&](const Tensor& tensor) {
+    parameters_->for_each([&](const Tensor& tensor) {
       broadcast(tensor.weights,
                 [&](std::size_t first, View to) { checkpoint_->read_weights(tensor.name, first, to); });
     });
@@ -190,6 +191,21 @@ class Restorer {
   Buffer<std::byte> room_ = allocate_on_host<std::byte>(file_chunk_bytes);
 };
 
+GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica, const UserState& user) {
+  const Inventory inventory(replica, user, "load");
+  Clerk clerk(replica.world, "load");
+  std::unique_ptr<Checkpoint> checkpoint;
+  Packet news;
+  clerk.attempt([&] {
+    checkpoint = std::make_unique<Checkpoint>(CheckpointFolder(path).current(), replica, inventory);
+    news.put(checkpoint->ranks());
+    for (const std::string& key : checkpoint->absent()) news.put_all(key);
+  });
+  const Restorer restorer(replica, inventory, checkpoint.get(), clerk.report(std::move(news)));
+  replica.world.channel().run("load", [&] { restorer.restore(); });
+  replica.world.barrier();  // Rank 0 may still be restoring what servers hold.
+}
+
 }  // namespace detail
 
 /// Restores what `save` wrote, on any number of ranks. All call this together, and rank 0 alone reads. It
@@ -197,18 +213,7 @@ class Restorer {
 /// model, nothing has changed.
 GRADWIRE_COLD inline void load(const std::filesystem::path& path, const detail::Replica& replica,
                                const UserState& user = {}) {
-  const detail::Inventory inventory(replica, user, "load");
-  detail::Clerk clerk(replica.world, "load");
-  std::unique_ptr<detail::Checkpoint> checkpoint;
-  detail::Packet news;
-  clerk.attempt([&] {
-    checkpoint =
-        std::make_unique<detail::Checkpoint>(detail::CheckpointFolder(path).current(), replica, inventory);
-    news.put(checkpoint->ranks());
-    for (const std::string& key : checkpoint->absent()) news.put_all(key);
-  });
-  const detail::Restorer restorer(replica, inventory, checkpoint.get(), clerk.report(std::move(news)));
-  replica.world.channel().run("load", [&] { restorer.restore(); });
+  replica.while_settled([&] { detail::load_settled(path, replica, user); });
 }
 
 }  // namespace gradwire

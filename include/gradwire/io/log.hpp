@@ -36,17 +36,22 @@ class Log : public Callback {
     mark_ = {step, step == 0 ? 0 : mark_.lines};
     if (step > 0 && !known) mark_.lines = Mark::all_lines;
     detail::on_rank_0(run.world(), "log", [&] { open(mark_); });
-    open_ = true;
+    open_ = run.world().rank() == 0;
+  }
+
+  [[nodiscard]] bool talks_at(std::int64_t step) const final {
+    return every_steps_ > 0 && step % every_steps_ == 0;
   }
 
   void on_step(Run& run, const StepReport& report) final {
-    if (every_steps_ == 0 || report.step % every_steps_ != 0) return;
+    if (!talks_at(report.step)) return;
     const Totals totals = run.totals();
-    std::array sums{report.loss * static_cast<double>(report.samples), totals.bytes_sent};
+    const auto samples = static_cast<double>(report.samples);
+    std::array sums{report.loss * samples, totals.bytes_sent, samples};
     run.world().all_reduce(sums);
     write_for_all(run, {report.epoch,
                         report.step,
-                        {{"step/loss", sums[0] / static_cast<double>(report.result.samples)},
+                        {{"step/loss", sums[0] / sums[2]},
                          {"step/lr", report.lr},
                          {"step/grad_norm", report.result.grad_norm},
                          {"step/loss_scale", report.loss_scale},
@@ -83,6 +88,8 @@ class Log : public Callback {
  private:
   void write_for_all(Run& run, const LogRecord& record) {
     detail::on_rank_0(run.world(), "log", [&] { write(record); });
+    // Should rank 0 be lost, another goes on with its log.
+    if (run.world().rank() != 0) mark_ = {record.step, Mark::all_lines};
   }
 
   /// Drops all that came after `mark`.

@@ -43,6 +43,7 @@ class Progress : public Callback {
 
   void show(const StepReport& report) {
     const Clock::time_point now = Clock::now();
+    if (report.samples > 0) loss_ = report.loss;
     if (first_step_ == 0) {
       first_step_ = report.step;
       started_ = now;
@@ -59,7 +60,7 @@ class Progress : public Callback {
         line += detail::text("  [", std::string(done, '#'), std::string(bar_width - done, '.'), "]");
       line += "  ETA " + detail::clock_time(each * static_cast<double>(report.steps - report.step));
     }
-    print(detail::text(line, "  loss ", detail::fixed(report.loss, 4)), !terminal_);
+    print(detail::text(line, "  loss ", detail::fixed(loss_, 4)), !terminal_);
   }
 
   void show(const EpochReport& report) {
@@ -112,6 +113,7 @@ class Progress : public Callback {
   bool terminal_;
   std::int64_t epochs_ = -1;
   std::int64_t first_step_ = 0;
+  double loss_ = 0;  ///< Of this rank's latest batch.
   Clock::time_point started_, shown_;
 };
 

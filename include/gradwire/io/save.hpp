@@ -41,29 +41,23 @@ inline void collect_state(const Replica& replica, const Inventory& inventory,
   });
 }
 
-}  // namespace detail
-
-/// Saves a sync, a strategy or a `Trainer` in a folder, between steps. All ranks call this together, and rank
-/// 0 alone writes. The new checkpoint takes the old one's place only once it is whole and synced.
-GRADWIRE_COLD inline void save(const std::filesystem::path& path, const detail::Replica& replica,
-                               const UserState& user = {}) {
-  const detail::Inventory inventory(replica, user, "save");
-  detail::Clerk clerk(replica.world, "save");
-  std::unique_ptr<detail::Draft> draft;
-  std::unique_ptr<detail::SafetensorsWriter> writer;
+GRADWIRE_COLD inline void save_settled(const Path& path, const Replica& replica, const UserState& user) {
+  const Inventory inventory(replica, user, "save");
+  Clerk clerk(replica.world, "save");
+  std::unique_ptr<Draft> draft;
+  std::unique_ptr<SafetensorsWriter> writer;
   clerk.attempt([&] {
-    std::vector<detail::StoredArray> arrays;
+    std::vector<StoredArray> arrays;
     for (const auto& [key, entry] : inventory.entries())
       arrays.push_back({key, entry.form.type, entry.shape});
-    draft = std::make_unique<detail::Draft>(path);
-    const std::uint32_t model = detail::write_weights(draft->path() / detail::model_file, replica.parameters);
-    writer = std::make_unique<detail::SafetensorsWriter>(
-        draft->path() / detail::state_file, arrays,
-        detail::Metadata{{detail::ranks_key, detail::text(replica.world.size())},
-                         {detail::model_key, detail::checksum_text(model)}});
+    draft = std::make_unique<Draft>(path);
+    const std::uint32_t model = write_weights(draft->path() / model_file, replica.parameters);
+    writer = std::make_unique<SafetensorsWriter>(
+        draft->path() / state_file, arrays,
+        Metadata{{ranks_key, text(replica.world.size())}, {model_key, checksum_text(model)}});
   });
   clerk.report();
-  detail::collect_state(replica, inventory, [&](const std::string& key, View chunk) {
+  collect_state(replica, inventory, [&](const std::string& key, View chunk) {
     clerk.attempt([&] { writer->append(key, chunk.bytes()); });
   });
   clerk.attempt([&] {
@@ -71,6 +65,15 @@ GRADWIRE_COLD inline void save(const std::filesystem::path& path, const detail::
     draft->commit();
   });
   clerk.report();
+}
+
+}  // namespace detail
+
+/// Saves a sync, a strategy or a `Trainer` in a folder, between steps. All ranks call this together, and rank
+/// 0 alone writes. The new checkpoint takes the old one's place only once it is whole and synced.
+GRADWIRE_COLD inline void save(const std::filesystem::path& path, const detail::Replica& replica,
+                               const UserState& user = {}) {
+  replica.while_settled([&] { detail::save_settled(path, replica, user); });
 }
 
 }  // namespace gradwire

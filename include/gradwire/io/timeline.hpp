@@ -80,6 +80,8 @@ class Timeline : public Callback {
     if (recorded_ == steps_) write(run.world());
   }
 
+  [[nodiscard]] bool talks_at(std::int64_t /*step*/) const override { return recorded_ + 1 == steps_; }
+
   void on_epoch(Run& /*run*/, const EpochReport& report) override {
     if (recorded_ == 0 || recorded_ >= steps_) return;
     add("validate and report", last_step_end_, Clock::now(), {{"epoch", static_cast<double>(report.epoch)}});

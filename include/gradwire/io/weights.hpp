@@ -29,11 +29,6 @@ struct LoadReport {
 
 namespace detail {
 
-inline void for_each_tensor(const AnyParameters& parameters, FunctionRef<void(const Tensor&)> use) {
-  for (const Tensor& tensor : parameters.tensors()) use(tensor);
-  for (const Tensor& tensor : parameters.buffers()) use(tensor);
-}
-
 /// Hands `values` over chunk by chunk, in host memory.
 inline void fetch_chunks(const AnyParameters& parameters, View values, std::span<std::byte> room,
                          FunctionRef<void(View)> use) {
@@ -53,12 +48,12 @@ inline void store_chunks(const AnyParameters& parameters, View values, std::span
 /// Returns the file's checksum.
 GRADWIRE_COLD inline std::uint32_t write_weights(const Path& path, const AnyParameters& parameters) {
   std::vector<StoredArray> arrays;
-  for_each_tensor(parameters, [&](const Tensor& tensor) {
+  parameters.for_each([&](const Tensor& tensor) {
     arrays.push_back({tensor.name, tensor.weights.type(), tensor.shape});
   });
   SafetensorsWriter writer(path, arrays);
   const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
-  for_each_tensor(parameters, [&](const Tensor& tensor) {
+  parameters.for_each([&](const Tensor& tensor) {
     fetch_chunks(parameters, tensor.weights, room.span(),
                  [&](View chunk) { writer.append(tensor.name, chunk.bytes()); });
   });
@@ -81,7 +76,7 @@ GRADWIRE_COLD inline LoadReport match_weights(const SafetensorsReader& file, con
                                               std::string_view advice) {
   LoadReport report;
   std::set<std::string_view> names;
-  for_each_tensor(parameters, [&](const Tensor& tensor) {
+  parameters.for_each([&](const Tensor& tensor) {
     names.insert(tensor.name);
     const StoredArray* array = file.find(tensor.name);
     if (array != nullptr && fits(*array, tensor)) return;
@@ -166,7 +161,7 @@ GRADWIRE_COLD inline LoadReport load_weights(const std::filesystem::path& path,
   const Buffer<std::byte> room = detail::allocate_on_host<std::byte>(detail::file_chunk_bytes);
   for (const bool trial :
        {true, false}) {  // A conversion can fail, so all are tried before anything changes.
-    detail::for_each_tensor(parameters, [&](const Tensor& tensor) {
+    parameters.for_each([&](const Tensor& tensor) {
       const detail::StoredArray* array = file.find(tensor.name);
       if (array == nullptr || !detail::fits(*array, tensor)) return;
       const DType type = tensor.weights.type();

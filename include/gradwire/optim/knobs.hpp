@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <type_traits>
 
+#include "gradwire/core/state.hpp"
 #include "gradwire/optim/optimizer.hpp"
 
 namespace gradwire::detail {
@@ -48,6 +50,15 @@ void set_knobs(O& optimizer, const Knobs& knobs) {
     turn(optimizer.betas[0], knobs.momentum);
   }
   if constexpr (DecaysWeights<O>) turn(optimizer.weight_decay, knobs.weight_decay);
+}
+
+template <Optimizer O>
+void visit_knobs(O& optimizer, StateVisitor visit) {
+  const Knobs has = knobs_of(optimizer);
+  std::array values{has.lr, has.momentum.value_or(0), has.weight_decay.value_or(0)};
+  visit(loose_state("optimizer", values));
+  set_knobs(optimizer, {values[0], has.momentum ? std::optional(values[1]) : std::nullopt,
+                        has.weight_decay ? std::optional(values[2]) : std::nullopt});
 }
 
 }  // namespace gradwire::detail

@@ -46,9 +46,7 @@ struct Compression {
   /// Within one host messages are cheap, and it pays to pack no more than stays in the cache.
   GRADWIRE_COLD [[nodiscard]] std::vector<Bucket> plan(const TensorTable& table, const SyncOptions& options,
                                                        const Channel& world) const {
-    validate(options);
-    if (traits.correction && options.feedback == false)
-      throw InvalidArgument("Dgc is a kind of feedback, which cannot be turned off. Use TopK without it.");
+    validate(options, traits);
     const std::size_t limit = static_cast<std::size_t>(options.bucket_bytes) / sizeof(T);
     const bool in_cache = std::same_as<D, Host> && !world.spans_hosts();
     return plan_buckets(table.parameters(), limit,

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <array>
 #include <concepts>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <utility>
 
 #include "gradwire/sync/owned_weights.hpp"
@@ -88,11 +86,7 @@ class DataParallel {
     wait();
     pipeline_->visit_state(visit);
     owned_.visit_state(visit);
-    const detail::Knobs knobs = detail::knobs_of(optimizer_);
-    std::array settings{knobs.lr, knobs.momentum.value_or(0), knobs.weight_decay.value_or(0)};
-    visit(detail::loose_state("optimizer", settings));
-    detail::set_knobs(optimizer_, {settings[0], knobs.momentum ? std::optional(settings[1]) : std::nullopt,
-                                   knobs.weight_decay ? std::optional(settings[2]) : std::nullopt});
+    detail::visit_knobs(optimizer_, visit);
   }
 
   /// Whether any rank gave `stop` to the last step.

@@ -25,6 +25,8 @@ struct SyncOptions {
   /// If above 0, each rank limits the norm of its own gradient to this, before codec and residual see it.
   /// That needs the whole gradient, so it rules out `begin`, and it waits for a GPU.
   double local_clip_norm = 0;
+  /// False spares the copy of rank 0's weights and buffers at the start. All ranks must then hold the same.
+  bool broadcast = true;
 };
 
 struct StepOptions {
@@ -38,6 +40,19 @@ struct StepOptions {
   bool stop = false;
 };
 
+/// How far apart a worker had come from the others when it spoke to the centre: the servers' weights, or the
+/// last average. Distances are Euclidean, over all weights that train.
+struct Drift {
+  /// The updates of the centre since this worker last got it.
+  std::int64_t delay = 0;
+  /// Its gradient came too late, and was not used.
+  bool dropped = false;
+  double to_centre = 0;
+  /// To the mean of all workers' weights.
+  double to_mean = 0;
+};
+
+/// As under `DataParallel`. Where a strategy lets a rank step alone, the first three are that rank's own.
 struct StepResult {
   /// False, on all ranks, if a rank skipped, if there were no samples, or if a gradient was not finite.
   bool applied = false;
@@ -47,6 +62,8 @@ struct StepResult {
   std::int64_t samples = 0;
   /// By this rank, in this step.
   std::uint64_t bytes_sent = 0;
+  /// Of a strategy that has a centre, in the steps that speak to it.
+  std::optional<Drift> drift{};
 };
 
 }  // namespace gradwire

@@ -52,7 +52,7 @@ class Pipeline {
       if (codec.traits.low_rank && std::ranges::none_of(means_.buckets(), &Bucket::compressed))
         channel_->warn("PowerSgd has no matrix that is large enough to compress. Give add the shapes.");
       means_.provide_feedback(device_, options);
-      broadcast_tensors(*channel_, *table_);
+      if (options.broadcast) broadcast_tensors(*channel_, *table_);
     });
   }
 
@@ -177,7 +177,7 @@ class Pipeline {
   }
 
   GRADWIRE_COLD void start_thread() {
-    channel_->link().require_threads();
+    channel_->link().require_threads("begin");
     sidetrack_ = std::make_unique<typename D::Sidetrack>(device_, means_.buckets().size());
     overlap_ =
         std::make_unique<Overlap>(*channel_, means_.buckets(), tensors().size(),

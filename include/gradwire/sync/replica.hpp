@@ -48,6 +48,19 @@ class AnyParameters {
     if (!on_host(values)) copy_(near.bytes(), values.bytes());
   }
 
+  /// Parameters first, then buffers.
+  void for_each(FunctionRef<void(const Tensor&)> use) const {
+    for (const Tensor& tensor : tensors()) use(tensor);
+    for (const Tensor& tensor : buffers()) use(tensor);
+  }
+
+  /// Enough for `fetch` or `store` of any one tensor or gradient. Pages that stay unused cost nothing.
+  [[nodiscard]] Buffer<std::byte> room_for_one() const {
+    std::size_t longest = 0;
+    for_each([&](const Tensor& tensor) { longest = max(longest, tensor.weights.size()); });
+    return allocate_on_host<std::byte>(longest * sizeof(double));
+  }
+
  private:
   [[nodiscard]] bool on_host(View values) const {
     return !holds_ || values.empty() || !holds_(values.bytes());
@@ -67,17 +80,51 @@ concept HoldsReplica = Stateful<S> && requires(S& holder) {
   { holder.parameters() } -> std::convertible_to<AnyParameters>;
 };
 
+/// A strategy whose ranks do not always hold the same weights.
+template <class S>
+concept Settles = requires(S& holder) {
+  holder.settle();
+  holder.unsettle();
+  { holder.settled() } -> std::convertible_to<bool>;
+};
+
 /// One rank's model and all that it remembers: a sync, a strategy or a `Trainer`, without its types.
 struct Replica {
   template <HoldsReplica S>
   Replica(S& holder)
       : world(holder.world()),
         parameters(holder.parameters()),
-        visit_state([&holder](StateVisitor visit) { holder.visit_state(visit); }) {}
+        visit_state([&holder](StateVisitor visit) { holder.visit_state(visit); }) {
+    if constexpr (Settles<S>) {
+      settle = [&holder] {
+        const bool was_settled = holder.settled();
+        holder.settle();
+        return was_settled;
+      };
+      unsettle = [&holder] { holder.unsettle(); };
+    }
+  }
+
+  /// Runs `body` while the tensors hold the weights that all ranks share. All ranks call this together.
+  void while_settled(FunctionRef<void()> body) const {
+    if (!settle || settle()) return body();
+    try {
+      body();
+    } catch (...) {
+      try {
+        unsettle();
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error is the cause
+      }
+      throw;
+    }
+    unsettle();
+  }
 
   AnyBackend& world;
   AnyParameters parameters;
   std::function<void(StateVisitor)> visit_state;
+  std::function<bool()> settle;  ///< Returns whether it had been settled before.
+  std::function<void()> unsettle;
 };
 
 }  // namespace detail
@@ -94,14 +141,12 @@ GRADWIRE_COLD inline void average_buffers(const detail::Replica& replica, bool c
     }
     return range.end;
   };
-  std::size_t longest = 0;
-  const std::size_t count = each_buffer(
-      [&](View values, detail::Range /*range*/) { longest = max(longest, values.bytes().size()); });
+  const std::size_t count = each_buffer([](View /*values*/, detail::Range /*range*/) {});
   if (count == 0 || replica.world.size() == 1) return;
 
   // In double, the mean of floats that are all alike is that float again.
   std::vector<double> sums(count + 1);
-  const Buffer<std::byte> room = detail::allocate_on_host<std::byte>(longest);
+  const Buffer<std::byte> room = replica.parameters.room_for_one();
   if (contribute) {
     sums.back() = 1;
     each_buffer([&](View values, detail::Range range) {

@@ -16,7 +16,9 @@
 
 namespace gradwire::detail {
 
-GRADWIRE_COLD inline void validate(const SyncOptions& options) {
+GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits& codec) {
+  if (codec.correction && options.feedback == false)
+    throw InvalidArgument("Dgc is a kind of feedback, which cannot be turned off. Use TopK without it.");
   require_not_negative("clip_norm", options.clip_norm);
   require_not_negative("local_clip_norm", options.local_clip_norm);
   if (options.bucket_bytes < 1) {
@@ -49,8 +51,7 @@ GRADWIRE_COLD inline void require_same_tensors(Channel& channel, std::string_vie
 /// `sample_bytes` is the codec's bound for some fixed count, which tells apart codecs without a description.
 GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_view device, DType sums,
                                                 const CodecTraits& codec, std::size_t sample_bytes,
-                                                const SyncOptions& options) {
-  Agreement agreement;
+                                                const SyncOptions& options, Agreement agreement = {}) {
   agreement.add("where their Parameters are", text("them on ", device));
   agreement.add("the type of their Parameters", name_of(sums));
   agreement.add("the codec", in_quotes(codec.description));
@@ -60,6 +61,7 @@ GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_vi
   agreement.add("local_clip_norm", text(options.local_clip_norm));
   agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));
   agreement.add("dense_below", text(std::int64_t{options.dense_below}));
+  agreement.add("broadcast", options.broadcast ? "it on" : "it off");
   agreement.add("shard", options.shard ? (*options.shard ? "it on" : "it off") : "it unset");
   agreement.require(channel, "Use the same codec and options on every rank.");
 }

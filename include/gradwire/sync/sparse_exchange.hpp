@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/compress/stages.hpp"
 #include "gradwire/sync/compressed_exchange.hpp"
 #include "gradwire/sync/owner_sum.hpp"
 
@@ -18,13 +19,7 @@ template <Real T, Device D>
 class SparseExchange final : public CompressedExchange<T, D> {
  public:
   GRADWIRE_COLD SparseExchange(const BasicAnyCodec<D>& codec, int ranks)
-      : warm_up_steps_(codec.traits().correction.value_or(Correction{}).warm_up_steps),
-        messages_(static_cast<std::size_t>(ranks)),
-        owner_sum_(ranks) {
-    for (int stage = 0; stage < Correction::stages && warm_up_steps_ > 0; ++stage)
-      stages_.push_back(codec.at_stage(stage));
-    stages_.push_back(codec);
-  }
+      : stages_(codec), messages_(static_cast<std::size_t>(ranks)), owner_sum_(ranks) {}
 
  private:
   using Job = Submission<T, D>;
@@ -40,7 +35,7 @@ class SparseExchange final : public CompressedExchange<T, D> {
   };
 
   void average_into(const Job& job, std::span<float> mean) override {
-    const BasicAnyCodec<D>& codec = codec_at(job.step);
+    const BasicAnyCodec<D>& codec = stages_.at(job.step);
     const std::span<float> input = this->input_of(job, mean);
     // With feedback the gradient is spent once it is loaded, and is cleared for the sum while in the cache.
     const bool apart = input.data() != mean.data();
@@ -69,11 +64,6 @@ class SparseExchange final : public CompressedExchange<T, D> {
       owner_sum_.average(job.channel, job.device, mean, room.span());
     }
     job.count_in_norm(job.own_share(), mean);
-  }
-
-  [[nodiscard]] const BasicAnyCodec<D>& codec_at(std::int64_t step) const {
-    if (step >= warm_up_steps_) return stages_.back();
-    return stages_[static_cast<std::size_t>(step * Correction::stages / warm_up_steps_)];
   }
 
   /// What has been sent loses its velocity, which would be stale by the time it is sent again.
@@ -134,8 +124,7 @@ class SparseExchange final : public CompressedExchange<T, D> {
     return round_up(longest, cache_line) * (ranks - 1);
   }
 
-  std::int64_t warm_up_steps_;
-  std::vector<BasicAnyCodec<D>> stages_;
+  Stages<D> stages_;
   std::vector<std::span<std::byte>> messages_;
   OwnerSum<D> owner_sum_;
 };

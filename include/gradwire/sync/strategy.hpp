@@ -1,13 +1,26 @@
 #pragma once
 
+#include <cmath>
 #include <concepts>
+#include <optional>
 
+#include "gradwire/device/arithmetic.hpp"
+#include "gradwire/optim/knobs.hpp"
+#include "gradwire/sync/dealer.hpp"
 #include "gradwire/sync/options.hpp"
 #include "gradwire/sync/replica.hpp"
 
 namespace gradwire {
 
-/// Turns this rank's gradients into new weights, together with the other ranks of its world.
+/// Turns this rank's gradients into new weights, together with the other ranks of its world. It may also
+/// have:
+///
+/// - `begin` and `ready`, to overlap with backward.
+/// - `settle()`, `unsettle()` and `settled()`, if ranks hold different weights between steps. All ranks call
+///   the first two together, around a time in which their tensors must hold the same.
+/// - `flush()`, which ends a run by sharing what has not been shared yet, and returns a `StepResult`.
+/// - `exhausted()`, which says on all ranks at the same step that none has samples left. Without it, that is
+///   a step whose result has no samples.
 template <class S>
 concept Strategy = detail::HoldsReplica<S> && requires(S strategy, StepOptions options) {
   { strategy.step(options) } -> std::same_as<StepResult>;
@@ -15,4 +28,116 @@ concept Strategy = detail::HoldsReplica<S> && requires(S strategy, StepOptions o
   strategy.optimizer().lr = 1.0f;
 };
 
+namespace detail {
+
+template <class S>
+concept Overlaps = requires(S strategy, StepOptions options, Slot slot) {
+  strategy.begin(options);
+  strategy.ready(slot);
+};
+template <class S>
+concept Flushes = requires(S strategy) { strategy.flush(); };
+template <class S>
+concept KnowsExhaustion = requires(S strategy) { strategy.exhausted(); };
+template <class S>
+concept Deals = requires(S strategy) {
+  { strategy.dealer() } -> std::same_as<Dealer*>;
+};
+template <class S>
+concept ShowsOwnState = requires(S strategy, StateVisitor visit) { strategy.visit_own_state(visit); };
+
+/// A strategy without its type, and with defaults for the members that it lacks.
+class Steering {
+ public:
+  virtual ~Steering() = default;
+
+  [[nodiscard]] virtual Replica replica() const = 0;
+  [[nodiscard]] virtual Knobs knobs() const = 0;
+  virtual void set_knobs(const Knobs& knobs) = 0;
+
+  virtual void begin(const StepOptions& options) = 0;
+  virtual void ready(Slot slot) = 0;
+  virtual StepResult step(const StepOptions& options) = 0;
+  virtual StepResult flush() = 0;
+  [[nodiscard]] virtual bool stopping() const = 0;
+  [[nodiscard]] virtual bool exhausted(const StepResult& last) const = 0;
+
+  /// Whether all ranks get the same result from each step.
+  [[nodiscard]] virtual bool in_lock_step() const = 0;
+  [[nodiscard]] virtual Dealer* dealer() const = 0;
+  /// Of this rank's, if it has any.
+  [[nodiscard]] virtual std::optional<double> residual_norm() const = 0;
+};
+
+template <Strategy S>
+class SteeringOf final : public Steering {
+ public:
+  explicit SteeringOf(S& strategy) : strategy_(&strategy) {}
+
+  [[nodiscard]] Replica replica() const override { return *strategy_; }
+  [[nodiscard]] Knobs knobs() const override { return knobs_of(strategy_->optimizer()); }
+  void set_knobs(const Knobs& knobs) override { detail::set_knobs(strategy_->optimizer(), knobs); }
+
+  void begin([[maybe_unused]] const StepOptions& options) override {
+    if constexpr (Overlaps<S>) {
+      strategy_->begin(options);
+    } else {
+      throw InvalidArgument("this strategy cannot overlap with backward: it has no begin and ready.");
+    }
+  }
+
+  void ready([[maybe_unused]] Slot slot) override {
+    if constexpr (Overlaps<S>) strategy_->ready(slot);
+  }
+
+  StepResult step(const StepOptions& options) override { return strategy_->step(options); }
+
+  StepResult flush() override {
+    StepResult result;
+    if constexpr (Flushes<S>) result = strategy_->flush();
+    return result;
+  }
+
+  [[nodiscard]] bool stopping() const override { return strategy_->stopping(); }
+
+  [[nodiscard]] bool exhausted([[maybe_unused]] const StepResult& last) const override {
+    if constexpr (KnowsExhaustion<S>) {
+      return strategy_->exhausted();
+    } else {
+      return last.samples == 0;
+    }
+  }
+
+  [[nodiscard]] bool in_lock_step() const override { return !Settles<S>; }
+
+  [[nodiscard]] Dealer* dealer() const override {
+    if constexpr (Deals<S>) {
+      return strategy_->dealer();
+    } else {
+      return nullptr;
+    }
+  }
+
+  [[nodiscard]] std::optional<double> residual_norm() const override {
+    std::optional<double> squares;
+    const auto add = [&](const State& state) {
+      if (state.name != "residual") return;
+      const std::span<const float> values = state.values.as<float>();
+      squares = squares.value_or(0) +
+                (state.on_device ? strategy_->parameters().device().template sum<double>(Square{}, values)
+                                 : sum_of_squares(Host(), values));
+    };
+    if constexpr (ShowsOwnState<S>) {
+      strategy_->visit_own_state(add);
+    } else {
+      strategy_->visit_state(add);
+    }
+    return squares ? std::optional(std::sqrt(*squares)) : std::nullopt;
+  }
+
+ private:
+  S* strategy_;
+};
+
+}  // namespace detail
 }  // namespace gradwire

@@ -22,6 +22,11 @@ class Run {
   /// call it, from any thread.
   virtual void stop() = 0;
 
+  /// See `Strategy`. A run is settled in `on_epoch`, in `on_end` and after `fit`.
+  virtual void settle() = 0;
+  virtual void unsettle() = 0;
+  [[nodiscard]] virtual bool settled() const = 0;
+
   /// The strategy's state, the loop's, the model's and the callbacks'.
   virtual void visit_state(StateVisitor visit) = 0;
 
@@ -40,6 +45,10 @@ class Callback {
   virtual void on_epoch(Run& /*run*/, const EpochReport& /*report*/) {}
   /// When `fit` returns, also after a stop.
   virtual void on_end(Run& /*run*/) {}
+
+  /// True if its `on_step` will call collectives at that step. Under a strategy with servers, workers then
+  /// meet first, and so learn if one is gone.
+  [[nodiscard]] virtual bool talks_at(std::int64_t /*step*/) const { return false; }
 
   /// What it needs in a checkpoint. One that lacks it leaves it as it is.
   virtual void visit_state(StateVisitor /*visit*/) {}

@@ -47,6 +47,8 @@ class Course {
 
   [[nodiscard]] const TrainerOptions& options() const { return *options_; }
 
+  [[nodiscard]] int ranks() const { return ranks_; }
+
   /// -1 if only the steps are limited.
   [[nodiscard]] std::int64_t epochs() const { return options_->epochs.value_or(options_->steps ? -1 : 1); }
 

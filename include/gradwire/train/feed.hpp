@@ -3,6 +3,7 @@
 // Brings the batches of each step from the data to the model. This is all that is instantiated per kind of
 // data.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -41,6 +42,9 @@ class Feed {
 
   /// Takes the batches of the next step, and returns the samples of each: 0 for one that only warms up.
   virtual std::span<const std::size_t> fetch() = 0;
+  /// The same for any step of the pass, and any rank's share of it. A stream gives its next, whatever the
+  /// seat.
+  virtual std::span<const std::size_t> fetch_at(const Position& at, int seat) = 0;
   virtual Outcome train(std::size_t batch, BatchContext& context) = 0;
   virtual Outcome evaluate(std::size_t batch, BatchContext& context) = 0;
 };
@@ -64,7 +68,9 @@ class PassReader {
     if constexpr (BatchStream<Data>) {
       data.restart(pass_);
       for (std::int64_t back = from.steps_in_pass; back > 0; --back)
-        read({from.epoch, from.step - back, pass_, from.steps_in_epoch - back, from.passes_in_epoch});
+        read({from.epoch, from.step - back, pass_, std::max<std::int64_t>(from.steps_in_epoch - back, 0),
+              from.passes_in_epoch},
+             rank);
     } else {
       sampler_.emplace(
           SamplerOptions{data.size(), 1, rank, ranks, course.options().seed, course.options().shuffle});
@@ -74,13 +80,12 @@ class PassReader {
 
   std::optional<Batches> next() {
     if (at_.pass != pass_ || !course_.has_step(at_) || dry_) return std::nullopt;
-    Batches batches = read(at_);
+    Batches batches = read(at_, rank_);
     course_.advance(at_);
     return batches;
   }
 
- private:
-  Batches read(const Position& at)
+  Batches read(const Position& at, int /*seat*/)
     requires BatchStream<Data>
   {
     const Draw draw = course_.draw(at);
@@ -99,11 +104,11 @@ class PassReader {
     return batches;
   }
 
-  Batches read(const Position& at)
+  Batches read(const Position& at, int seat)
     requires Dataset<Data>
   {
     const Draw draw = course_.draw(at);
-    const Batch own = sampler_.value().batch_at(at.samples_in_pass, draw.per_rank(), draw.replicas);
+    const Batch own = sampler_.value().batch_at(at.samples_in_pass, draw.per_rank(), draw.replicas, seat);
     Batches batches;
     for (std::size_t i = 0; i * draw.batch_size < own.size(); ++i) {
       const Batch batch = Range{0, own.size()}.chunk(i, draw.batch_size).of(own);
@@ -118,6 +123,7 @@ class PassReader {
     return batches;
   }
 
+ private:
   Data* data_;
   Course course_;
   Position at_;
@@ -160,6 +166,11 @@ class FeedOf final : public Feed {
 
   std::span<const std::size_t> fetch() override {
     current_ = ahead_->next().value_or(Batches());
+    return current_.samples;
+  }
+
+  std::span<const std::size_t> fetch_at(const Position& at, int seat) override {
+    current_ = reader_->read(at, seat);
     return current_.samples;
   }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gradwire/core/state.hpp"
+#include "gradwire/train/drifts.hpp"
 #include "gradwire/train/feed.hpp"
 #include "gradwire/train/pace.hpp"
 
@@ -49,8 +50,8 @@ GRADWIRE_COLD inline Metrics with_own(AnyBackend& world, Metrics metrics, const 
                              ", and so does Trainer. Give it another name."));
 }
 
-/// What one rank notes of the steps of an epoch. A checkpoint keeps the sums, but neither the latencies nor
-/// the model's own metrics.
+/// What one rank notes of the steps of an epoch. A checkpoint keeps the sums, but not the latencies, the
+/// drifts or the model's own metrics.
 class Ledger {
  public:
   explicit Ledger(Count untimed_steps) : pace_(untimed_steps) {}
@@ -58,14 +59,20 @@ class Ledger {
   void add(const StepReport& step, const ScoreSums& scores, const Tally& own_metrics) {
     last_ = step;
     pace_.add(step.samples, step.seconds.all());
-    times_ = {times_.loading + step.seconds.loading, times_.computing + step.seconds.computing,
-              times_.exchanging + step.seconds.exchanging};
-    costs_.bytes_sent += static_cast<double>(step.result.bytes_sent);
-    (step.result.applied ? applied_.steps : costs_.skipped_steps) += 1;
+    times_ += step.seconds;
+    costs_.seconds += step.seconds.all();
+    add_traffic(step.result);
+    if (!is_finite(step.result.grad_norm)) costs_.skipped_steps += 1;
     if (!step.result.applied) return;
+    applied_.steps += 1;
     applied_.norms += step.result.grad_norm;
     scores_.merge(scores);
     own_metrics_.merge(own_metrics);
+  }
+
+  void add_traffic(const StepResult& result) {
+    costs_.bytes_sent += static_cast<double>(result.bytes_sent);
+    if (result.drift) drifts_.add(*result.drift);
   }
 
   void add_seconds(double seconds) { costs_.seconds += seconds; }
@@ -85,7 +92,7 @@ class Ledger {
   /// All ranks call this together. A dense step would send `dense_bytes`.
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, double dense_bytes,
                                                      std::optional<double> residual_norm) const {
-    Tally tally;
+    Tally tally = drifts_.tally(world.channel().group().world_rank(world.rank()));
     const Totals all = totals();
     const std::array<std::pair<const char*, double>, 9> means{
         {{"seconds", costs_.seconds},
@@ -96,24 +103,29 @@ class Ledger {
          {"skipped_steps", costs_.skipped_steps},
          {"total_seconds", all.seconds},
          {"total_bytes_sent", all.bytes_sent},
-         {"steps", applied_.steps + costs_.skipped_steps}}};
+         {"steps", applied_.steps + costs_.skipped_steps + drifts_.dropped()}}};
     for (const auto& [name, value] : means) tally.add(name, value);
     if (residual_norm) tally.add("residual_norm", *residual_norm);
+    if (applied_.steps > 0) tally.add("grad_norm", applied_.norms / applied_.steps);
+    if (last_ && world.rank() == 0) {
+      tally.add("lr", last_->lr);
+      tally.add("loss_scale", last_->loss_scale);
+    }
     Metrics metrics = scores_.over_all_ranks(world, std::move(tally));
     NamedValues& values = metrics.values;
     values.merge(pace_.over_all_ranks(world));
-    values["grad_norm"] = applied_.steps > 0 ? applied_.norms / applied_.steps : not_a_number();
+    values.try_emplace("grad_norm", not_a_number());
     if (values["bytes_sent"] > 0)
       values["compression"] = dense_bytes * values["steps"] / values["bytes_sent"];
-    if (last_) values.insert({{"lr", last_->lr}, {"loss_scale", last_->loss_scale}});
     values.merge(slowest_rank(world));
     if (metrics.samples == 0) values["loss"] = metrics.loss = not_a_number();
     return with_own(world, std::move(metrics), own_metrics_);
   }
 
-  void visit_state(StateVisitor visit) {
+  /// `results` is how the ranks' results of a step relate.
+  void visit_state(StateVisitor visit, Spread results) {
     visit(state_of_fields<double>("scores", scores_, Spread::summed));
-    visit(state_of_fields<double>("applied", applied_, Spread::same));
+    visit(state_of_fields<double>("applied", applied_, results));
     visit(state_of_fields<double>("times", times_, Spread::averaged));
     visit(state_of_fields<double>("costs", costs_, Spread::averaged));
     visit(state_of_fields<double>("costs_before", before_, Spread::averaged));
@@ -138,6 +150,7 @@ class Ledger {
   Times times_;
   Totals costs_, before_;
   Tally own_metrics_;
+  Drifts drifts_;
   Pace pace_;
   std::optional<StepReport> last_;
 };

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <memory>
 #include <numeric>
 #include <string>
@@ -14,25 +12,10 @@
 
 #include "gradwire/comm/agreement.hpp"
 #include "gradwire/train/callback.hpp"
-#include "gradwire/train/learner.hpp"
-#include "gradwire/train/ledger.hpp"
+#include "gradwire/train/stepper.hpp"
+#include "gradwire/train/turns.hpp"
 
 namespace gradwire::detail {
-
-class Stopwatch {
- public:
-  using Clock = std::chrono::steady_clock;
-
-  [[nodiscard]] Clock::time_point last() const { return last_; }
-  /// The seconds since the last lap.
-  double lap() {
-    const Clock::time_point before = std::exchange(last_, Clock::now());
-    return Seconds(last_ - before).count();
-  }
-
- private:
-  Clock::time_point last_ = Clock::now();
-};
 
 /// All of `Trainer` but the types of model, strategy and data.
 class TrainingLoop : public Run {
@@ -51,6 +34,15 @@ class TrainingLoop : public Run {
   void stop() final { stop_ = true; }
   [[nodiscard]] AnyParameters parameters() const final { return replica_.parameters; }
 
+  void settle() final {
+    if (replica_.settle) replica_.settle();
+    settled_ = true;
+  }
+  void unsettle() final {
+    if (std::exchange(settled_, false) && replica_.unsettle) replica_.unsettle();
+  }
+  [[nodiscard]] bool settled() const final { return settled_; }
+
   GRADWIRE_COLD void visit_state(StateVisitor visit) final {
     replica_.visit_state(visit);
     learner_->visit_model_state(
@@ -60,7 +52,9 @@ class TrainingLoop : public Run {
     own(state_of_fields<std::int64_t>("position", at_, Spread::same));
     own(loose_state("order", std::span(&order_, 1)));
     own(loose_state("trained", std::span(&trained_, 1), Spread::own));
-    ledger_.visit_state(own);
+    if (strategy().dealer() != nullptr) own(loose_state("turns", std::span(&turns_in_pass_, 1), Spread::own));
+    const Spread results = strategy().in_lock_step() ? Spread::same : Spread::own;
+    ledger_.visit_state(own, results);
     finished_ = finished_ && at_ == before;
 
     NamedValues seen;  // Two callbacks of one kind get two names.
@@ -69,26 +63,27 @@ class TrainingLoop : public Run {
       state.optional = true;
       visit_as(text("trainer/", state.name, number > 1 ? text(" ", number) : ""), state, visit);
     };
-    loss_scale_.visit_state(attached);
+    stepper_.loss_scale().visit_state([&](State state) {
+      state.spread = results;
+      attached(state);
+    });
     for (Callback* callback : callbacks_) callback->visit_state(attached);
   }
 
  protected:
   GRADWIRE_COLD TrainingLoop(std::unique_ptr<Learner> learner, TrainerOptions options)
       : learner_(std::move(learner)),
-        replica_(learner_->replica()),
+        replica_(strategy().replica()),
         options_(std::move(options)),
-        loss_scale_(options_.loss_scale.value_or(LossScaleOptions{.initial = 1, .dynamic = false})),
+        stepper_(*learner_, options_),
         ledger_(options_.untimed_steps) {
     validate(options_);
-    const Knobs knobs = learner_->knobs();
-    if (options_.momentum_schedule && !knobs.momentum)
-      throw InvalidArgument("a Trainer got a momentum_schedule, but its optimizer has no momentum or betas.");
-    if (options_.decay_schedule && !knobs.weight_decay)
-      throw InvalidArgument("a Trainer got a decay_schedule, but its optimizer has no weight_decay.");
+    if (strategy().dealer() != nullptr && options_.prefetch > 0)
+      throw InvalidArgument("a Trainer cannot prefetch with servers: they deal each batch when it is due.");
   }
 
   std::vector<EpochReport> fit_on(Feed& train, Feed* validation) {
+    settle();
     const Course course = start(train);
     for (Callback* callback : callbacks_) callback->on_start(*this);
     std::vector<EpochReport> reports;
@@ -98,11 +93,26 @@ class TrainingLoop : public Run {
     }
     finished_ = course.run_over(at_);
     stop_ = false;
+    settle();
     for (Callback* callback : callbacks_) callback->on_end(*this);
     return reports;
   }
 
   Metrics evaluate_on(Feed& data) {
+    Metrics metrics;
+    Replica(*this).while_settled([&] { metrics = score(data); });
+    return metrics;
+  }
+
+ private:
+  struct Close {
+    void operator()(Feed* feed) const { feed->close(); }
+  };
+  using Closer = std::unique_ptr<Feed, Close>;
+
+  [[nodiscard]] Steering& strategy() const { return learner_->strategy(); }
+
+  Metrics score(Feed& data) {
     Stopwatch whole;
     agree_on(data);
     learner_->before_evaluation();
@@ -115,28 +125,21 @@ class TrainingLoop : public Run {
                                  .prefetch = options_.prefetch};
     data.open(Course(options, data.size(), world().size()), {});
     const Closer closer(&data);
-    ScoreSums scores;
-    Tally tally;
+    Marks marks;
     Pace pace(options_.untimed_steps);
     Stopwatch watch;
     for (std::uint64_t number = 0;; ++number) {
       const std::span<const std::size_t> batches = data.fetch();
       if (batches.empty()) break;
-      run_batches(data, batches, derive(options_.seed, -1, number), false, scores, tally);
+      stepper_.run_batches(data, batches, derive(options_.seed, -1, number, world().rank()), false, marks);
       pace.add(std::reduce(batches.begin(), batches.end()), watch.lap());
     }
     Tally times;
     times.add("seconds", whole.lap());
-    Metrics metrics = scores.over_all_ranks(world(), std::move(times));
+    Metrics metrics = marks.scores.over_all_ranks(world(), std::move(times));
     metrics.values.merge(pace.over_all_ranks(world()));
-    return with_own(world(), std::move(metrics), tally);
+    return with_own(world(), std::move(metrics), marks.metrics);
   }
-
- private:
-  struct Close {
-    void operator()(Feed* feed) const { feed->close(); }
-  };
-  using Closer = std::unique_ptr<Feed, Close>;
 
   static void visit_as(const std::string& name, State state, StateVisitor visit) {
     state.name = name;
@@ -154,7 +157,8 @@ class TrainingLoop : public Run {
       throw InvalidArgument(
           "with a loss_scale, train_batch must take a BatchContext&, and apply its loss_scale.");
     heed_changed_order(train);
-    const Course course(options_, train.size(), world().size());
+    const Dealer* dealer = strategy().dealer();
+    const Course course(options_, train.size(), dealer != nullptr ? dealer->seats() : world().size());
     last_step_ = course.last_step(at_);
     return course;
   }
@@ -201,107 +205,102 @@ class TrainingLoop : public Run {
   /// Returns false after a stop.
   bool train_epoch(const Course& course, Feed& train) {
     const Closer closer(&train);
-    for (std::int64_t open_pass = -1; course.has_step(at_);) {
-      if (std::exchange(open_pass, at_.pass) != at_.pass) train.open(course, at_);
-      if (train_step(course, train)) {
-        if (learner_->stopping()) return false;
-      } else if (at_.steps_in_pass > 0) {
-        Course::end_pass(at_);
-      } else {
-        throw InvalidArgument("the training stream has no batch on any rank that contributes.");
-      }
+    unsettle();
+    while (course.has_step(at_)) {
+      Dealer* dealer = strategy().dealer();
+      const PassEnd end =
+          dealer != nullptr ? pass_by_turns(*dealer, course, train) : pass_in_step(course, train);
+      if (end == PassEnd::stopped) return false;
+      if (end == PassEnd::reached) continue;
+      if (at_.steps_in_pass == 0) refuse_empty_stream();
+      Course::end_pass(at_);
     }
     return true;
   }
 
-  /// Returns false if no rank had a batch left.
-  bool train_step(const Course& course, Feed& train) {
-    Stopwatch watch;
-    StepReport report{.epoch = at_.epoch + 1,
-                      .step = at_.step + 1,
-                      .steps = last_step_,
-                      .loss_scale = loss_scale_.value(),
-                      .start = watch.last()};
-    const std::span<const std::size_t> batches = train.fetch();
-    StepOptions options{.samples = std::reduce(batches.begin(), batches.end()),
-                        .loss_scale = report.loss_scale};
-    report.seconds.loading = watch.lap();
+  [[noreturn]] static void refuse_empty_stream() {
+    throw InvalidArgument("the training stream has no batch on any rank that contributes.");
+  }
 
-    ScoreSums scores;
-    Tally tally;
-    if (options_.overlap) learner_->begin(options);
-    run_batches(train, batches, derive(options_.seed, at_.step), true, scores, tally);
-    if (options_.accumulate > 1) learner_->finish_accumulating();
-    report.seconds.computing = watch.lap();
+  PassEnd pass_in_step(const Course& course, Feed& train) {
+    train.open(course, at_);
+    const auto fetch = [&] {
+      const std::span<const std::size_t> batches = train.fetch();
+      // Ranks that step alone would learn of it only after steps that pass for an epoch.
+      const bool unknown = at_.steps_in_pass == 0 && !train.size() && !strategy().in_lock_step();
+      if (unknown && !on_any_rank(world(), "Trainer", !batches.empty())) refuse_empty_stream();
+      return batches;
+    };
+    for (const std::int64_t pass = at_.pass; at_.pass == pass && course.has_step(at_);) {
+      Marks marks;
+      const StepReport report = stepper_.train(
+          {course, at_, world().rank(), last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks);
+      if (strategy().exhausted(report.result)) {
+        ledger_.add_traffic(report.result);
+        return PassEnd::dry;
+      }
+      note(report, marks);
+      finish_step(course, report);
+      if (strategy().stopping()) return PassEnd::stopped;
+    }
+    return PassEnd::reached;
+  }
 
-    options.stop = wants_to_stop();
-    report.result = scheduled_step(course, options, report.lr);
-    if (report.result.samples == 0) return false;
-    loss_scale_.update(report.result);
-    report.seconds.exchanging = watch.lap();
+  PassEnd pass_by_turns(Dealer& dealer, const Course& course, Feed& train) {
+    if (at_.steps_in_pass == 0) turns_in_pass_ = 0;
+    Position from = at_;
+    from.steps_in_pass = turns_in_pass_;
+    train.open(course, from);
+    const auto work = [&](const Position& at, int seat) {
+      bool dry = false;
+      const auto fetch = [&] {
+        const auto batches =
+            seat == Turn::no_seat ? std::span<const std::size_t>() : train.fetch_at(at, seat);
+        dry = !train.size() && batches.empty();
+        if (dry) dealer.run_dry();
+        return batches;
+      };
+      Marks marks;
+      const StepReport report = stepper_.train(
+          {course, at, seat, last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks);
+      turns_in_pass_ += dry ? 0 : 1;
+      dry ? ledger_.add_traffic(report.result) : note(report, marks);
+      return report;
+    };
+    const auto finish = [&](const StepReport& report) { finish_step(course, report); };
+    return PassByTurns(dealer, course, at_, {.steps = last_step_}).run(work, finish);
+  }
 
-    report.samples = options.samples;
+  void note(const StepReport& report, const Marks& marks) {
     if (report.samples > 0) trained_ = 1;
-    report.loss = scores.loss / std::max(scores.samples, 1.0);
+    ledger_.add(report, marks.scores, marks.metrics);
+  }
+
+  void finish_step(const Course& course, const StepReport& report) {
+    Stopwatch watch;
     course.advance(at_);
-    ledger_.add(report, scores, tally);
-    ledger_.add_seconds(report.seconds.all());
+    const auto talks = [&](const Callback* callback) { return callback->talks_at(report.step); };
+    if (Dealer* dealer = strategy().dealer(); dealer != nullptr && std::ranges::any_of(callbacks_, talks))
+      dealer->meet(at_.step);
     if (options_.on_step) options_.on_step(report);
     for (Callback* callback : callbacks_) callback->on_step(*this, report);
     ledger_.add_seconds(watch.lap());
-    return true;
-  }
-
-  void run_batches(Feed& data, std::span<const std::size_t> batches, std::uint64_t seed, bool training,
-                   ScoreSums& scores, Tally& tally) {
-    const auto ready = [&](Slot slot) { learner_->ready(slot); };
-    for (std::size_t i = 0; i < batches.size(); ++i) {
-      Tally ignored;
-      const bool counts = batches[i] > 0, learns = training && counts;
-      BatchContext context{learns ? loss_scale_.value() : 1, derive(seed, world().rank(), i),
-                           counts ? tally : ignored, ready};
-      const Outcome outcome = learns ? data.train(i, context) : data.evaluate(i, context);
-      if (counts) scores.add(batches[i], outcome);
-      if (learns && options_.accumulate > 1) learner_->accumulate(batches[i]);
-    }
-  }
-
-  /// Between steps, the optimizer's settings are the user's to read and change.
-  StepResult scheduled_step(const Course& course, const StepOptions& options, double& lr) {
-    const bool in_steps = options_.schedule_unit == Unit::steps;
-    const double now = in_steps ? static_cast<double>(at_.step) : course.epochs_done(at_);
-    const auto factor = [&](const Schedule& schedule) {
-      return schedule ? schedule(now, static_cast<double>(in_steps ? last_step_ : course.epochs())) : 1;
-    };
-
-    const Knobs plain = learner_->knobs();
-    Knobs knobs = plain;
-    knobs.lr = options_.rate_scaling(plain.lr * factor(options_.schedule), course.draw(at_).replicas,
-                                     world().size());
-    if (plain.momentum.value_or(0) > 0) {
-      // At exactly 0 an optimizer may take another formula, which leaves its velocity behind.
-      const double momentum = plain.momentum.value_or(0) * factor(options_.momentum_schedule);
-      knobs.momentum = momentum == 0 ? double{std::numeric_limits<float>::min()} : momentum;
-    }
-    if (knobs.weight_decay) *knobs.weight_decay *= factor(options_.decay_schedule);
-
-    const auto restore = [&](Learner* learner) { learner->set_knobs(plain); };
-    const std::unique_ptr<Learner, decltype(restore)> restorer(learner_.get(), restore);
-    learner_->set_knobs(knobs);
-    lr = learner_->knobs().lr;
-    return learner_->step(options);
   }
 
   /// An epoch that the limit on steps has cut short is reported too, but stays open for a longer run.
   GRADWIRE_COLD EpochReport end_epoch(const Course& course, Feed* validation) {
+    Position after = at_;
+    if (course.epoch_over(after)) Course::end_epoch(after);
+    if (course.run_over(after)) ledger_.add_traffic(strategy().flush());
+    settle();
     std::size_t elements = 0;
     for (const Tensor& tensor : replica_.parameters.tensors())
       elements += tensor.options.frozen ? 0 : tensor.weights.size();
     const double dense_bytes =
         static_cast<double>(2 * elements * learner_->element_bytes()) * (1 - 1.0 / world().size());
     EpochReport report{at_.epoch + 1, at_.step,
-                       ledger_.over_all_ranks(world(), dense_bytes, learner_->residual_norm()),
-                       validation != nullptr ? evaluate_on(*validation) : Metrics(), course.epoch_over(at_)};
+                       ledger_.over_all_ranks(world(), dense_bytes, strategy().residual_norm()),
+                       validation != nullptr ? score(*validation) : Metrics(), course.epoch_over(at_)};
     if (report.whole) {
       Course::end_epoch(at_);
       ledger_ = ledger_.of_next_epoch(options_.untimed_steps);
@@ -315,11 +314,13 @@ class TrainingLoop : public Run {
   Replica replica_;
   TrainerOptions options_;
   std::vector<Callback*> callbacks_;
-  LossScale loss_scale_;
+  Stepper stepper_;
   Position at_;
   std::uint64_t order_ = 0;  ///< A hash of what decides the order of the samples.
   Ledger ledger_;
   std::int64_t last_step_ = -1;
+  std::int64_t turns_in_pass_ = 0;  ///< This rank's, where they are dealt. So far it has read its stream.
+  bool settled_ = false;
   std::uint8_t trained_ = 0;  ///< 1 if this rank has had a batch since the last evaluation.
   bool finished_ = false;     ///< A `fit` of this object has ended the run, so the next one starts another.
   std::atomic<bool> stop_ = false;

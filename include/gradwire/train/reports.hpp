@@ -42,6 +42,9 @@ struct Times {
   double exchanging = 0;  ///< In the strategy's step, with the update and the wait for slower ranks.
 
   [[nodiscard]] double all() const { return loading + computing + exchanging; }
+  Times& operator+=(const Times& more) {
+    return *this = {loading + more.loading, computing + more.computing, exchanging + more.exchanging};
+  }
 };
 
 /// One rank's, since the first step of a run and through every resume.
@@ -51,7 +54,8 @@ struct Totals {
   double skipped_steps = 0;
 };
 
-/// This rank's view of a step.
+/// This rank's view of a step. Where a server deals the batches, it sums up those that this rank has had
+/// since the step before, and has the rate and the result of the latest.
 struct StepReport {
   std::int64_t epoch = 0;   ///< From 1.
   std::int64_t step = 0;    ///< From 1, over all epochs.

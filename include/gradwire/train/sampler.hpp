@@ -51,15 +51,22 @@ class Sampler {
   }
 
   [[nodiscard]] std::span<const std::size_t> batch(std::int64_t step) const {
-    return share_of({0, order_.size()}, static_cast<std::size_t>(step), global_batch(), options_.ranks);
+    return share_of({0, order_.size()}, static_cast<std::size_t>(step), global_batch(), options_.ranks,
+                    options_.rank);
   }
 
   /// For steps that vary: this rank's batch once `dealt` samples have gone, if the first `ranks` ranks take
   /// `batch_size` each.
   [[nodiscard]] std::span<const std::size_t> batch_at(Count dealt, Count batch_size, int ranks) const {
-    if (options_.rank >= ranks) return {};
+    return batch_at(dealt, batch_size, ranks, options_.rank);
+  }
+
+  /// The same of any `rank`.
+  [[nodiscard]] std::span<const std::size_t> batch_at(Count dealt, Count batch_size, int ranks,
+                                                      int rank) const {
+    if (rank < 0 || rank >= ranks) return {};
     const detail::Range rest{std::min(static_cast<std::size_t>(dealt), order_.size()), order_.size()};
-    return share_of(rest, 0, static_cast<std::size_t>(batch_size * ranks), ranks);
+    return share_of(rest, 0, static_cast<std::size_t>(batch_size * ranks), ranks, rank);
   }
 
  private:
@@ -77,9 +84,9 @@ class Sampler {
   }
 
   [[nodiscard]] std::span<const std::size_t> share_of(detail::Range range, std::size_t step,
-                                                      std::size_t length, int ranks) const {
+                                                      std::size_t length, int ranks, int rank) const {
     const auto all = range.chunk(step, length).of(std::span(order_));
-    return detail::Partition{all.size(), ranks}[options_.rank].of(all);
+    return detail::Partition{all.size(), ranks}[rank].of(all);
   }
 
   [[nodiscard]] std::size_t global_batch() const {

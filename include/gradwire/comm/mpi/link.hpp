@@ -185,13 +185,13 @@ class MpiLink final : public Link {
     return Link::allocate(bytes);
   }
 
-  void require_threads() const override {
+  void require_threads(std::string_view for_what) const override {
     int granted = 0;
     check_mpi(MPI_Query_thread(&granted), "MPI_Query_thread");
     if (granted == MPI_THREAD_MULTIPLE) return;
-    throw InvalidArgument(
-        "begin calls MPI from a second thread. Start MPI with MPI_Init_thread and MPI_THREAD_MULTIPLE, or "
-        "let gradwire::Mpi start it.");
+    throw InvalidArgument(text(for_what,
+                               " calls MPI from a second thread. Start MPI with MPI_Init_thread and "
+                               "MPI_THREAD_MULTIPLE, or let gradwire::Mpi start it."));
   }
 
  private:

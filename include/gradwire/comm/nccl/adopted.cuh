@@ -131,10 +131,11 @@ class HostOverNcclLink final : public Link {
     return std::make_unique<HostOverNcclWire>(nccl_, gpu_, id);
   }
 
-  void require_threads() const override {
+  void require_threads(std::string_view for_what) const override {
     throw InvalidArgument(
-        "begin cannot overlap on an Nccl that was made from a communicator, since each of its calls waits "
-        "for the stream. Make the Nccl from a host backend or a launcher.");
+        text(for_what,
+             " cannot run its threads on an Nccl that was made from a communicator, since each "
+             "of its calls waits for the stream. Make the Nccl from a host backend or a launcher."));
   }
 
  private:

@@ -1,0 +1,103 @@
+#pragma once
+
+// What the settings of the strategy mean in gradwire's terms.
+
+#include <gradwire/gradwire.hpp>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "choices.hpp"
+
+namespace train {
+
+inline std::optional<gradwire::AnyCodec> pull_codec_of(const StrategySettings& s) {
+  return s.pull_compress.empty() ? std::nullopt : std::optional(gradwire::parse_codec(s.pull_compress));
+}
+
+inline std::optional<gradwire::Seconds> silence_of(const StrategySettings& s) {
+  return s.silence ? std::optional(gradwire::Seconds(*s.silence)) : std::nullopt;
+}
+
+inline gradwire::Staleness staleness_of(const Settings& settings) {
+  using enum gradwire::Staleness;
+  const std::map<std::string, gradwire::Staleness> named{
+      {"none", none},       {"divide-rate", divide_rate},
+      {"dc-asgd", dc_asgd}, {"dc-asgd-adaptive", dc_asgd_adaptive},
+      {"dana", dana},       {"gap-aware", gap_aware}};
+  if (!settings.strategy.staleness.empty()) return named.at(settings.strategy.staleness);
+  const bool has_velocity = settings.optimizer == "sgd" || settings.optimizer == "nesterov";
+  return settings.strategy.name == "ps-async" && has_velocity && !settings.compress.starts_with("dgc") ? dana
+                                                                                                       : none;
+}
+
+inline gradwire::ServerOptions server_options(const Settings& settings) {
+  const StrategySettings& s = settings.strategy;
+  return {.servers = s.servers.value_or(1),
+          .asynchronous = s.name == "ps-async",
+          .backup_workers = s.backup_workers.value_or(0),
+          .max_delay = s.max_delay,
+          .staleness = staleness_of(settings),
+          .lambda = s.lambda,
+          .pull_codec = pull_codec_of(s),
+          .silence = silence_of(s)};
+}
+
+inline gradwire::ElasticOptions elastic_options(const StrategySettings& s) {
+  return {s.servers.value_or(1),
+          s.name == "elastic-async",
+          s.period.value_or(4),
+          s.alpha,
+          s.rho,
+          pull_codec_of(s),
+          silence_of(s)};
+}
+
+/// An asynchronous server applies each worker's gradient where others apply their mean.
+template <gradwire::Device D>
+gradwire::BasicAnyOptimizer<float, D> optimizer_among(int workers, const Settings& settings) {
+  auto optimizer = optimizer_of<D>(settings);
+  const bool divides = settings.strategy.name == "ps-async" && !settings.strategy.whole_rate &&
+                       staleness_of(settings) != gradwire::Staleness::divide_rate;
+  if (divides) optimizer.lr /= static_cast<float>(settings.strategy.simulate.value_or(workers));
+  return optimizer;
+}
+
+template <gradwire::Device D>
+gradwire::BasicAnyOptimizer<float, D> outer_optimizer_of(const StrategySettings& s) {
+  if (s.outer_optimizer == "none") return gradwire::Sgd{.lr = 1};
+  const std::string name = s.outer_optimizer.empty() ? "nesterov" : s.outer_optimizer;
+  auto optimizer = optimizer_named<D>(name);
+  if (name == "sgd" || name == "nesterov") {
+    optimizer.lr = 1;
+    optimizer.momentum = 0.5f;
+  }
+  optimizer.lr = s.outer_lr.value_or(optimizer.lr);
+  if (s.outer_momentum) optimizer.momentum = s.outer_momentum;
+  return optimizer;
+}
+
+template <gradwire::Device D>
+gradwire::BasicAnyStrategy<float, D> strategy_of(const Settings& settings, gradwire::AnyBackend& world,
+                                                 gradwire::Parameters<float, D>& parameters) {
+  namespace gw = gradwire;
+  const StrategySettings& s = settings.strategy;
+  const auto optimizer = optimizer_among<D>(world.size() - s.server_ranks(), settings);
+  const gw::SyncOptions sync{
+      .clip_norm = settings.clip_norm, .seed = settings.seed, .local_clip_norm = settings.local_clip_norm};
+  if (s.name == "data-parallel")
+    return gw::DataParallel(world, parameters, gw::parse_codec<D>(settings.compress), optimizer, sync);
+  if (s.name == "local-sgd") {
+    return gw::LocalSgd(world, parameters, gw::parse_codec<D>(settings.compress), optimizer,
+                        outer_optimizer_of<D>(s), {s.period.value_or(32), s.sync_steps.value_or(0)}, sync);
+  }
+  const gw::AnyCodec codec = gw::parse_codec(settings.compress);
+  if (s.is_elastic())
+    return gw::ElasticAveraging(world, parameters, codec, optimizer, elastic_options(s), sync);
+  if (!s.simulate)
+    return gw::ParameterServer(world, parameters, codec, optimizer, server_options(settings), sync);
+  return gw::Simulator(world, parameters, codec, optimizer, {*s.simulate, s.spread.value_or(0)},
+                       server_options(settings), sync);
+}
+
+}  // namespace train

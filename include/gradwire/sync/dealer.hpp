@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace gradwire::detail {
+
+inline constexpr std::int64_t never = std::numeric_limits<std::int64_t>::max();
+
+/// What a worker is to compute next: the batch that rank `seat` would have at `step` if all went in
+/// lock-step.
+struct Turn {
+  static constexpr int no_seat = -1;
+
+  std::int64_t step = 0;
+  /// Where the run of steps began that it was dealt. No later turn lies before that.
+  std::int64_t first = 0;
+  std::int64_t stop = never;  ///< The step before which all workers stop, since one has asked for that.
+  int seat = no_seat;
+  bool over = false;  ///< All workers have run dry before `step`.
+};
+
+/// Hands out turns, so that fast workers take over what slow ones have not come to.
+class Dealer {
+ public:
+  virtual ~Dealer() = default;
+
+  /// The number of workers at the start.
+  [[nodiscard]] virtual int seats() const = 0;
+  /// A strategy's `step` brings the next.
+  [[nodiscard]] virtual Turn turn() const = 0;
+  /// Says that the next step has no batch, and that no later one will before the next deal.
+  virtual void run_dry() = 0;
+
+  /// Waits until all workers have come to `step`, except those that are gone. The strategy's world is then
+  /// that of the workers who came.
+  virtual void meet(std::int64_t step) = 0;
+  /// A meeting after which turns start anew from `step`.
+  virtual void deal(std::int64_t step) = 0;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,221 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "gradwire/sync/local_model.hpp"
+#include "gradwire/sync/server/service.hpp"
+
+namespace gradwire {
+
+struct ElasticOptions {
+  /// So many last ranks of the world hold the centre. The others are the workers.
+  Count servers = 1;
+  /// Whether a worker goes on at once after it has moved the centre, and does not wait for the others to do
+  /// so.
+  bool asynchronous = false;
+  /// The steps from one exchange to the next.
+  Count period = 4;
+  /// The share of their distance by which a worker and the centre each move. Unset, it is the present rate
+  /// times `rho`, or without that 0.9 / workers.
+  std::optional<double> alpha{};
+  std::optional<double> rho{};
+  /// As in `ServerOptions`.
+  std::optional<AnyCodec> pull_codec{};
+  std::optional<Seconds> silence{};
+};
+
+namespace detail {
+
+GRADWIRE_COLD inline Charter elastic_charter(const ElasticOptions& options, const SyncOptions& sync,
+                                             const AnyCodec& codec) {
+  Charter charter{"ElasticAveraging",
+                  {.servers = options.servers,
+                   .asynchronous = options.asynchronous,
+                   .pull_codec = options.pull_codec,
+                   .silence = options.silence},
+                  sync,
+                  codec,
+                  true,
+                  options.period};
+  require_not_negative("rho", options.rho.value_or(0));
+  require_not_negative("alpha", options.alpha.value_or(0));
+  if (options.alpha > 1) charter.refuse(text("got an alpha of ", *options.alpha, ". It must be at most 1."));
+  if (options.alpha && options.rho)
+    charter.refuse("takes either alpha or rho, which is alpha over the rate.");
+  return charter;
+}
+
+/// Moves the centre by `alpha` times its distance to `own`, and `own` back by just what the centre has got,
+/// so that nothing is lost to the codec. Weights that are not finite are replaced by the centre.
+template <Real T>
+std::optional<Drift> exchange_elastically(Service<T>& service, std::span<T> own, double alpha,
+                                          Request request, std::uint64_t seed) {
+  Workbench<T>& bench = service.bench();
+  Centre<T>& centre = service.centre();
+  const std::span<T> move = bench.values.span();
+  if (request.gives()) {
+    centre.pull(false);
+    bench.host.template for_each<T>(Difference{}, read_only(own), read_only(centre.weights()), move);
+    convert<T>(bench.host, move, move, static_cast<T>(alpha));
+    request.fault = !(sum_of_squares<T>(bench.host, move) < 1e76);  // So each also fits a float.
+    if (request.fault) convert<T>(bench.host, centre.weights(), own);
+  } else if (!service.line().dry()) {
+    centre.pull(false);  // Or it would count as late.
+  }
+  service.line().address(request);
+  centre.each_server([&](const Freight<T>& freight, Box& box) {
+    if (!request.gives()) return;
+    const Parcel parcel = freight.parcel_in(box.room.span());
+    freight.take_probe(freight.range.of(own), parcel.probe);
+    const std::size_t bytes =
+        freight.push
+            .encode(bench.host, freight.range.of(move), {parcel.message, derive(seed, freight.range.begin)})
+            .value();
+    freight.push.decode_add(bench.host, parcel.message.first(bytes), never, -1, freight.range.of(own));
+    box.request.bytes = parcel.head_bytes + bytes;
+  });
+  service.line().call("step");
+  return request.gives() ? std::optional(centre.drift()) : std::nullopt;
+}
+
+}  // namespace detail
+
+/// Elastic averaging (Zhang, Choromanska and LeCun, 2015): each worker steps its own weights, and every so
+/// often it and a centre move toward each other. The centre is the model, and lies on the last ranks of the
+/// world, as with a `ParameterServer`. With a Nesterov optimizer this is EAMSGD. The codec runs on the host.
+template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
+  requires Codec<C, Host>
+class ElasticAveraging {
+ public:
+  /// All ranks call this together, though a server's `parameters` may be empty. The centre and all workers
+  /// start with rank 0's weights. `world` must outlive it. The limits on norms act on each worker's gradient.
+  ElasticAveraging(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
+                   const ElasticOptions& options = {}, const SyncOptions& sync = {})
+      : parameters_(parameters),
+        alpha_(options.alpha),
+        rho_(options.rho),
+        worker_(world.rank()),
+        service_(std::make_unique<detail::Service<T>>(
+            world, parameters, detail::elastic_charter(options, sync, codec), nullptr)) {
+    if (!is_server()) local_.emplace(service_->peers(), parameters, std::move(optimizer), sync);
+  }
+
+  [[nodiscard]] bool is_server() const { return service_->is_server(); }
+  /// All that a server does. It returns when every worker has left or is lost.
+  void serve() { service_->serve(); }
+
+  /// Call it after backward. The gradients are scratch afterwards, and the result is this worker's own.
+  StepResult step(const StepOptions& options = {}) {
+    detail::ChannelLine& line = service_->line();
+    const std::uint64_t before = line.bytes();
+    StepResult result = local().step(options);
+    samples_ += result.samples;
+    wants_to_stop_ = wants_to_stop_ || options.stop;
+    if (line.dry() || (line.turn().step + 1) % service_->charter().period == 0) {
+      result.drift = exchange(line.dry() ? 0 : std::exchange(samples_, 0));
+    } else {
+      line.advance();
+    }
+    local().show(local().weights());
+    settled_ = false;
+    result.bytes_sent = line.bytes() - before;
+    return result;
+  }
+
+  /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
+  void leave() { service_->line().leave(); }
+
+  /// Waits for all workers. Their tensors then hold the centre, until `unsettle` gives each its own weights
+  /// back, and `world()` is that of those who came.
+  void settle() {
+    service_->line().meet();
+    service_->centre().pull(true);
+    service_->bench().write_weights(service_->centre().weights());
+    settled_ = true;
+  }
+  void unsettle() {
+    settled_ = false;
+    local().show(local().weights());
+    service_->centre().pull(true);  // A checkpoint may have moved it further than a codec could follow.
+  }
+  [[nodiscard]] bool settled() const { return settled_; }
+
+  /// Any setting may change between steps.
+  [[nodiscard]] O& optimizer() { return local().optimizer(); }
+
+  /// Makes the first worker's weights the centre and every worker's own, and copies its buffers. All call
+  /// this.
+  void broadcast_weights() {
+    service_->broadcast_weights();
+    local().take_weights();
+  }
+
+  /// Calls `visit(const State&)` on each piece of this worker's state, and on the first worker also on the
+  /// centre. No worker may step meanwhile.
+  void visit_state(StateVisitor visit) {
+    service_->visit_state(visit, {});
+    visit_own_state(visit);
+  }
+
+  /// Whether any worker has given `stop`, as far as the last exchange has told.
+  [[nodiscard]] bool stopping() const { return service_->line().turn().stop != detail::never; }
+  [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
+  /// Of the workers alone.
+  [[nodiscard]] AnyBackend& world() const { return service_->peers(); }
+  /// By this worker and to it, since construction.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return service_->bytes_sent(); }
+
+  // For gradwire's own use.
+  [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
+  void visit_own_state(StateVisitor visit) {
+    std::array counts{exchanges_, samples_, service_->line().turn().step};
+    visit(detail::loose_state("counts", counts, Spread::own));
+    exchanges_ = counts[0];
+    samples_ = counts[1];
+    service_->line().advance(counts[2] - service_->line().turn().step);
+    local().visit_state(visit);
+  }
+
+ private:
+  detail::LocalModel<O, T, D>& local() {
+    service_->require_worker();
+    return *local_;
+  }
+
+  std::optional<Drift> exchange(std::int64_t samples) {
+    const detail::Charter& charter = service_->charter();
+    const double alpha =
+        rho_ ? *rho_ * detail::knobs_of(optimizer()).lr : alpha_.value_or(0.9 / charter.workers);
+    const detail::Request request{
+        .ask = detail::Ask::push, .stop = std::exchange(wants_to_stop_, false), .samples = samples};
+    const std::uint64_t seed = detail::derive(charter.sync.seed, exchanges_, worker_);
+    exchanges_ += samples > 0 ? 1 : 0;
+    if constexpr (std::same_as<D, Host>) {
+      return detail::exchange_elastically(*service_, local().weights(), alpha, request, seed);
+    } else {
+      const auto own = service_->bench().host.template scratch<T>(local().weights().size());
+      local().device().download(std::as_bytes(local().weights()), std::as_writable_bytes(own.span()));
+      const std::optional<Drift> drift =
+          detail::exchange_elastically(*service_, own.span(), alpha, request, seed);
+      local().device().upload(std::as_bytes(own.span()), std::as_writable_bytes(local().weights()));
+      return drift;
+    }
+  }
+
+  Parameters<T, D> parameters_;
+  std::optional<double> alpha_, rho_;
+  int worker_;
+  std::unique_ptr<detail::Service<T>> service_;
+  std::optional<detail::LocalModel<O, T, D>> local_;
+  std::int64_t exchanges_ = 0;
+  std::int64_t samples_ = 0;  ///< Since the last one.
+  bool settled_ = false, wants_to_stop_ = false;
+};
+
+}  // namespace gradwire

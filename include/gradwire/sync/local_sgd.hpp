@@ -1,0 +1,219 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "gradwire/comm/packets.hpp"
+#include "gradwire/optim/sgd.hpp"
+#include "gradwire/sync/local_model.hpp"
+
+namespace gradwire {
+
+struct LocalOptions {
+  /// The steps from one average to the next.
+  Count period = 8;
+  /// So many first steps average their gradients, uncompressed, as `DataParallel` does.
+  Count warm_up_steps = 0;
+};
+
+namespace detail {
+
+struct SquaredDistance {
+  template <Value V>
+  GRADWIRE_INLINE V operator()(const V& a, const V& b) const {
+    return (a - b) * (a - b);
+  }
+};
+
+GRADWIRE_COLD inline const LocalOptions& agreed(AnyBackend& world, const LocalOptions& options) {
+  require_positive("LocalSgd's period", static_cast<double>(options.period));
+  require_not_negative("LocalSgd's warm_up_steps", static_cast<double>(options.warm_up_steps));
+  Agreement agreement;
+  agreement.add("the period", text(std::int64_t{options.period}));
+  agreement.add("warm_up_steps", text(std::int64_t{options.warm_up_steps}));
+  Channel& channel = world.channel();
+  channel.run("LocalSgd", [&] { agreement.require(channel, "Use the same options on every rank."); });
+  return options;
+}
+
+}  // namespace detail
+
+/// Local SGD (Stich, 2019): each rank steps alone, and every so often all average. What they average, through
+/// the codec, is how far each has come from the last average, the anchor. The `Outer` optimizer takes the
+/// mean of that as the anchor's gradient (DiLoCo, Douillard et al., 2023). Without one, weights are just
+/// averaged.
+///
+/// All ranks make the same number of steps. Only the steps that average send anything.
+template <Backend B, class C, Optimizer O, Real T = float, Device D = Host, Optimizer Outer = Sgd>
+  requires Codec<C, D>
+class LocalSgd {
+ public:
+  /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` must outlive it.
+  /// Of `sync`, the limits on norms act on each rank's gradient, and all else on the average.
+  LocalSgd(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer, Outer outer,
+           const LocalOptions& options = {}, const SyncOptions& sync = {})
+      : world_(&world),
+        parameters_(parameters),
+        options_(detail::agreed(world, options)),
+        together_(std::make_unique<detail::Pipeline<T, D>>("LocalSgd", world, parameters,
+                                                           detail::Compression<T, D>(Dense{}, world.size()),
+                                                           detail::Ownership::gathered, sync)),
+        local_(world, parameters, std::move(optimizer), sync),
+        anchor_(device().template allocate<T>(local_.weights().size())),
+        delta_(device().template allocate<T>(anchor_.size())),
+        anchored_(local_.tensors_over(anchor_.span(), delta_.span(), false)),
+        outer_(world, anchored_, codec, std::move(outer), for_average(sync)) {
+    drop_anchor();
+  }
+
+  LocalSgd(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
+           const LocalOptions& options = {}, const SyncOptions& sync = {})
+      : LocalSgd(world, parameters, codec, std::move(optimizer), Sgd{.lr = 1}, options, sync) {}
+
+  /// Call it after backward. The gradients are scratch afterwards. Past the warm-up, a skip or a gradient
+  /// that is not finite costs only this rank its step.
+  StepResult step(const StepOptions& options = {}) {
+    const std::uint64_t before = bytes_sent();
+    stopping_ = exhausted_ = false;
+    StepResult result =
+        counts_.warm_up_steps < options_.warm_up_steps ? step_together(options) : step_alone(options);
+    unsettle();
+    result.bytes_sent = bytes_sent() - before;
+    return result;
+  }
+
+  /// Averages now, unless that has just happened. All ranks call this together, as at the end of a run.
+  StepResult flush() {
+    const std::uint64_t before = bytes_sent();
+    StepResult result;
+    if (counts_.steps_in_period > 0) result = average(false);
+    local_.show(local_.weights());
+    result.bytes_sent = bytes_sent() - before;
+    return result;
+  }
+
+  /// The tensors hold the anchor from now on, until `unsettle` gives them this rank's own weights back.
+  /// Neither sends anything or changes the run.
+  void settle() { show(true); }
+  void unsettle() { show(false); }
+  [[nodiscard]] bool settled() const { return settled_; }
+
+  /// Any setting may change between steps. The outer optimizer's must do so in the same way on every rank.
+  [[nodiscard]] O& optimizer() { return local_.optimizer(); }
+  [[nodiscard]] Outer& outer_optimizer() { return outer_.optimizer(); }
+
+  /// Makes rank 0's weights the anchor and every rank's own, and copies its buffers. Call it after changing
+  /// them.
+  void broadcast_weights() {
+    together_->broadcast_weights();
+    local_.take_weights();
+    drop_anchor();
+  }
+
+  /// Calls `visit(const State&)` on each piece of this rank's state.
+  GRADWIRE_COLD void visit_state(StateVisitor visit) {
+    visit(detail::state_of_fields<std::int64_t>("counts", counts_, Spread::same));
+    visit(detail::loose_state("samples", std::span(&samples_, 1), Spread::own));
+    local_.visit_array(visit, "anchor", anchor_.span(), Spread::same);
+    local_.visit_state(visit);
+    outer_.visit_state([&](State state) {
+      const std::string name = detail::text(state.name == "residual" ? "" : "outer_", state.name);
+      state.name = name;
+      visit(state);
+    });
+  }
+
+  /// Whether the last step averaged, and any rank has given `stop` since the average before.
+  [[nodiscard]] bool stopping() const { return stopping_; }
+  /// Whether the last step averaged, and had no samples on any rank.
+  [[nodiscard]] bool exhausted() const { return exhausted_; }
+  [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
+  [[nodiscard]] B& world() const { return *world_; }
+  /// By this rank, since construction.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return together_->traffic().bytes + outer_.bytes_sent(); }
+
+ private:
+  struct Counts {
+    std::int64_t warm_up_steps = 0, steps_in_period = 0;
+  };
+
+  /// Without sharding, the mean stays in the gradients of every rank.
+  static SyncOptions for_average(SyncOptions options) {
+    options.clip_norm = options.local_clip_norm = 0;
+    options.shard = options.broadcast = false;
+    return options;
+  }
+
+  [[nodiscard]] const D& device() const { return parameters_.device(); }
+
+  void show(bool anchor) {
+    settled_ = anchor;
+    local_.show(anchor ? anchor_.span() : local_.weights());
+  }
+
+  void drop_anchor() { detail::convert<T>(device(), local_.weights(), anchor_.span()); }
+
+  StepResult step_together(const StepOptions& options) {
+    detail::updater(optimizer()).validate();
+    together_->start(options,
+                     {detail::fingerprint<T>(optimizer(), Isa::portable), static_cast<float>(optimizer().lr)},
+                     [](const detail::Verdict* /*verdict*/) {});
+    if (together_->finish()) {
+      local_.step({}, [&](std::size_t slot) {
+        return together_->used(slot) ? View(together_->means().of(slot)) : View();
+      });
+      drop_anchor();
+    }
+    stopping_ = together_->stopping();
+    exhausted_ = together_->result().samples == 0;
+    counts_.warm_up_steps += exhausted_ ? 0 : 1;
+    return together_->result();
+  }
+
+  StepResult step_alone(const StepOptions& options) {
+    StepResult result = local_.step(options);
+    samples_ += result.applied ? result.samples : 0;
+    wants_to_stop_ = wants_to_stop_ || options.stop;
+    if (++counts_.steps_in_period < options_.period) return result;
+    result.drift = average(std::exchange(wants_to_stop_, false)).drift;
+    stopping_ = outer_.stopping();
+    exhausted_ = !detail::on_any_rank(*world_, "step", options.samples > 0);
+    return result;
+  }
+
+  /// Ranks weigh by the samples that they have learnt from. If a delta is not finite, all go back to the
+  /// anchor.
+  StepResult average(bool stop) {
+    const std::span<T> own = local_.weights();
+    device().template for_each<T>(detail::Difference{}, detail::read_only(anchor_.span()),
+                                  detail::read_only(own), delta_.span());
+    detail::convert<T>(device(), delta_.span(), own);
+    StepResult result = outer_.step(StepOptions{.samples = std::exchange(samples_, 0), .stop = stop});
+    if (result.applied) {
+      const std::span<const T> delta = own, mean = delta_.span();
+      result.drift =
+          Drift{.to_centre = std::sqrt(device().template sum<T>(detail::Square{}, delta)),
+                .to_mean = std::sqrt(device().template sum<T>(detail::SquaredDistance{}, delta, mean))};
+    }
+    detail::convert<T>(device(), anchor_.span(), own);
+    counts_.steps_in_period = 0;
+    return result;
+  }
+
+  B* world_;
+  Parameters<T, D> parameters_;
+  LocalOptions options_;
+  std::unique_ptr<detail::Pipeline<T, D>> together_;
+  detail::LocalModel<O, T, D> local_;
+  Buffer<T> anchor_, delta_;
+  Parameters<T, D> anchored_;
+  DataParallel<B, C, Outer, T, D> outer_;
+  Counts counts_;
+  std::int64_t samples_ = 0;  ///< This rank's, since the last average.
+  bool settled_ = false, wants_to_stop_ = false, stopping_ = false, exhausted_ = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,160 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "gradwire/sync/server/pusher.hpp"
+#include "gradwire/sync/server/service.hpp"
+#include "gradwire/sync/table_guard.hpp"
+
+namespace gradwire {
+namespace detail {
+
+/// A worker's optimizer, of which only the settings are used: they go to the servers with each push.
+template <Optimizer O, Real T>
+class RemoteOptimizer {
+ public:
+  explicit RemoteOptimizer(O given) : settings(std::move(given)) { state_names(); }
+
+  void prepare(Pusher<T>& pusher, const StepOptions& options) {
+    state_names();
+    pusher.prepare(options, knobs_of(settings), fingerprint<T>(settings, Isa::portable));
+  }
+
+  /// All that its settings have ever needed. It also checks them.
+  std::span<const std::string_view> state_names() {
+    updater(settings).validate();
+    if (const auto names = updater(settings).layout().state_names; names.size() > names_.size())
+      names_ = names;
+    return names_;
+  }
+
+  O settings;
+
+ private:
+  std::span<const std::string_view> names_;
+};
+
+}  // namespace detail
+
+/// The last ranks of a world hold the weights and the optimizer's state, and the others push gradients to
+/// them and get weights back (Li et al., 2014). The codec runs on the host, also for tensors on a GPU.
+///
+///     ParameterServer ps(world, params, codec, optimizer, {.asynchronous = true});
+///     if (ps.is_server()) return ps.serve();
+template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
+  requires Codec<C, Host>
+class ParameterServer {
+ public:
+  /// All ranks call this together, though a server's `parameters` may be empty. Servers and workers start
+  /// with rank 0's weights. `world` must outlive it.
+  ParameterServer(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
+                  const ServerOptions& options = {}, const SyncOptions& sync = {})
+      : parameters_(parameters),
+        guard_(*parameters.table(), parameters.device()),
+        optimizer_(optimizer),
+        service_(std::make_unique<detail::Service<T>>(
+            world, parameters, detail::Charter{"ParameterServer", options, sync, codec},
+            std::make_unique<detail::ServerOptimizerOf<T, O>>(std::move(optimizer)))) {
+    if (!is_server()) pusher_.emplace(service_->bench(), service_->line(), world.rank());
+  }
+
+  [[nodiscard]] bool is_server() const { return service_->is_server(); }
+  /// All that a server does. It returns when every worker has left or is lost.
+  void serve() { service_->serve(); }
+
+  /// Call it after backward. It pushes the gradients, and the tensors then hold the servers' weights. In a
+  /// round, the result is the round's. Otherwise, and for a gradient that was dropped, it is this worker's
+  /// own.
+  StepResult step(const StepOptions& options = {}) {
+    detail::ChannelLine& line = checked_line();
+    const std::uint64_t before = line.bytes();
+    optimizer_.prepare(*pusher_, options);
+    line.call("step");
+    show_if(service_->centre().take_weights());
+    StepResult result = pusher_->conclude(service_->centre());
+    result.bytes_sent = line.bytes() - before;
+    return result;
+  }
+
+  /// Fetches the servers' weights without a step. Returns false if they have not changed, which costs no
+  /// payload.
+  bool pull() {
+    checked_line();
+    return show_if(service_->centre().pull(false));
+  }
+
+  /// Replaces the servers' weights with this worker's.
+  void publish() {
+    checked_line();
+    service_->centre().publish();
+  }
+
+  /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
+  void leave() { service_->line().leave(); }
+
+  /// Waits for all workers, and gives each the servers' exact weights. `world()` is then that of those who
+  /// came.
+  void settle() {
+    checked_line().meet();
+    unsettle();
+  }
+  /// The tensors are never other than a copy of the servers' weights, so this only brings them up to date.
+  void unsettle() { show_if(service_->centre().pull(true)); }
+  [[nodiscard]] bool settled() const { return false; }
+
+  /// Its rate, momentum and weight decay may change between steps. A round takes those of its first worker.
+  [[nodiscard]] O& optimizer() { return optimizer_.settings; }
+
+  /// Copies the first worker's weights to the servers, and with its buffers to all workers, which all call
+  /// this.
+  void broadcast_weights() {
+    checked_line();
+    service_->broadcast_weights();
+  }
+
+  /// Calls `visit(const State&)` on each piece of this worker's state, and on the first worker also of the
+  /// servers'. No worker may step meanwhile.
+  void visit_state(StateVisitor visit) {
+    service_->visit_state(visit, optimizer_.state_names());
+    visit_own_state(visit);
+  }
+
+  /// Whether any worker has given `stop`.
+  [[nodiscard]] bool stopping() const { return service_->line().turn().stop != detail::never; }
+  [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
+  /// Of the workers alone.
+  [[nodiscard]] AnyBackend& world() const { return service_->peers(); }
+  /// By this worker and to it, since construction.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return service_->bytes_sent(); }
+
+  // For gradwire's own use.
+  [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
+  void visit_own_state(StateVisitor visit) {
+    pusher_->visit_state(visit);
+    detail::visit_knobs(optimizer(), visit);
+  }
+
+ private:
+  detail::ChannelLine& checked_line() {
+    guard_.check(*parameters_.table(), parameters_.device());
+    return service_->line();
+  }
+
+  bool show_if(bool changed) {
+    if (changed) service_->bench().write_weights(service_->centre().weights());
+    return changed;
+  }
+
+  Parameters<T, D> parameters_;
+  detail::TableGuard guard_;
+  detail::RemoteOptimizer<O, T> optimizer_;
+  std::unique_ptr<detail::Service<T>> service_;
+  std::optional<detail::Pusher<T>> pusher_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "gradwire/sync/flat_layout.hpp"
+#include "gradwire/sync/server/options.hpp"
+#include "gradwire/sync/setup.hpp"
+
+namespace gradwire::detail {
+
+/// What servers and workers agree on before they start.
+struct Charter {
+  std::string_view name;
+  ServerOptions options;
+  SyncOptions sync;
+  AnyCodec codec;
+  /// Workers push differences, which are added to the weights, and step alone for `period` steps in between.
+  bool elastic = false;
+  std::int64_t period = 1;
+  int workers = 0;
+  FlatLayout layout{};
+  Isa isa = best_isa();
+
+  [[nodiscard]] int servers() const { return static_cast<int>(options.servers); }
+  [[nodiscard]] Range shard(int server) const {
+    return Partition{layout.count, servers(), most_lanes}[server];
+  }
+
+  /// Whether gradients have their momentum when they are pushed.
+  [[nodiscard]] bool workers_keep_momentum() const {
+    return options.staleness == Staleness::dana || codec.traits().correction;
+  }
+  /// Whether the server keeps a running mean of squares for each weight.
+  [[nodiscard]] bool keeps_mean_square() const {
+    return options.staleness == Staleness::dc_asgd_adaptive || options.staleness == Staleness::gap_aware;
+  }
+  /// Whether the server keeps a copy of the weights that each worker has.
+  [[nodiscard]] bool tracks_workers() const {
+    return options.pull_codec || options.staleness == Staleness::dc_asgd || keeps_mean_square();
+  }
+
+  GRADWIRE_COLD void validate() const {
+    detail::validate(sync, codec.traits());
+    require_positive("the period", static_cast<double>(period));
+    require_not_negative("max_delay", static_cast<double>(options.max_delay.value_or(0)));
+    require_not_negative("lambda", options.lambda.value_or(0));
+    require_positive("silence", options.silence.value_or(Seconds(1)).count());
+    if (options.backup_workers < 0 || options.backup_workers >= workers) {
+      refuse(text("has ", workers, " workers, and so takes 0 to ", workers - 1, " backup_workers, not ",
+                  std::int64_t{options.backup_workers}, "."));
+    }
+    if (options.asynchronous && options.backup_workers > 0)
+      refuse("has no use for backup_workers when it is asynchronous, since it waits for nobody.");
+    if (!options.asynchronous && (options.max_delay || options.staleness != Staleness::none))
+      refuse("takes max_delay and staleness only when it is asynchronous. Otherwise it drops what is stale.");
+    if (options.lambda && options.staleness != Staleness::dc_asgd &&
+        options.staleness != Staleness::dc_asgd_adaptive)
+      refuse("takes lambda only with DC-ASGD.");
+    validate_codecs();
+  }
+
+  GRADWIRE_COLD [[nodiscard]] Agreement agreement() const {
+    Agreement agreement;
+    const auto add = [&](std::string_view label, const std::optional<double>& value) {
+      agreement.add(label, value ? text(*value) : "none");
+    };
+    add("the number of servers", servers());
+    agreement.add("asynchronous", options.asynchronous ? "it on" : "it off");
+    add("backup_workers", static_cast<double>(options.backup_workers));
+    agreement.add("max_delay", options.max_delay ? text(std::int64_t{*options.max_delay}) : "none");
+    add("staleness", static_cast<int>(options.staleness));
+    add("lambda", options.lambda);
+    add("the period", static_cast<double>(period));
+    agreement.add("pull_codec", options.pull_codec ? in_quotes(options.pull_codec->describe()) : "none");
+    return agreement;
+  }
+
+  [[noreturn]] void refuse(std::string_view reason) const { throw InvalidArgument(text(name, " ", reason)); }
+
+ private:
+  GRADWIRE_COLD void validate_codecs() const {
+    const CodecTraits push = codec.traits(),
+                      pull = options.pull_codec ? options.pull_codec->traits() : CodecTraits();
+    if (push.low_rank || pull.low_rank)
+      refuse("cannot use PowerSgd, which needs all ranks in each exchange. Use another codec, or LocalSgd.");
+    if (pull.correction || (elastic && push.correction))
+      refuse("cannot use Dgc on differences of weights, as it is made for gradients. Use TopK.");
+    if (push.correction && options.staleness == Staleness::dana)
+      refuse("cannot use Dgc with DANA, since each would add momentum. Use TopK, or another staleness.");
+  }
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,225 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "gradwire/sync/server/charter.hpp"
+#include "gradwire/sync/server/protocol.hpp"
+
+namespace gradwire::detail {
+
+/// Decides, event by event, whose pushes are applied, who gets a reply and what turn comes with it. It has no
+/// clock and sees no weights, so every server's referee decides alike.
+///
+/// Steps are dealt in blocks of `period`. In a round, all workers have the same block. Otherwise each push
+/// draws the next ticket, and as many tickets as there were workers make up a block.
+class Referee {
+ public:
+  struct Ruling {
+    std::vector<int> counted;   ///< Their pushes are one update, in this order.
+    std::vector<int> answered;  ///< After that update.
+  };
+
+  GRADWIRE_COLD Referee(const Charter& charter, std::span<Box> boxes)
+      : charter_(&charter), boxes_(boxes), workers_(boxes.size()) {
+    ruling_.counted.reserve(boxes.size());
+    ruling_.answered.reserve(boxes.size());
+    deal(0);
+  }
+
+  /// It also fills in the replies, all but their weights and what comes of the update.
+  const Ruling& hear(const Event& event) {
+    ruling_.counted.clear();
+    ruling_.answered.clear();
+    if (event.kind == Event::tick) {
+      wake_dry(0);
+    } else if (present(event.worker)) {
+      event.kind == Event::loss ? lose(event.worker) : hear_request(event.worker);
+      resolve();
+    }
+    return ruling_;
+  }
+
+  [[nodiscard]] bool present(int worker) const { return at(worker).status != Status::gone; }
+  [[nodiscard]] bool working(int worker) const { return at(worker).status == Status::working; }
+  [[nodiscard]] bool over() const { return count(Status::gone) == seats(); }
+  /// Whether some worker's progress, or the end, depends on those that are working.
+  [[nodiscard]] bool awaits_workers() const {
+    return left_since_meeting_ || count(Status::in_round) + count(Status::meeting) > 0 ||
+           std::ranges::any_of(workers_, &Worker::dry);
+  }
+  /// Whether more workers were lost than the rest can do without.
+  [[nodiscard]] bool beyond_repair() const {
+    return lost_ > (charter_->options.asynchronous ? seats() - 1
+                                                   : static_cast<int>(charter_->options.backup_workers));
+  }
+
+ private:
+  enum class Status : std::uint8_t { working, in_round, dry, meeting, gone };
+
+  struct Worker {
+    Status status = Status::working;
+    bool dry = false;          ///< Also while it is awake.
+    std::int64_t version = 0;  ///< Of the weights that it has.
+    Turn turn{};
+  };
+
+  [[nodiscard]] int seats() const { return static_cast<int>(workers_.size()); }
+  [[nodiscard]] const Worker& at(int worker) const { return workers_[static_cast<std::size_t>(worker)]; }
+  Worker& at(int worker) { return workers_[static_cast<std::size_t>(worker)]; }
+  [[nodiscard]] Box& box(int worker) const { return boxes_[static_cast<std::size_t>(worker)]; }
+  [[nodiscard]] int count(Status status) const {
+    return static_cast<int>(std::ranges::count(workers_, status, &Worker::status));
+  }
+
+  void for_each(Status status, FunctionRef<void(int)> use) const {
+    for (int worker = 0; worker < seats(); ++worker) {
+      if (at(worker).status == status) use(worker);
+    }
+  }
+
+  void answer(int worker) {
+    const Ask ask = box(worker).request.ask;
+    if (ask == Ask::pull || (ask == Ask::push && !charter_->elastic)) at(worker).version = version_;
+    at(worker).status = Status::working;
+    at(worker).turn.stop = stop_;
+    box(worker).reply.turn = at(worker).turn;
+    ruling_.answered.push_back(worker);
+  }
+
+  void hear_request(int worker) {
+    switch (box(worker).request.ask) {
+      case Ask::push: return hear_push(worker);
+      case Ask::meet:
+      case Ask::deal: at(worker).status = Status::meeting; return;
+      case Ask::leave:
+        at(worker) = {Status::gone};
+        left_since_meeting_ = true;
+        return;
+      default: return answer(worker);
+    }
+  }
+
+  void lose(int worker) {
+    at(worker) = {Status::gone};
+    ++lost_;
+  }
+
+  void hear_push(int worker) {
+    const Request& request = box(worker).request;
+    const ServerOptions& options = charter_->options;
+    Reply& reply = box(worker).reply;
+    if (request.stop)
+      stop_ =
+          std::min(stop_, start_of(options.asynchronous ? (ticket_ + seats() - 1) / seats() : block_ + 1));
+    reached_ = std::max(reached_, request.step + (request.samples > 0 ? 1 : 0));
+    at(worker).dry = request.dry;
+    reply.delay = version_ - at(worker).version;
+    const bool late =
+        reply.delay > (options.asynchronous ? std::int64_t{options.max_delay.value_or(never)} : 0);
+    reply.dropped = late && request.gives();
+    if (request.dry) {
+      at(worker).status = Status::dry;
+    } else if (!options.asynchronous && !late) {
+      at(worker).status = Status::in_round;
+    } else {
+      if (request.gives() && !late) {
+        ruling_.counted.push_back(worker);
+        ++version_;
+      }
+      give_turn(worker);
+      answer(worker);
+    }
+  }
+
+  /// Does what has become due.
+  void resolve() {
+    std::int64_t givers = 0;
+    for_each(Status::in_round, [&](int worker) { givers += box(worker).request.samples > 0 ? 1 : 0; });
+    const bool all_wait = count(Status::working) == 0;
+    if (count(Status::in_round) > 0 && (all_wait || givers >= seats() - charter_->options.backup_workers))
+      return close_round();
+    if (count(Status::meeting) == 0) {
+      if (all_wait) end_pass();
+    } else if (count(Status::dry) > 0) {
+      for_each(Status::meeting, [&](int worker) { wake_dry(box(worker).request.step); });
+    } else if (all_wait) {
+      end_meeting();
+    }
+  }
+
+  void close_round() {
+    ++version_;
+    ++block_;
+    for_each(Status::in_round, [&](int worker) {
+      ruling_.counted.push_back(worker);
+      give_turn(worker);
+      answer(worker);
+    });
+  }
+
+  /// To come to a meeting at `step`, or just so that their waits do not run out.
+  void wake_dry(std::int64_t step, bool over = false) {
+    for_each(Status::dry, [&](int worker) {
+      const std::int64_t next = std::max(step, box(worker).request.step);
+      at(worker).turn = {next, next, never, Turn::no_seat, over};
+      at(worker).dry = !over;
+      answer(worker);
+    });
+  }
+
+  void end_pass() { wake_dry(reached_, true); }
+
+  void end_meeting() {
+    int free_channel = 0;
+    std::int64_t deal_from = -1;
+    for_each(Status::meeting, [&](int worker) {
+      const Request& request = box(worker).request;
+      free_channel = std::max(free_channel, request.free_channel);
+      if (request.ask == Ask::deal) deal_from = request.step;
+    });
+    if (deal_from >= 0) deal(deal_from);
+    left_since_meeting_ = false;
+    for_each(Status::meeting, [&](int worker) {
+      box(worker).reply.free_channel = free_channel;
+      at(worker).dry = false;
+      answer(worker);
+    });
+  }
+
+  void deal(std::int64_t step) {
+    dealt_from_ = reached_ = step;
+    block_ = step / charter_->period;
+    ticket_ = block_ * seats();
+    stop_ = never;
+    for (int worker = 0; worker < seats(); ++worker) {
+      if (present(worker)) give_turn(worker);
+    }
+  }
+
+  void give_turn(int worker) {
+    const bool by_ticket = charter_->options.asynchronous;
+    const std::int64_t step = start_of(by_ticket ? ticket_ / seats() : block_);
+    at(worker).turn = {step, step, never, by_ticket ? static_cast<int>(ticket_++ % seats()) : worker};
+  }
+
+  [[nodiscard]] std::int64_t start_of(std::int64_t block) const {
+    return std::max(dealt_from_, block * charter_->period);
+  }
+
+  const Charter* charter_;
+  std::span<Box> boxes_;
+  std::vector<Worker> workers_;
+  Ruling ruling_;
+  std::int64_t version_ = 0;  ///< Counts updates.
+  std::int64_t dealt_from_ = 0, block_ = 0, ticket_ = 0;
+  std::int64_t reached_ = 0;  ///< The step after the last one that any worker has come to.
+  std::int64_t stop_ = never;
+  int lost_ = 0;
+  bool left_since_meeting_ = false;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "gradwire/train/tally.hpp"
+
+namespace gradwire::detail {
+
+/// Sums up one worker's `Drift`s.
+class Drifts {
+ public:
+  void add(const Drift& drift) {
+    const auto delay = static_cast<std::uint64_t>(std::max<std::int64_t>(drift.delay, 0));
+    ++bins_[delay < exact_bins ? delay : exact_bins + std::bit_width(delay / exact_bins) - 1];
+    ++count_;
+    dropped_ += drift.dropped ? 1 : 0;
+    delays_ += static_cast<double>(delay);
+    to_centre_ += drift.to_centre;
+    to_mean_ += drift.to_mean;
+  }
+
+  [[nodiscard]] double dropped() const { return dropped_; }
+
+  /// The histogram counts delays of "0" to "7", then "8-15", "16-31" and so on.
+  GRADWIRE_COLD [[nodiscard]] Tally tally(int rank) const {
+    Tally tally;
+    if (count_ == 0) return tally;
+    const auto count = static_cast<double>(count_);
+    tally.count("dropped_gradients", dropped_);
+    tally.add("delay_mean", delays_ / count, count_);
+    tally.add(text("distance_to_centre/", rank), to_centre_ / count);
+    tally.add(text("distance_to_mean/", rank), to_mean_ / count);
+    for (std::size_t bin = 0; bin < bins_.size(); ++bin) {
+      if (bins_[bin] == 0) continue;
+      const std::uint64_t first = bin < exact_bins ? bin : exact_bins << (bin - exact_bins);
+      tally.count(text("delay/", first, bin < exact_bins ? "" : text("-", 2 * first - 1)), bins_[bin]);
+    }
+    return tally;
+  }
+
+ private:
+  static constexpr std::uint64_t exact_bins = 8;
+
+  std::array<double, exact_bins + 60> bins_{};
+  std::int64_t count_ = 0;
+  double dropped_ = 0, delays_ = 0, to_centre_ = 0, to_mean_ = 0;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,200 @@
+#pragma once
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "gradwire/device/arithmetic.hpp"
+#include "gradwire/train/early_stopping.hpp"
+
+namespace gradwire {
+
+/// Scores snapshots of a model on a thread of its own, while training goes on, and keeps the best. As a
+/// callback it works on rank 0: it takes a snapshot after any step at which it is idle, and one of the final
+/// weights.
+class Evaluator : public Callback {
+ public:
+  struct Result {
+    double score = 0;
+    std::int64_t step = -1;
+  };
+
+  /// `twin` has the tensors of the model that trains, in memory of its own. Each snapshot is put there, and
+  /// `score` is then called on the thread. It must not call collectives.
+  Evaluator(detail::AnyParameters twin, std::function<double()> score, Goal goal = Goal::higher)
+      : twin_(std::move(twin)),
+        score_(std::move(score)),
+        record_({"score", goal}),
+        room_(twin_.room_for_one()) {
+    twin_.for_each([&](const Tensor& tensor) {
+      best_weights_.push_back(detail::zeros<std::byte>(Host(), tensor.weights.bytes().size()));
+      snapshot_.push_back(detail::allocate_on_host<std::byte>(tensor.weights.bytes().size()));
+    });
+    thread_ = std::thread(&Evaluator::serve, this);
+  }
+
+  Evaluator(const Evaluator&) = delete;
+  Evaluator& operator=(const Evaluator&) = delete;
+
+  /// It waits for a call of `score` that is under way.
+  ~Evaluator() override {
+    change([&] { ending_ = true; });
+    thread_.join();
+  }
+
+  /// Takes a snapshot, unless it is still scoring the last, and returns whether it did. It throws what
+  /// `score` has.
+  bool offer(const detail::AnyParameters& model, Count step) {
+    if (const std::scoped_lock lock(mutex_); busy_) return false;
+    rethrow();
+    each_pair(model, snapshot_, [&](View values, std::span<std::byte> copy) {
+      Host::copy(model.fetch(values, copy).bytes(), copy);
+    });
+    change([&] {
+      step_ = step;
+      busy_ = true;
+    });
+    return true;
+  }
+
+  /// Until the last snapshot is scored.
+  void wait() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !busy_; });
+    lock.unlock();
+    rethrow();
+  }
+
+  /// Nothing until a score has come that is a number.
+  [[nodiscard]] std::optional<Result> best() const {
+    const std::scoped_lock lock(mutex_);
+    return best_.step < 0 ? std::nullopt : std::optional(best_);
+  }
+  /// Of each snapshot that this object has scored, oldest first.
+  [[nodiscard]] std::vector<Result> results() const {
+    const std::scoped_lock lock(mutex_);
+    return results_;
+  }
+
+  /// Waits, and copies the best weights and buffers to `model`, which may be the twin.
+  void restore_best(const detail::AnyParameters& model) {
+    wait();
+    if (!best()) throw InvalidArgument("an Evaluator has no best weights until it has scored some.");
+    write(model, best_weights_);
+  }
+
+  void on_start(Run& run) override {
+    if (run.position().step > 0) return;
+    wait();
+    change([&] {
+      record_.forget();
+      best_ = {};
+    });
+  }
+
+  void on_step(Run& run, const StepReport& report) override {
+    if (run.world().rank() == 0) offer(run.parameters(), report.step);
+  }
+
+  void on_end(Run& run) override {
+    if (run.world().rank() != 0) return;
+    wait();
+    offer(run.parameters(), run.position().step);
+    wait();
+  }
+
+  /// It waits, so that the best score and the best weights belong together.
+  void visit_state(StateVisitor visit) override {
+    wait();
+    const std::scoped_lock lock(mutex_);
+    record_.visit_state(visit, "evaluator");
+    visit(detail::loose_state("evaluator score", std::span(&best_.score, 1)));
+    visit(detail::loose_state("evaluator step", std::span(&best_.step, 1)));
+    std::size_t i = 0;
+    twin_.for_each([&](const Tensor& tensor) {
+      visit({tensor.name, "evaluator", 0, View(best_weights_[i++].span(), tensor.weights.type()), false});
+    });
+  }
+
+ private:
+  using Copy = std::vector<Buffer<std::byte>>;
+
+  void each_pair(const detail::AnyParameters& model, const Copy& copy,
+                 detail::FunctionRef<void(View, std::span<std::byte>)> use) const {
+    const auto same = [](const Tensor& a, const Tensor& b) {
+      return a.weights.size() == b.weights.size() && a.weights.type() == b.weights.type() && a.name == b.name;
+    };
+    if (!std::ranges::equal(model.tensors(), twin_.tensors(), same) ||
+        !std::ranges::equal(model.buffers(), twin_.buffers(), same))
+      throw InvalidArgument(
+          "an Evaluator's twin must have the model's tensors, with the same names, types and order.");
+    std::size_t i = 0;
+    model.for_each([&](const Tensor& tensor) { use(tensor.weights, copy.at(i++).span()); });
+  }
+
+  void write(const detail::AnyParameters& model, const Copy& copy) const {
+    each_pair(model, copy, [&](View values, std::span<std::byte> from) {
+      model.store(values, room_.span(), [&](View to) { Host::copy(from, to.bytes()); });
+    });
+  }
+
+  void change(detail::FunctionRef<void()> what) {
+    const std::scoped_lock lock(mutex_);
+    what();
+    changed_.notify_all();
+  }
+
+  /// While the thread is idle.
+  void rethrow() {
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+
+  void serve() {
+    for (;;) {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [&] { return busy_ || ending_; });
+      if (ending_) return;
+      lock.unlock();
+      try {
+        write(twin_, snapshot_);
+        note({score_(), step_});
+      } catch (...) {
+        error_ = std::current_exception();
+      }
+      change([&] { busy_ = false; });
+    }
+  }
+
+  void note(const Result& result) {
+    const std::scoped_lock lock(mutex_);
+    results_.push_back(result);
+    if (!record_.offer(result.score)) return;
+    best_ = result;
+    best_weights_.swap(snapshot_);
+  }
+
+  detail::AnyParameters twin_;
+  std::function<double()> score_;
+  BestSoFar record_;
+  Result best_;
+  std::vector<Result> results_;
+  Buffer<std::byte> room_;
+  Copy snapshot_, best_weights_;
+  std::int64_t step_ = 0;  ///< Of the snapshot.
+  std::exception_ptr error_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  bool busy_ = false, ending_ = false;
+  std::thread thread_;
+};
+
+}  // namespace gradwire

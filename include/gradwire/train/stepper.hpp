@@ -1,0 +1,140 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <numeric>
+#include <span>
+#include <utility>
+
+#include "gradwire/train/learner.hpp"
+#include "gradwire/train/ledger.hpp"
+
+namespace gradwire::detail {
+
+class Stopwatch {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  [[nodiscard]] Clock::time_point last() const { return last_; }
+  /// The seconds since the last lap.
+  double lap() {
+    const Clock::time_point before = std::exchange(last_, Clock::now());
+    return Seconds(last_ - before).count();
+  }
+
+ private:
+  Clock::time_point last_ = Clock::now();
+};
+
+/// What the model has said about some batches.
+struct Marks {
+  ScoreSums scores;
+  Tally metrics;
+};
+
+/// Takes one step's batches through the model, and the gradients through the strategy, with the schedules on.
+class Stepper {
+ public:
+  /// Which batches of a run these are.
+  struct Place {
+    const Course& course;
+    const Position& at;
+    int seat;
+    std::int64_t last_step;
+  };
+
+  /// Both must outlive this.
+  GRADWIRE_COLD Stepper(Learner& learner, const TrainerOptions& options)
+      : learner_(&learner),
+        options_(&options),
+        loss_scale_(options.loss_scale.value_or(LossScaleOptions{.initial = 1, .dynamic = false})) {
+    const Knobs knobs = strategy().knobs();
+    if (options.momentum_schedule && !knobs.momentum)
+      throw InvalidArgument("a Trainer got a momentum_schedule, but its optimizer has no momentum or betas.");
+    if (options.decay_schedule && !knobs.weight_decay)
+      throw InvalidArgument("a Trainer got a decay_schedule, but its optimizer has no weight_decay.");
+  }
+
+  StepReport train(const Place& place, Feed& data, FunctionRef<std::span<const std::size_t>()> fetch,
+                   FunctionRef<bool()> wants_to_stop, Marks& marks) {
+    Stopwatch watch;
+    StepReport report{.epoch = place.at.epoch + 1,
+                      .step = place.at.step + 1,
+                      .steps = place.last_step,
+                      .loss_scale = loss_scale_.value(),
+                      .start = watch.last()};
+    const std::span<const std::size_t> batches = fetch();
+    StepOptions options{.samples = std::reduce(batches.begin(), batches.end()),
+                        .loss_scale = report.loss_scale};
+    report.seconds.loading = watch.lap();
+
+    if (options_->overlap) strategy().begin(options);
+    run_batches(data, batches, derive(options_->seed, place.at.step, place.seat), true, marks);
+    if (options_->accumulate > 1) learner_->finish_accumulating();
+    report.seconds.computing = watch.lap();
+
+    options.stop = wants_to_stop();
+    report.result = scheduled_step(place, options, report.lr);
+    loss_scale_.update(report.result);
+    report.seconds.exchanging = watch.lap();
+    report.samples = options.samples;
+    report.loss = marks.scores.loss / std::max(marks.scores.samples, 1.0);
+    return report;
+  }
+
+  void run_batches(Feed& data, std::span<const std::size_t> batches, std::uint64_t seed, bool training,
+                   Marks& marks) {
+    const auto ready = [&](Slot slot) { strategy().ready(slot); };
+    for (std::size_t i = 0; i < batches.size(); ++i) {
+      Tally ignored;
+      const bool counts = batches[i] > 0, learns = training && counts;
+      BatchContext context{learns ? loss_scale_.value() : 1, derive(seed, i),
+                           counts ? marks.metrics : ignored, ready};
+      const Outcome outcome = learns ? data.train(i, context) : data.evaluate(i, context);
+      if (counts) marks.scores.add(batches[i], outcome);
+      if (learns && options_->accumulate > 1) learner_->accumulate(batches[i]);
+    }
+  }
+
+  [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
+
+ private:
+  [[nodiscard]] Steering& strategy() const { return learner_->strategy(); }
+
+  /// Between steps, the optimizer's settings are the user's to read and change.
+  StepResult scheduled_step(const Place& place, const StepOptions& options, double& lr) {
+    const Course& course = place.course;
+    const bool in_steps = options_->schedule_unit == Unit::steps;
+    const double now = in_steps ? static_cast<double>(place.at.step) : course.epochs_done(place.at);
+    const auto factor = [&](const Schedule& schedule) {
+      return schedule ? schedule(now, static_cast<double>(in_steps ? place.last_step : course.epochs())) : 1;
+    };
+
+    const Knobs plain = strategy().knobs();
+    Knobs knobs = plain;
+    knobs.lr = options_->rate_scaling(plain.lr * factor(options_->schedule), course.draw(place.at).replicas,
+                                      course.ranks());
+    if (plain.momentum.value_or(0) > 0) {
+      // At exactly 0 an optimizer may take another formula, which leaves its velocity behind.
+      const double momentum = plain.momentum.value_or(0) * factor(options_->momentum_schedule);
+      knobs.momentum = momentum == 0 ? double{std::numeric_limits<float>::min()} : momentum;
+    }
+    if (knobs.weight_decay) *knobs.weight_decay *= factor(options_->decay_schedule);
+
+    const auto restore = [&](Steering* steering) { steering->set_knobs(plain); };
+    const std::unique_ptr<Steering, decltype(restore)> restorer(&strategy(), restore);
+    strategy().set_knobs(knobs);
+    lr = strategy().knobs().lr;
+    return strategy().step(options);
+  }
+
+  Learner* learner_;
+  const TrainerOptions* options_;
+  LossScale loss_scale_;
+};
+
+}  // namespace gradwire::detail

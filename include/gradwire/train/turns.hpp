@@ -1,0 +1,91 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <utility>
+
+#include "gradwire/sync/dealer.hpp"
+#include "gradwire/train/course.hpp"
+
+namespace gradwire::detail {
+
+enum class PassEnd : std::uint8_t {
+  reached,  ///< Its last step, or that of the epoch or the run.
+  stopped,
+  dry  ///< No rank's stream has a batch left.
+};
+
+/// One pass over the data under a strategy that deals turns. A worker may have several turns at one step and
+/// none at another, but it reports every step once and in order, so that callbacks run as they do in
+/// lock-step.
+class PassByTurns {
+ public:
+  /// `at` is the loop's position, and `idle` the report of a step without a turn.
+  PassByTurns(Dealer& dealer, const Course& course, const Position& at, const StepReport& idle)
+      : dealer_(&dealer), course_(&course), at_(&at), pass_(at.pass), recent_{at}, pending_(idle) {}
+
+  /// All workers call this together, and have met when it returns. `work` computes the batch of a seat at
+  /// some position, and steps. `finish` advances the loop's position past a step.
+  PassEnd run(FunctionRef<StepReport(const Position&, int)> work,
+              FunctionRef<void(const StepReport&)> finish) {
+    dealer_->deal(at_->step);
+    while (goes_on()) {
+      const Turn turn = dealer_->turn();
+      if (at_->step < turn.step) {
+        finish(take_report());
+        recent_.push_back(*at_);
+      } else if (turn.over) {
+        break;
+      } else {
+        while (recent_.front().step < turn.first) recent_.pop_front();
+        const auto index = static_cast<std::size_t>(turn.step - recent_.front().step);
+        add(work(turn.seat == Turn::no_seat ? *at_ : recent_[index], turn.seat));
+      }
+    }
+    dealer_->meet(at_->step);
+    if (at_->step >= dealer_->turn().stop) return PassEnd::stopped;
+    return goes_on() ? PassEnd::dry : PassEnd::reached;
+  }
+
+ private:
+  [[nodiscard]] bool goes_on() const {
+    return at_->pass == pass_ && course_->has_step(*at_) && at_->step < dealer_->turn().stop;
+  }
+
+  /// The report of a step sums up the turns since the one before.
+  void add(StepReport report) {
+    const std::int64_t samples = pending_.samples + report.samples;
+    if (pending_.samples > 0) {
+      report.loss = (pending_.loss * static_cast<double>(pending_.samples) +
+                     report.loss * static_cast<double>(report.samples)) /
+                    static_cast<double>(samples);
+    }
+    if (pending_.seconds.all() > 0) report.start = pending_.start;
+    report.samples = samples;
+    report.seconds += pending_.seconds;
+    report.result.bytes_sent += pending_.result.bytes_sent;
+    pending_ = report;
+  }
+
+  StepReport take_report() {
+    StepReport report = std::exchange(pending_, {.steps = pending_.steps,
+                                                 .lr = pending_.lr,
+                                                 .loss_scale = pending_.loss_scale,
+                                                 .result{.grad_norm = pending_.result.grad_norm}});
+    report.epoch = at_->epoch + 1;
+    report.step = at_->step + 1;
+    if (report.seconds.all() == 0) report.start = std::chrono::steady_clock::now();
+    return report;
+  }
+
+  Dealer* dealer_;
+  const Course* course_;
+  const Position* at_;
+  std::int64_t pass_;
+  std::deque<Position> recent_;  ///< From the earliest step at which a turn can still come.
+  StepReport pending_;
+};
+
+}  // namespace gradwire::detail
