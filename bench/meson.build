@@ -23,6 +23,8 @@ gradwire_perf = executable('gradwire-perf', nccl_dep.found() ? nvcc.process('per
 
 executable('checkpoint_bench', 'checkpoint.cpp', dependencies: [gradwire_dep, tool_deps])
 
+stragglers = executable('stragglers', 'stragglers.cpp', dependencies: gradwire_dep, override_options: ['optimization=1'])
+
 # The peer gets every flag that helps it, and gradwire none.
 hand_written = static_library('hand_written', 'hand_written.cpp',
   cpp_args: native_args + ['-fno-math-errno'], override_options: ['optimization=3'])

@@ -2,6 +2,7 @@ short_examples = []
 foreach name : ['plain_trainer', 'own_codec', 'own_optimizer', 'own_backend']
   short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep)
 endforeach
+short_examples += executable('apex', 'apex/main.cpp', dependencies: gradwire_dep, override_options: ['optimization=3'])
 if nccl_dep.found()
   short_examples += executable('cuda_trainer', nvcc.process('cuda_trainer.cu', extra_args: '-O2'), dependencies: nccl_dep, link_language: 'cpp')
 endif

@@ -62,7 +62,7 @@ subdir('emulator')
 
 # Building this is the test that the manual's code compiles.
 manual = custom_target('manual', output: 'manual.cpp',
-  input: ['../README.md', '../docs/guide.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/logs.md',
+  input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/logs.md',
     '../docs/backends.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md'],
   command: [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@'])
 static_library('manual', manual, dependencies: [emulator_headers, json_dep],
@@ -114,7 +114,8 @@ if have_train
   with_readers = programs
   with_readers.prepend('PYTHONPATH', meson.project_source_root() / 'build/readers')
   test('gradwire-train, files', python, args: files('programs/files_test.py'), env: with_readers, depends: gradwire_train, suite: 'programs', timeout: long)
-  test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: gradwire_train, suite: 'long', timeout: 3 * long)
+  test('gradwire-train, strategies', python, args: files('programs/strategies_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
+  test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: [gradwire_train, short_examples], suite: 'long', timeout: 3 * long)
 else
   test('gradwire-train', python, args: skip + 'zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')
 endif

@@ -1,4 +1,4 @@
-gpu_sources = files('loops_test.cpp', 'policies_test.cpp', 'collectives_test.cpp', 'sync_test.cpp', 'network_test.cpp',
+gpu_sources = files('loops_test.cpp', 'policies_test.cpp', 'collectives_test.cpp', 'sync_test.cpp', 'strategies_test.cpp', 'network_test.cpp',
   '../support/gpu_worlds.cpp', '../support/plain_product.cpp')
 if get_option('bundle_tests')
   gpu_sources = custom_target(input: gpu_sources, output: 'gpu_bundle.cpp', command: bundle)

@@ -25,6 +25,14 @@ class ShortExamples(unittest.TestCase):
     def test_own_backend(self):
         self.prints("own_backend", [6])
 
+    def test_apex_learns_for_as_long_as_it_is_told_and_scores_its_best_weights(self):
+        status, output = run(EXAMPLES / "apex", 0, 200)
+        self.assertEqual(status, 0, output)
+        steps, score = re.fullmatch(r"the learner made (\d+) steps\nmean return over 100 new episodes = (.*)\n", output).groups()
+        self.assertLessEqual(int(steps), 200)
+        self.assertTrue(8 <= float(score) <= 500, output)
+        self.assertEqual(run(EXAMPLES / "apex", "1x")[0], 2)
+
 
 if __name__ == "__main__":
     unittest.main()

@@ -15,7 +15,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 from support import MPIEXEC, needs_mpi, run
-from training import TrainCase, idx
+from training import FilesCase, idx
 
 REPORT = Path(__file__).resolve().parents[2] / "tools/gradwire-report"
 RICH = ("--compress", "topk:0.1+fp16", "--optimizer", "lamb", "--precision", "fp16", "--mixup", 0.2, "--prefetch", 2)
@@ -23,22 +23,6 @@ RICH = ("--compress", "topk:0.1+fp16", "--optimizer", "lamb", "--precision", "fp
 
 def needs(module):
     return unittest.skipUnless(importlib.util.find_spec(module), f"{module} is not installed")
-
-
-class FilesCase(TrainCase):
-    def setUp(self):
-        self.data, self.out = self.folder(), Path(self.folder({}))
-
-    def command(self, *flags):
-        return [self.program, "--data", self.data, "--out", self.out, "--batch-size", 16, *flags]
-
-    def call(self, *flags, processes=None):
-        status, output = run(*self.command(*flags), processes=processes)
-        self.assertEqual(status, 0, output)
-        return output
-
-    def read(self, name):
-        return json.loads((self.out / name).read_text(encoding="utf-8"))
 
 
 class Resume(FilesCase):

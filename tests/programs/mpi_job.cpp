@@ -17,6 +17,12 @@ namespace gw = gradwire;
 
 namespace {
 
+void break_down(const std::string& fault) {
+  if (fault == "throw") throw std::runtime_error("the data loader broke");
+  if (fault == "kill") static_cast<void>(std::raise(SIGKILL));
+  if (fault == "stall") std::this_thread::sleep_for(std::chrono::seconds(100));
+}
+
 void train(gw::Mpi& world, const std::string& fault) {
   std::vector<float> w(100'000), g(100'000);
   gw::Parameters params;
@@ -24,10 +30,8 @@ void train(gw::Mpi& world, const std::string& fault) {
   gw::DataParallel dp(world, params, gw::Dense{}, gw::Sgd{});
   for (int step = 0; step < 5; ++step) {
     if (step == 2 && world.rank() == 1) {
-      if (fault == "throw") throw std::runtime_error("the data loader broke");
+      break_down(fault);
       if (fault == "return") return;
-      if (fault == "kill") static_cast<void>(std::raise(SIGKILL));
-      if (fault == "stall") std::this_thread::sleep_for(std::chrono::seconds(100));
       if (fault == "skip") continue;
     }
     if (fault == "one-thread") dp.begin();
@@ -35,6 +39,24 @@ void train(gw::Mpi& world, const std::string& fault) {
   }
   world.barrier();
   if (world.rank() == 0) std::cout << "finished on " << world.size() << " ranks\n";
+}
+
+void train_with_a_server(gw::Mpi& world, const std::string& fault) {
+  std::vector<float> w(100'000), g(100'000);
+  gw::Parameters params;
+  params.add("w", w, g);
+  gw::ParameterServer server(world, params, gw::Dense{}, gw::Sgd{}, {.asynchronous = true});
+  if (server.is_server()) return server.serve();
+  for (int step = 0; step < 50; ++step) {
+    if (step == 2 && world.rank() == 1) {
+      break_down(fault);
+      if (fault == "return") return;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    server.step();
+  }
+  server.settle();
+  if (world.rank() == 0) std::cout << "finished on " << server.world().size() << " workers\n" << std::flush;
 }
 
 /// Memory from `allocate` works whether it can be shared or not, and freeing it makes room for more.
@@ -80,7 +102,7 @@ int main(int argc, char** argv) try {
   if (fault == "one-thread") MPI_Init(nullptr, nullptr);
   {
     gw::Mpi world;
-    train(world, fault);
+    fault == "server" ? train_with_a_server(world, argv[2]) : train(world, fault);
   }
   if (fault == "again") const gw::Mpi second;
   return 0;

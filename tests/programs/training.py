@@ -1,5 +1,6 @@
 """Runs gradwire-train on a small data set made here."""
 
+import json
 import random
 import struct
 import tempfile
@@ -50,3 +51,19 @@ class TrainCase(unittest.TestCase):
         for word in words:
             self.assertIn(word, output)
         self.assertFalse(Path(out, "summary.json").exists())
+
+
+class FilesCase(TrainCase):
+    def setUp(self):
+        self.data, self.out = self.folder(), Path(self.folder({}))
+
+    def command(self, *flags):
+        return [self.program, "--data", self.data, "--out", self.out, "--batch-size", 16, *flags]
+
+    def call(self, *flags, processes=None):
+        status, output = run(*self.command(*flags), processes=processes)
+        self.assertEqual(status, 0, output)
+        return output
+
+    def read(self, name):
+        return json.loads((self.out / name).read_text(encoding="utf-8"))

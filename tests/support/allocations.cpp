@@ -7,6 +7,8 @@ namespace {
 
 void* counted(std::size_t bytes, std::size_t alignment) {
   ++test::allocations;
+  ++test::allocations_of_all_threads;
+  test::allocated_bytes += bytes;
   void* memory = std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
   if (memory == nullptr) throw std::bad_alloc();
   return memory;

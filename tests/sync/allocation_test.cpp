@@ -6,6 +6,7 @@
 #include "support/codecs.hpp"
 #include "support/model.hpp"
 #include "support/ports.hpp"
+#include "support/strategies.hpp"
 
 TEST_CASE("after the first step, no step allocates") {
   test::on_every_backend(
@@ -32,6 +33,68 @@ TEST_CASE("after the first step, no step allocates") {
         }
       },
       {.sizes = {1, 3}, .built_in_only = true, .over_tcp = false});
+}
+
+namespace {
+
+/// What all threads allocate while each worker makes 100 steps as fast as it can, after a few to warm up.
+std::size_t allocations_in_steady_steps(gw::AnyStrategy& strategy, test::Bowl& model) {
+  const auto make_steps = [&](std::size_t steps) {
+    for (std::size_t step = 0; step < steps; ++step) {
+      std::ranges::copy(model.w, model.g.begin());
+      strategy.step();
+    }
+    strategy.world().barrier();
+    const std::size_t count = test::allocations_of_all_threads;
+    strategy.world().barrier();
+    return count;
+  };
+  const std::size_t before = make_steps(8);
+  return make_steps(100) - before;
+}
+
+}  // namespace
+
+TEST_CASE("no steady step of the other strategies allocates, on a worker or on a server") {
+  for (const char* spec : {"none", "topk:0.1+fp16"}) {
+    for (int kind = 0; kind < 5; ++kind) {
+      std::size_t made = 1;
+      gw::run_threads(4, [&](gw::AnyBackend& world) {
+        test::Bowl model;
+        const gw::AnyCodec codec = gw::parse_codec(spec);
+        const gw::AnyOptimizer adam = gw::Adam{};
+        auto strategy = [&]() -> gw::AnyStrategy {
+          if (kind == 0) return test::AnyServer(world, model.params, codec, adam, {.servers = 2});
+          if (kind == 1) {
+            return test::AnyServer(
+                world, model.params, codec, adam,
+                {.asynchronous = true, .staleness = gw::Staleness::gap_aware, .pull_codec = codec});
+          }
+          if (kind == 2) return test::AnyLocal(world, model.params, codec, adam, adam, {.period = 2});
+          return test::AnyElastic(world, model.params, codec, adam, {.asynchronous = kind == 3, .period = 2});
+        }();
+        if (test::served(strategy)) return;
+        const std::size_t count = allocations_in_steady_steps(strategy, model);
+        if (world.rank() == 0) made = count;
+      });
+      CHECK_MESSAGE(made == 0, spec, ", strategy ", kind);
+    }
+  }
+}
+
+TEST_CASE("a server holds its shard, its optimizer's state and one message for each worker") {
+  constexpr std::size_t workers = 3, shard = 500'000, adam_states = 2;
+  std::size_t bytes = 0;
+  gw::run_threads(workers + 2, [&](gw::AnyBackend& world) {
+    test::Model model({2 * shard});
+    const std::size_t before = test::allocated_bytes;
+    test::AnyServer server(world, model.params, gw::Dense{}, gw::Adam{},
+                           {.servers = 2, .asynchronous = true});
+    for (int step = 0; step < 20 && !server.is_server(); ++step) server.step();
+    if (test::served(server) && test::rank_of(world) == workers) bytes = test::allocated_bytes - before;
+  });
+  const double shards = static_cast<double>(bytes) / (shard * sizeof(float));
+  CHECK(shards == doctest::Approx(1 + adam_states + workers).epsilon(0.05));
 }
 
 TEST_CASE("short messages that pile up on a TCP connection allocate nothing") {

@@ -125,7 +125,7 @@ class TrainingLoop : public Run {
                                  .prefetch = options_.prefetch};
     data.open(Course(options, data.size(), world().size()), {});
     const Closer closer(&data);
-    Marks marks;
+    BatchMarks marks;
     Pace pace(options_.untimed_steps);
     Stopwatch watch;
     for (std::uint64_t number = 0;; ++number) {
@@ -232,7 +232,7 @@ class TrainingLoop : public Run {
       return batches;
     };
     for (const std::int64_t pass = at_.pass; at_.pass == pass && course.has_step(at_);) {
-      Marks marks;
+      BatchMarks marks;
       const StepReport report = stepper_.train(
           {course, at_, world().rank(), last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks);
       if (strategy().exhausted(report.result)) {
@@ -260,7 +260,7 @@ class TrainingLoop : public Run {
         if (dry) dealer.run_dry();
         return batches;
       };
-      Marks marks;
+      BatchMarks marks;
       const StepReport report = stepper_.train(
           {course, at, seat, last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks);
       turns_in_pass_ += dry ? 0 : 1;
@@ -271,7 +271,7 @@ class TrainingLoop : public Run {
     return PassByTurns(dealer, course, at_, {.steps = last_step_}).run(work, finish);
   }
 
-  void note(const StepReport& report, const Marks& marks) {
+  void note(const StepReport& report, const BatchMarks& marks) {
     if (report.samples > 0) trained_ = 1;
     ledger_.add(report, marks.scores, marks.metrics);
   }

@@ -31,7 +31,7 @@ class Stopwatch {
 };
 
 /// What the model has said about some batches.
-struct Marks {
+struct BatchMarks {
   ScoreSums scores;
   Tally metrics;
 };
@@ -60,7 +60,7 @@ class Stepper {
   }
 
   StepReport train(const Place& place, Feed& data, FunctionRef<std::span<const std::size_t>()> fetch,
-                   FunctionRef<bool()> wants_to_stop, Marks& marks) {
+                   FunctionRef<bool()> wants_to_stop, BatchMarks& marks) {
     Stopwatch watch;
     StepReport report{.epoch = place.at.epoch + 1,
                       .step = place.at.step + 1,
@@ -87,7 +87,7 @@ class Stepper {
   }
 
   void run_batches(Feed& data, std::span<const std::size_t> batches, std::uint64_t seed, bool training,
-                   Marks& marks) {
+                   BatchMarks& marks) {
     const auto ready = [&](Slot slot) { strategy().ready(slot); };
     for (std::size_t i = 0; i < batches.size(); ++i) {
       Tally ignored;

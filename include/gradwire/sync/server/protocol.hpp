@@ -77,7 +77,7 @@ struct Box {
 };
 
 /// What a server acts on. All servers see the same events in the same order.
-struct Event {
+struct ServerEvent {
   enum Kind : int { request, loss, tick };
 
   Kind kind = tick;

@@ -31,13 +31,13 @@ class Referee {
   }
 
   /// It also fills in the replies, all but their weights and what comes of the update.
-  const Ruling& hear(const Event& event) {
+  const Ruling& hear(const ServerEvent& event) {
     ruling_.counted.clear();
     ruling_.answered.clear();
-    if (event.kind == Event::tick) {
+    if (event.kind == ServerEvent::tick) {
       wake_dry(0);
     } else if (present(event.worker)) {
-      event.kind == Event::loss ? lose(event.worker) : hear_request(event.worker);
+      event.kind == ServerEvent::loss ? lose(event.worker) : hear_request(event.worker);
       resolve();
     }
     return ruling_;

@@ -37,8 +37,8 @@ class Server {
   ~Server() = default;
 
   /// Returns the workers whose replies are now ready.
-  std::span<const int> handle(const Event& event, SumOverServers sum) {
-    if (event.kind == Event::request && referee_.present(event.worker)) receive(event.worker);
+  std::span<const int> handle(const ServerEvent& event, SumOverServers sum) {
+    if (event.kind == ServerEvent::request && referee_.present(event.worker)) receive(event.worker);
     const Referee::Ruling& ruling = referee_.hear(event);
     if (!ruling.counted.empty())
       charter_->elastic ? add_differences(ruling.counted) : update(ruling.counted, sum);

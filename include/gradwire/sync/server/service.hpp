@@ -62,7 +62,7 @@ class Service {
       servers.host().all_reduce(std::as_writable_bytes(values), reduction_of<double, Op::sum>());
     };
     Switchboard(servers, lines_, server_->boxes(), server_->referee(), silence_of(charter_, peers_))
-        .serve([&](const Event& event) { return server_->handle(event, sum); });
+        .serve([&](const ServerEvent& event) { return server_->handle(event, sum); });
   }
 
   // The rest is for workers.

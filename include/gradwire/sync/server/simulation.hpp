@@ -154,7 +154,7 @@ class Simulation {
     const std::span<Box> boxes = server_.boxes();
     bytes_ += sizeof(Request) + boxes[static_cast<std::size_t>(worker)].request.bytes;
     const std::span<const int> answered =
-        server_.handle({Event::request, worker}, [](std::span<double> /*alone*/) {});
+        server_.handle({ServerEvent::request, worker}, [](std::span<double> /*alone*/) {});
     for (const int other : answered)
       bytes_ += sizeof(Reply) + boxes[static_cast<std::size_t>(other)].reply.bytes;
     return answered;

@@ -22,7 +22,7 @@ namespace gradwire::detail {
 /// and tells the other servers.
 class Switchboard {
  public:
-  using Handle = FunctionRef<std::span<const int>(const Event&)>;
+  using Handle = FunctionRef<std::span<const int>(const ServerEvent&)>;
 
   /// A line's ranks are the servers and then its worker.
   GRADWIRE_COLD Switchboard(Channel& servers, std::span<const std::unique_ptr<Channel>> lines,
@@ -71,33 +71,33 @@ class Switchboard {
   // The server's own thread.
 
   void pass_on(Handle handle) {
-    Event event = leads() ? next_event() : Event();
+    ServerEvent event = leads() ? next_event() : ServerEvent();
     servers_->host().broadcast(std::as_writable_bytes(std::span(&event, 1)), 0);
     std::unique_lock lock(mutex_);  // From here on, what the worker's thread has put into its box is seen.
-    const std::string fate = event.kind == Event::loss ? at(event.worker).fate : "";
+    const std::string fate = event.kind == ServerEvent::loss ? at(event.worker).fate : "";
     lock.unlock();
 
-    const bool news = event.kind == Event::loss && referee_->present(event.worker);
+    const bool news = event.kind == ServerEvent::loss && referee_->present(event.worker);
     if (!referee_->awaits_workers()) awaited_since_ = Clock::now();
     const std::span<const int> answered = handle(event);
     if (news) lose(event.worker, fate.empty() ? text("rank ", rank_of(event.worker), " was lost.") : fate);
-    if (event.kind != Event::tick) last_heard_ = at(event.worker).heard = Clock::now();
+    if (event.kind != ServerEvent::tick) last_heard_ = at(event.worker).heard = Clock::now();
     for (const int worker : answered) {
       at(worker).heard = Clock::now();
       change(at(worker), &Worker::answered);
     }
   }
 
-  Event next_event() {
+  ServerEvent next_event() {
     std::unique_lock lock(mutex_);
     const auto has_event = [&] { return !events_.empty(); };
     if (Clock::now() >= next_tick_ || !posted_.wait_until(lock, next_tick_, has_event)) {
       next_tick_ = Clock::now() + std::chrono::ceil<Clock::duration>(std::min(silence_ / 8, Seconds(60)));
       if (events_.empty()) require_some_sign_of_life();
       dismiss_silent();
-      return {Event::tick};
+      return {ServerEvent::tick};
     }
-    const Event event = events_.front();
+    const ServerEvent event = events_.front();
     events_.erase(events_.begin());
     return event;
   }
@@ -111,11 +111,12 @@ class Switchboard {
   void dismiss_silent() {
     for (int worker = 0; worker < std::ssize(workers_) && referee_->awaits_workers(); ++worker) {
       const bool silent = Clock::now() - std::max(awaited_since_, at(worker).heard) >= silence_;
-      if (!silent || !referee_->working(worker) || std::ranges::count(events_, worker, &Event::worker) > 0)
+      if (!silent || !referee_->working(worker) ||
+          std::ranges::count(events_, worker, &ServerEvent::worker) > 0)
         continue;
       at(worker).fate = text("rank ", rank_of(worker), " was dismissed, since others had waited ",
                              silence_.count(), " s for it. If it is only slow, raise the option silence.");
-      events_.push_back({Event::loss, worker});
+      events_.push_back({ServerEvent::loss, worker});
     }
   }
 
@@ -153,7 +154,7 @@ class Switchboard {
   } catch (...) {
     const std::scoped_lock lock(mutex_);
     if (at(worker).fate.empty()) at(worker).fate = cause_of(std::current_exception());
-    if (leads()) events_.push_back({Event::loss, worker});
+    if (leads()) events_.push_back({ServerEvent::loss, worker});
     posted_.notify_one();
   }
 
@@ -174,7 +175,7 @@ class Switchboard {
       line.transfer();
     }
     std::unique_lock lock(mutex_);
-    if (leads()) events_.push_back({Event::request, worker});
+    if (leads()) events_.push_back({ServerEvent::request, worker});
     posted_.notify_one();
     lock.unlock();
     if (!leads()) line.send(0, {&receipt, 1});
@@ -202,7 +203,7 @@ class Switchboard {
   Clock::time_point last_heard_ = Clock::now(), awaited_since_ = last_heard_, next_tick_ = last_heard_;
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::vector<Event> events_;  ///< At most a request and two losses for each worker.
+  std::vector<ServerEvent> events_;  ///< At most a request and two losses for each worker.
 };
 
 }  // namespace gradwire::detail
