@@ -120,6 +120,7 @@ void Job::run(Worker& worker) const {
     prepare_output(s);
     print_start(s, world.size(), std::max(train_.size(), test_.size()), parameters.tensors());
   }
+  world.barrier();  // Or workers that have a server would carry on after an error on rank 0.
   if (s.trains()) return train(worker);
   take_weights(worker);
   if (world.rank() == 0) write_settings(s);

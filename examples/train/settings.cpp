@@ -145,6 +145,8 @@ void check_strategy(const CLI::App& app, const Settings& settings) {
        "--strategy local-sgd, with an outer optimizer");
   if (settings.overlap && s.name != "data-parallel")
     throw CLI::ValidationError("--overlap", "it needs --strategy data-parallel");
+  if (s.name == "ps-async" && !s.whole_rate && !settings.replica_schedule.empty())
+    throw CLI::ValidationError("--replica-schedule", "with ps-async it needs --whole-rate");
   if (s.simulate && settings.ranks.value_or(1) > 1)
     throw CLI::ValidationError("--simulate", "it runs on one rank. Leave out --ranks");
   if (with_servers && settings.backend == "nccl")
@@ -255,6 +257,7 @@ void check_together(const Settings& s) {
 }
 
 void resolve(Settings& s) {
+  if (!s.trains() && s.mode != "synthetic") s.strategy = {};  // These make no step.
   if (s.device.empty()) s.device = s.backend == "nccl" ? "cuda" : "cpu";
   if (!s.lr) s.lr = optimizers.at(s.optimizer).lr;
   if (!s.momentum) s.momentum = optimizers.at(s.optimizer).momentum;

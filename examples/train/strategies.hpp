@@ -2,6 +2,7 @@
 
 // What the settings of the strategy mean in gradwire's terms.
 
+#include <algorithm>
 #include <gradwire/gradwire.hpp>
 #include <map>
 #include <optional>
@@ -59,7 +60,9 @@ gradwire::BasicAnyOptimizer<float, D> optimizer_among(int workers, const Setting
   auto optimizer = optimizer_of<D>(settings);
   const bool divides = settings.strategy.name == "ps-async" && !settings.strategy.whole_rate &&
                        staleness_of(settings) != gradwire::Staleness::divide_rate;
-  if (divides) optimizer.lr /= static_cast<float>(settings.strategy.simulate.value_or(workers));
+  if (divides)
+    optimizer.lr /= static_cast<float>(
+        settings.strategy.simulate.value_or(std::min(workers, settings.replicas.value_or(workers))));
   return optimizer;
 }
 

@@ -33,7 +33,10 @@ class WorkerOn final : public Worker {
   std::span<const float> scores(const Inputs& inputs) override { return model_.scores(inputs); }
 
   void broadcast_weights() override { strategy_.broadcast_weights(); }
-  void reset_optimizer() override { strategy_.optimizer() = optimizer_as_set_; }
+  void reset_optimizer() override {
+    strategy_.optimizer() = optimizer_as_set_;
+    if (auto* outer = strategy_.outer_optimizer()) *outer = outer_optimizer_of<D>(settings_->strategy);
+  }
   [[nodiscard]] std::uint64_t bytes_sent() const override { return strategy_.bytes_sent(); }
   [[nodiscard]] std::uint64_t weights_hash() const override {
     return gradwire::weights_hash(strategy_.parameters());

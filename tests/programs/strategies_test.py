@@ -6,7 +6,7 @@ import unittest
 from support import needs_mpi, run
 from training import FilesCase
 
-IN_ROUNDS = ("ps-sync --servers 2 --compress topk:0.1", "elastic --compress quantize:8 --period 3",
+IN_ROUNDS = ("ps-sync --servers 2 --compress topk:0.1 --pull-compress quantize:8", "elastic --compress quantize:8 --period 3",
              "local-sgd --period 5 --sync-steps 2 --compress quantize:4")
 
 
@@ -28,6 +28,19 @@ class Strategies(FilesCase):
                 self.call("--resume")
                 self.assertEqual(self.read("summary.json")["weights_hash"], self.fit("--strategy", *flags.split(), epochs=2)["weights_hash"])
 
+    def test_a_resumed_run_heeds_new_settings_of_local_sgd(self):
+        hashes = []
+        for flags in [], ["--outer-lr", 0.1], ["--sync-steps", 3]:
+            self.setUp()
+            self.call("--strategy", "local-sgd", "--period", 8, "--epochs", 2, "--steps-per-epoch", 12, "--epochs-per-run", 1)
+            self.call("--resume", *flags)
+            hashes += self.read("summary.json")["weights_hash"]
+        self.assertEqual((hashes[::2], len(set(hashes))), (hashes[1::2], 3))
+
+    def test_no_worker_goes_on_after_an_error_at_the_start(self):
+        self.refuses(["--strategy", "ps-async", "--ranks", 3, "--weights", "/no/such"], "/no/such")
+        self.refuses(["--strategy", "ps-async", "--mode", "validate"], "needs --weights")
+
     def test_weights_load_across_strategies(self):
         self.call("--strategy", "elastic", "--epochs", 1)
         trained, weights = self.read("summary.json")["weights_hash"], self.out / "checkpoints/best"
@@ -43,6 +56,7 @@ class Strategies(FilesCase):
         delays = {name: count for name, count in values.items() if name.startswith("train/delay/")}
         self.assertEqual(sum(delays.values()), values["train/steps"])
         self.assertEqual(values["train/dropped_gradients"], delays["train/delay/3"])
+        self.assertGreater(values["train/distance_to_centre/2"], 0)
         self.call("--strategy", "elastic", "--epochs", 1)
         for name in "distance_to_centre/0", "distance_to_centre/1", "distance_to_mean/1":
             self.assertRegex((self.out / "log.csv").read_text(encoding="utf-8"), rf"train/{name},\d*\.\d*[1-9]")
@@ -65,7 +79,7 @@ class Strategies(FilesCase):
         for flags, words in (("--period 4", "--period"), ("--strategy ps-sync --staleness dana", "ps-async"),
                              ("--strategy elastic --overlap", "--overlap"), ("--strategy ps-async --prefetch 1", "prefetch"),
                              ("--strategy ps-sync --backup-workers 2", "0 to 1 backup_workers"),
-                             ("--strategy ps-sync --compress powersgd:2", "PowerSgd"), ("--strategy elastic --alpha 2", "alpha of 2"),
+                             ("--strategy ps-sync --compress powersgd:2", "PowerSgd"), ("--strategy elastic --rho 100", "rho times the rate"),
                              ("--strategy ps-async --pull-compress zip", '"zip"'), ("--strategy ps-async --simulate 4 --ranks 2", "--ranks"),
                              ("--strategy local-sgd --outer-optimizer adagrad --outer-momentum 0.5", "momentum")):
             with self.subTest(flags):

@@ -69,11 +69,48 @@ TEST_CASE("a server that hears of nobody gives up, and a worker whose server has
         test::Model model({40});
         AnyServer ps(world, model.params, gw::Dense{}, gw::Sgd{});
         if (ps.is_server())
-          return test::check_error<gw::Timeout>([&] { ps.serve(); }, {"rank 1 waited in serve for any rank"});
+          return test::check_error<gw::Timeout>([&] { ps.serve(); }, {"rank 1 waited in serve for rank 0"});
         test::sleep_ms(1600);
         test::check_error<gw::PeerFailure>([&] { ps.step(); }, {"rank 1 waited in serve"});
       },
       impatient);
+}
+
+TEST_CASE("no deadline runs out while a slow worker makes progress, or while all validate") {
+  struct Slow : test::MeanModel {
+    using MeanModel::evaluate_batch;
+    [[nodiscard]] gw::Score evaluate_batch(const test::Floats& data, gw::Batch batch) const {
+      test::sleep_ms(50);
+      return MeanModel::evaluate_batch(data, batch);
+    }
+  };
+  const auto rank = [](gw::Threads& world) {
+    Slow model;
+    gw::AnyStrategy strategy = AnyServer(world, model.params, gw::Dense{}, gw::Sgd{}, {.asynchronous = true});
+    if (served(strategy)) return;
+    for (int step = 0; step < 30 && world.rank() == 1; ++step) {
+      test::sleep_ms(50);
+      strategy.step();
+    }
+    strategy.settle();
+    CHECK(strategy.world().size() == 2);
+    CHECK(gw::Trainer(model, strategy, {.batch_size = 1}).evaluate(test::counting(60)).samples == 60);
+    if (world.rank() == 0) return;
+    test::sleep_ms(700);  // Nobody waits for it, so that is no silence.
+    CHECK(strategy.step().applied);
+  };
+  gw::run_threads(3, rank, {.timeout = gw::Seconds(1.2)});
+}
+
+TEST_CASE("workers do not go on without the weights that a lost rank 0 was to broadcast") {
+  test::on_every_backend(
+      [](gw::AnyBackend& world) {
+        test::Model model({40});
+        AnyServer ps(world, model.params, gw::Dense{}, gw::Sgd{}, {.asynchronous = true});
+        if (served(ps) || world.rank() == 0) return;
+        test::check_error<gw::PeerFailure>([&] { ps.broadcast_weights(); }, {"rank 0 is gone"});
+      },
+      of_size(3));
 }
 
 TEST_CASE("a Trainer carries on when rank 0 throws, and the next rank keeps the log and the checkpoints") {

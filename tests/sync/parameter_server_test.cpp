@@ -131,13 +131,26 @@ TEST_CASE("compressed pushes and pulls lose nothing, and send less") {
           const Floats last_guess = model.w;
           ps.settle();
           CHECK(test::distance(last_guess, model.w) < test::distance(first_guess, model.w) / 2);
-          CHECK(!ps.pull());
           std::ranges::transform(owed, model.state(ps, "residual"), owed.begin(), std::plus());
           ps.world().all_reduce(owed);
           CHECK(test::distance(owed, model.w) < 1e-4);
         }
       },
       of_size(4));
+}
+
+TEST_CASE("a worker's codec adds nothing to a tensor that only others have used") {
+  test::on_every_backend(
+      [](gw::AnyBackend& world) {
+        test::Model model({10, 10});
+        AnyServer ps(world, model.params, gw::parse_codec("sign"), gw::Sgd{.lr = 1});
+        if (served(ps)) return;
+        model.fill_gradient(2);
+        if (world.rank() == 1) model.params.rebind({1}, model.weights(1), std::span<float>());
+        ps.step();
+        CHECK(model.w[19] == -1);
+      },
+      of_size(3));
 }
 
 TEST_CASE("a round does not wait for a backup worker, and drops its gradient") {
@@ -181,6 +194,10 @@ TEST_CASE("an asynchronous server drops what is later than max_delay") {
           ps.settle();
         }
         CHECK(model.w[0] == -105);
+        ps.world().barrier();
+        if (world.rank() == 0) ps.publish();
+        test::signal(ps.world(), 0, 1);
+        if (world.rank() == 1) CHECK(ps.step().drift.value().delay == 1);
       },
       of_size(3));
 }
@@ -198,7 +215,7 @@ TEST_CASE("one worker publishes weights for others to pull, and broadcast_weight
           ps.publish();
         }
         ps.world().barrier();
-        CHECK(ps.pull());
+        CHECK(ps.pull() == (world.rank() == 0));
         CHECK(model.w == Floats(Bowl::count, 7));
         std::ranges::fill(model.w, static_cast<float>(2 + world.rank()));
         ps.broadcast_weights();

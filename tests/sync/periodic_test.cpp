@@ -161,6 +161,7 @@ TEST_CASE("bad periods and pulls are refused") {
         };
         refuses({.period = 0}, "the period is 0");
         refuses({.alpha = 2}, "at most 1");
+        refuses({.alpha = 1}, "rounds diverge from 1 on");
         refuses({.alpha = 0.1, .rho = 1}, "either alpha or rho");
         refuses({.pull_codec = gw::Dgc{}}, "made for gradients");
         const auto local = [&](int period) {

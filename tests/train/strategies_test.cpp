@@ -21,6 +21,8 @@ gw::AnyStrategy strategy_named(std::string_view name, gw::AnyBackend& world, gw:
   if (name == "asynchronous")
     return test::AnyServer(world, params, lossy, sgd,
                            {.asynchronous = true, .staleness = gw::Staleness::gap_aware}, sync);
+  if (name == "lossy elastic")
+    return test::AnyElastic(world, params, lossy, sgd, {.period = 3, .rho = 9, .pull_codec = lossy}, sync);
   if (name.ends_with("elastic"))
     return test::AnyElastic(world, params, lossy, sgd, {.asynchronous = name != "elastic", .period = 3},
                             sync);
@@ -167,6 +169,7 @@ TEST_CASE("streams of different lengths are read to their ends under each strate
           trainer.add(witness);
           CHECK(trainer.fit(stream).size() == 2);
           CHECK(model.seen.size() == 2 * stream.values.size());
+          if (!name.starts_with("asynchronous") && name != "backups") CHECK(witness.step == 2 * 15);
           CHECK(witness.samples == std::ssize(model.seen));
           CHECK(test::same_on_all_ranks(strategy.world(), model.w));
           test::check_error<gw::InvalidArgument>([&] { trainer.fit(test::Trickle()); },
@@ -174,6 +177,52 @@ TEST_CASE("streams of different lengths are read to their ends under each strate
         }
       },
       of_size(4));
+}
+
+TEST_CASE("steps short of a period reach the weights of their epoch, and a late stop ends only its own fit") {
+  test::on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const std::string name : {"elastic", "asynchronous elastic", "local"}) {
+          INFO(name);
+          Spectrum model;
+          gw::AnyStrategy strategy = strategy_named(name, world, model.params);
+          if (served(strategy)) continue;
+          const auto brief =
+              gw::Trainer(model, strategy, {.epochs = 4, .batch_size = 2, .steps_per_epoch = 1})
+                  .fit(fifty, fifty);
+          for (std::size_t epoch = 1; epoch < 4; ++epoch)
+            CHECK(brief.at(epoch).validation.loss > brief.at(epoch - 1).validation.loss);
+
+          bool stop = false;
+          gw::Trainer trainer(
+              model, strategy,
+              {.epochs = 3,
+               .batch_size = 2,
+               .steps_per_epoch = 4,
+               .stop_when = [&] { return stop; },
+               .on_step = [&](const gw::StepReport& report) { stop = stop || report.step == 3; }});
+          trainer.fit(fifty);
+          stop = false;
+          trainer.fit(fifty);
+          CHECK(trainer.position().epoch == 3);
+        }
+      },
+      of_size(4));
+}
+
+TEST_CASE("an elastic worker whose stream is shorter than a period still moves the centre") {
+  test::on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const std::string name : {"elastic", "asynchronous elastic"}) {
+          Spectrum model;
+          gw::AnyStrategy strategy = strategy_named(name, world, model.params);
+          if (served(strategy)) continue;
+          test::Trickle stream{world.rank() == 0 ? Floats(2, 9) : Floats(6)};
+          const auto epochs = gw::Trainer(model, strategy, {.epochs = 2, .batch_size = 1}).fit(stream, fifty);
+          CHECK_MESSAGE(epochs.at(0).validation.loss > 0, name);
+        }
+      },
+      of_size(3));
 }
 
 TEST_CASE("a run that one worker stops is saved, and goes on with every sample once") {
@@ -203,7 +252,7 @@ TEST_CASE("a run that one worker stops is saved, and goes on with every sample o
 TEST_CASE("a synchronous run that is resumed in the middle of a period equals the unbroken one") {
   test::on_every_backend(
       [](gw::AnyBackend& world) {
-        for (const std::string name : {"rounds", "lossy rounds", "elastic", "local"}) {
+        for (const std::string name : {"rounds", "lossy rounds", "elastic", "lossy elastic", "local"}) {
           INFO(name);
           const test::Folder folder(world.rank());
           std::array<Spectrum, 2> models;
@@ -212,7 +261,7 @@ TEST_CASE("a synchronous run that is resumed in the middle of a period equals th
             gw::AnyStrategy strategy = strategy_named(name, world, model.params);
             if (served(strategy)) continue;
             gw::Trainer trainer(model, strategy, two_epochs);
-            gw::Checkpoints checkpoints(folder.path(), {.every_steps = 4, .keep = 0});
+            gw::Checkpoints checkpoints(folder.path(), {.every_steps = resumes ? 0 : 4, .keep = 0});
             trainer.add(checkpoints);
             if (resumes) gw::load(folder / "step-000000004", trainer);
             trainer.fit(fifty, fifty);

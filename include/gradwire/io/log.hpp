@@ -47,13 +47,14 @@ class Log : public Callback {
     if (!talks_at(report.step)) return;
     const Totals totals = run.totals();
     const auto samples = static_cast<double>(report.samples);
-    std::array sums{report.loss * samples, totals.bytes_sent, samples};
+    std::array sums{report.loss * samples, totals.bytes_sent, samples,
+                    samples > 0 ? report.result.grad_norm * samples : 0};
     run.world().all_reduce(sums);
     write_for_all(run, {report.epoch,
                         report.step,
                         {{"step/loss", sums[0] / sums[2]},
                          {"step/lr", report.lr},
-                         {"step/grad_norm", report.result.grad_norm},
+                         {"step/grad_norm", sums[3] / sums[2]},
                          {"step/loss_scale", report.loss_scale},
                          {"step/total_seconds", totals.seconds},
                          {"step/total_bytes_sent", sums[1] / run.world().size()}}});

@@ -25,6 +25,11 @@ concept MayServe = requires(S strategy) {
   { strategy.is_server() } -> std::convertible_to<bool>;
 };
 
+template <class S, class O>
+concept HasOuter = requires(S strategy) {
+  { strategy.outer_optimizer() } -> std::same_as<O&>;
+};
+
 template <class S>
 concept ErasedStrategy = requires(S strategy) {
   { strategy.steering() } -> std::same_as<Steering&>;
@@ -54,6 +59,8 @@ class BasicAnyStrategy {
   [[nodiscard]] bool settled() const { return held_->settled(); }
 
   [[nodiscard]] BasicAnyOptimizer<T, D>& optimizer() { return held_->optimizer(); }
+  /// Null unless it has one that is an `AnyOptimizer`.
+  [[nodiscard]] BasicAnyOptimizer<T, D>* outer_optimizer() { return held_->outer_optimizer(); }
   void broadcast_weights() { held_->broadcast_weights(); }
   void visit_state(StateVisitor visit) { steering().replica().visit_state(visit); }
 
@@ -74,6 +81,7 @@ class BasicAnyStrategy {
     virtual void show_common(bool on) = 0;
     virtual bool settled() = 0;
     virtual BasicAnyOptimizer<T, D>& optimizer() = 0;
+    virtual BasicAnyOptimizer<T, D>* outer_optimizer() = 0;
     virtual void broadcast_weights() = 0;
     virtual const Parameters<T, D>& parameters() = 0;
     virtual AnyBackend& world() = 0;
@@ -110,6 +118,13 @@ class BasicAnyStrategy {
       }
     }
     BasicAnyOptimizer<T, D>& optimizer() override { return strategy.optimizer(); }
+    BasicAnyOptimizer<T, D>* outer_optimizer() override {
+      if constexpr (detail::HasOuter<S, BasicAnyOptimizer<T, D>>) {
+        return &strategy.outer_optimizer();
+      } else {
+        return nullptr;
+      }
+    }
     void broadcast_weights() override { strategy.broadcast_weights(); }
     const Parameters<T, D>& parameters() override { return strategy.parameters(); }
     AnyBackend& world() override { return strategy.world(); }

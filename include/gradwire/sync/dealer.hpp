@@ -31,6 +31,8 @@ class Dealer {
   [[nodiscard]] virtual Turn turn() const = 0;
   /// Says that the next step has no batch, and that no later one will before the next deal.
   virtual void run_dry() = 0;
+  /// Call it often during long work without steps, which would otherwise count as silence.
+  virtual void keep_alive() = 0;
 
   /// Waits until all workers have come to `step`, except those that are gone. The strategy's world is then
   /// that of the workers who came.

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <concepts>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <utility>
 
 #include "gradwire/sync/local_model.hpp"
@@ -32,8 +34,18 @@ struct ElasticOptions {
 
 namespace detail {
 
-GRADWIRE_COLD inline Charter elastic_charter(const ElasticOptions& options, const SyncOptions& sync,
-                                             const AnyCodec& codec) {
+/// A round multiplies the distance from the workers' mean to the centre by 1 - (workers + 1) alpha.
+inline void require_stable(const Charter& charter, std::int64_t workers, double alpha,
+                           std::string_view origin = "") {
+  const double bound = 2 / static_cast<double>(std::max<std::int64_t>(workers, 1) + 1);
+  if (alpha > 1) charter.refuse(text("got an alpha of ", alpha, origin, ". It must be at most 1."));
+  if (!charter.options.asynchronous && alpha >= bound)
+    charter.refuse(text("got an alpha of ", alpha, origin, ". With ", workers,
+                        " workers, rounds diverge from ", bound, " on."));
+}
+
+GRADWIRE_COLD inline Charter elastic_charter(int ranks, const ElasticOptions& options,
+                                             const SyncOptions& sync, const AnyCodec& codec) {
   Charter charter{"ElasticAveraging",
                   {.servers = options.servers,
                    .asynchronous = options.asynchronous,
@@ -45,17 +57,18 @@ GRADWIRE_COLD inline Charter elastic_charter(const ElasticOptions& options, cons
                   options.period};
   require_not_negative("rho", options.rho.value_or(0));
   require_not_negative("alpha", options.alpha.value_or(0));
-  if (options.alpha > 1) charter.refuse(text("got an alpha of ", *options.alpha, ". It must be at most 1."));
+  require_stable(charter, ranks - options.servers, options.alpha.value_or(0));
   if (options.alpha && options.rho)
     charter.refuse("takes either alpha or rho, which is alpha over the rate.");
   return charter;
 }
 
 /// Moves the centre by `alpha` times its distance to `own`, and `own` back by just what the centre has got,
-/// so that nothing is lost to the codec. Weights that are not finite are replaced by the centre.
+/// so that nothing is lost to the codec. Weights that are not finite are replaced by the centre. Returns
+/// whether the centre has moved.
 template <Real T>
-std::optional<Drift> exchange_elastically(Service<T>& service, std::span<T> own, double alpha,
-                                          Request request, std::uint64_t seed) {
+bool exchange_elastically(Service<T>& service, std::span<T> own, double alpha, Request request,
+                          std::uint64_t seed) {
   Workbench<T>& bench = service.bench();
   Centre<T>& centre = service.centre();
   const std::span<T> move = bench.values.span();
@@ -81,7 +94,7 @@ std::optional<Drift> exchange_elastically(Service<T>& service, std::span<T> own,
     box.request.bytes = parcel.head_bytes + bytes;
   });
   service.line().call("step");
-  return request.gives() ? std::optional(centre.drift()) : std::nullopt;
+  return request.gives();
 }
 
 }  // namespace detail
@@ -98,11 +111,11 @@ class ElasticAveraging {
   ElasticAveraging(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
                    const ElasticOptions& options = {}, const SyncOptions& sync = {})
       : parameters_(parameters),
-        alpha_(options.alpha),
         rho_(options.rho),
         worker_(world.rank()),
         service_(std::make_unique<detail::Service<T>>(
-            world, parameters, detail::elastic_charter(options, sync, codec), nullptr)) {
+            world, parameters, detail::elastic_charter(world.size(), options, sync, codec), nullptr)),
+        alpha_(options.alpha.value_or(0.9 / service_->charter().workers)) {
     if (!is_server()) local_.emplace(service_->peers(), parameters, std::move(optimizer), sync);
   }
 
@@ -114,16 +127,32 @@ class ElasticAveraging {
   StepResult step(const StepOptions& options = {}) {
     detail::ChannelLine& line = service_->line();
     const std::uint64_t before = line.bytes();
+    rate_ = detail::knobs_of(optimizer()).lr;
+    if (rho_)
+      detail::require_stable(service_->charter(), service_->charter().workers, alpha(),
+                             ", as rho times the rate");
     StepResult result = local().step(options);
     samples_ += result.samples;
     wants_to_stop_ = wants_to_stop_ || options.stop;
     if (line.dry() || (line.turn().step + 1) % service_->charter().period == 0) {
-      result.drift = exchange(line.dry() ? 0 : std::exchange(samples_, 0));
+      result.drift = exchange();
     } else {
       line.advance();
+      line.keep_alive();
     }
-    local().show(local().weights());
-    settled_ = false;
+    unsettle();
+    result.bytes_sent = line.bytes() - before;
+    return result;
+  }
+
+  /// Gives the centre its share of the steps since the last exchange. All workers call this together, as at
+  /// the end of a run.
+  StepResult flush() {
+    detail::ChannelLine& line = service_->line();
+    const std::uint64_t before = line.bytes();
+    line.run_dry();
+    StepResult result{.drift = exchange()};
+    unsettle();
     result.bytes_sent = line.bytes() - before;
     return result;
   }
@@ -134,15 +163,12 @@ class ElasticAveraging {
   /// Waits for all workers. Their tensors then hold the centre, until `unsettle` gives each its own weights
   /// back, and `world()` is that of those who came.
   void settle() {
-    service_->line().meet();
-    service_->centre().pull(true);
-    service_->bench().write_weights(service_->centre().weights());
+    service_->line().while_all_rest([&] { service_->centre().show_exact(); });
     settled_ = true;
   }
   void unsettle() {
     settled_ = false;
     local().show(local().weights());
-    service_->centre().pull(true);  // A checkpoint may have moved it further than a codec could follow.
   }
   [[nodiscard]] bool settled() const { return settled_; }
 
@@ -173,7 +199,9 @@ class ElasticAveraging {
 
   // For gradwire's own use.
   [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
+  void forget_stop() { wants_to_stop_ = false; }
   void visit_own_state(StateVisitor visit) {
+    visit(detail::loose_state("last_rate", std::span(&rate_, 1), Spread::own));
     std::array counts{exchanges_, samples_, service_->line().turn().step};
     visit(detail::loose_state("counts", counts, Spread::own));
     exchanges_ = counts[0];
@@ -188,30 +216,32 @@ class ElasticAveraging {
     return *local_;
   }
 
-  std::optional<Drift> exchange(std::int64_t samples) {
-    const detail::Charter& charter = service_->charter();
-    const double alpha =
-        rho_ ? *rho_ * detail::knobs_of(optimizer()).lr : alpha_.value_or(0.9 / charter.workers);
-    const detail::Request request{
-        .ask = detail::Ask::push, .stop = std::exchange(wants_to_stop_, false), .samples = samples};
-    const std::uint64_t seed = detail::derive(charter.sync.seed, exchanges_, worker_);
-    exchanges_ += samples > 0 ? 1 : 0;
+  [[nodiscard]] double alpha() const { return rho_ ? *rho_ * rate_ : alpha_; }
+
+  std::optional<Drift> exchange() {
+    const detail::Request request{.ask = detail::Ask::push,
+                                  .stop = std::exchange(wants_to_stop_, false),
+                                  .samples = std::exchange(samples_, 0)};
+    const std::uint64_t seed = detail::derive(service_->charter().sync.seed, exchanges_, worker_);
+    exchanges_ += request.samples > 0 ? 1 : 0;
+    bool moved = false;
     if constexpr (std::same_as<D, Host>) {
-      return detail::exchange_elastically(*service_, local().weights(), alpha, request, seed);
+      moved = detail::exchange_elastically(*service_, local().weights(), alpha(), request, seed);
     } else {
       const auto own = service_->bench().host.template scratch<T>(local().weights().size());
       local().device().download(std::as_bytes(local().weights()), std::as_writable_bytes(own.span()));
-      const std::optional<Drift> drift =
-          detail::exchange_elastically(*service_, own.span(), alpha, request, seed);
+      moved = detail::exchange_elastically(*service_, own.span(), alpha(), request, seed);
       local().device().upload(std::as_bytes(own.span()), std::as_writable_bytes(local().weights()));
-      return drift;
     }
+    return moved ? std::optional(service_->centre().drift(worker_)) : std::nullopt;
   }
 
   Parameters<T, D> parameters_;
-  std::optional<double> alpha_, rho_;
+  std::optional<double> rho_;
   int worker_;
   std::unique_ptr<detail::Service<T>> service_;
+  double alpha_;
+  double rate_ = 0;  ///< Of the last step.
   std::optional<detail::LocalModel<O, T, D>> local_;
   std::int64_t exchanges_ = 0;
   std::int64_t samples_ = 0;  ///< Since the last one.

@@ -6,7 +6,6 @@
 #include <string>
 #include <utility>
 
-#include "gradwire/comm/packets.hpp"
 #include "gradwire/optim/sgd.hpp"
 #include "gradwire/sync/local_model.hpp"
 
@@ -77,9 +76,9 @@ class LocalSgd {
   /// that is not finite costs only this rank its step.
   StepResult step(const StepOptions& options = {}) {
     const std::uint64_t before = bytes_sent();
-    stopping_ = exhausted_ = false;
-    StepResult result =
-        counts_.warm_up_steps < options_.warm_up_steps ? step_together(options) : step_alone(options);
+    stopping_ = false;
+    const bool warms_up = counts_.warm_up_steps < options_.warm_up_steps && counts_.steps_in_period == 0;
+    StepResult result = warms_up ? step_together(options) : step_alone(options);
     unsettle();
     result.bytes_sent = bytes_sent() - before;
     return result;
@@ -90,7 +89,7 @@ class LocalSgd {
     const std::uint64_t before = bytes_sent();
     StepResult result;
     if (counts_.steps_in_period > 0) result = average(false);
-    local_.show(local_.weights());
+    unsettle();
     result.bytes_sent = bytes_sent() - before;
     return result;
   }
@@ -128,12 +127,13 @@ class LocalSgd {
 
   /// Whether the last step averaged, and any rank has given `stop` since the average before.
   [[nodiscard]] bool stopping() const { return stopping_; }
-  /// Whether the last step averaged, and had no samples on any rank.
-  [[nodiscard]] bool exhausted() const { return exhausted_; }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
   [[nodiscard]] B& world() const { return *world_; }
   /// By this rank, since construction.
   [[nodiscard]] std::uint64_t bytes_sent() const { return together_->traffic().bytes + outer_.bytes_sent(); }
+
+  /// For gradwire's own use.
+  void forget_stop() { wants_to_stop_ = false; }
 
  private:
   struct Counts {
@@ -168,8 +168,7 @@ class LocalSgd {
       drop_anchor();
     }
     stopping_ = together_->stopping();
-    exhausted_ = together_->result().samples == 0;
-    counts_.warm_up_steps += exhausted_ ? 0 : 1;
+    counts_.warm_up_steps += together_->result().samples > 0 ? 1 : 0;
     return together_->result();
   }
 
@@ -180,7 +179,6 @@ class LocalSgd {
     if (++counts_.steps_in_period < options_.period) return result;
     result.drift = average(std::exchange(wants_to_stop_, false)).drift;
     stopping_ = outer_.stopping();
-    exhausted_ = !detail::on_any_rank(*world_, "step", options.samples > 0);
     return result;
   }
 
@@ -195,7 +193,8 @@ class LocalSgd {
     if (result.applied) {
       const std::span<const T> delta = own, mean = delta_.span();
       result.drift =
-          Drift{.to_centre = std::sqrt(device().template sum<T>(detail::Square{}, delta)),
+          Drift{.worker = world_->rank(),
+                .to_centre = std::sqrt(device().template sum<T>(detail::Square{}, delta)),
                 .to_mean = std::sqrt(device().template sum<T>(detail::SquaredDistance{}, delta, mean))};
     }
     detail::convert<T>(device(), anchor_.span(), own);
@@ -213,7 +212,7 @@ class LocalSgd {
   DataParallel<B, C, Outer, T, D> outer_;
   Counts counts_;
   std::int64_t samples_ = 0;  ///< This rank's, since the last average.
-  bool settled_ = false, wants_to_stop_ = false, stopping_ = false, exhausted_ = false;
+  bool settled_ = false, wants_to_stop_ = false, stopping_ = false;
 };
 
 }  // namespace gradwire

@@ -43,6 +43,8 @@ struct StepOptions {
 /// How far apart a worker had come from the others when it spoke to the centre: the servers' weights, or the
 /// last average. Distances are Euclidean, over all weights that train.
 struct Drift {
+  /// Its rank at the start, or the number of a simulated worker.
+  int worker = 0;
   /// The updates of the centre since this worker last got it.
   std::int64_t delay = 0;
   /// Its gradient came too late, and was not used.

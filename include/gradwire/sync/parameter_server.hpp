@@ -81,14 +81,14 @@ class ParameterServer {
     return result;
   }
 
-  /// Fetches the servers' weights without a step. Returns false if they have not changed, which costs no
-  /// payload.
+  /// Fetches the servers' weights without a step. Returns false if this worker had them, which costs no
+  /// payload. Under a `pull_codec`, each call brings more of what that has dropped.
   bool pull() {
     checked_line();
     return show_if(service_->centre().pull(false));
   }
 
-  /// Replaces the servers' weights with this worker's.
+  /// Replaces the servers' weights with this worker's. For the others' delays, that is an update.
   void publish() {
     checked_line();
     service_->centre().publish();
@@ -97,15 +97,16 @@ class ParameterServer {
   /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
   void leave() { service_->line().leave(); }
 
-  /// Waits for all workers, and gives each the servers' exact weights. `world()` is then that of those who
-  /// came.
+  /// Waits until all workers have come or are gone, and gives each the servers' exact weights. `world()` is
+  /// then that of those who came.
   void settle() {
-    checked_line().meet();
-    unsettle();
+    checked_line().while_all_rest([&] { pulls_lossily() ? service_->centre().show_exact() : unsettle(); });
+    settled_ = true;
   }
-  /// The tensors are never other than a copy of the servers' weights, so this only brings them up to date.
-  void unsettle() { show_if(service_->centre().pull(true)); }
-  [[nodiscard]] bool settled() const { return false; }
+  /// Under a `pull_codec`, the tensors again hold what has come through that. Otherwise they are brought up
+  /// to date.
+  void unsettle() { show_if(pulls_lossily() || service_->centre().pull(true)); }
+  [[nodiscard]] bool settled() const { return settled_; }
 
   /// Its rate, momentum and weight decay may change between steps. A round takes those of its first worker.
   [[nodiscard]] O& optimizer() { return optimizer_.settings; }
@@ -145,8 +146,11 @@ class ParameterServer {
     return service_->line();
   }
 
+  [[nodiscard]] bool pulls_lossily() const { return service_->charter().options.pull_codec.has_value(); }
+
   bool show_if(bool changed) {
-    if (changed) service_->bench().write_weights(service_->centre().weights());
+    if (changed) service_->centre().show_copy();
+    settled_ = false;
     return changed;
   }
 
@@ -155,6 +159,7 @@ class ParameterServer {
   detail::RemoteOptimizer<O, T> optimizer_;
   std::unique_ptr<detail::Service<T>> service_;
   std::optional<detail::Pusher<T>> pusher_;
+  bool settled_ = false;
 };
 
 }  // namespace gradwire

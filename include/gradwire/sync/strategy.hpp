@@ -19,8 +19,6 @@ namespace gradwire {
 /// - `settle()`, `unsettle()` and `settled()`, if ranks hold different weights between steps. All ranks call
 ///   the first two together, around a time in which their tensors must hold the same.
 /// - `flush()`, which ends a run by sharing what has not been shared yet, and returns a `StepResult`.
-/// - `exhausted()`, which says on all ranks at the same step that none has samples left. Without it, that is
-///   a step whose result has no samples.
 template <class S>
 concept Strategy = detail::HoldsReplica<S> && requires(S strategy, StepOptions options) {
   { strategy.step(options) } -> std::same_as<StepResult>;
@@ -38,7 +36,7 @@ concept Overlaps = requires(S strategy, StepOptions options, Slot slot) {
 template <class S>
 concept Flushes = requires(S strategy) { strategy.flush(); };
 template <class S>
-concept KnowsExhaustion = requires(S strategy) { strategy.exhausted(); };
+concept RemembersStop = requires(S strategy) { strategy.forget_stop(); };
 template <class S>
 concept Deals = requires(S strategy) {
   { strategy.dealer() } -> std::same_as<Dealer*>;
@@ -60,7 +58,8 @@ class Steering {
   virtual StepResult step(const StepOptions& options) = 0;
   virtual StepResult flush() = 0;
   [[nodiscard]] virtual bool stopping() const = 0;
-  [[nodiscard]] virtual bool exhausted(const StepResult& last) const = 0;
+  /// One that the other ranks have not yet heard of.
+  virtual void forget_stop() = 0;
 
   /// Whether all ranks get the same result from each step.
   [[nodiscard]] virtual bool in_lock_step() const = 0;
@@ -100,12 +99,8 @@ class SteeringOf final : public Steering {
 
   [[nodiscard]] bool stopping() const override { return strategy_->stopping(); }
 
-  [[nodiscard]] bool exhausted([[maybe_unused]] const StepResult& last) const override {
-    if constexpr (KnowsExhaustion<S>) {
-      return strategy_->exhausted();
-    } else {
-      return last.samples == 0;
-    }
+  void forget_stop() override {
+    if constexpr (RemembersStop<S>) strategy_->forget_stop();
   }
 
   [[nodiscard]] bool in_lock_step() const override { return !Settles<S>; }

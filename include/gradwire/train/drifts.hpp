@@ -5,12 +5,13 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 
 #include "gradwire/train/tally.hpp"
 
 namespace gradwire::detail {
 
-/// Sums up one worker's `Drift`s.
+/// Sums up one rank's `Drift`s.
 class Drifts {
  public:
   void add(const Drift& drift) {
@@ -19,21 +20,22 @@ class Drifts {
     ++count_;
     dropped_ += drift.dropped ? 1 : 0;
     delays_ += static_cast<double>(delay);
-    to_centre_ += drift.to_centre;
-    to_mean_ += drift.to_mean;
+    Distances& sums = distances_[drift.worker];
+    sums = {sums.count + 1, sums.to_centre + drift.to_centre, sums.to_mean + drift.to_mean};
   }
 
   [[nodiscard]] double dropped() const { return dropped_; }
 
   /// The histogram counts delays of "0" to "7", then "8-15", "16-31" and so on.
-  GRADWIRE_COLD [[nodiscard]] Tally tally(int rank) const {
+  GRADWIRE_COLD [[nodiscard]] Tally tally() const {
     Tally tally;
     if (count_ == 0) return tally;
-    const auto count = static_cast<double>(count_);
     tally.count("dropped_gradients", dropped_);
-    tally.add("delay_mean", delays_ / count, count_);
-    tally.add(text("distance_to_centre/", rank), to_centre_ / count);
-    tally.add(text("distance_to_mean/", rank), to_mean_ / count);
+    tally.add("delay_mean", delays_ / static_cast<double>(count_), count_);
+    for (const auto& [worker, sums] : distances_) {
+      tally.add(text("distance_to_centre/", worker), sums.to_centre / sums.count);
+      tally.add(text("distance_to_mean/", worker), sums.to_mean / sums.count);
+    }
     for (std::size_t bin = 0; bin < bins_.size(); ++bin) {
       if (bins_[bin] == 0) continue;
       const std::uint64_t first = bin < exact_bins ? bin : exact_bins << (bin - exact_bins);
@@ -45,9 +47,14 @@ class Drifts {
  private:
   static constexpr std::uint64_t exact_bins = 8;
 
+  struct Distances {
+    double count = 0, to_centre = 0, to_mean = 0;
+  };
+
   std::array<double, exact_bins + 60> bins_{};
   std::int64_t count_ = 0;
-  double dropped_ = 0, delays_ = 0, to_centre_ = 0, to_mean_ = 0;
+  double dropped_ = 0, delays_ = 0;
+  std::map<int, Distances> distances_;  ///< By worker, of which a simulator has many.
 };
 
 }  // namespace gradwire::detail

@@ -19,8 +19,8 @@
 namespace gradwire {
 
 /// Scores snapshots of a model on a thread of its own, while training goes on, and keeps the best. As a
-/// callback it works on rank 0: it takes a snapshot after any step at which it is idle, and one of the final
-/// weights.
+/// callback it works on rank 0: it takes a snapshot of that rank's tensors after any step at which it is
+/// idle, and one of the final weights.
 class Evaluator : public Callback {
  public:
   struct Result {

@@ -92,7 +92,7 @@ class Ledger {
   /// All ranks call this together. A dense step would send `dense_bytes`.
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, double dense_bytes,
                                                      std::optional<double> residual_norm) const {
-    Tally tally = drifts_.tally(world.channel().group().world_rank(world.rank()));
+    Tally tally = drifts_.tally();
     const Totals all = totals();
     const std::array<std::pair<const char*, double>, 9> means{
         {{"seconds", costs_.seconds},
@@ -115,7 +115,7 @@ class Ledger {
     NamedValues& values = metrics.values;
     values.merge(pace_.over_all_ranks(world));
     values.try_emplace("grad_norm", not_a_number());
-    if (values["bytes_sent"] > 0)
+    if (values["bytes_sent"] > 0 && dense_bytes > 0)
       values["compression"] = dense_bytes * values["steps"] / values["bytes_sent"];
     values.merge(slowest_rank(world));
     if (metrics.samples == 0) values["loss"] = metrics.loss = not_a_number();

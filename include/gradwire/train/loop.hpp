@@ -53,6 +53,7 @@ class TrainingLoop : public Run {
     own(loose_state("order", std::span(&order_, 1)));
     own(loose_state("trained", std::span(&trained_, 1), Spread::own));
     if (strategy().dealer() != nullptr) own(loose_state("turns", std::span(&turns_in_pass_, 1), Spread::own));
+    if (!strategy().in_lock_step()) own(loose_state("shared", std::span(&shared_, 1), Spread::own));
     const Spread results = strategy().in_lock_step() ? Spread::same : Spread::own;
     ledger_.visit_state(own, results);
     finished_ = finished_ && at_ == before;
@@ -93,6 +94,7 @@ class TrainingLoop : public Run {
     }
     finished_ = course.run_over(at_);
     stop_ = false;
+    strategy().forget_stop();
     settle();
     for (Callback* callback : callbacks_) callback->on_end(*this);
     return reports;
@@ -133,6 +135,7 @@ class TrainingLoop : public Run {
       if (batches.empty()) break;
       stepper_.run_batches(data, batches, derive(options_.seed, -1, number, world().rank()), false, marks);
       pace.add(std::reduce(batches.begin(), batches.end()), watch.lap());
+      if (Dealer* dealer = strategy().dealer()) dealer->keep_alive();
     }
     Tally times;
     times.add("seconds", whole.lap());
@@ -212,35 +215,33 @@ class TrainingLoop : public Run {
           dealer != nullptr ? pass_by_turns(*dealer, course, train) : pass_in_step(course, train);
       if (end == PassEnd::stopped) return false;
       if (end == PassEnd::reached) continue;
-      if (at_.steps_in_pass == 0) refuse_empty_stream();
+      if (at_.steps_in_pass == 0)
+        throw InvalidArgument("the training stream has no batch on any rank that contributes.");
       Course::end_pass(at_);
     }
     return true;
-  }
-
-  [[noreturn]] static void refuse_empty_stream() {
-    throw InvalidArgument("the training stream has no batch on any rank that contributes.");
   }
 
   PassEnd pass_in_step(const Course& course, Feed& train) {
     train.open(course, at_);
     const auto fetch = [&] {
       const std::span<const std::size_t> batches = train.fetch();
-      // Ranks that step alone would learn of it only after steps that pass for an epoch.
-      const bool unknown = at_.steps_in_pass == 0 && !train.size() && !strategy().in_lock_step();
-      if (unknown && !on_any_rank(world(), "Trainer", !batches.empty())) refuse_empty_stream();
-      return batches;
+      // Ranks that step alone do not learn from the step that all streams have ended.
+      const bool asks = !train.size() && !strategy().in_lock_step();
+      return asks && !on_any_rank(world(), "Trainer", !batches.empty()) ? std::nullopt
+                                                                        : std::optional(batches);
     };
     for (const std::int64_t pass = at_.pass; at_.pass == pass && course.has_step(at_);) {
       BatchMarks marks;
-      const StepReport report = stepper_.train(
+      const std::optional<StepReport> report = stepper_.train(
           {course, at_, world().rank(), last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks);
-      if (strategy().exhausted(report.result)) {
-        ledger_.add_traffic(report.result);
+      if (!report) return PassEnd::dry;
+      if (strategy().in_lock_step() && report->result.samples == 0) {
+        ledger_.add_traffic(report->result);
         return PassEnd::dry;
       }
-      note(report, marks);
-      finish_step(course, report);
+      note(*report, marks);
+      finish_step(course, *report);
       if (strategy().stopping()) return PassEnd::stopped;
     }
     return PassEnd::reached;
@@ -258,11 +259,14 @@ class TrainingLoop : public Run {
             seat == Turn::no_seat ? std::span<const std::size_t>() : train.fetch_at(at, seat);
         dry = !train.size() && batches.empty();
         if (dry) dealer.run_dry();
-        return batches;
+        return std::optional(batches);
       };
       BatchMarks marks;
-      const StepReport report = stepper_.train(
-          {course, at, seat, last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks);
+      const StepReport report =
+          stepper_
+              .train(
+                  {course, at, seat, last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks)
+              .value();
       turns_in_pass_ += dry ? 0 : 1;
       dry ? ledger_.add_traffic(report.result) : note(report, marks);
       return report;
@@ -273,6 +277,7 @@ class TrainingLoop : public Run {
 
   void note(const StepReport& report, const BatchMarks& marks) {
     if (report.samples > 0) trained_ = 1;
+    if (report.result.drift) shared_ = 1;
     ledger_.add(report, marks.scores, marks.metrics);
   }
 
@@ -291,7 +296,12 @@ class TrainingLoop : public Run {
   GRADWIRE_COLD EpochReport end_epoch(const Course& course, Feed* validation) {
     Position after = at_;
     if (course.epoch_over(after)) Course::end_epoch(after);
-    if (course.run_over(after)) ledger_.add_traffic(strategy().flush());
+    // Without the second, an epoch that is shorter than a period would be scored by the weights of the one
+    // before.
+    if (course.run_over(after) ||
+        (!strategy().in_lock_step() && !on_any_rank(world(), "Trainer", shared_ != 0)))
+      ledger_.add_traffic(strategy().flush());
+    shared_ = 0;
     settle();
     std::size_t elements = 0;
     for (const Tensor& tensor : replica_.parameters.tensors())
@@ -322,6 +332,7 @@ class TrainingLoop : public Run {
   std::int64_t turns_in_pass_ = 0;  ///< This rank's, where they are dealt. So far it has read its stream.
   bool settled_ = false;
   std::uint8_t trained_ = 0;  ///< 1 if this rank has had a batch since the last evaluation.
+  std::uint8_t shared_ = 0;   ///< 1 if it has spoken to a centre in this epoch.
   bool finished_ = false;     ///< A `fit` of this object has ended the run, so the next one starts another.
   std::atomic<bool> stop_ = false;
 };

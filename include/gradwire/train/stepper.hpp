@@ -7,6 +7,7 @@
 #include <limits>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -59,15 +60,19 @@ class Stepper {
       throw InvalidArgument("a Trainer got a decay_schedule, but its optimizer has no weight_decay.");
   }
 
-  StepReport train(const Place& place, Feed& data, FunctionRef<std::span<const std::size_t>()> fetch,
-                   FunctionRef<bool()> wants_to_stop, BatchMarks& marks) {
+  /// Without batches there is still a step, unless `fetch` gives nothing at all.
+  std::optional<StepReport> train(const Place& place, Feed& data,
+                                  FunctionRef<std::optional<std::span<const std::size_t>>()> fetch,
+                                  FunctionRef<bool()> wants_to_stop, BatchMarks& marks) {
     Stopwatch watch;
     StepReport report{.epoch = place.at.epoch + 1,
                       .step = place.at.step + 1,
                       .steps = place.last_step,
                       .loss_scale = loss_scale_.value(),
                       .start = watch.last()};
-    const std::span<const std::size_t> batches = fetch();
+    const auto fetched = fetch();
+    if (!fetched) return std::nullopt;
+    const std::span<const std::size_t> batches = *fetched;
     StepOptions options{.samples = std::reduce(batches.begin(), batches.end()),
                         .loss_scale = report.loss_scale};
     report.seconds.loading = watch.lap();

@@ -47,8 +47,8 @@ class Centre {
   }
 
   /// From the replies to a push.
-  [[nodiscard]] Drift drift() const {
-    Drift drift{line_->boxes()[0].reply.delay, line_->boxes()[0].reply.dropped};
+  [[nodiscard]] Drift drift(int worker) const {
+    Drift drift{worker, line_->boxes()[0].reply.delay, line_->boxes()[0].reply.dropped};
     for (const Box& box : line_->boxes()) {
       drift.to_centre = std::hypot(drift.to_centre, std::sqrt(box.reply.to_centre));
       drift.to_mean = std::hypot(drift.to_mean, std::sqrt(box.reply.to_mean));
@@ -56,13 +56,28 @@ class Centre {
     return drift;
   }
 
-  /// Without a change to the copy.
-  void read_weights(std::span<T> to) { move(Ask::read, weights_array, {0, to.size()}, to); }
+  void show_copy() const { bench_->write_weights(weights()); }
+
+  /// Gives the tensors the servers' weights, and leaves the copy, and so the run, as it is.
+  void show_exact() {
+    move({.ask = Ask::read, .range{0, copy_.size()}}, bench_->values.span());
+    bench_->write_weights(bench_->values.span());
+  }
 
   /// Replaces the servers' weights with the tensors'.
   void publish() {
-    bench_->read_weights(bench_->values.span());
-    move(Ask::write, weights_array, {0, copy_.size()}, bench_->values.span());
+    bench_->read_weights(weights());
+    move({.ask = Ask::write, .exact = true, .range{0, copy_.size()}}, weights());
+  }
+
+  /// Under a pull codec, the copy is state that the servers must know too.
+  GRADWIRE_COLD void visit_copy(StateVisitor visit) {
+    if (!bench_->charter.options.pull_codec) return;
+    for (const FlatTensor& flat : bench_->charter.layout.tensors) {
+      write_if_changed(
+          visit, copy_array, flat.range,
+          {bench_->tensor(flat).name, "pulled", 0, flat.range.of(weights()), false, Spread::own});
+    }
   }
 
   /// Shows the servers' state, one tensor at a time, and takes back what was changed. Returns whether any
@@ -92,23 +107,29 @@ class Centre {
 
  private:
   bool lend(StateVisitor visit, int array, Range range, const State& state) {
-    move(Ask::read, array, range, state.values);
+    move({.ask = Ask::read, .array = array, .range = range}, state.values);
+    return write_if_changed(visit, array, range, state);
+  }
+
+  bool write_if_changed(StateVisitor visit, int array, Range range, const State& state) {
     const std::uint64_t before = hash_bytes(state.values.bytes());
     visit(state);
     if (hash_bytes(state.values.bytes()) == before) return false;
-    move(Ask::write, array, range, state.values);
+    move({.ask = Ask::write, .array = array, .range = range}, state.values);
     return true;
   }
 
-  /// `values` are those of `range`. Every server has all of the counts.
-  void move(Ask ask, int array, Range range, View values) {
+  /// `values` are those of the request's range. Every server has all of the counts.
+  void move(const Request& request, View values) {
+    const Ask ask = request.ask;
+    const Range range = request.range;
     const auto part_of = [&](const Freight<T>& freight) {
       const Range part = range.intersect(freight.range);
-      if (array == counts_array) return values.bytes();
+      if (request.array == counts_array) return values.bytes();
       return part.empty() ? std::span<std::byte>()
                           : values.subview(part.begin - range.begin, part.size()).bytes();
     };
-    line_->address({.ask = ask, .array = array, .range = range});
+    line_->address(request);
     each_server([&](const Freight<T>& freight, Box& box) {
       if (ask != Ask::write) return;
       box.request.bytes = part_of(freight).size();

@@ -24,10 +24,11 @@ class Copies {
         weights_(weights),
         copies_(static_cast<std::size_t>(charter.workers)),
         centre_(freight.probe_count()) {
-    for (Copy& copy : copies_) {
+    for (int worker = 0; worker < charter.workers; ++worker) {
+      Copy& copy = at(worker);
       if (charter.tracks_workers()) copy.whole = allocate_on_host<T>(weights.size());
       copy.probe.resize(centre_.size());
-      note_exact(copy);
+      note_exact(worker);
       freight.take_probe(weights, copy.probe);
     }
   }
@@ -37,9 +38,7 @@ class Copies {
   }
 
   /// Empty unless the charter tracks workers.
-  [[nodiscard]] std::span<const T> of(int worker) const {
-    return copies_[static_cast<std::size_t>(worker)].whole.span();
-  }
+  [[nodiscard]] std::span<T> of(int worker) { return at(worker).whole.span(); }
   [[nodiscard]] std::span<float> probe_of(int worker) { return at(worker).probe; }
 
   /// Puts into the reply what the worker lacks.
@@ -55,7 +54,14 @@ class Copies {
     Host::copy(std::as_bytes(weights_), box.room.span());
     box.reply.weights = Weights::exact;
     box.reply.bytes = weights_.size_bytes();
-    note_exact(copy);
+    note_exact(worker);
+  }
+
+  /// The worker holds the server's weights.
+  void note_exact(int worker) {
+    Copy& copy = at(worker);
+    if (!copy.whole.empty()) Host::copy(std::as_bytes(weights_), std::as_writable_bytes(copy.whole.span()));
+    copy.current = true;
   }
 
   /// For a worker that computes with what it was sent.
@@ -94,11 +100,6 @@ class Copies {
   };
 
   Copy& at(int worker) { return copies_[static_cast<std::size_t>(worker)]; }
-
-  void note_exact(Copy& copy) const {
-    if (!copy.whole.empty()) Host::copy(std::as_bytes(weights_), std::as_writable_bytes(copy.whole.span()));
-    copy.current = true;
-  }
 
   /// The worker adds the same message to the same values, so what the codec drops is part of the next change.
   std::optional<std::size_t> encode_change(Host& host, const Copy& copy, std::span<std::byte> room,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -34,12 +35,14 @@ class Line {
 class ChannelLine final : public Line, public Dealer {
  public:
   /// The channel's ranks are the servers and then this worker. `workers` is replaced when some have gone.
-  GRADWIRE_COLD ChannelLine(std::unique_ptr<Channel> channel, std::vector<Box> boxes, AnyBackend& workers)
+  GRADWIRE_COLD ChannelLine(std::unique_ptr<Channel> channel, std::vector<Box> boxes, AnyBackend& workers,
+                            Seconds silence)
       : channel_(std::move(channel)),
         boxes_(std::move(boxes)),
         workers_(&workers),
         members_(workers.channel().group().members()),
-        turn_{.seat = workers.rank()} {}
+        turn_{.seat = workers.rank()},
+        silence_(silence) {}
 
   ChannelLine(const ChannelLine&) = delete;
   ChannelLine& operator=(const ChannelLine&) = delete;
@@ -67,11 +70,18 @@ class ChannelLine final : public Line, public Dealer {
       send_requests();
       receive_replies();
     });
+    answered_ = std::chrono::steady_clock::now();
     const Turn& turn = boxes_[0].reply.turn;
     turn_.stop = turn.stop;
     if (ask != Ask::push && ask != Ask::deal) return;
     turn_ = turn;
     dry_ = false;
+  }
+
+  void keep_alive() override {
+    if (std::chrono::steady_clock::now() - answered_ < silence_ / 4) return;
+    address({.ask = Ask::ping});
+    call("a sign of life");
   }
 
   void leave() {
@@ -89,8 +99,12 @@ class ChannelLine final : public Line, public Dealer {
 
   void meet(std::int64_t step) override { attend(Ask::meet, step); }
   void deal(std::int64_t step) override { attend(Ask::deal, step); }
-  /// At the step of the last meeting.
-  void meet() { meet(met_at_); }
+  /// Between two meetings, so that no worker pushes meanwhile.
+  void while_all_rest(FunctionRef<void()> body) {
+    meet(met_at_);
+    body();
+    meet(met_at_);
+  }
 
   /// In both directions.
   [[nodiscard]] std::uint64_t bytes() const { return channel_->bytes_sent() + received_; }
@@ -122,7 +136,8 @@ class ChannelLine final : public Line, public Dealer {
     met_at_ = step;
     for (;; ask = Ask::meet) {
       address({.ask = ask, .free_channel = channel_->link().next_channel, .step = step});
-      call("a meeting of the workers");
+      do call("a meeting of the workers");
+      while (boxes_[0].reply.again);
       const std::span<const std::byte> came = boxes_[0].payload(members_.size());
       if (std::ranges::count(came, std::byte{1}) == workers_->size()) return;
       std::vector<int> members;
@@ -141,6 +156,8 @@ class ChannelLine final : public Line, public Dealer {
   std::vector<AnyBackend> former_;
   std::vector<int> members_;  ///< All workers, as ranks of the whole world.
   Turn turn_;
+  Seconds silence_;
+  std::chrono::steady_clock::time_point answered_ = std::chrono::steady_clock::now();
   std::int64_t met_at_ = 0;
   std::uint64_t received_ = 0;
   bool dry_ = false, left_ = false;

@@ -16,6 +16,7 @@ namespace gradwire::detail {
 enum class Ask : std::uint8_t {
   push,  ///< Its payload is a `Parcel`, unless it has nothing to give.
   pull,
+  ping,  ///< A sign of life.
   meet,  ///< The reply's payload has a byte for each worker, which is 1 if it came.
   deal,  ///< The same.
   read,  ///< A range of one of the server's arrays.
@@ -23,16 +24,18 @@ enum class Ask : std::uint8_t {
   leave  ///< It has no reply.
 };
 
-/// The numbers of a server's arrays. The optimizer's states follow.
-enum Array : int { counts_array = -1, weights_array, mean_square_array, first_state_array };
+/// The numbers of a server's arrays. The first is its copy of the asking worker's weights, and the
+/// optimizer's states follow.
+enum Array : int { copy_array = -2, counts_array, weights_array, mean_square_array, first_state_array };
 
 struct Request {
   Ask ask = Ask::pull;
   bool skip = false;
   bool fault = false;  ///< The gradient is not finite.
   bool stop = false;
-  bool dry = false;    ///< See `Dealer::run_dry`.
-  bool exact = false;  ///< A pull that bypasses the codec.
+  bool dry = false;  ///< See `Dealer::run_dry`.
+  bool exact =
+      false;  ///< A pull that bypasses the codec, or a write of all weights that the worker itself holds.
   int array = weights_array;
   int free_channel = 0;     ///< In a meeting: the lowest that this worker has not used.
   std::int64_t step = 0;    ///< Of the worker's turn, or of a meeting.
@@ -52,6 +55,7 @@ struct Reply {
   Weights weights = Weights::none;  ///< What the payload holds.
   bool applied = false;
   bool dropped = false;
+  bool again = false;  ///< The meeting is not complete. This reply only renews the worker's deadline.
   int free_channel = 0;
   Turn turn{};
   std::int64_t delay = 0;

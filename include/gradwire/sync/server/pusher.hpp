@@ -53,7 +53,7 @@ class Pusher {
       result.grad_norm = reply.norm;
       result.samples = reply.samples;
     }
-    if (request_.gives()) result.drift = centre.drift();
+    if (request_.gives()) result.drift = centre.drift(worker_);
     if (request_.gives() && reply.applied) {
       feedback_.commit();
       ++pushes_;

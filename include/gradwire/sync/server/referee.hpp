@@ -36,6 +36,10 @@ class Referee {
     ruling_.answered.clear();
     if (event.kind == ServerEvent::tick) {
       wake_dry(0);
+      for_each(Status::meeting, [&](int worker) {
+        box(worker).reply.again = true;
+        answer(worker);
+      });
     } else if (present(event.worker)) {
       event.kind == ServerEvent::loss ? lose(event.worker) : hear_request(event.worker);
       resolve();
@@ -46,10 +50,9 @@ class Referee {
   [[nodiscard]] bool present(int worker) const { return at(worker).status != Status::gone; }
   [[nodiscard]] bool working(int worker) const { return at(worker).status == Status::working; }
   [[nodiscard]] bool over() const { return count(Status::gone) == seats(); }
-  /// Whether some worker's progress, or the end, depends on those that are working.
+  /// Whether some worker's progress depends on those that are working.
   [[nodiscard]] bool awaits_workers() const {
-    return left_since_meeting_ || count(Status::in_round) + count(Status::meeting) > 0 ||
-           std::ranges::any_of(workers_, &Worker::dry);
+    return count(Status::in_round) > 0 || std::ranges::any_of(workers_, &Worker::waits);
   }
   /// Whether more workers were lost than the rest can do without.
   [[nodiscard]] bool beyond_repair() const {
@@ -62,7 +65,7 @@ class Referee {
 
   struct Worker {
     Status status = Status::working;
-    bool dry = false;          ///< Also while it is awake.
+    bool waits = false;        ///< It is dry or in a meeting, if for the moment awake.
     std::int64_t version = 0;  ///< Of the weights that it has.
     Turn turn{};
   };
@@ -94,11 +97,14 @@ class Referee {
     switch (box(worker).request.ask) {
       case Ask::push: return hear_push(worker);
       case Ask::meet:
-      case Ask::deal: at(worker).status = Status::meeting; return;
-      case Ask::leave:
-        at(worker) = {Status::gone};
-        left_since_meeting_ = true;
+      case Ask::deal:
+        at(worker).status = Status::meeting;
+        at(worker).waits = true;
         return;
+      case Ask::leave: at(worker) = {Status::gone}; return;
+      case Ask::write:
+        if (box(worker).request.exact) at(worker).version = ++version_;
+        return answer(worker);
       default: return answer(worker);
     }
   }
@@ -115,50 +121,52 @@ class Referee {
     if (request.stop)
       stop_ =
           std::min(stop_, start_of(options.asynchronous ? (ticket_ + seats() - 1) / seats() : block_ + 1));
-    reached_ = std::max(reached_, request.step + (request.samples > 0 ? 1 : 0));
-    at(worker).dry = request.dry;
+    reached_ = std::max(reached_, request.step + (request.samples > 0 && !request.dry ? 1 : 0));
+    at(worker).waits = request.dry;
     reply.delay = version_ - at(worker).version;
     const bool late =
         reply.delay > (options.asynchronous ? std::int64_t{options.max_delay.value_or(never)} : 0);
     reply.dropped = late && request.gives();
-    if (request.dry) {
-      at(worker).status = Status::dry;
-    } else if (!options.asynchronous && !late) {
+    if (!options.asynchronous && !late && (!request.dry || request.gives())) {
       at(worker).status = Status::in_round;
-    } else {
-      if (request.gives() && !late) {
-        ruling_.counted.push_back(worker);
-        ++version_;
-      }
-      give_turn(worker);
-      answer(worker);
+      return;
     }
+    if (request.gives() && !late) {
+      ruling_.counted.push_back(worker);
+      ++version_;
+    }
+    release(worker);
+  }
+
+  /// After its push.
+  void release(int worker) {
+    at(worker).status = Status::dry;
+    if (box(worker).request.dry) return;
+    give_turn(worker);
+    answer(worker);
   }
 
   /// Does what has become due.
   void resolve() {
     std::int64_t givers = 0;
     for_each(Status::in_round, [&](int worker) { givers += box(worker).request.samples > 0 ? 1 : 0; });
-    const bool all_wait = count(Status::working) == 0;
-    if (count(Status::in_round) > 0 && (all_wait || givers >= seats() - charter_->options.backup_workers))
-      return close_round();
+    const auto all_wait = [&] { return count(Status::working) == 0; };
+    if (count(Status::in_round) > 0 && (all_wait() || givers >= seats() - charter_->options.backup_workers))
+      close_round();
     if (count(Status::meeting) == 0) {
-      if (all_wait) end_pass();
+      if (all_wait()) end_pass();
     } else if (count(Status::dry) > 0) {
       for_each(Status::meeting, [&](int worker) { wake_dry(box(worker).request.step); });
-    } else if (all_wait) {
+    } else if (all_wait()) {
       end_meeting();
     }
   }
 
   void close_round() {
     ++version_;
-    ++block_;
-    for_each(Status::in_round, [&](int worker) {
-      ruling_.counted.push_back(worker);
-      give_turn(worker);
-      answer(worker);
-    });
+    for_each(Status::in_round, [&](int worker) { ruling_.counted.push_back(worker); });
+    if (!std::ranges::all_of(ruling_.counted, [&](int worker) { return box(worker).request.dry; })) ++block_;
+    for (const int worker : ruling_.counted) release(worker);
   }
 
   /// To come to a meeting at `step`, or just so that their waits do not run out.
@@ -166,7 +174,7 @@ class Referee {
     for_each(Status::dry, [&](int worker) {
       const std::int64_t next = std::max(step, box(worker).request.step);
       at(worker).turn = {next, next, never, Turn::no_seat, over};
-      at(worker).dry = !over;
+      at(worker).waits = !over;
       answer(worker);
     });
   }
@@ -182,10 +190,9 @@ class Referee {
       if (request.ask == Ask::deal) deal_from = request.step;
     });
     if (deal_from >= 0) deal(deal_from);
-    left_since_meeting_ = false;
     for_each(Status::meeting, [&](int worker) {
       box(worker).reply.free_channel = free_channel;
-      at(worker).dry = false;
+      at(worker).waits = false;
       answer(worker);
     });
   }
@@ -219,7 +226,6 @@ class Referee {
   std::int64_t reached_ = 0;  ///< The step after the last one that any worker has come to.
   std::int64_t stop_ = never;
   int lost_ = 0;
-  bool left_since_meeting_ = false;
 };
 
 }  // namespace gradwire::detail

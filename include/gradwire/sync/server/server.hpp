@@ -68,9 +68,13 @@ class Server {
     const Request& request = box(worker).request;
     box(worker).reply = {};
     if (request.ask == Ask::write) {
-      const std::span<std::byte> to = shard_.bytes_of(request);
+      const std::span<std::byte> to =
+          request.array == copy_array
+              ? std::as_writable_bytes(shard_.within(request.range).of(copies_.of(worker)))
+              : shard_.bytes_of(request);
       Host::copy(box(worker).payload(to.size()), to);
-      if (request.array == weights_array) copies_.weights_have_changed();
+      copies_.weights_have_changed();
+      if (request.exact) copies_.note_exact(worker);
     } else if (request.ask == Ask::push) {
       if (charter_->elastic && request.gives())
         std::ranges::copy(parcel_of(worker).probe, copies_.probe_of(worker).begin());
@@ -140,7 +144,20 @@ class Server {
       const Parcel parcel = parcel_of(worker);
       std::ranges::transform(used_, parcel.used, used_.begin(), std::bit_or<std::uint8_t>());
       const auto weight = static_cast<T>(static_cast<double>(request.samples) / static_cast<double>(samples));
-      if (!mean.empty()) freight_.push.decode_add(host_, parcel.message, request.pushes, weight, mean);
+      if (!mean.empty()) add_push(parcel, request.pushes, weight, mean);
+    }
+  }
+
+  /// A codec need not turn the zeros of an unused tensor into zeros, so those are left out.
+  void add_push(const Parcel& parcel, std::int64_t step, T weight, std::span<T> mean) {
+    if (std::ranges::count(parcel.used, 0) == 0)
+      return freight_.push.decode_add(host_, parcel.message, step, weight, mean);
+    const auto sums = host_.scratch<T>(mean.size());
+    convert<T>(host_, mean, sums.span());
+    freight_.push.decode_add(host_, parcel.message, step, weight, sums.span());
+    for (std::size_t i = 0; i < parcel.used.size(); ++i) {
+      const Range part = shard_.within(charter_->layout.tensors[i].range);
+      if (parcel.used[i] != 0) convert<T>(host_, part.of(sums.span()), part.of(mean));
     }
   }
 

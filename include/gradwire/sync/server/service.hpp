@@ -81,16 +81,21 @@ class Service {
 
   /// Gives the servers and all workers the first worker's tensors.
   void broadcast_weights() {
-    line().meet();
-    broadcast_tensors();
-    if (peers_.rank() == 0) centre_->publish();
-    line().meet();
-    centre_->pull(true);
+    const auto first = [&] { return peers_.channel().group().world_rank(0); };
+    const int source = first();
+    line().while_all_rest([&] {
+      if (first() != source)
+        throw PeerFailure(text("rank ", source, " is gone, whose weights were to be broadcast."));
+      broadcast_tensors();
+      if (peers_.rank() == 0) centre_->publish();
+    });
+    line().while_all_rest([&] { centre_->pull(true); });
   }
 
   /// The first worker shows the servers' state as its own.
   void visit_state(StateVisitor visit, std::span<const std::string_view> state_names) {
-    if (Centre<T>& servers = centre(); peers_.rank() == 0) servers.visit_state(visit, state_names);
+    centre().visit_copy(visit);
+    if (peers_.rank() == 0) centre_->visit_state(visit, state_names);
   }
 
  private:
@@ -160,7 +165,8 @@ class Service {
     if (charter_.sync.broadcast) broadcast_tensors();
     std::vector<Box> boxes;
     for (const Freight<T>& freight : bench_->freights) boxes.emplace_back(freight.box_bytes());
-    line_ = std::make_unique<ChannelLine>(std::move(lines_[0]), std::move(boxes), peers_);
+    line_ = std::make_unique<ChannelLine>(std::move(lines_[0]), std::move(boxes), peers_,
+                                          silence_of(charter_, peers_));
     centre_ = std::make_unique<Centre<T>>(*bench_, *line_);
     for (int server = 0; server < charter_.servers() && everyone_.rank() == 0; ++server) {
       send_message(everyone_.channel(), charter_.workers + server, dtype_of<T>(),

@@ -85,12 +85,8 @@ class Simulation {
     return result;
   }
 
-  /// It reads them as it would any state, so that no worker learns of them.
-  void show_centre() {
-    observer().read_weights(bench_.values.span());
-    bench_.write_weights(bench_.values.span());
-  }
-  void show_worker() { bench_.write_weights(current().centre.weights()); }
+  void show_centre() { observer().show_exact(); }
+  void show_worker() { current().centre.show_copy(); }
 
   void publish() {
     observer().publish();

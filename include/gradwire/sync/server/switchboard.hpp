@@ -102,10 +102,13 @@ class Switchboard {
     return event;
   }
 
-  void require_some_sign_of_life() const {
+  void require_some_sign_of_life() {
     const Patience& patience = servers_->patience();
-    if (Clock::now() - last_heard_ >= patience.timeout)
-      Deadline(patience, servers_->link().rank(), "serve").expire(Deadline::any_rank);
+    for (int worker = 0; worker < std::ssize(workers_) && Clock::now() - last_heard_ >= patience.timeout;
+         ++worker) {
+      if (referee_->working(worker))
+        Deadline(patience, servers_->link().rank(), "serve").expire(rank_of(worker));
+    }
   }
 
   void dismiss_silent() {
