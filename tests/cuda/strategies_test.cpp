@@ -22,6 +22,13 @@ void check_strategy(OnHost& on_host, test::Model<>& host_model, OnGpu& on_gpu, t
   CHECK(test::same_on_all_ranks(on_host.world(), gpu_model.w.get()));
 }
 
+bool takes_threads(gw::AnyBackend& world) try {
+  world.channel().link().require_threads("a test");
+  return true;
+} catch (const gw::InvalidArgument&) {
+  return false;
+}
+
 /// `make` gives the strategy for either kind of `Parameters`.
 template <class Make>
 void check_on_both_devices(const Make& make) {
@@ -30,9 +37,13 @@ void check_on_both_devices(const Make& make) {
     test::GpuModel gpu_model(gpu, strategy_sizes);
     std::ranges::copy(test::normal(host_model.w.size(), test::rank_of(world)), host_model.w.begin());
     gpu_model.w.set(host_model.w);
+    constexpr bool has_servers = gw::detail::MayServe<decltype(make(world, host_model.params))>;
+    if (has_servers && !takes_threads(world))
+      return test::check_error<gw::InvalidArgument>([&] { make(world, gpu_model.params); },
+                                                    {"a server cannot run its threads"});
     auto on_host = make(world, host_model.params);
     auto on_gpu = make(world, gpu_model.params);
-    if constexpr (gw::detail::MayServe<decltype(on_gpu)>) {
+    if constexpr (has_servers) {
       if (on_gpu.is_server()) {
         const std::jthread other([&] { on_host.serve(); });
         return on_gpu.serve();

@@ -36,6 +36,12 @@ class MpiJob(unittest.TestCase):
     def test_a_rank_skips_a_step(self):
         self.fails("skip", "waited in step for rank 1|rank 1 waited in barrier", deadline="2")
 
+    def test_workers_of_a_server_finish_without_one_that_has_left_or_is_stuck(self):
+        self.assertEqual(run(JOB, "server", "return", processes=4), (0, "finished on 2 workers\n"))
+        status, output = run(JOB, "server", "stall", processes=4, timeout=60, GRADWIRE_TIMEOUT_S="4")
+        self.assertNotEqual(status, 0)
+        self.assertIn("finished on 2 workers", output)
+
     def test_ranks_disagree(self):
         self.fails("disagree", 'rank 0 has "w" .* rank 1 has "other"')
 

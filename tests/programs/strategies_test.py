@@ -28,14 +28,14 @@ class Strategies(FilesCase):
                 self.call("--resume")
                 self.assertEqual(self.read("summary.json")["weights_hash"], self.fit("--strategy", *flags.split(), epochs=2)["weights_hash"])
 
-    def test_a_resumed_run_heeds_new_settings_of_local_sgd(self):
+    def test_a_resumed_run_takes_a_new_outer_rate_but_no_second_warm_up(self):
         hashes = []
         for flags in [], ["--outer-lr", 0.1], ["--sync-steps", 3]:
             self.setUp()
             self.call("--strategy", "local-sgd", "--period", 8, "--epochs", 2, "--steps-per-epoch", 12, "--epochs-per-run", 1)
             self.call("--resume", *flags)
             hashes += self.read("summary.json")["weights_hash"]
-        self.assertEqual((hashes[::2], len(set(hashes))), (hashes[1::2], 3))
+        self.assertEqual((hashes[::2], len(set(hashes))), (hashes[1::2], 2))
 
     def test_no_worker_goes_on_after_an_error_at_the_start(self):
         self.refuses(["--strategy", "ps-async", "--ranks", 3, "--weights", "/no/such"], "/no/such")
@@ -59,7 +59,7 @@ class Strategies(FilesCase):
         self.assertGreater(values["train/distance_to_centre/2"], 0)
         self.call("--strategy", "elastic", "--epochs", 1)
         for name in "distance_to_centre/0", "distance_to_centre/1", "distance_to_mean/1":
-            self.assertRegex((self.out / "log.csv").read_text(encoding="utf-8"), rf"train/{name},\d*\.\d*[1-9]")
+            self.assertRegex((self.out / "log.csv").read_text(encoding="utf-8"), rf"train/{name}.,\d*\.\d*[1-9]")
 
     def test_a_simulation_of_64_workers_depends_on_its_seed_alone(self):
         flags = ("--strategy", "ps-async", "--simulate", 64, "--spread", 0.5, "--no-checkpoints", "--seed")

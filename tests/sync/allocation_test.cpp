@@ -77,7 +77,7 @@ TEST_CASE("no steady step of the other strategies allocates, on a worker or on a
         const std::size_t count = allocations_in_steady_steps(strategy, model);
         if (world.rank() == 0) made = count;
       });
-      CHECK_MESSAGE(made == 0, spec, ", strategy ", kind);
+      CHECK_MESSAGE(made == 0, std::string(spec), ", strategy ", kind);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <string>
 #include <utility>
@@ -77,8 +78,8 @@ class LocalSgd {
   StepResult step(const StepOptions& options = {}) {
     const std::uint64_t before = bytes_sent();
     stopping_ = false;
-    const bool warms_up = counts_.warm_up_steps < options_.warm_up_steps && counts_.steps_in_period == 0;
-    StepResult result = warms_up ? step_together(options) : step_alone(options);
+    StepResult result =
+        counts_.warm_up_steps < options_.warm_up_steps ? step_together(options) : step_alone(options);
     unsettle();
     result.bytes_sent = bytes_sent() - before;
     return result;
@@ -173,6 +174,8 @@ class LocalSgd {
   }
 
   StepResult step_alone(const StepOptions& options) {
+    // The optimizers' states now differ, so a resumed run must not take up a longer warm-up.
+    counts_.warm_up_steps = std::numeric_limits<std::int64_t>::max();
     StepResult result = local_.step(options);
     samples_ += result.applied ? result.samples : 0;
     wants_to_stop_ = wants_to_stop_ || options.stop;

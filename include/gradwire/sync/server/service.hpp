@@ -29,7 +29,8 @@ class Service {
         peers_(agree_and_split(world)) {
     Channel& all = everyone_.channel();
     all.run(charter_.name, [&] {
-      if (is_server_) return all.link().require_threads("a server");
+      all.link().require_threads("a server");
+      if (is_server_) return;
       peers_.channel().run(charter_.name, [&] {
         require_same_tensors(peers_.channel(), "parameter", parameters.tensors());
         require_same_tensors(peers_.channel(), "buffer", parameters.buffers());

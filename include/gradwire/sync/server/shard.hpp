@@ -22,7 +22,7 @@ class ServerOptimizer {
   /// Returns the fingerprint that it then has.
   virtual std::uint64_t set_knobs(const Knobs& knobs) = 0;
   [[nodiscard]] virtual Layout layout() const = 0;
-  virtual void update(const Host& host, double rate_factor, const UpdateJob<T>& job) const = 0;
+  virtual void update(const Host& host, double rate_factor, const UpdateJob<T>& job) = 0;
 };
 
 template <Real T, Optimizer O>
@@ -34,17 +34,18 @@ class ServerOptimizerOf final : public ServerOptimizer<T> {
 
   std::uint64_t set_knobs(const Knobs& knobs) override {
     detail::set_knobs(optimizer_, knobs);
+    rate_ = knobs.lr;
     return fingerprint<T>(optimizer_, Isa::portable);
   }
   [[nodiscard]] Layout layout() const override { return updater(optimizer_).layout(); }
-  void update(const Host& host, double rate_factor, const UpdateJob<T>& job) const override {
-    O scaled = optimizer_;
-    turn(scaled.lr, knobs_of(scaled).lr * rate_factor);
-    updater(scaled).update(host, job);
+  void update(const Host& host, double rate_factor, const UpdateJob<T>& job) override {
+    turn(optimizer_.lr, rate_ * rate_factor);
+    updater(optimizer_).update(host, job);
   }
 
  private:
   O optimizer_;
+  double rate_ = 0;
 };
 
 /// Adds up some numbers over all servers.
@@ -55,7 +56,7 @@ template <Real T>
 class Shard {
  public:
   struct Update {
-    const ServerOptimizer<T>& optimizer;
+    ServerOptimizer<T>& optimizer;
     std::span<const T> gradient;
     std::span<const std::uint8_t> used;  ///< By tensor.
     Verdict verdict;

@@ -28,6 +28,7 @@ class Switchboard {
   GRADWIRE_COLD Switchboard(Channel& servers, std::span<const std::unique_ptr<Channel>> lines,
                             std::span<Box> boxes, const Referee& referee, Seconds silence)
       : servers_(&servers), referee_(&referee), silence_(silence), workers_(lines.size()) {
+    events_.reserve(3 * lines.size());
     for (std::size_t i = 0; i < lines.size(); ++i) {
       workers_[i].line = lines[i].get();
       workers_[i].box = &boxes[i];
