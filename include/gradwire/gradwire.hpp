@@ -17,6 +17,7 @@
 #include "gradwire/compress/sparse.hpp"
 #include "gradwire/compress/spec.hpp"
 #include "gradwire/core/parameters.hpp"
+#include "gradwire/core/version.hpp"
 #include "gradwire/device/host.hpp"
 #include "gradwire/optim/adam.hpp"
 #include "gradwire/optim/adaptive.hpp"

@@ -26,13 +26,12 @@ namespace gradwire {
 ///   Each rank then sums only a part, and traffic does not grow with the number of ranks.
 /// - `validate()`, which throws on bad settings, and `describe()`, by which ranks compare their settings.
 template <class C, class D = Host>
-concept Codec = std::copy_constructible<C> &&
-                requires(const C codec, D& device, std::span<float> sums, std::span<const float> values,
+concept Codec = requires(const C codec, D& device, std::span<float> sums, std::span<const float> values,
                          std::span<std::byte> room, std::span<const std::byte> message, std::uint64_t seed) {
-                  { codec.max_bytes(values.size()) } -> std::convertible_to<std::size_t>;
-                  { codec.encode(device, values, room, seed) } -> std::convertible_to<std::size_t>;
-                  codec.decode_add(device, message, 1.0f, sums);
-                };
+  { codec.max_bytes(values.size()) } -> std::convertible_to<std::size_t>;
+  { codec.encode(device, values, room, seed) } -> std::convertible_to<std::size_t>;
+  codec.decode_add(device, message, 1.0f, sums);
+} && std::copy_constructible<C>;  // Last, or a type made from an AnyCodec would ask this of itself.
 
 namespace detail {
 

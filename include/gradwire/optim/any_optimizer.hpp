@@ -23,7 +23,6 @@ class BasicAnyOptimizer {
   std::optional<float> weight_decay;
 
   template <detail::Formula O>
-    requires Optimizer<O>
   BasicAnyOptimizer(O optimizer)
       : layout_(&layout_as<O>), update_(&update_as<O, D>), update_on_host_(&update_as<O, Host>) {
     detail::set_knobs(*this, detail::knobs_of(optimizer));

@@ -56,17 +56,21 @@ template <class O, std::size_t Count>
 concept UpdatesElement = takes_states<O, Pack<float, Portable>>(std::make_index_sequence<Count>{});
 
 template <class O>
-concept Formula = requires {
-  { O::state[0] } -> std::convertible_to<std::string_view>;
-  requires UpdatesElement<O, O::state.size()>;
-};
-
-template <class O>
 concept Layerwise =
     requires(const O optimizer, ConstantsOf<O> constants) { optimizer.adapt(constants, Norms{}); };
 
 template <class O>
 concept ChosenAtRunTime = requires { typename O::ErasedOptimizer; };
+
+// A compiler names the part of a conjunction that fails, and says little of a disjunction.
+
+template <class O>
+concept NamesItsState = ChosenAtRunTime<O> || requires {
+  { O::state[0] } -> std::convertible_to<std::string_view>;
+};
+
+template <class O>
+concept TakesStepWeightGradAndEachState = ChosenAtRunTime<O> || UpdatesElement<O, O::state.size()>;
 
 }  // namespace detail
 
@@ -87,7 +91,14 @@ concept ChosenAtRunTime = requires { typename O::ErasedOptimizer; };
 ///   `adapt(constants, Norms)`, which changes the formula's first argument before the update.
 /// - `validate()`, which throws on bad settings.
 template <class O>
-concept Optimizer = std::copy_constructible<O> && requires(O optimizer) { optimizer.lr = 1.0f; } &&
-                    (detail::Formula<O> || detail::ChosenAtRunTime<O>);
+concept Optimizer = requires(O& optimizer) { optimizer.lr = 1.0f; } && detail::NamesItsState<O> &&
+                    detail::TakesStepWeightGradAndEachState<O> && std::copy_constructible<O>;
+
+namespace detail {
+
+template <class O>
+concept Formula = !ChosenAtRunTime<O> && Optimizer<O>;
+
+}  // namespace detail
 
 }  // namespace gradwire

@@ -86,8 +86,20 @@ concept Evaluates = requires(M& model, Arguments&... arguments) {
   { model.evaluate_batch(arguments...) } -> std::same_as<Score>;
 };
 template <class M, class... Input>
-concept Takes = (Trains<M, Input...> || Trains<M, Input..., BatchContext>)&&(
-    Evaluates<M, Input...> || Evaluates<M, Input..., BatchContext>);
+concept TrainsOn = Trains<M, Input...> || Trains<M, Input..., BatchContext>;
+template <class M, class... Input>
+concept EvaluatesOn = Evaluates<M, Input...> || Evaluates<M, Input..., BatchContext>;
+
+// These are what a compiler names when a model does not fit.
+
+template <class Data>
+concept DatasetOrBatchStream = Dataset<Data> || BatchStream<Data>;
+template <class M, class Data>
+concept HasTrainBatch =
+    (Indexed<Data> && TrainsOn<M, const Data, Batch>) || (!Indexed<Data> && TrainsOn<M, BatchOf<Data>>);
+template <class M, class Data>
+concept HasEvaluateBatch =
+    (Indexed<Data> && EvaluatesOn<M, const Data, Batch>) || (!Indexed<Data> && EvaluatesOn<M, BatchOf<Data>>);
 
 }  // namespace detail
 
@@ -97,7 +109,7 @@ concept Takes = (Trains<M, Input...> || Trains<M, Input..., BatchContext>)&&(
 /// - `before_evaluation()`, which may estimate its buffers anew before the ranks average them.
 /// - `visit_state(visit)`, for what else it needs in a checkpoint.
 template <class M, class Data>
-concept Model = (detail::Indexed<Data> && detail::Takes<M, const Data, Batch>) ||
-                ((detail::Loads<Data> || BatchStream<Data>)&&detail::Takes<M, detail::BatchOf<Data>>);
+concept Model =
+    detail::DatasetOrBatchStream<Data> && detail::HasTrainBatch<M, Data> && detail::HasEvaluateBatch<M, Data>;
 
 }  // namespace gradwire
