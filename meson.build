@@ -1,12 +1,11 @@
 project('gradwire', 'cpp',
-  version: '0.1.0',
+  version: '.'.join(run_command('sed', '-n', 's/^#define GRADWIRE_VERSION_[A-Z]* //p', 'include/gradwire/core/version.hpp', check: true).stdout().split()),
   meson_version: '>= 1.0.1',
-  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=3'])
+  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=3', 'pkgconfig.relocatable=true'])
 
 cpp = meson.get_compiler('cpp')
 
 gradwire_dep = declare_dependency(include_directories: 'include', dependencies: dependency('threads'))
-meson.override_dependency('gradwire', gradwire_dep)
 
 # Meson's own probe for MPI knows only Open MPI's wrappers, so both libraries are asked for by name. Where
 # both are installed, plain mpiexec is Open MPI's.
@@ -14,23 +13,15 @@ mpi_dep = dependency('', required: false)
 foreach candidate : [['openmpi', 'ompi-c'], ['mpich', 'mpich']]
   if not mpi_dep.found() and get_option('mpi') in ['auto', candidate[0]]
     mpi_name = candidate[0]
-    mpi_dep = dependency(candidate[1], method: 'pkg-config', required: get_option('mpi') != 'auto', include_type: 'system')
+    mpi_package = candidate[1]
+    mpi_dep = dependency(mpi_package, method: 'pkg-config', required: get_option('mpi') != 'auto', include_type: 'system')
   endif
 endforeach
-gradwire_mpi_dep = mpi_dep
-if mpi_dep.found()
-  gradwire_mpi_dep = declare_dependency(
-    dependencies: [gradwire_dep, mpi_dep],
-    compile_args: ['-DMPICH_SKIP_MPICXX', '-DOMPI_SKIP_MPICXX'])
-endif
+mpi_args = ['-DMPICH_SKIP_MPICXX', '-DOMPI_SKIP_MPICXX']
+gradwire_mpi_dep = mpi_dep.found() ? declare_dependency(dependencies: [gradwire_dep, mpi_dep], compile_args: mpi_args) : mpi_dep
 
-if meson.is_subproject()
-  subdir_done()
-endif
-
-warnings = ['-Wshadow', '-Wconversion', '-Wsign-conversion', '-Wold-style-cast', '-Woverloaded-virtual']
-add_project_arguments(warnings, language: 'cpp')
-native_args = meson.is_cross_build() ? [] : cpp.get_supported_arguments('-march=native')
+json_dep = dependency('nlohmann_json', required: false)
+gradwire_io_dep = json_dep.found() ? declare_dependency(dependencies: [gradwire_dep, json_dep]) : json_dep
 
 # Meson's own CUDA language tracks no headers, so nvcc is a generator of object files.
 cuda_dep = dependency('', required: false)
@@ -41,8 +32,20 @@ nvcc_program = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: want_c
 if nvcc_program.found()
   subdir('cuda')
 endif
+
+foreach name, part : {'': gradwire_dep, '-mpi': gradwire_mpi_dep, '-io': gradwire_io_dep, '-cuda': cuda_dep, '-nccl': nccl_dep}
+  meson.override_dependency('gradwire' + name, part)
+endforeach
+if meson.is_subproject()
+  subdir_done()
+endif
+
+warnings = ['-Wshadow', '-Wconversion', '-Wsign-conversion', '-Wold-style-cast', '-Woverloaded-virtual']
+add_project_arguments(warnings, language: 'cpp')
+native_args = meson.is_cross_build() ? [] : cpp.get_supported_arguments('-march=native')
 summary({'MPI': mpi_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found()}, bool_yn: true)
 
+subdir('packaging')
 subdir('examples')
 subdir('bench')
 subdir('tests')

@@ -1,16 +1,22 @@
 short_examples = []
+by_default = get_option('examples').allowed()
 foreach name : ['plain_trainer', 'own_codec', 'own_optimizer', 'own_backend']
-  short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep)
+  short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep, build_by_default: by_default)
 endforeach
-short_examples += executable('apex', 'apex/main.cpp', dependencies: gradwire_dep, override_options: ['optimization=3'])
+short_examples += executable('apex', 'apex/main.cpp', dependencies: gradwire_dep, override_options: ['optimization=3'], build_by_default: by_default)
+if mpi_dep.found() and add_languages('c', native: false, required: false)
+  short_examples += executable('c_trainer', 'c_trainer/trainer.c', 'c_trainer/parallel.cpp', dependencies: gradwire_mpi_dep,
+    override_options: ['optimization=0'], build_by_default: by_default)
+endif
 if nccl_dep.found()
-  short_examples += executable('cuda_trainer', nvcc.process('cuda_trainer.cu', extra_args: '-O2'), dependencies: nccl_dep, link_language: 'cpp')
+  short_examples += executable('cuda_trainer', nvcc.process('cuda_trainer.cu', extra_args: '-O2'), dependencies: nccl_dep, link_language: 'cpp',
+    build_by_default: by_default)
 endif
 
 # It lacks only `add_product`, which is the one use of Eigen.
 network_dep = declare_dependency(include_directories: 'train', dependencies: gradwire_dep,
   link_with: static_library('network', 'train/network.cpp', 'train/host_engine.cpp', 'train/loader.cpp',
-    dependencies: gradwire_dep, override_options: ['optimization=3']))
+    dependencies: gradwire_dep, override_options: ['optimization=3'], build_by_default: false))
 train_include = '-I' + meson.current_source_dir() / 'train'
 
 train_deps = []
@@ -38,4 +44,4 @@ train_dep = declare_dependency(dependencies: [network_dep, gradwire_mpi_dep, tra
 
 train_on_gpu = nccl_dep.found() and cudnn_dep.found()
 gradwire_train = executable('gradwire-train', train_on_gpu ? nvcc.process('train/gpu.cu', extra_args: '-O2') : 'train/no_gpu.cpp',
-  dependencies: [train_dep, train_on_gpu ? [nccl_dep, cudnn_dep] : []], link_language: 'cpp')
+  dependencies: [train_dep, train_on_gpu ? [nccl_dep, cudnn_dep] : []], link_language: 'cpp', install: true)

@@ -1,4 +1,6 @@
-json_dep = dependency('nlohmann_json', required: get_option('tests').enabled() and not meson.is_cross_build())
+if get_option('tests').enabled() and not (json_dep.found() or meson.is_cross_build())
+  error('The tests need nlohmann/json.')
+endif
 # Debian's doctest has no pkg-config file, and finding its CMake package would need CMake.
 if not cpp.has_header('doctest/doctest.h', required: get_option('tests')) or not (json_dep.found() or meson.is_cross_build())
   subdir_done()
@@ -99,6 +101,9 @@ endif
 subdir('cuda')
 
 test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs')
+
+test('misfits', python, args: files('packaging/misfits_test.py'), env: {'CXX': cpp.cmd_array()[-1]}, suite: 'long', timeout: long)
+test('packaging', python, args: mpi_dep.found() ? files('packaging/packaging_test.py') : skip + 'no MPI was found', suite: 'long', timeout: long)
 
 if have_tools
   programs.set('PERF', gradwire_perf.full_path())

@@ -1,0 +1,14 @@
+// With it, two translation units include the library, and the program needs MPI and nlohmann/json to link.
+
+#include <gradwire/gradwire.hpp>
+#include <gradwire/io.hpp>
+#include <gradwire/mpi.hpp>
+
+#ifndef DOORS
+#define DOORS doors
+#endif
+
+void DOORS(const gradwire::Parameters<>& parameters) {
+  const gradwire::Mpi world;
+  if (world.rank() == 0) gradwire::save_weights("model.safetensors", parameters);
+}
