@@ -86,12 +86,12 @@ if mpi_dep.found()
     # MPICH can pretend that its ranks are on several hosts.
     three_hosts = programs
     three_hosts.set('MPIR_CVAR_NUM_CLIQUES', '3')
-    test('mpi, three hosts', mpiexec, env: three_hosts, suite: 'mpi', timeout: long,
+    test('mpi, three hosts', mpiexec, env: three_hosts, suite: 'long', timeout: long,
       args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge,one host', '--source-file=*comm/*,*overlap_test*'])
   endif
   test('mpi, 2 GB', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite=huge'], env: programs, suite: 'huge', timeout: long)
 
-  mpi_job = executable('mpi_job', 'programs/mpi_job.cpp', dependencies: gradwire_mpi_dep)
+  mpi_job = executable('mpi_job', 'programs/mpi_job.cpp', dependencies: gradwire_mpi_dep, override_options: ['optimization=0'])
   programs.set('MPI_JOB', mpi_job.full_path())
   test('mpi jobs', python, args: files('programs/mpi_job_test.py'), env: programs, depends: mpi_job, suite: 'mpi', timeout: long)
 else

@@ -25,8 +25,10 @@ class Actor {
     Transition transition = open_.front();
     transition.after = game_.observation();
     transition.discount = 1;
-    for (std::size_t i = 0; i < open_.size(); ++i, transition.discount *= gamma)
+    for (std::size_t i = 0; i < open_.size(); ++i) {
       transition.reward += transition.discount * reward;
+      transition.discount *= gamma;
+    }
     if (game_.failed())
       transition.discount = 0;  // An episode that merely runs out of time still has a future.
     open_.pop_front();

@@ -5,7 +5,9 @@ if get_option('bundle_tests')
 endif
 gpu_main = files('../support/gpu_main.cpp')
 
-if nccl_dep.found() and cudnn_dep.found()
+if not get_option('gpu_tests')
+  test('on a GPU', python, args: skip + 'the option gpu_tests is off', suite: 'gpu')
+elif nccl_dep.found() and cudnn_dep.found()
   gpu_tests = executable('gpu_tests', nvcc.process(gpu_sources, gpu_main, extra_args: ['-I' + tests_root, train_include]),
     dependencies: [nccl_dep, cudnn_dep, network_dep], link_with: thread_worlds, link_language: 'cpp')
   test('on a GPU', gpu_tests, suite: 'gpu', timeout: long)

@@ -37,6 +37,17 @@ TEST_CASE("after the first step, no step allocates") {
 
 namespace {
 
+gw::AnyStrategy strategy_of_kind(int kind, gw::AnyBackend& world, gw::Parameters<>& params,
+                                 const gw::AnyCodec& codec) {
+  const gw::AnyOptimizer adam = gw::Adam{};
+  const gw::ServerOptions demanding{
+      .asynchronous = true, .staleness = gw::Staleness::gap_aware, .pull_codec = codec};
+  if (kind == 0) return test::AnyServer(world, params, codec, adam, {.servers = 2});
+  if (kind == 1) return test::AnyServer(world, params, codec, adam, demanding);
+  if (kind == 2) return test::AnyLocal(world, params, codec, adam, adam, {.period = 2});
+  return test::AnyElastic(world, params, codec, adam, {.asynchronous = kind == 3, .period = 2});
+}
+
 /// What all threads allocate while each worker makes 100 steps as fast as it can, after a few to warm up.
 std::size_t allocations_in_steady_steps(gw::AnyStrategy& strategy, test::Bowl& model) {
   const auto make_steps = [&](std::size_t steps) {
@@ -61,18 +72,7 @@ TEST_CASE("no steady step of the other strategies allocates, on a worker or on a
       std::size_t made = 1;
       gw::run_threads(4, [&](gw::AnyBackend& world) {
         test::Bowl model;
-        const gw::AnyCodec codec = gw::parse_codec(spec);
-        const gw::AnyOptimizer adam = gw::Adam{};
-        auto strategy = [&]() -> gw::AnyStrategy {
-          if (kind == 0) return test::AnyServer(world, model.params, codec, adam, {.servers = 2});
-          if (kind == 1) {
-            return test::AnyServer(
-                world, model.params, codec, adam,
-                {.asynchronous = true, .staleness = gw::Staleness::gap_aware, .pull_codec = codec});
-          }
-          if (kind == 2) return test::AnyLocal(world, model.params, codec, adam, adam, {.period = 2});
-          return test::AnyElastic(world, model.params, codec, adam, {.asynchronous = kind == 3, .period = 2});
-        }();
+        gw::AnyStrategy strategy = strategy_of_kind(kind, world, model.params, gw::parse_codec(spec));
         if (test::served(strategy)) return;
         const std::size_t count = allocations_in_steady_steps(strategy, model);
         if (world.rank() == 0) made = count;

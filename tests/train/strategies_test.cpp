@@ -280,7 +280,7 @@ TEST_CASE(
         const test::Folder folder(world.rank());
         std::array<test::Bowl, 2> models{test::Bowl(1), test::Bowl(2)};
         for (const int servers : {2, 1}) {
-          test::Bowl& model = models[servers == 2 ? 0 : 1];
+          test::Bowl& model = models.at(static_cast<std::size_t>(2 - servers));
           test::AnyServer ps(world, model.params, gw::Dense{}, gw::Adam{.lr = 0.1f}, {.servers = servers});
           if (served(ps)) continue;
           if (servers == 1) gw::load(folder / "ps", ps);

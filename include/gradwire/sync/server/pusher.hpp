@@ -96,7 +96,7 @@ class Pusher {
   }
 
   /// Fills `lossy` with what the codec is to see. Returns whether that is finite.
-  bool add_feedback(const Knobs& knobs, std::span<float> lossy) const {
+  [[nodiscard]] bool add_feedback(const Knobs& knobs, std::span<float> lossy) const {
     const Host& host = bench_->host;
     const Correction dana{static_cast<float>(knobs.momentum.value_or(0)), true};
     const Correction correction = charter().codec.traits().correction.value_or(dana);

@@ -91,7 +91,7 @@ class Server {
       own.reply.bytes = bytes.size();
     } else if (ask == Ask::meet || ask == Ask::deal) {
       for (int other = 0; other < charter_->workers; ++other)
-        own.room[own.reply.bytes++] = std::byte{referee_.present(other)};
+        own.room[own.reply.bytes++] = referee_.present(other) ? std::byte{1} : std::byte{0};
     } else if (ask == Ask::pull || (ask == Ask::push && !charter_->elastic)) {
       copies_.send(
           host_, worker, own,
@@ -142,7 +142,7 @@ class Server {
       const Request& request = box(worker).request;
       if (!request.gives()) continue;
       const Parcel parcel = parcel_of(worker);
-      std::ranges::transform(used_, parcel.used, used_.begin(), std::bit_or<std::uint8_t>());
+      for (std::size_t i = 0; i < used_.size(); ++i) used_[i] |= parcel.used[i];
       const auto weight = static_cast<T>(static_cast<double>(request.samples) / static_cast<double>(samples));
       if (!mean.empty()) add_push(parcel, request.pushes, weight, mean);
     }

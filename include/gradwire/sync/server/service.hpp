@@ -29,7 +29,6 @@ class Service {
         peers_(agree_and_split(world)) {
     Channel& all = everyone_.channel();
     all.run(charter_.name, [&] {
-      all.link().require_threads("a server");
       if (is_server_) return;
       peers_.channel().run(charter_.name, [&] {
         require_same_tensors(peers_.channel(), "parameter", parameters.tensors());
@@ -118,6 +117,7 @@ class Service {
     }
     charter.workers = world.size() - charter.servers();
     charter.validate();
+    world.channel().link().require_threads("a server");
     if (const Seconds timeout = world.channel().patience().timeout;
         silence_of(charter, world) > 0.8 * timeout) {
       charter.refuse(text("got a silence above 0.8 times the timeout of ", timeout.count(),
