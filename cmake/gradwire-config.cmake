@@ -29,6 +29,8 @@ function(_gradwire_find_cuda)
   find_package(CUDAToolkit 12 QUIET)
   if(CUDAToolkit_FOUND)
     _gradwire_add_target(cuda gradwire::gradwire CUDA::cudart)
+    # CMake before 3.25.2 does not know that nvcc has C++20.
+    set_target_properties(gradwire::cuda PROPERTIES INTERFACE_COMPILE_OPTIONS "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>")
   endif()
 endfunction()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 LIBRARY_ONLY = ("-Dtests=disabled", "-Dtrain=disabled", "-Dbenchmarks=disabled", "-Dcuda=disabled", "-Dexamples=disabled")
+NVCC = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 GIT = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
 
 
@@ -89,6 +90,17 @@ class Packaging(unittest.TestCase):
         prefix = f"-DCMAKE_PREFIX_PATH={self.prefix}"
         self.assertIn(f"version: {self.version}", self.configure(prefix, "-DWANTED=999", status=1))
         self.assertIn("component gloo", self.configure(prefix, "-DPARTS=gloo", status=1))
+
+    @unittest.skipUnless(NVCC, "it needs nvcc")
+    def test_find_package_for_a_cuda_file(self):
+        (self.folder / "main.cu").write_text("#include <gradwire/core/dtype.hpp>\nint main() { int v = 0; return cudaRuntimeGetVersion(&v); }\n")
+        (self.folder / "CMakeLists.txt").write_text("""cmake_minimum_required(VERSION 3.18)
+            project(consumer LANGUAGES CXX CUDA)
+            find_package(gradwire REQUIRED COMPONENTS cuda)
+            add_executable(consumer main.cu)
+            target_link_libraries(consumer gradwire::cuda)""")
+        self.configure(f"-DCMAKE_PREFIX_PATH={self.prefix}", f"-DCMAKE_CUDA_COMPILER={NVCC}", "-DCMAKE_CUDA_ARCHITECTURES=90")
+        call("cmake", "--build", "out", cwd=self.folder)
 
     def test_fetch_content_from_a_git_url(self):
         self.works_with_cmake(f"-DREPOSITORY={self.repository.as_uri()}")
