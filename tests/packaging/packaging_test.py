@@ -75,8 +75,7 @@ class Packaging(unittest.TestCase):
 
         self.assertEqual([flag for flag in flags("gradwire") if flag.startswith("-l")], [])
         self.assertLessEqual({"-lnccl", "-lcudart"}, set(flags("gradwire-nccl")))
-        (self.folder / "again.cpp").write_text('#define DOORS again\n#include "doors.cpp"\n')
-        call("c++", "-std=c++20", "main.cpp", "doors.cpp", "again.cpp", *flags("gradwire-mpi", "gradwire-io"), cwd=self.folder)
+        call("c++", "-std=c++20", "main.cpp", "doors.cpp", "doors.cpp", *flags("gradwire-mpi", "gradwire-io"), cwd=self.folder)
         self.works("a.out")
 
     def test_find_package_from_the_install(self):

@@ -4,11 +4,8 @@
 #include <gradwire/io.hpp>
 #include <gradwire/mpi.hpp>
 
-#ifndef DOORS
-#define DOORS doors
-#endif
-
-void DOORS(const gradwire::Parameters<>& parameters) {
+// Static, so that the file can be linked twice.
+[[gnu::used]] static void doors(const gradwire::Parameters<>& parameters) {
   const gradwire::Mpi world;
   if (world.rank() == 0) gradwire::save_weights("model.safetensors", parameters);
 }

@@ -3,7 +3,7 @@
 #include <gradwire/gradwire.hpp>
 #include <iostream>
 
-int main() {
+int main() try {
   gradwire::run_threads(3, [](gradwire::Threads& world) {
     std::array sum{world.rank() + 1};
     world.all_reduce(sum);
@@ -11,4 +11,7 @@ int main() {
       std::cout << GRADWIRE_VERSION_MAJOR << '.' << GRADWIRE_VERSION_MINOR << '.' << GRADWIRE_VERSION_PATCH
                 << ' ' << sum[0] << '\n';
   });
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }
