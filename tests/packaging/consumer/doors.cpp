@@ -4,8 +4,12 @@
 #include <gradwire/io.hpp>
 #include <gradwire/mpi.hpp>
 
-// Static, so that the file can be linked twice.
-[[gnu::used]] static void doors(const gradwire::Parameters<>& parameters) {
+namespace {
+
+// Local, so that the file can be linked twice.
+[[gnu::used]] void doors(const gradwire::Parameters<>& parameters) {
   const gradwire::Mpi world;
   if (world.rank() == 0) gradwire::save_weights("model.safetensors", parameters);
 }
+
+}  // namespace
