@@ -88,6 +88,7 @@ class Parameters {
 /// A hash of the bits of all weights. Ranks that have not drifted apart get the same one.
 template <Real T, Device D>
 std::uint64_t weights_hash(const Parameters<T, D>& parameters) {
+  parameters.table()->follow_weights();
   std::uint64_t hash = 0;
   for (const Tensor& tensor : parameters.tensors()) {
     const auto copy = detail::allocate_on_host<std::byte>(tensor.weights.bytes().size());

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <string>
 #include <utility>
@@ -10,6 +11,7 @@
 
 #include "gradwire/core/dtype.hpp"
 #include "gradwire/core/error.hpp"
+#include "gradwire/core/framework.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/shape.hpp"
 
@@ -35,9 +37,15 @@ struct Tensor {
   View weights;
   View gradient;  ///< Empty for a buffer, and while a parameter has none.
   TensorOptions options;
+  /// In elements, for each extent. Empty if the tensor is row-major, as all are that `add` takes.
+  std::vector<std::int64_t> strides{};
 };
 
 namespace detail {
+
+inline bool same_view(View a, View b) {
+  return a.bytes().data() == b.bytes().data() && a.bytes().size() == b.bytes().size() && a.type() == b.type();
+}
 
 /// The checked list of tensors behind `Parameters`.
 class TensorTable {
@@ -66,6 +74,34 @@ class TensorTable {
     parameters_[slot.index].gradient = gradient;
   }
 
+  /// From now on, the `follow` calls ask `framework` where its tensors are. Without one they do nothing.
+  void hand_to(std::unique_ptr<Framework> framework) { framework_ = std::move(framework); }
+  [[nodiscard]] Framework* framework() const { return framework_.get(); }
+
+  void follow_weights() {
+    if (!framework_) return;
+    for (std::size_t slot = 0; slot < framework_->parameter_count(); ++slot)
+      follow(parameters_[slot].weights, framework_->weights(slot));
+    for (std::size_t number = 0; number < framework_->buffer_count(); ++number)
+      follow(buffers_[number].weights, framework_->buffer(number));
+  }
+
+  void follow_gradient(std::size_t slot) {
+    if (follows(slot)) follow(parameters_[slot].gradient, framework_->gradient(slot));
+  }
+
+  void follow_all() {
+    follow_weights();
+    for (std::size_t slot = 0; follows(slot); ++slot) follow_gradient(slot);
+  }
+
+  /// A framework's own optimizer updates just the tensors that have a gradient, so ranks must agree on those.
+  void set_has_gradient(std::size_t slot, bool has) {
+    if (!follows(slot) || parameters_[slot].gradient.empty() != has) return;
+    framework_->set_has_gradient(slot, has);
+    follow_gradient(slot);
+  }
+
   [[nodiscard]] const Tensor& at(Slot slot) const {
     if (slot.index >= parameters_.size()) {
       throw InvalidArgument(text("there is no slot ", slot.index, " among ", parameters_.size(),
@@ -80,6 +116,17 @@ class TensorTable {
   [[nodiscard]] std::uint64_t rebinds() const { return rebinds_; }
 
  private:
+  [[nodiscard]] bool follows(std::size_t slot) const {
+    return framework_ && slot < framework_->parameter_count();
+  }
+
+  /// It writes only what has changed, since an exchange may be reading the weights' size.
+  void follow(View& bound, View now) {
+    if (same_view(bound, now)) return;
+    bound = now;
+    ++rebinds_;
+  }
+
   GRADWIRE_COLD [[noreturn]] static void refuse(const std::string& name, const std::string& reason) {
     throw InvalidArgument(text("tensor ", in_quotes(name), " ", reason));
   }
@@ -107,6 +154,7 @@ class TensorTable {
   std::vector<Tensor> parameters_;
   std::vector<Tensor> buffers_;
   std::set<std::string> names_;
+  std::unique_ptr<Framework> framework_;
   std::atomic<std::uint64_t> rebinds_ = 0;  ///< During backward, several threads may rebind.
 };
 

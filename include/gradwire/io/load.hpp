@@ -33,6 +33,11 @@ class Checkpoint {
     match_weights(model_, replica.parameters, advice);
     replica.parameters.for_each([&](const Tensor& tensor) {
       require_type(model_, *model_.find(tensor.name), tensor.weights.type());
+      if (state_.metadata(strides_key(tensor)).value_or("") != strides_of(tensor))
+        refuse_model(
+            state_,
+            text("has the state of ", in_quotes(tensor.name), " in another memory format than the model"),
+            advice);
     });
     match_state(inventory);
   }
@@ -136,12 +141,15 @@ class Restorer {
 
   void restore() const {
     parameters_->for_each([&](const Tensor& tensor) {
-      broadcast(tensor.weights,
-                [&](std::size_t first, View to) { checkpoint_->read_weights(tensor.name, first, to); });
+      store_weights(*parameters_, tensor, room_.span(), [&](std::size_t first, View to) {
+        share(to, [&] { checkpoint_->read_weights(tensor.name, first, to); });
+      });
     });
     inventory_->visit([&](const Holding& holding, View values) {
       if (route_of(holding) != Route::to_all) return;
-      broadcast(values, [&](std::size_t first, View to) { checkpoint_->read_state(holding, 0, first, to); });
+      store_chunks(*parameters_, values, room_.span(), [&](std::size_t first, View to) {
+        share(to, [&] { checkpoint_->read_state(holding, 0, first, to); });
+      });
     });
     inventory_->visit([&](const Holding& holding, View values) {
       if (route_of(holding) != Route::to_each) return;
@@ -163,11 +171,10 @@ class Restorer {
                                                                               : Route::to_each;
   }
 
-  void broadcast(View values, FunctionRef<void(std::size_t, View)> read) const {
-    store_chunks(*parameters_, values, room_.span(), [&](std::size_t first, View to) {
-      if (checkpoint_ != nullptr) read(first, to);
-      channel_->host().broadcast(to.bytes(), 0);
-    });
+  /// Rank 0 calls `read`, which fills the chunk, and all get that.
+  void share(View chunk, FunctionRef<void()> read) const {
+    if (checkpoint_ != nullptr) read();
+    channel_->host().broadcast(chunk.bytes(), 0);
   }
 
   void serve(int rank) const {

@@ -14,6 +14,12 @@ inline constexpr const char* ranks_key = "gradwire.ranks";
 /// The checksum of the model file that a state file belongs to.
 inline constexpr const char* model_key = "gradwire.model";
 
+/// State lies in the order of its tensor's memory. This is "" for one that is row-major.
+inline std::string strides_of(const Tensor& tensor) {
+  return tensor.strides.empty() ? "" : describe(Shape(tensor.strides));
+}
+inline std::string strides_key(const Tensor& tensor) { return text("gradwire.strides/", tensor.name); }
+
 /// Rank 0 hands `append` its own state, and then what each other rank has that it has not.
 inline void collect_state(const Replica& replica, const Inventory& inventory,
                           FunctionRef<void(const std::string&, View)> append) {
@@ -52,9 +58,11 @@ GRADWIRE_COLD inline void save_settled(const Path& path, const Replica& replica,
       arrays.push_back({key, entry.form.type, entry.shape});
     draft = std::make_unique<Draft>(path);
     const std::uint32_t model = write_weights(draft->path() / model_file, replica.parameters);
-    writer = std::make_unique<SafetensorsWriter>(
-        draft->path() / state_file, arrays,
-        Metadata{{ranks_key, text(replica.world.size())}, {model_key, checksum_text(model)}});
+    Metadata metadata{{ranks_key, text(replica.world.size())}, {model_key, checksum_text(model)}};
+    replica.parameters.for_each([&](const Tensor& tensor) {
+      if (!tensor.strides.empty()) metadata[strides_key(tensor)] = strides_of(tensor);
+    });
+    writer = std::make_unique<SafetensorsWriter>(draft->path() / state_file, arrays, metadata);
   });
   clerk.report();
   collect_state(replica, inventory, [&](const std::string& key, View chunk) {

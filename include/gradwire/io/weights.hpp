@@ -12,6 +12,7 @@
 
 #include "gradwire/io/folder.hpp"
 #include "gradwire/io/safetensors.hpp"
+#include "gradwire/io/strides.hpp"
 #include "gradwire/sync/replica.hpp"
 
 namespace gradwire {
@@ -45,6 +46,30 @@ inline void store_chunks(const AnyParameters& parameters, View values, std::span
   });
 }
 
+/// `fetch_chunks` of a tensor's weights, in row-major order.
+inline void fetch_weights(const AnyParameters& parameters, const Tensor& tensor, std::span<std::byte> room,
+                          FunctionRef<void(View)> use) {
+  if (tensor.strides.empty()) return fetch_chunks(parameters, tensor.weights, room, use);
+  const std::size_t bytes = tensor.weights.bytes().size();
+  const Buffer<std::byte> strided = allocate_on_host<std::byte>(bytes),
+                          in_order = allocate_on_host<std::byte>(bytes);
+  reorder(tensor, Reorder::to_row_major, parameters.fetch(tensor.weights, strided.span()).bytes(),
+          in_order.span());
+  fetch_chunks(parameters, View(in_order.span(), tensor.weights.type()), room, use);
+}
+
+/// `store_chunks` of a tensor's weights, in row-major order.
+inline void store_weights(const AnyParameters& parameters, const Tensor& tensor, std::span<std::byte> room,
+                          FunctionRef<void(std::size_t, View)> fill) {
+  if (tensor.strides.empty()) return store_chunks(parameters, tensor.weights, room, fill);
+  const std::size_t bytes = tensor.weights.bytes().size();
+  const Buffer<std::byte> strided = allocate_on_host<std::byte>(bytes),
+                          in_order = allocate_on_host<std::byte>(bytes);
+  store_chunks(parameters, View(in_order.span(), tensor.weights.type()), room, fill);
+  parameters.store(tensor.weights, strided.span(),
+                   [&](View to) { reorder(tensor, Reorder::from_row_major, in_order.span(), to.bytes()); });
+}
+
 /// Returns the file's checksum.
 GRADWIRE_COLD inline std::uint32_t write_weights(const Path& path, const AnyParameters& parameters) {
   std::vector<StoredArray> arrays;
@@ -54,8 +79,8 @@ GRADWIRE_COLD inline std::uint32_t write_weights(const Path& path, const AnyPara
   SafetensorsWriter writer(path, arrays);
   const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
   parameters.for_each([&](const Tensor& tensor) {
-    fetch_chunks(parameters, tensor.weights, room.span(),
-                 [&](View chunk) { writer.append(tensor.name, chunk.bytes()); });
+    fetch_weights(parameters, tensor, room.span(),
+                  [&](View chunk) { writer.append(tensor.name, chunk.bytes()); });
   });
   return writer.finish();
 }
@@ -166,7 +191,7 @@ GRADWIRE_COLD inline LoadReport load_weights(const std::filesystem::path& path,
       if (array == nullptr || !detail::fits(*array, tensor)) return;
       const DType type = tensor.weights.type();
       const auto fill = [&](std::size_t first, View chunk) { converter.read(*array, first, chunk); };
-      if (!trial) return detail::store_chunks(parameters, tensor.weights, room.span(), fill);
+      if (!trial) return detail::store_weights(parameters, tensor, room.span(), fill);
       detail::for_each_chunk(array->type == type ? 0 : array->size(), detail::size_of(type),
                              [&](std::size_t first, std::size_t count) {
                                fill(first, View(room.span(), type).subview(0, count));

@@ -41,6 +41,7 @@ class Accumulator {
       throw InvalidArgument(detail::text("an Accumulator got ", std::int64_t{samples}, " samples."));
     take_back();
     if (samples == 0) return;
+    parameters_.table()->follow_all();
     means_.resize(parameters_.tensors().size());
     const auto before = static_cast<double>(std::exchange(samples_, samples_ + samples));
     const detail::Blend<T> blend{
@@ -56,6 +57,8 @@ class Accumulator {
       const Tensor& tensor = parameters_[{slot}];
       const std::span<T> mean = means_[slot].values.span();
       if (!std::exchange(means_[slot].begun, false)) continue;
+      parameters_.table()->follow_gradient(slot);
+      parameters_.table()->set_has_gradient(slot, true);
       tensor.gradient.empty() ? parameters_.table()->rebind({slot}, tensor.weights, mean)
                               : detail::narrow(parameters_.device(), mean, tensor.gradient);
     }

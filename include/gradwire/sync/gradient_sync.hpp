@@ -42,6 +42,7 @@ class GradientSync {
     pipeline_->start(options, {}, [](const detail::Verdict* /*verdict*/) {});
     pipeline_->finish();
     const StepResult& result = pipeline_->result();
+    agree_on_gradients(result);
     if (result.applied) {
       hand_back(pipeline_->clip());
     } else {
@@ -69,6 +70,15 @@ class GradientSync {
 
  private:
   static constexpr std::uint8_t all_ones = 0xff;  // A NaN in every floating type.
+
+  void agree_on_gradients(const StepResult& result) const {
+    detail::TensorTable& table = *parameters_.table();
+    if (table.framework() == nullptr) return;
+    for (std::size_t slot = 0; slot < table.parameters().size(); ++slot) {
+      if (!table.parameters()[slot].options.frozen)
+        table.set_has_gradient(slot, result.applied ? pipeline_->used(slot) : result.samples > 0);
+    }
+  }
 
   void hand_back(T clip) {
     const D& device = pipeline_->device();

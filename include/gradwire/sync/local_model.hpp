@@ -37,9 +37,8 @@ class LocalModel {
   StepResult step(const StepOptions& options, FunctionRef<View(std::size_t slot)> gradient_of) {
     guard_.check(*parameters_.table(), device());
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
-      const View gradient = gradient_of(layout_.tensors[i].slot), before = mirror_[{i}].gradient;
-      if (gradient.bytes().data() != before.bytes().data() ||
-          gradient.bytes().size() != before.bytes().size() || gradient.type() != before.type())
+      const View gradient = gradient_of(layout_.tensors[i].slot);
+      if (!same_view(gradient, mirror_[{i}].gradient))
         mirror_.table()->rebind({i}, mirror_[{i}].weights, gradient);
     }
     return stepper_.step(options);

@@ -58,6 +58,11 @@ class Overlap {
     });
   }
 
+  [[nodiscard]] bool is_ready(std::size_t slot) {
+    const std::scoped_lock lock(mutex_);
+    return ready_[slot] != 0;
+  }
+
   /// Returns false if it had been marked before.
   [[nodiscard]] bool mark_ready(std::size_t slot) {
     const std::scoped_lock lock(mutex_);

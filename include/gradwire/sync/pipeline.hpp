@@ -61,6 +61,7 @@ class Pipeline {
   GRADWIRE_COLD ~Pipeline() {
     if (overlap_) overlap_->stop();
     if (!open_) return;
+    stop_announcing();
     release_accelerator();
     try {
       // An exchange that had already ended has told nobody, and the other ranks wait for the verdict.
@@ -84,12 +85,15 @@ class Pipeline {
     sent_before_ = traffic();
     overlap_->begin();
     open_ = true;
+    if (Framework* framework = table_->framework())
+      framework->announce([this](std::size_t slot) { ready({slot}); });
   }
 
   void ready(Slot slot) {
     const Tensor& tensor = table_->at(slot);
     if (!open_) return;
     guard_.require_same_count(*table_);
+    follow_unless_ready(slot.index);
     if (overlap_->mark_ready(slot.index)) return;
     throw InvalidArgument(text("ready was called twice for tensor ", in_quotes(tensor.name),
                                ". Call it once a step, after the last change to the gradient."));
@@ -101,6 +105,8 @@ class Pipeline {
     validate(options);
     if (open_) {
       require_as_begun(options);
+      for (std::size_t slot = 0; slot < tensors().size(); ++slot) follow_unless_ready(slot);
+      stop_announcing();
       open_ = false;
       const std::exception_ptr error = overlap_->finish();
       release_accelerator();
@@ -112,7 +118,7 @@ class Pipeline {
       exchange(options, optimizer);
     }
     channel_->run("step", [&] {
-      guard_.check(*table_, device_);  // Backward may have rebound tensors.
+      guard_.check_as_bound(*table_, device_);  // Backward may have rebound tensors.
       undecided_ = exchanged_ && round_.close(*channel_, options, optimizer);
       if (!undecided_) return;
       judge_.decide(*channel_, device_);
@@ -205,6 +211,15 @@ class Pipeline {
     });
   }
 
+  /// After `ready`, the exchange may be at work in the memory that is bound.
+  void follow_unless_ready(std::size_t slot) {
+    if (table_->framework() != nullptr && !overlap_->is_ready(slot)) table_->follow_gradient(slot);
+  }
+
+  void stop_announcing() const {
+    if (Framework* framework = table_->framework()) framework->stop_announcing();
+  }
+
   void release_accelerator() const {
     if (Accelerator* accelerator = channel_->accelerator()) accelerator->release();
   }
@@ -224,7 +239,7 @@ class Pipeline {
                                " than its begin. Give it to begin."));
   }
 
-  std::shared_ptr<const TensorTable> table_;
+  std::shared_ptr<TensorTable> table_;
   TableGuard guard_;
   D device_;
   Means<T, D> means_;

@@ -32,7 +32,10 @@ class AnyParameters {
   }
 
   [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
-  [[nodiscard]] std::span<const Tensor> buffers() const { return table_->buffers(); }
+  [[nodiscard]] std::span<const Tensor> buffers() const {
+    table_->follow_weights();
+    return table_->buffers();
+  }
 
   /// `values` in host memory: where they lie, or else in `room`.
   [[nodiscard]] View fetch(View values, std::span<std::byte> room) const {
@@ -50,6 +53,7 @@ class AnyParameters {
 
   /// Parameters first, then buffers.
   void for_each(FunctionRef<void(const Tensor&)> use) const {
+    table_->follow_weights();
     for (const Tensor& tensor : tensors()) use(tensor);
     for (const Tensor& tensor : buffers()) use(tensor);
   }
@@ -69,7 +73,7 @@ class AnyParameters {
     return on_host(values) ? values : View(room.first(values.bytes().size()), values.type());
   }
 
-  std::shared_ptr<const TensorTable> table_;
+  std::shared_ptr<TensorTable> table_;
   std::function<bool(std::span<const std::byte>)> holds_;
   std::function<void(std::span<const std::byte>, std::span<std::byte>)> copy_;
 };

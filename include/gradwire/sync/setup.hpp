@@ -34,6 +34,7 @@ GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits
 GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
   std::string words = text(in_quotes(tensor.name), " ", describe(tensor.shape));
   if (tensor.weights.type() != DType::f32) words += text(" of ", name_of(tensor.weights.type()));
+  if (!tensor.strides.empty()) words += text(" with strides ", describe(Shape(tensor.strides)));
   if (tensor.options.lr_scale != 1) words += text(" with lr_scale ", tensor.options.lr_scale);
   if (!tensor.options.decay) words += " without decay";
   if (!tensor.options.compress) words += " uncompressed";

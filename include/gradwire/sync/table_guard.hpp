@@ -16,15 +16,22 @@ namespace gradwire::detail {
 class TableGuard {
  public:
   template <Device D>
-  TableGuard(const TensorTable& table, const D& device) : count_(count_of(table)) {
+  TableGuard(TensorTable& table, const D& device) : count_(count_of(table)) {
+    table.follow_weights();
     regions_.reserve(2 * table.parameters().size());
     require_on(device, table.buffers());
     require_sound(table, device);
   }
 
+  template <Device D>
+  void check(TensorTable& table, const D& device) {
+    table.follow_all();
+    check_as_bound(table, device);
+  }
+
   /// Here and not in `rebind`, where two tensors that swap their memory would overlap for a moment.
   template <Device D>
-  void check(const TensorTable& table, const D& device) {
+  void check_as_bound(const TensorTable& table, const D& device) {
     require_same_count(table);
     if (table.rebinds() != rebinds_seen_) require_sound(table, device);
   }

@@ -131,12 +131,14 @@ class Evaluator : public Callback {
   void each_pair(const detail::AnyParameters& model, const Copy& copy,
                  detail::FunctionRef<void(View, std::span<std::byte>)> use) const {
     const auto same = [](const Tensor& a, const Tensor& b) {
-      return a.weights.size() == b.weights.size() && a.weights.type() == b.weights.type() && a.name == b.name;
+      return a.weights.size() == b.weights.size() && a.weights.type() == b.weights.type() &&
+             a.name == b.name && a.strides == b.strides;
     };
     if (!std::ranges::equal(model.tensors(), twin_.tensors(), same) ||
         !std::ranges::equal(model.buffers(), twin_.buffers(), same))
       throw InvalidArgument(
-          "an Evaluator's twin must have the model's tensors, with the same names, types and order.");
+          "an Evaluator's twin must have the model's tensors, with the same names, types, strides and "
+          "order.");
     std::size_t i = 0;
     model.for_each([&](const Tensor& tensor) { use(tensor.weights, copy.at(i++).span()); });
   }

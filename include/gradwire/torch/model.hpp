@@ -1,0 +1,123 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/types.h>
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "gradwire/core/state.hpp"
+#include "gradwire/train/learner.hpp"
+#include "gradwire/train/model.hpp"
+
+namespace gradwire {
+
+/// A batch's mean loss, and the number of samples that were right, each as a tensor of one element.
+struct TorchScore {
+  at::Tensor loss;
+  at::Tensor correct;
+};
+
+namespace detail {
+
+template <class R>
+concept LossOrTorchScore = std::same_as<R, at::Tensor> || std::same_as<R, TorchScore>;
+
+template <class F, class... Arguments>
+concept GivesLoss = requires(F& forward, Arguments&... arguments) {
+  { forward(arguments...) } -> LossOrTorchScore;
+};
+
+template <class F, class... Input>
+concept GivesLossOn = GivesLoss<F, Input...> || GivesLoss<F, Input..., BatchContext>;
+
+template <class M>
+concept ResetsState = requires(M& module, std::size_t row) { module.reset_state(row); };
+
+}  // namespace detail
+
+/// A module and its loss as a `Model`. `forward` gets what `train_batch` would, and returns the mean loss or
+/// a `TorchScore`. This sets the module's mode, clears its gradients and runs backward. The module must
+/// outlive it, and may have a `Model`'s optional members.
+template <std::derived_from<torch::nn::Module> M, std::move_constructible Forward>
+class TorchModel {
+ public:
+  TorchModel(M& module, Forward forward) : module_(&module), forward_(std::move(forward)) {}
+
+  template <class Loaded>
+    requires detail::GivesLossOn<Forward, Loaded>
+  auto train_batch(Loaded& batch, BatchContext& context) {
+    return train(context, batch);
+  }
+  template <class Data>
+    requires detail::GivesLossOn<Forward, const Data, Batch>
+  auto train_batch(const Data& data, Batch batch, BatchContext& context) {
+    return train(context, data, batch);
+  }
+
+  template <class Loaded>
+    requires detail::GivesLossOn<Forward, Loaded>
+  Score evaluate_batch(Loaded& batch, BatchContext& context) {
+    return evaluate(context, batch);
+  }
+  template <class Data>
+    requires detail::GivesLossOn<Forward, const Data, Batch>
+  Score evaluate_batch(const Data& data, Batch batch, BatchContext& context) {
+    return evaluate(context, data, batch);
+  }
+
+  void before_evaluation()
+    requires detail::PreparesEvaluation<M>
+  {
+    module_->before_evaluation();
+  }
+  void visit_state(StateVisitor visit)
+    requires Stateful<M>
+  {
+    module_->visit_state(visit);
+  }
+  void reset_state(std::size_t row)
+    requires detail::ResetsState<M>
+  {
+    module_->reset_state(row);
+  }
+
+ private:
+  template <class... Input>
+  auto train(BatchContext& context, Input&... input) {
+    module_->zero_grad();
+    const auto result = run(true, context, input...);
+    (loss_in(result) * context.loss_scale).backward();
+    return numbers_in(result);
+  }
+
+  template <class... Input>
+  Score evaluate(BatchContext& context, Input&... input) {
+    const at::NoGradGuard no_grad;
+    return Score{numbers_in(run(false, context, input...))};
+  }
+
+  template <class... Input>
+  auto run(bool training, BatchContext& context, Input&... input) {
+    if (module_->is_training() != training) module_->train(training);
+    if constexpr (detail::GivesLoss<Forward, Input..., BatchContext>) {
+      return forward_(input..., context);
+    } else {
+      return forward_(input...);
+    }
+  }
+
+  static const at::Tensor& loss_in(const at::Tensor& loss) { return loss; }
+  static const at::Tensor& loss_in(const TorchScore& score) { return score.loss; }
+  static double numbers_in(const at::Tensor& loss) { return loss.item<double>(); }
+  static Score numbers_in(const TorchScore& score) {
+    return {numbers_in(score.loss), score.correct.defined() ? score.correct.item<std::int64_t>() : 0};
+  }
+
+  M* module_;
+  Forward forward_;
+};
+
+}  // namespace gradwire

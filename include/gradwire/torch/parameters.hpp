@@ -1,0 +1,113 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <concepts>
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradwire/core/parameters.hpp"
+#include "gradwire/device/host.hpp"
+#include "gradwire/torch/followed.hpp"
+#include "gradwire/torch/hooks.hpp"
+
+namespace gradwire {
+
+/// Gives the options of a module's parameter, from its name and itself.
+using TorchTensorOptions = std::function<TensorOptions(const std::string& name, const at::Tensor& tensor)>;
+
+namespace detail {
+
+class TorchFramework final : public Framework {
+ public:
+  /// Adds the module's tensors to an empty table, each once however many names it has.
+  GRADWIRE_COLD TorchFramework(TensorTable& table, const torch::nn::Module& module, DType sums, bool on_host,
+                               const TorchTensorOptions& options) {
+    std::set<const at::TensorImpl*> seen;
+    const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
+      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) return;
+      Followed followed(name, tensor);
+      require_device(followed, on_host);
+      if (!is_parameter) return table.add_buffer(buffers_.emplace_back(std::move(followed)).describe());
+      require_type(followed, sums);
+      table.add(parameters_.emplace_back(std::move(followed))
+                    .describe(options ? options(name, tensor) : TensorOptions()));
+    };
+    for (const auto& item : module.named_parameters())
+      add(item.key(), item.value(), item.value().is_floating_point());
+    for (const auto& item : module.named_buffers()) add(item.key(), item.value(), false);
+  }
+
+  [[nodiscard]] std::size_t parameter_count() const override { return parameters_.size(); }
+  [[nodiscard]] std::size_t buffer_count() const override { return buffers_.size(); }
+
+  [[nodiscard]] View weights(std::size_t slot) override { return parameters_[slot].weights(); }
+  [[nodiscard]] View buffer(std::size_t number) override { return buffers_[number].weights(); }
+  [[nodiscard]] View gradient(std::size_t slot) override { return parameters_[slot].gradient(); }
+  void set_has_gradient(std::size_t slot, bool has) override { parameters_[slot].set_has_gradient(has); }
+
+  void announce(std::function<void(std::size_t)> ready) override {
+    ready_ = std::move(ready);
+    for (std::size_t slot = 0; slot < parameters_.size(); ++slot) {
+      if (!parameters_[slot].tensor().requires_grad()) continue;
+      hooks_.emplace_back(parameters_[slot].tensor(), [this, slot, again = false]() mutable {
+        if (std::exchange(again, true))
+          parameters_[slot].refuse(
+              "got a second gradient after begin. Call begin before the last backward only.");
+        ready_(slot);
+      });
+    }
+  }
+
+  void stop_announcing() noexcept override { hooks_.clear(); }
+
+ private:
+  static void require_device(const Followed& followed, bool on_host) {
+    const at::Device device = followed.tensor().device();
+    if (on_host ? device.is_cpu() : device.is_cuda()) return;
+    followed.refuse(text("is on ", device.str(),
+                         ". For a module on the CPU, call gradwire::parameters(module), "
+                         "and for one on a GPU, gradwire::parameters(module, gpu)."));
+  }
+
+  static void require_type(const Followed& followed, DType sums) {
+    const at::ScalarType type = followed.tensor().scalar_type();
+    if ((type == at::kDouble) == (sums == DType::f64)) return;
+    followed.refuse(
+        text("has the type ", c10::toString(type),
+             ". gradwire::parameters<double> takes doubles alone, and gradwire::parameters the rest."));
+  }
+
+  std::vector<Followed> parameters_, buffers_;
+  std::function<void(std::size_t)> ready_;
+  std::deque<GradientHook> hooks_;
+};
+
+}  // namespace detail
+
+/// The parameters and buffers of a module on `device`, under their names. Syncs find the gradients anew at
+/// each step, and after `begin`, backward itself calls `ready`. Call it once the module has its type, device
+/// and memory format. Parameters that do not require a gradient then are frozen.
+template <Real T = float, Device D>
+Parameters<T, D> parameters(const torch::nn::Module& module, const D& device,
+                            const TorchTensorOptions& options = {}) {
+  Parameters<T, D> result(device);
+  detail::TensorTable& table = *result.table();
+  table.hand_to(std::make_unique<detail::TorchFramework>(table, module, detail::dtype_of<T>(),
+                                                         std::same_as<D, Host>, options));
+  return result;
+}
+
+/// The same for a module on the CPU.
+template <Real T = float>
+Parameters<T> parameters(const torch::nn::Module& module, const TorchTensorOptions& options = {}) {
+  return parameters<T>(module, Host(), options);
+}
+
+}  // namespace gradwire
