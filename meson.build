@@ -42,8 +42,17 @@ endif
 
 warnings = ['-Wshadow', '-Wconversion', '-Wsign-conversion', '-Wold-style-cast', '-Woverloaded-virtual']
 add_project_arguments(warnings, language: 'cpp')
+# The folder itself goes to the linker, since it may hold the newer libstdc++ that LibTorch needs.
+torch = get_option('torch')
+torch_dep = dependency('', required: false)
+if torch != ''
+  torch_dep = declare_dependency(dependencies: gradwire_dep,
+    compile_args: ['-isystem' + torch / 'include', '-isystem' + torch / 'include/torch/csrc/api/include'],
+    link_args: ['-L' + torch / 'lib', '-Wl,-rpath,' + torch / 'lib', '-ltorch_cpu', '-lc10'])
+endif
+
 native_args = meson.is_cross_build() ? [] : cpp.get_supported_arguments('-march=native')
-summary({'MPI': mpi_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found()}, bool_yn: true)
+summary({'MPI': mpi_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found(), 'LibTorch': torch_dep.found()}, bool_yn: true)
 
 subdir('packaging')
 subdir('examples')

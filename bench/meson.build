@@ -3,6 +3,10 @@ if cuda_dep.found() and not get_option('benchmarks').disabled()
   gpu_kernels += executable('gpu_kernels', nvcc.process('gpu_kernels.cu', extra_args: '-O2'), dependencies: cuda_dep, link_language: 'cpp')
 endif
 
+if torch_dep.found() and mpi_dep.found()
+  torch_steps = executable('torch_steps', 'torch_steps.cpp', dependencies: [torch_dep, gradwire_mpi_dep], build_by_default: false)
+endif
+
 tool_deps = []
 have_tools = not get_option('benchmarks').disabled()
 foreach name : ['CLI11', 'nlohmann_json']

@@ -30,7 +30,7 @@ if 'cudnn' in found and 'cublas' in found
   cudnn_dep = declare_dependency(dependencies: [cuda_dep, found['cudnn'], found['cublas']])
 endif
 
-nvcc_args = ['-std=c++20', '-Xcompiler=-fPIC,-Wall,-Wextra', '-I' + meson.project_source_root() / 'include']
+nvcc_args = ['-Xcompiler=-fPIC,-Wall,-Wextra', '-I' + meson.project_source_root() / 'include']
 foreach root : get_option('gpu_roots')
   nvcc_args += ['-isystem', root / 'include']
 endforeach
@@ -42,5 +42,6 @@ if get_option('werror')
   nvcc_args += ['-Werror=all-warnings', '-Xcompiler=-Werror']
 endif
 # Kernels are always optimized. Host code is where a target adds -O2, which the tests save the time of.
-nvcc = generator(nvcc_program, output: '@BASENAME@.o', depfile: '@BASENAME@.d',
-  arguments: nvcc_args + arch_args + ['@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-x', 'cu', '-c', '@INPUT@', '-o', '@OUTPUT@'])
+to_object = nvcc_args + arch_args + ['@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-x', 'cu', '-c', '@INPUT@', '-o', '@OUTPUT@']
+nvcc = generator(nvcc_program, output: '@BASENAME@.o', depfile: '@BASENAME@.d', arguments: ['-std=c++20'] + to_object)
+nvcc17 = generator(nvcc_program, output: '@BASENAME@.o', depfile: '@BASENAME@.d', arguments: ['-std=c++17'] + to_object)

@@ -9,6 +9,8 @@ if mpi_dep.found() and add_languages('c', native: false, required: false)
     override_options: ['optimization=0'], build_by_default: by_default)
 endif
 if nccl_dep.found()
+  cuda17_trainer = executable('cuda17_trainer', nvcc17.process('cuda17_trainer/trainer.cu'), nvcc.process('cuda17_trainer/parallel.cu'),
+    dependencies: nccl_dep, link_language: 'cpp', build_by_default: false)
   short_examples += executable('cuda_trainer', nvcc.process('cuda_trainer.cu', extra_args: '-O2'), dependencies: nccl_dep, link_language: 'cpp',
     build_by_default: by_default)
 endif
@@ -34,13 +36,24 @@ multiply = static_library('multiply', 'train/multiply.cpp',
   cpp_args: native_args + ['-DNDEBUG'] + cpp.get_supported_arguments('-Wno-maybe-uninitialized', '-Wno-uninitialized'),
   dependencies: train_deps)
 
+images = static_library('images', 'train/images.cpp', 'train/idx.cpp', 'train/cifar.cpp', dependencies: train_deps)
+data_args = '-DGRADWIRE_TRAIN_DATA="@0@"'.format(get_option('data'))
+
 # All of the program but its use of GPUs.
-train_dep = declare_dependency(dependencies: [network_dep, gradwire_mpi_dep, train_deps], link_whole: [multiply,
+train_dep = declare_dependency(dependencies: [network_dep, gradwire_mpi_dep, train_deps], link_whole: [multiply, images,
   static_library('train', 'train/host_worker.cpp', 'train/main.cpp', 'train/job.cpp', 'train/output.cpp', 'train/choices.cpp',
-    'train/images.cpp', 'train/idx.cpp', 'train/cifar.cpp',
     cpp_args: '-DGRADWIRE_TRAIN_MPI=@0@'.format(mpi_dep.found().to_int()), dependencies: [gradwire_dep, gradwire_mpi_dep, train_deps]),
-  static_library('train_flags', 'train/settings.cpp', cpp_args: '-DGRADWIRE_TRAIN_DATA="@0@"'.format(get_option('data')),
+  static_library('train_flags', 'train/settings.cpp', cpp_args: data_args,
     dependencies: train_deps, override_options: ['optimization=0'])])
+
+# Each takes a minute to compile, so they are built only by name.
+if torch_dep.found() and mpi_dep.found()
+  torch_examples = []
+  foreach name : ['classifier', 'events']
+    torch_examples += executable('torch_' + name, 'torch' / name + '.cpp', include_directories: 'train', cpp_args: data_args, link_with: images,
+      dependencies: [torch_dep, gradwire_mpi_dep, train_deps], override_options: ['optimization=1'], build_by_default: false)
+  endforeach
+endif
 
 train_on_gpu = nccl_dep.found() and cudnn_dep.found()
 gradwire_train = executable('gradwire-train', train_on_gpu ? nvcc.process('train/gpu.cu', extra_args: '-O2') : 'train/no_gpu.cpp',

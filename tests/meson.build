@@ -63,12 +63,13 @@ programs = environment({'PYTHONDONTWRITEBYTECODE': '1', 'EXAMPLES': meson.projec
 subdir('emulator')
 
 # Building this is the test that the manual's code compiles.
+to_cpp = [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@']
+manual_args = ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable']
 manual = custom_target('manual', output: 'manual.cpp',
   input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/logs.md',
-    '../docs/backends.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md'],
-  command: [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@'])
-static_library('manual', manual, dependencies: [emulator_headers, json_dep],
-  cpp_args: ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable'], override_options: ['optimization=0'])
+    '../docs/backends.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
+static_library('manual', manual, dependencies: [emulator_headers, json_dep], cpp_args: manual_args, override_options: ['optimization=0'])
+test('manual', python, args: files('programs/manual_test.py'), suite: 'programs')
 
 if mpi_dep.found()
   mpiexec = find_program('mpiexec.' + mpi_name, 'mpiexec')
@@ -99,6 +100,7 @@ else
 endif
 
 subdir('cuda')
+subdir('torch')
 
 test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs')
 

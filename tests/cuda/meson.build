@@ -17,7 +17,7 @@ endif
 
 if cuda_dep.found()
   ptx = custom_target(input: '../../bench/gpu_kernels.cu', output: 'gpu_kernels.ptx', depfile: 'gpu_kernels.d',
-    command: [nvcc_program, nvcc_args, '-arch=sm_90', '-MD', '-MF', '@DEPFILE@', '-ptx', '@INPUT@', '-o', '@OUTPUT@'], build_by_default: true)
+    command: [nvcc_program, '-std=c++20', nvcc_args, '-arch=sm_90', '-MD', '-MF', '@DEPFILE@', '-ptx', '@INPUT@', '-o', '@OUTPUT@'], build_by_default: true)
   test('ptx', python, args: files('../programs/ptx_test.py'), env: {'PTX': ptx.full_path()}, depends: ptx, suite: 'gpu')
 endif
 
@@ -44,6 +44,12 @@ if have_tools
   test('gradwire-perf, emulated', python, args: [files('../programs/perf_test.py'), 'OnTheEmulator'], env: programs, depends: emulated_perf, suite: 'emulated', timeout: long)
 endif
 
+# The emulator's own headers need C++20, so nvcc alone shows that the trainer does not.
+emulated_cuda17 = executable('cuda17_trainer', 'emulated/cuda17_trainer.cpp', dependencies: emulator_dep,
+  override_options: ['optimization=0'], build_by_default: false)
+test('C++17 CUDA trainer', python, args: [files('../programs/gpu_programs_test.py'), 'InCpp17'], env: programs,
+  depends: [emulated_cuda17, nccl_dep.found() ? cuda17_trainer : []], suite: 'long', timeout: long)
+
 if not have_train
   subdir_done()
 endif
@@ -58,4 +64,4 @@ if train_on_gpu
     gpu_programs.append('BY_NVCC', program.full_path())
   endforeach
 endif
-test('gpu programs', python, args: files('../programs/gpu_programs_test.py'), env: gpu_programs, depends: emulated_programs, suite: 'emulated', timeout: long)
+test('gpu programs', python, args: [files('../programs/gpu_programs_test.py'), 'OnTheEmulator', 'WithNoGpu'], env: gpu_programs, depends: emulated_programs, suite: 'emulated', timeout: long)

@@ -55,6 +55,11 @@ class OnTheEmulator(TrainCase):
             self.assertRegex(output, rf"(?m)^{name} +20001 ")
 
 
+class InCpp17(unittest.TestCase):
+    def test_the_trainer_with_its_own_communicator_learns_on_each_emulated_gpu(self):
+        self.assertEqual(run(EMULATED / "cuda17_trainer"), (0, 8 * "w = 3\n"))
+
+
 class WithNoGpu(unittest.TestCase):
     def says_so(self, program):
         flags = ["--backend", "nccl"] if program.name == "gradwire-train" else []

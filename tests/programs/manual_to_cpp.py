@@ -1,6 +1,7 @@
 """Turns the C++ blocks of Markdown pages into one source file: manual_to_cpp.py OUTPUT PAGE...
 
 A block becomes the body of a function that has the names below, unless it says that it is at namespace scope.
+An OUTPUT with "torch" in its name includes every header.
 """
 
 import re
@@ -22,13 +23,21 @@ extern float *d_weights, *d_grads;
 void update_weights();
 """
 
+WITH_TORCH = """#include <torch/torch.h>
+#include <gradwire/mpi.hpp>
+#include <gradwire/torch.hpp>
+extern torch::nn::Sequential net;
+extern torch::Tensor images, labels;
+"""
+
 blocks = []
 for page in sys.argv[2:]:
     text = Path(page).read_text(encoding="utf-8")
     for found in re.finditer(r"^```cpp\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         line = text.count("\n", 0, found.start(1)) + 1
         code = f'#line {line} "{page}"\n{found[1]}'
-        blocks.append(code if "At namespace scope" in code else f"void block_{len(blocks)}() {{\n{code}}}\n")
+        blocks.append(code if "At namespace scope" in code else f"inline void block_{len(blocks)}() {{\n{code}}}\n")
 if not blocks:
     sys.exit("the pages have no C++ blocks")
-Path(sys.argv[1]).write_text(PREAMBLE + "".join(blocks), encoding="utf-8")
+preamble = (WITH_TORCH if "torch" in Path(sys.argv[1]).name else "") + PREAMBLE
+Path(sys.argv[1]).write_text(preamble + "".join(blocks), encoding="utf-8")

@@ -45,6 +45,19 @@ TEST_CASE(
   }
 }
 
+TEST_CASE("a part that the user keeps in evaluation mode stays so through a validation") {
+  gw::run_threads(1, [](gw::Threads& world) {
+    Net net;
+    net.norm->eval();
+    auto params = gw::parameters(net);
+    gw::DataParallel dp(world, params, gw::Dense{}, test::our_sgd);
+    auto model = model_of(net);
+    gw::Trainer(model, dp, {.epochs = 2}).fit(Batches{1}, Batches{1});
+    CHECK(net.norm->num_batches_tracked.item<int>() == 0);
+    CHECK(net.head->is_training());
+  });
+}
+
 TEST_CASE("a module trains under a server and under LocalSgd") {
   const at::Tensor expected = test::trained_alone(2);
   const gw::TrainerOptions options{.batch_size = 1, .shuffle = false};

@@ -188,6 +188,65 @@ TEST_CASE("weights that torch::load has moved are found again") {
   });
 }
 
+TEST_CASE("weights that move after begin, or between a step and a flush, get their update") {
+  gw::run_threads(2, [](gw::Threads& world) {
+    One net(torch::zeros(3));
+    const auto move = [&] { net.weights.set_data(net.weights.detach().clone()); };
+    auto params = gw::parameters(net);
+    gw::DataParallel dp(world, params, gw::Dense{}, gw::Sgd{.lr = 1});
+    dp.begin();
+    move();
+    (net.weights * (1 + 2 * world.rank())).sum().backward();
+    dp.step();
+    CHECK(net.weights.equal(torch::full(3, -2.0)));
+
+    gw::LocalSgd local(world, params, gw::Dense{}, gw::Sgd{.lr = 1});
+    net.zero_grad();
+    (net.weights * (1 + 2 * world.rank())).sum().backward();
+    local.step();
+    move();
+    local.flush();
+    CHECK(net.weights.equal(torch::full(3, -4.0)));
+  });
+}
+
+TEST_CASE("a gradient that is changed during its exchange is refused, and the step can be skipped") {
+  using Change = void (*)(at::Tensor&);
+  for (const Change change : {+[](at::Tensor& gradient) { gradient.div_(2); },
+                              +[](at::Tensor& gradient) { gradient = gradient / 2; },
+                              +[](at::Tensor& gradient) { gradient.reset(); }}) {
+    gw::run_threads(2, [&](gw::Threads& world) {
+      One net(torch::zeros(3));
+      auto params = gw::parameters(net);
+      gw::GradientSync sync(world, params);
+      sync.begin();
+      net.weights.sum().backward();
+      if (world.rank() == 1) {
+        change(net.weights.mutable_grad());
+        test::check_error<gw::InvalidArgument>([&] { sync.average(); },
+                                               {"\"weights\" had its gradient changed"});
+      }
+      CHECK(!sync.average({.skip = world.rank() == 1}).applied);
+      CHECK(net.weights.grad().isnan().all().item<bool>());
+    });
+  }
+}
+
+TEST_CASE("options can leave a tensor out, or keep it from torch's optimizer") {
+  gw::run_threads(2, [](gw::Threads& world) {
+    One net(torch::zeros(3));
+    net.register_buffer("table", torch::zeros(3, torch::kComplexFloat));
+    auto params = gw::parameters(net, [](const std::string& name, const at::Tensor& /*tensor*/) {
+      return name == "table" ? std::nullopt : std::optional(gw::TensorOptions{.frozen = true});
+    });
+    CHECK(params.buffers().empty());
+    gw::GradientSync sync(world, params);
+    net.weights.sum().backward();
+    sync.average();
+    CHECK(!net.weights.grad().defined());
+  });
+}
+
 TEST_CASE("the user's own hook runs too, and is left in its place") {
   gw::run_threads(1, [](gw::Threads& world) {
     One net(torch::zeros(3));
@@ -201,6 +260,7 @@ TEST_CASE("the user's own hook runs too, and is left in its place") {
       net.weights.sum().backward();
       test::check_error<gw::InvalidArgument>([&] { net.weights.sum().backward(); },
                                              {"\"weights\"", "last backward"});
+      test::check_error<gw::InvalidArgument>([&] { sync.average(); }, {"pass skip"});
       net.zero_grad();
       CHECK(!sync.average({.skip = true}).applied);
       sync.begin();
@@ -244,6 +304,11 @@ TEST_CASE("a tensor that cannot be followed is refused by name") {
   net.to(torch::kBFloat16);
   test::check_error<gw::InvalidArgument>([&] { gw::weights_hash(params); },
                                          {"\"weights\" has changed its type"});
+
+  One tied(torch::zeros(3));
+  tied.register_parameter("twin", tied.weights.detach());
+  test::check_error<gw::InvalidArgument>([&] { gw::parameters(tied); },
+                                         {"\"twin\" is another tensor", "\"weights\""});
 
   const auto differ = [](gw::Threads& world) {
     Net own;

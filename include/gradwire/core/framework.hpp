@@ -26,6 +26,8 @@ class Framework {
 
   /// Until `stop_announcing`, backward calls `ready` for each gradient that it has finished.
   virtual void announce(std::function<void(std::size_t slot)> ready) = 0;
+  /// Throws if a gradient has been changed or replaced since it was announced.
+  virtual void require_untouched() const = 0;
   virtual void stop_announcing() noexcept = 0;
 };
 

@@ -75,8 +75,8 @@ class GradientSync {
     detail::TensorTable& table = *parameters_.table();
     if (table.framework() == nullptr) return;
     for (std::size_t slot = 0; slot < table.parameters().size(); ++slot) {
-      if (!table.parameters()[slot].options.frozen)
-        table.set_has_gradient(slot, result.applied ? pipeline_->used(slot) : result.samples > 0);
+      const bool has = result.applied ? pipeline_->used(slot) : result.samples > 0;
+      table.set_has_gradient(slot, has && !table.parameters()[slot].options.frozen);
     }
   }
 

@@ -45,12 +45,14 @@ class LocalModel {
   }
 
   void take_weights() {
+    parameters_.table()->follow_weights();
     for (const FlatTensor& tensor : layout_.tensors)
       widen(device(), parameters_[{tensor.slot}].weights, tensor.range.of(weights()));
   }
 
   /// Copies an array that is laid out like `weights` to the tensors.
   void show(std::span<T> flat) const {
+    parameters_.table()->follow_weights();
     for (const FlatTensor& tensor : layout_.tensors)
       narrow(device(), tensor.range.of(flat), parameters_[{tensor.slot}].weights);
   }

@@ -105,6 +105,7 @@ class Pipeline {
     validate(options);
     if (open_) {
       require_as_begun(options);
+      if (table_->framework() != nullptr && !options.skip) table_->framework()->require_untouched();
       for (std::size_t slot = 0; slot < tensors().size(); ++slot) follow_unless_ready(slot);
       stop_announcing();
       open_ = false;
@@ -118,7 +119,9 @@ class Pipeline {
       exchange(options, optimizer);
     }
     channel_->run("step", [&] {
-      guard_.check_as_bound(*table_, device_);  // Backward may have rebound tensors.
+      // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
+      options.skip ? table_->follow_all() : table_->follow_weights();
+      guard_.check_as_bound(*table_, device_);
       undecided_ = exchanged_ && round_.close(*channel_, options, optimizer);
       if (!undecided_) return;
       judge_.decide(*channel_, device_);

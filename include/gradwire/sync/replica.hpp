@@ -31,9 +31,12 @@ class AnyParameters {
     }
   }
 
+  /// Before the weights in `tensors` are read or written.
+  void follow_weights() const { table_->follow_weights(); }
+
   [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
   [[nodiscard]] std::span<const Tensor> buffers() const {
-    table_->follow_weights();
+    follow_weights();
     return table_->buffers();
   }
 
@@ -53,7 +56,7 @@ class AnyParameters {
 
   /// Parameters first, then buffers.
   void for_each(FunctionRef<void(const Tensor&)> use) const {
-    table_->follow_weights();
+    follow_weights();
     for (const Tensor& tensor : tensors()) use(tensor);
     for (const Tensor& tensor : buffers()) use(tensor);
   }

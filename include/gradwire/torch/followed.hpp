@@ -31,6 +31,9 @@ inline std::optional<DType> dtype_of(at::ScalarType type) {
   }
 }
 
+inline constexpr std::string_view or_leave_it_out =
+    " The last argument of gradwire::parameters can also leave it out.";
+
 /// A tensor of a module, wherever LibTorch moves it. It keeps alive the memory that it last showed.
 class Followed {
  public:
@@ -41,9 +44,10 @@ class Followed {
         device_(tensor_.device()),
         frozen_(!tensor_.requires_grad()) {
     if (!dtype_of(type_))
-      refuse(text("has the type ", c10::toString(type_), ", which gradwire does not take."));
+      refuse(text("has the type ", c10::toString(type_), ", which gradwire does not take.", or_leave_it_out));
     if (tensor_.layout() != at::kStrided || !tensor_.is_non_overlapping_and_dense())
-      refuse("is sparse, or has gaps or repeats in its memory. Give the module a contiguous copy.");
+      refuse(text("is sparse, or has gaps or repeats in its memory. Give the module a contiguous copy.",
+                  or_leave_it_out));
     sizes_ = tensor_.sizes().vec();
     strides_ = tensor_.strides().vec();
   }
@@ -56,7 +60,9 @@ class Followed {
 
   [[nodiscard]] View weights() {
     if (!fits(tensor_))
-      refuse("has changed its type, shape, device or memory format. Call gradwire::parameters after that.");
+      refuse(
+          text("has changed its type, shape, device or memory format. Call gradwire::parameters after that.",
+               or_leave_it_out));
     memory_ = tensor_.storage();
     return view_of(tensor_);
   }
@@ -79,6 +85,14 @@ class Followed {
   }
 
   void set_has_gradient(bool has) { tensor_.mutable_grad() = has ? spare_gradient() : at::Tensor(); }
+
+  /// Notes the gradient as it is now, until `unseal`.
+  void seal() { sealed_version_ = gradient_._version(); }
+  void unseal() { sealed_version_.reset(); }
+  [[nodiscard]] bool sealed() const { return sealed_version_.has_value(); }
+  [[nodiscard]] bool seal_is_broken() const {
+    return sealed() && (!tensor_.grad().is_same(gradient_) || sealed_version_ != gradient_._version());
+  }
 
   [[nodiscard]] const at::Tensor& tensor() const { return tensor_; }
 
@@ -124,6 +138,7 @@ class Followed {
   std::vector<std::int64_t> sizes_, strides_;
   at::Storage memory_;
   at::Tensor gradient_;
+  std::optional<std::int64_t> sealed_version_;
 };
 
 }  // namespace gradwire::detail

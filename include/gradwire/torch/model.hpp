@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "gradwire/core/state.hpp"
 #include "gradwire/train/learner.hpp"
@@ -35,6 +36,25 @@ concept GivesLossOn = GivesLoss<F, Input...> || GivesLoss<F, Input..., BatchCont
 
 template <class M>
 concept ResetsState = requires(M& module, std::size_t row) { module.reset_state(row); };
+
+/// Afterwards each submodule has its own mode again, so a part that the user keeps out of training stays so.
+class EvaluationMode {
+ public:
+  explicit EvaluationMode(torch::nn::Module& root) {
+    root.apply([&](torch::nn::Module& module) { before_.emplace_back(&module, module.is_training()); });
+    root.eval();
+  }
+  EvaluationMode(const EvaluationMode&) = delete;
+  EvaluationMode& operator=(const EvaluationMode&) = delete;
+  ~EvaluationMode() {
+    for (const auto& [module, training] : before_) {
+      if (module->is_training() != training) module->train(training);
+    }
+  }
+
+ private:
+  std::vector<std::pair<torch::nn::Module*, bool>> before_;  ///< Parents come first.
+};
 
 }  // namespace detail
 
@@ -88,7 +108,8 @@ class TorchModel {
   template <class... Input>
   auto train(BatchContext& context, Input&... input) {
     module_->zero_grad();
-    const auto result = run(true, context, input...);
+    if (!module_->is_training()) module_->train();
+    const auto result = run(context, input...);
     (loss_in(result) * context.loss_scale).backward();
     return numbers_in(result);
   }
@@ -96,12 +117,12 @@ class TorchModel {
   template <class... Input>
   Score evaluate(BatchContext& context, Input&... input) {
     const at::NoGradGuard no_grad;
-    return Score{numbers_in(run(false, context, input...))};
+    const detail::EvaluationMode mode(*module_);
+    return Score{numbers_in(run(context, input...))};
   }
 
   template <class... Input>
-  auto run(bool training, BatchContext& context, Input&... input) {
-    if (module_->is_training() != training) module_->train(training);
+  auto run(BatchContext& context, Input&... input) {
     if constexpr (detail::GivesLoss<Forward, Input..., BatchContext>) {
       return forward_(input..., context);
     } else {

@@ -7,6 +7,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -19,8 +20,10 @@
 
 namespace gradwire {
 
-/// Gives the options of a module's parameter, from its name and itself.
-using TorchTensorOptions = std::function<TensorOptions(const std::string& name, const at::Tensor& tensor)>;
+/// Gives the options of a module's parameter, from its name and itself. With nothing, a parameter or buffer
+/// is left out, and stays each rank's own.
+using TorchTensorOptions =
+    std::function<std::optional<TensorOptions>(const std::string& name, const at::Tensor& tensor)>;
 
 namespace detail {
 
@@ -32,12 +35,14 @@ class TorchFramework final : public Framework {
     std::set<const at::TensorImpl*> seen;
     const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
       if (!seen.insert(tensor.unsafeGetTensorImpl()).second) return;
+      const std::optional<TensorOptions> chosen = options ? options(name, tensor) : TensorOptions();
+      if (!chosen) return;
       Followed followed(name, tensor);
       require_device(followed, on_host);
       if (!is_parameter) return table.add_buffer(buffers_.emplace_back(std::move(followed)).describe());
       require_type(followed, sums);
-      table.add(parameters_.emplace_back(std::move(followed))
-                    .describe(options ? options(name, tensor) : TensorOptions()));
+      require_own_memory(followed, table);
+      table.add(parameters_.emplace_back(std::move(followed)).describe(*chosen));
     };
     for (const auto& item : module.named_parameters())
       add(item.key(), item.value(), item.value().is_floating_point());
@@ -56,16 +61,29 @@ class TorchFramework final : public Framework {
     ready_ = std::move(ready);
     for (std::size_t slot = 0; slot < parameters_.size(); ++slot) {
       if (!parameters_[slot].tensor().requires_grad()) continue;
-      hooks_.emplace_back(parameters_[slot].tensor(), [this, slot, again = false]() mutable {
-        if (std::exchange(again, true))
-          parameters_[slot].refuse(
-              "got a second gradient after begin. Call begin before the last backward only.");
+      hooks_.emplace_back(parameters_[slot].tensor(), [this, slot] {
+        Followed& parameter = parameters_[slot];
+        if (parameter.sealed())
+          parameter.refuse("got a second gradient after begin. Call begin before the last backward only.");
         ready_(slot);
+        parameter.seal();
       });
     }
   }
 
-  void stop_announcing() noexcept override { hooks_.clear(); }
+  void require_untouched() const override {
+    for (const Followed& parameter : parameters_) {
+      if (!parameter.seal_is_broken()) continue;
+      parameter.refuse(
+          "had its gradient changed while it was being exchanged. After begin, leave the gradients alone "
+          "from backward to the end of the step. To drop this step, pass skip.");
+    }
+  }
+
+  void stop_announcing() noexcept override {
+    hooks_.clear();
+    for (Followed& parameter : parameters_) parameter.unseal();
+  }
 
  private:
   static void require_device(const Followed& followed, bool on_host) {
@@ -73,7 +91,8 @@ class TorchFramework final : public Framework {
     if (on_host ? device.is_cpu() : device.is_cuda()) return;
     followed.refuse(text("is on ", device.str(),
                          ". For a module on the CPU, call gradwire::parameters(module), "
-                         "and for one on a GPU, gradwire::parameters(module, gpu)."));
+                         "and for one on a GPU, gradwire::parameters(module, gpu).",
+                         or_leave_it_out));
   }
 
   static void require_type(const Followed& followed, DType sums) {
@@ -82,6 +101,16 @@ class TorchFramework final : public Framework {
     followed.refuse(
         text("has the type ", c10::toString(type),
              ". gradwire::parameters<double> takes doubles alone, and gradwire::parameters the rest."));
+  }
+
+  /// Autograd would give each of the two a gradient of its own.
+  static void require_own_memory(Followed& followed, const TensorTable& table) {
+    const View weights = followed.weights();
+    for (const Tensor& other : table.parameters()) {
+      if (!overlap(weights.bytes(), other.weights.bytes())) continue;
+      followed.refuse(text("is another tensor in the memory of ", in_quotes(other.name),
+                           ". To tie the two, use that one in both places."));
+    }
   }
 
   std::vector<Followed> parameters_, buffers_;
@@ -93,7 +122,8 @@ class TorchFramework final : public Framework {
 
 /// The parameters and buffers of a module on `device`, under their names. Syncs find the gradients anew at
 /// each step, and after `begin`, backward itself calls `ready`. Call it once the module has its type, device
-/// and memory format. Parameters that do not require a gradient then are frozen.
+/// and memory format. Parameters that do not require a gradient then are frozen. A `Cuda` must have the
+/// stream on which the module runs.
 template <Real T = float, Device D>
 Parameters<T, D> parameters(const torch::nn::Module& module, const D& device,
                             const TorchTensorOptions& options = {}) {

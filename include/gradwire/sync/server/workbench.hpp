@@ -29,11 +29,13 @@ class Workbench {
   [[nodiscard]] const Tensor& tensor(const FlatTensor& flat) const { return parameters.tensors()[flat.slot]; }
 
   void read_weights(std::span<T> to) const {
+    parameters.follow_weights();
     for (const FlatTensor& flat : charter.layout.tensors)
       widen(host, parameters.fetch(tensor(flat).weights, room_.span()), flat.range.of(to));
   }
 
   void write_weights(std::span<T> from) const {
+    parameters.follow_weights();
     for (const FlatTensor& flat : charter.layout.tensors)
       parameters.store(tensor(flat).weights, room_.span(),
                        [&](View to) { narrow(host, flat.range.of(from), to); });

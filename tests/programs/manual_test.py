@@ -1,0 +1,45 @@
+"""The manual's links lead somewhere, and its reference lists every public name."""
+
+import re
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+DECLARATION = re.compile(r"(?:struct|class|concept|using|enum class) (?:alignas\(.*?\) )?(\w+)|(?!template|static_assert)\w[^(=]*? (\w+)\(")
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))}
+
+
+def public_names(header):
+    """Those declared directly in the namespace gradwire, which clang-format leaves at the margin."""
+    namespaces = []
+    for line in header.read_text(encoding="utf-8").splitlines():
+        if opened := re.match(r"namespace ?(\S*) \{", line):
+            namespaces.append(opened[1])
+        elif line.startswith("}  // namespace"):
+            namespaces.pop()
+        elif namespaces == ["gradwire"] and (declared := DECLARATION.match(line)):
+            yield declared[1] or declared[2]
+
+
+class Manual(unittest.TestCase):
+    def test_links(self):
+        for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+            for path, anchor in re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", prose(page)):
+                target = page.parent / path if path else page
+                self.assertTrue(target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}")
+
+    def test_the_reference_is_whole(self):
+        public = {name for header in ROOT.glob("include/**/*.*") for name in public_names(header)}
+        self.assertLessEqual({"DataParallel", "run_threads", "Codec"}, public)
+        self.assertEqual(public - set(re.findall(r"`(\w+)", prose(ROOT / "docs/reference.md"))), set())
+
+
+if __name__ == "__main__":
+    unittest.main()
