@@ -46,8 +46,8 @@ add_project_arguments(warnings, language: 'cpp')
 torch = get_option('torch')
 torch_dep = dependency('', required: false)
 if torch != ''
-  torch_dep = declare_dependency(dependencies: gradwire_dep,
-    compile_args: ['-isystem' + torch / 'include', '-isystem' + torch / 'include/torch/csrc/api/include'],
+  torch_headers = ['-isystem', torch / 'include', '-isystem', torch / 'include/torch/csrc/api/include']
+  torch_dep = declare_dependency(dependencies: gradwire_dep, compile_args: torch_headers,
     link_args: ['-L' + torch / 'lib', '-Wl,-rpath,' + torch / 'lib', '-ltorch_cpu', '-lc10'])
 endif
 

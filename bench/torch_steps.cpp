@@ -15,11 +15,10 @@ namespace {
 
 nn::Sequential model_called(const std::string& name) {
   if (name == "mlp")
-    return nn::Sequential(nn::Flatten(), nn::Linear(784, 2048), nn::Tanh(), nn::Linear(2048, 2048),
-                          nn::Tanh(), nn::Linear(2048, 10));
-  return nn::Sequential(nn::Conv2d(1, 16, 3), nn::BatchNorm2d(16), nn::Tanh(), nn::AvgPool2d(2),
-                        nn::Conv2d(16, 32, 3), nn::Tanh(), nn::AvgPool2d(2), nn::Flatten(),
-                        nn::Linear(800, 10));
+    return {nn::Flatten(), nn::Linear(784, 2048), nn::Tanh(), nn::Linear(2048, 2048),
+            nn::Tanh(),    nn::Linear(2048, 10)};
+  return {nn::Conv2d(1, 16, 3), nn::BatchNorm2d(16), nn::Tanh(),    nn::AvgPool2d(2),   nn::Conv2d(16, 32, 3),
+          nn::Tanh(),           nn::AvgPool2d(2),    nn::Flatten(), nn::Linear(800, 10)};
 }
 
 /// Returns the median seconds of `step`.
@@ -80,6 +79,7 @@ int main(int argc, char** argv) try {
   std::ofstream(arguments[4], std::ios::binary)
       .write(static_cast<const char*>(all.data_ptr()), static_cast<std::streamsize>(all.nbytes()));
   std::cout << 1e3 * seconds << '\n';
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

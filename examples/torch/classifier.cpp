@@ -56,7 +56,8 @@ void classify(gw::Mpi& world, Job job) {
       test_set{train::read_images(job.data, train::Part::test)};
   job.network.channels = static_cast<std::int64_t>(train_set.images.channels);
   job.network.classes = static_cast<std::int64_t>(train_set.images.classes);
-  torch::set_num_threads(std::max(1, torch::get_num_threads() / world.local_size()));
+  if (world.local_size() > 1)
+    torch::set_num_threads(std::max(1, torch::get_num_threads() / world.local_size()));
   torch::manual_seed(static_cast<std::uint64_t>(job.seed) * 1000 + static_cast<std::uint64_t>(world.rank()));
   const auto network = networks::make(job.network);
   for (const torch::Tensor& weights : network->parameters()) {
@@ -111,6 +112,7 @@ int main(int argc, char** argv) try {
 
   gw::Mpi world;
   classify(world, job);
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

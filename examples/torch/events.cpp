@@ -125,6 +125,7 @@ void detect(gw::Mpi& world) {
 int main() try {
   gw::Mpi world;
   detect(world);
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

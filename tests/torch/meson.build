@@ -18,6 +18,14 @@ torch_manual = static_library('torch_manual', custom_target(input: '../../docs/t
   build_by_default: false)
 test('every header, twice', find_program('ld'), args: ['-r', '--whole-archive', torch_manual, torch_manual, '-o', meson.current_build_dir() / 'twice.o'], suite: 'long')
 
+# It runs in scripts/gpu-check. PyTorch's own build files give nvcc this flag.
+torch_on_gpu = []
+if cuda_dep.found()
+  torch_on_gpu = custom_target(input: 'gpu_test.cu', output: 'gpu_test.ptx', depfile: 'gpu_test.d',
+    command: [nvcc_program, '-std=c++20', nvcc_args, torch_headers, '-I' + tests_root, '--expt-relaxed-constexpr', '-arch=sm_90',
+      '-MD', '-MF', '@DEPFILE@', '-ptx', '@INPUT@', '-o', '@OUTPUT@'])
+endif
+
 with_torch = programs
 with_torch.set('TORCH_PYTHON', torch / 'bin/python')
-test('torch programs', python, args: files('../programs/torch_test.py'), env: with_torch, depends: [torch_examples, torch_steps], suite: 'long', timeout: 3 * long)
+test('torch programs', python, args: files('../programs/torch_test.py'), env: with_torch, depends: [torch_examples, torch_steps, torch_on_gpu], suite: 'long', timeout: 3 * long)

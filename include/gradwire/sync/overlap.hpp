@@ -34,7 +34,7 @@ class Overlap {
     for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
       for (const Member& member : buckets[bucket].members) bucket_of_[member.slot] = bucket;
     }
-    thread_ = std::thread(&Overlap::serve, this);
+    thread_ = std::thread([this] { serve(); });
   }
 
   Overlap(const Overlap&) = delete;

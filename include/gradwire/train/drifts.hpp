@@ -16,7 +16,8 @@ class Drifts {
  public:
   void add(const Drift& drift) {
     const auto delay = static_cast<std::uint64_t>(std::max<std::int64_t>(drift.delay, 0));
-    ++bins_[delay < exact_bins ? delay : exact_bins + std::bit_width(delay / exact_bins) - 1];
+    ++bins_[delay < exact_bins ? delay
+                               : exact_bins + static_cast<unsigned>(std::bit_width(delay / exact_bins)) - 1];
     ++count_;
     dropped_ += drift.dropped ? 1 : 0;
     delays_ += static_cast<double>(delay);

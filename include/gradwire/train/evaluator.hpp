@@ -39,7 +39,7 @@ class Evaluator : public Callback {
       best_weights_.push_back(detail::zeros<std::byte>(Host(), tensor.weights.bytes().size()));
       snapshot_.push_back(detail::allocate_on_host<std::byte>(tensor.weights.bytes().size()));
     });
-    thread_ = std::thread(&Evaluator::serve, this);
+    thread_ = std::thread([this] { serve(); });
   }
 
   Evaluator(const Evaluator&) = delete;

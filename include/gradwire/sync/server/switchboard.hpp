@@ -41,7 +41,7 @@ class Switchboard {
     try {
       servers_->run("serve", [&] {
         for (int worker = 0; worker < std::ssize(workers_); ++worker)
-          at(worker).thread = std::thread(&Switchboard::attend, this, worker);
+          at(worker).thread = std::thread([this, worker] { attend(worker); });
         while (!referee_->over()) pass_on(handle);
       });
     } catch (...) {
