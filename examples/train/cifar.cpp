@@ -8,11 +8,15 @@
 namespace train {
 namespace {
 
+/// The largest real file has 154 MB. A small gzip stream could unpack to far more.
+constexpr std::size_t most_cifar_bytes = 1U << 30U;
+
 Images no_cifar_images(std::size_t classes) { return {32, 32, {}, {}, 3, classes, 0.473f, 0.252f}; }
 
 void append_file(const std::filesystem::path& path, Images& images) {
   const std::size_t label_bytes = images.classes == 10 ? 1 : 2, length = label_bytes + images.pixels();
-  const std::vector<std::uint8_t> bytes = DataFile(path).read_up_to(SIZE_MAX);
+  const std::vector<std::uint8_t> bytes = DataFile(path).read_up_to(most_cifar_bytes + 1);
+  if (bytes.size() > most_cifar_bytes) refuse(path, "is too large for CIFAR: it has more than 1 GiB.");
   if (bytes.empty() || bytes.size() % length != 0) {
     refuse(path, "is cut off, or is not of CIFAR-" + std::to_string(images.classes) + ": it has " +
                      std::to_string(bytes.size()) + " bytes, and a record has " + std::to_string(length) +

@@ -31,7 +31,7 @@ class DataFile {
     std::vector<std::uint8_t> bytes;
     while (bytes.size() < count && gzeof(file_.get()) == 0) {
       const std::size_t had = bytes.size();
-      bytes.resize(had + std::min<std::size_t>(count - had, 1U << 24U));
+      bytes.resize(had + std::min<std::size_t>(count - had, 1U << 20U));
       const int got = gzread(file_.get(), &bytes[had], static_cast<unsigned>(bytes.size() - had));
       int status = Z_OK;
       gzerror(file_.get(), &status);

@@ -11,6 +11,8 @@ namespace {
 namespace fs = std::filesystem;
 using std::to_string;
 
+constexpr std::size_t most_idx_bytes = std::size_t{16} << 30U;
+
 /// Some unpackers write a dot in place of the dash before "idx".
 fs::path find_file(const fs::path& folder, const std::string& stem, const std::string& kind) {
   const std::array names{stem + "-" + kind, stem + "." + kind};
@@ -40,8 +42,8 @@ Idx read_idx(const fs::path& path) {
   for (int dimension = 0; dimension < magic[3]; ++dimension) {
     std::size_t extent = 0;
     for (const std::uint8_t byte : reader.read(4, "header")) extent = extent << 8U | byte;
-    if (__builtin_mul_overflow(count, extent, &count))
-      refuse(path, "is damaged: its header claims more than 2^64 bytes.");
+    if (__builtin_mul_overflow(count, extent, &count) || count > most_idx_bytes)
+      refuse(path, "is damaged or too large: its header claims more than 16 GiB.");
     idx.shape.push_back(extent);
   }
   idx.values = reader.read(count, "data");

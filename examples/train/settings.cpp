@@ -178,6 +178,8 @@ void add_optimizer(CLI::App& app, Settings& s) {
   app.add_option("--weight-decay", s.weight_decay, "Default: 0.01 for adamw, else 0");
   app.add_option("--clip-norm", s.clip_norm, "The largest norm of the mean gradient; 0 for no limit");
   app.add_option("--local-clip-norm", s.local_clip_norm, "The same for each rank's, before the exchange");
+  app.add_option("--check-every", s.check_every,
+                 "Compares the ranks' weights once in so many steps; 0 for never");
   app.add_option("--accumulate", s.accumulate, "Batches per step")->check(at_least(1));
   app.add_option("--loss-scale", s.loss_scale,
                  "none, dynamic or a number. Default: dynamic with fp16, else none");

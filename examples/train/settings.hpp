@@ -50,6 +50,7 @@ struct Settings {  // NOLINT(*.Padding)
   std::string optimizer = "sgd";
   std::optional<float> lr, momentum, weight_decay;
   double clip_norm = 0, local_clip_norm = 0;
+  std::int64_t check_every = 0;
   int accumulate = 1;
   std::string loss_scale;
 

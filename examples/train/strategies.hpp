@@ -86,8 +86,10 @@ gradwire::BasicAnyStrategy<float, D> strategy_of(const Settings& settings, gradw
   namespace gw = gradwire;
   const StrategySettings& s = settings.strategy;
   const auto optimizer = optimizer_among<D>(world.size() - s.server_ranks(), settings);
-  const gw::SyncOptions sync{
-      .clip_norm = settings.clip_norm, .seed = settings.seed, .local_clip_norm = settings.local_clip_norm};
+  const gw::SyncOptions sync{.clip_norm = settings.clip_norm,
+                             .seed = settings.seed,
+                             .local_clip_norm = settings.local_clip_norm,
+                             .check_every = settings.check_every};
   if (s.name == "data-parallel")
     return gw::DataParallel(world, parameters, gw::parse_codec<D>(settings.compress), optimizer, sync);
   if (s.name == "local-sgd") {

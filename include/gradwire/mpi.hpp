@@ -32,7 +32,8 @@ class Mpi : public AnyBackend {
   /// which would cut off the report. The program exits non-zero, and the launcher ends the other ranks.
   ~Mpi() {
     try {
-      if (world_->close(std::uncaught_exceptions() > exceptions_) && started_mpi_) MPI_Finalize();
+      const bool unwinding = std::uncaught_exceptions() > exceptions_;
+      if (world_->close(unwinding, started_mpi_) && started_mpi_) MPI_Finalize();
     } catch (...) {  // NOLINT(bugprone-empty-catch): MPI is broken, and that too is a reason not to finalize
     }
   }

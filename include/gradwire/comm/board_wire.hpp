@@ -50,6 +50,13 @@ class BoardWire : public Wire {
   [[nodiscard]] bool reaches(int peer) const { return seats_[static_cast<std::size_t>(peer)] != no_seat; }
   [[nodiscard]] bool has_mail(Lane lane, int peer) const { return inbox(lane, peer).has_mail(); }
 
+  GRADWIRE_COLD void add_absent(std::vector<int>& ranks) final {
+    for (const Receive& receive : awaited_.receives) {
+      if (!cut(receive.bytes, awaited_.piece).empty() && !has_mail(awaited_.lane, receive.peer))
+        ranks.push_back(receive.peer);
+    }
+  }
+
   void bypass_cache(bool on) final { bypass_cache_ = on; }
 
   void heed_failure(const Deadline& deadline) final {
@@ -87,6 +94,12 @@ class BoardWire : public Wire {
  private:
   static constexpr std::size_t no_seat = SIZE_MAX;
 
+  struct Awaited {
+    Lane lane = Lane::collective;
+    std::span<const Receive> receives{};
+    std::size_t piece = 0;
+  };
+
   static constexpr bool is_lent(std::size_t bytes) { return bytes > short_message_bytes; }
   static constexpr std::size_t in_mailbox(std::size_t bytes) { return is_lent(bytes) ? sizeof(Loan) : bytes; }
 
@@ -104,6 +117,7 @@ class BoardWire : public Wire {
   /// Every rank posts all its sends before it waits for anything, so no order of calls can deadlock.
   void exchange(Lane lane, std::span<const Send> sends, std::span<const Receive> receives, std::size_t piece,
                 Deadline& deadline, FunctionRef<void()> read) try {
+    awaited_ = {lane, receives, piece};
     post(lane, sends, piece, deadline);
     bool lent = false;
     for (const Receive& receive : receives) {
@@ -111,6 +125,7 @@ class BoardWire : public Wire {
       if (bytes > 0) await([&] { return has_mail(lane, receive.peer); }, receive.peer, deadline);
       lent = lent || is_lent(bytes);
     }
+    awaited_ = {};
     if (!lent) {
       read();
     } else if (!board_.read_lent(read)) {
@@ -125,6 +140,7 @@ class BoardWire : public Wire {
       await([&] { return outbox(lane, send.peer).drained(); }, send.peer, deadline);
     }
   } catch (...) {
+    awaited_ = {};
     // Here and not further out: unwinding may free what this rank has lent.
     fail(text("rank ", rank_, " failed: ", cause_of(std::current_exception())));
     throw;
@@ -171,6 +187,7 @@ class BoardWire : public Wire {
   Terms terms_;
   int rank_;
   bool bypass_cache_ = false;
+  Awaited awaited_;
   std::vector<std::size_t> seats_;  ///< On the board, by rank in the world.
 };
 

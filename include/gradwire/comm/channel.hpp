@@ -82,7 +82,7 @@ class Channel {
   /// told, and every later operation throws the same error.
   void run(std::string_view operation, FunctionRef<void()> body) {
     if (error_) std::rethrow_exception(error_);
-    deadline_ = Deadline(patience_, link_->rank(), operation, &cancelled_);
+    deadline_ = Deadline(patience_, link_->rank(), operation, &cancelled_, &host_.group().wire());
     try {
       heed_accelerator();
       body();

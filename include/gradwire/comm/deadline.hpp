@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <vector>
 
 #include "gradwire/comm/options.hpp"
 
@@ -18,6 +19,25 @@ struct Cancellation {
   std::string reason;  ///< Written before `set`. Empty if the channel's owner is being destroyed.
 };
 
+/// Knows every rank that a wait is for, where the wait itself names only the first.
+class Roll {
+ public:
+  virtual ~Roll() = default;
+  /// Adds those whose messages have not come. It is called from inside a wait, to word a warning or an error.
+  virtual void add_absent(std::vector<int>& /*ranks*/) {}
+};
+
+/// Such as "rank 1, rank 2 and rank 5".
+GRADWIRE_COLD inline std::string list_of_ranks(const std::vector<int>& ranks) {
+  constexpr std::size_t most = 16;
+  std::string words;
+  for (std::size_t i = 0; i < std::min(ranks.size(), most); ++i) {
+    if (i > 0) words += i + 1 == ranks.size() ? " and " : ", ";
+    words += text("rank ", ranks[i]);
+  }
+  return ranks.size() > most ? text(words, " and ", ranks.size() - most, " more") : words;
+}
+
 }  // namespace detail
 
 /// The clock of one rank's wait in one operation. A backend polls, and calls `wait_for` whenever nothing
@@ -29,8 +49,8 @@ class Deadline {
 
   /// Another thread may set `cancelled`, which ends the wait with an error.
   Deadline(const detail::Patience& patience, int rank, std::string_view operation,
-           const detail::Cancellation* cancelled = nullptr)
-      : patience_(&patience), rank_(rank), operation_(operation), cancelled_(cancelled) {}
+           const detail::Cancellation* cancelled = nullptr, detail::Roll* roll = nullptr)
+      : patience_(&patience), rank_(rank), operation_(operation), cancelled_(cancelled), roll_(roll) {}
 
   /// Lets a moment pass: it spins at first, then yields, then sleeps. Logs a warning when half of the time
   /// is gone, and throws a `Timeout` that names `peer` when all of it is.
@@ -74,15 +94,22 @@ class Deadline {
   /// Such as "rank 0 waited in all_reduce for rank 2".
   GRADWIRE_COLD [[nodiscard]] std::string waiting(int peer) const {
     std::string whom = peer == gpu ? "its GPU, or a rank that its GPU waits for," : "any rank";
-    if (peer >= 0) whom = detail::text("rank ", peer);
+    if (peer >= 0) {
+      std::vector<int> absent{peer};
+      if (roll_ != nullptr) roll_->add_absent(absent);
+      std::ranges::sort(absent);
+      absent.erase(std::unique(absent.begin(), absent.end()), absent.end());
+      whom = detail::list_of_ranks(absent);
+    }
     return detail::text("rank ", rank_, " waited in ", operation_, " for ", whom);
   }
 
   /// Throws the `Timeout`.
   GRADWIRE_COLD [[noreturn]] void expire(int peer) const {
-    throw Timeout(detail::text(waiting(peer), " for ", patience_->timeout.count(),
-                               " s and gave up. It is stuck, dead or in another call. If it is only slow, "
-                               "raise GRADWIRE_TIMEOUT_S."));
+    throw Timeout(
+        detail::text(waiting(peer), " for ", patience_->timeout.count(),
+                     " s and gave up. A rank is stuck, dead or in another call. If it is only slow, "
+                     "raise GRADWIRE_TIMEOUT_S."));
   }
 
   /// Throws because of what another rank reported.
@@ -108,6 +135,7 @@ class Deadline {
   int rank_;
   std::string_view operation_;
   const detail::Cancellation* cancelled_;
+  detail::Roll* roll_;
   int polls_ = 0;
   bool warned_ = false;
   Clock::time_point since_;

@@ -39,10 +39,8 @@ inline std::size_t longest_of(std::span<const Send> sends, std::span<const Recei
 }
 
 /// One rank's end of one channel. Peers are ranks of the whole world.
-class Wire {
+class Wire : public Roll {
  public:
-  virtual ~Wire() = default;
-
   /// As `Transport::transfer`.
   virtual void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                         Deadline& deadline) = 0;

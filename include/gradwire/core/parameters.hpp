@@ -85,16 +85,24 @@ class Parameters {
   std::shared_ptr<detail::TensorTable> table_ = std::make_shared<detail::TensorTable>();
 };
 
+namespace detail {
+
+template <Device D>
+std::uint64_t hash_weights(const D& device, const Tensor& tensor, std::uint64_t hash = 0) {
+  const auto copy = allocate_on_host<std::byte>(tensor.weights.bytes().size());
+  device.download(tensor.weights.bytes(), copy.span());
+  return hash_bytes(copy.span(), hash);
+}
+
+}  // namespace detail
+
 /// A hash of the bits of all weights. Ranks that have not drifted apart get the same one.
 template <Real T, Device D>
 std::uint64_t weights_hash(const Parameters<T, D>& parameters) {
   parameters.table()->follow_weights();
   std::uint64_t hash = 0;
-  for (const Tensor& tensor : parameters.tensors()) {
-    const auto copy = detail::allocate_on_host<std::byte>(tensor.weights.bytes().size());
-    parameters.device().download(tensor.weights.bytes(), copy.span());
-    hash = detail::hash_bytes(copy.span(), hash);
-  }
+  for (const Tensor& tensor : parameters.tensors())
+    hash = detail::hash_weights(parameters.device(), tensor, hash);
   return hash;
 }
 

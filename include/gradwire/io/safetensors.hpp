@@ -165,6 +165,12 @@ class SafetensorsReader {
       }
       return values;
     };
+    // Copying and printing JSON recurse, so deep nesting would overrun the stack.
+    for (const nlohmann::json& field : entry) {
+      for (const nlohmann::json& value : field) {
+        if (value.is_structured()) refuse(name, "has a field that is nested too deeply");
+      }
+    }
     const Shape shape = numbers("shape");
     const std::vector<std::uint64_t> offsets = numbers("data_offsets");
     if (offsets.size() != 2 || offsets[0] > offsets[1]) refuse(name, "has bad data_offsets");

@@ -27,6 +27,9 @@ struct SyncOptions {
   double local_clip_norm = 0;
   /// False spares the copy of rank 0's weights and buffers at the start. All ranks must then hold the same.
   bool broadcast = true;
+  /// If above 0, the first step and then one in so many checks that all ranks hold the same bits, and throws
+  /// a `Mismatch` that names the first tensor that differs. Such a step allocates, and waits for a GPU.
+  Count check_every = 0;
 };
 
 struct StepOptions {

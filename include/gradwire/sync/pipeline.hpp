@@ -17,6 +17,7 @@
 #include "gradwire/sync/local_clip.hpp"
 #include "gradwire/sync/means.hpp"
 #include "gradwire/sync/overlap.hpp"
+#include "gradwire/sync/replica_check.hpp"
 #include "gradwire/sync/table_guard.hpp"
 
 namespace gradwire::detail {
@@ -38,7 +39,8 @@ class Pipeline {
         judge_(device_, world.rank(), world.size(), options.clip_norm),
         channel_(open_channel(name, world.channel(), device_)),
         shards_until_overlap_(!options.shard && channel_->spans_hosts()),
-        local_clip_norm_(options.local_clip_norm) {
+        local_clip_norm_(options.local_clip_norm),
+        replica_check_(options.check_every) {
     channel_->run(name, [&] {
       const Compression<T, D>& codec = means_.compression();
       require_same_settings(*channel_, D::name, dtype_of<T>(), codec.traits, codec.sample_bytes, options);
@@ -122,6 +124,7 @@ class Pipeline {
       // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
       options.skip ? table_->follow_all() : table_->follow_weights();
       guard_.check_as_bound(*table_, device_);
+      replica_check_.count_step(*channel_, device_, tensors());
       undecided_ = exchanged_ && round_.close(*channel_, options, optimizer);
       if (!undecided_) return;
       judge_.decide(*channel_, device_);
@@ -251,6 +254,7 @@ class Pipeline {
   std::unique_ptr<Channel> channel_;
   bool shards_until_overlap_;
   double local_clip_norm_;
+  ReplicaCheck replica_check_;
   StepOptions begun_with_;
   Traffic sent_before_;
   StepResult result_;

@@ -21,6 +21,7 @@ GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits
     throw InvalidArgument("Dgc is a kind of feedback, which cannot be turned off. Use TopK without it.");
   require_not_negative("clip_norm", options.clip_norm);
   require_not_negative("local_clip_norm", options.local_clip_norm);
+  require_not_negative("check_every", static_cast<double>(options.check_every));
   if (options.bucket_bytes < 1) {
     throw InvalidArgument(
         text("bucket_bytes is ", std::int64_t{options.bucket_bytes}, ". It must be above 0."));
@@ -62,6 +63,7 @@ GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_vi
   agreement.add("local_clip_norm", text(options.local_clip_norm));
   agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));
   agreement.add("dense_below", text(std::int64_t{options.dense_below}));
+  agreement.add("check_every", text(std::int64_t{options.check_every}));
   agreement.add("broadcast", options.broadcast ? "it on" : "it off");
   agreement.add("shard", options.shard ? (*options.shard ? "it on" : "it off") : "it unset");
   agreement.require(channel, "Use the same codec and options on every rank.");

@@ -110,6 +110,11 @@ class MpiWire final : public Wire {
     }
   }
 
+  void add_absent(std::vector<int>& ranks) override {
+    near_.add_absent(ranks);
+    far_.add_absent(ranks);
+  }
+
   void bypass_cache(bool on) override { near_.bypass_cache(on); }
   [[nodiscard]] Reach reach() const override { return reach_; }
 

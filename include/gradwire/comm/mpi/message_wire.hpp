@@ -73,6 +73,12 @@ class MessageWire final : public Wire {
     return found != 0;
   }
 
+  GRADWIRE_COLD void add_absent(std::vector<int>& ranks) override {
+    for (Pending& piece : pending_) {
+      if (piece.receives && !done(piece)) ranks.push_back(piece.peer);
+    }
+  }
+
   /// Lets a moment pass in a wait for `peer`, unless there is news that makes the wait hopeless.
   void idle(int peer, Deadline& deadline) {
     const Seconds waited = deadline.waited();

@@ -44,26 +44,28 @@ class MpiWorld {
   MpiNotices& notices() { return *notices_; }
 
   void fail(std::span<const int> peers, int channel, const std::string& cause) {
-    failed_ = true;
+    note_failure();
     if (!cause.empty() && !closed_ && !mpi_finalized()) notices_->tell(peers, channel, cause);
   }
 
   /// Says goodbye, and returns whether all ranks ended in order, so that MPI can be finalized. Otherwise
   /// the communicator is left as it is: messages may be in flight, and a new one could inherit them.
-  bool close(bool unwinding) {
+  bool close(bool unwinding, bool started_mpi) {
+    if (unwinding) note_failure();
     closed_ = true;
     if (mpi_finalized()) return false;
     std::vector<int> peers;
     for (int peer = 0; peer < size(); ++peer) {
       if (peer != rank_) peers.push_back(peer);
     }
-    const bool orderly = !unwinding && !failed_;
+    const bool orderly = !failed_;
     notices_->tell(peers, orderly ? MpiNotices::leaving : MpiNotices::dying,
                    text("rank ", rank_,
                         orderly ? " has already ended its Mpi world. Make the same calls on every rank."
                                 : " ended its Mpi world after an error."));
     const bool agreed = orderly && all_leave(peers);
     if (agreed) MPI_Comm_free(&comm_);
+    if (!orderly && started_mpi) let_others_exit_first(peers, unwinding);
     notices_->abandon();
     // Over TCP, MPICH 4.0 hangs in MPI_Finalize if a rank answers a peer's disconnection before it has
     // sent its own (pmodels/mpich#6596). So all ranks stop polling well before the first one finalizes.
@@ -107,13 +109,30 @@ class MpiWorld {
     }
     while (!notices_->flushed()) deadline.wait_for(Deadline::any_rank);
     if (!notices_->any_failure()) return true;
-    for (deadline.renew(); deadline.waited() < std::min(Seconds(2), patience_.timeout / 4);)
-      deadline.wait_for(Deadline::any_rank);
+    for (deadline.renew(); deadline.waited() < longest_linger();) deadline.wait_for(Deadline::any_rank);
     return false;
   } catch (const Error& error) {
     if (patience_.log) patience_.log(error.what());
     return false;
   }
+
+  void note_failure() try {
+    if (!failed_.exchange(true) && !closed_ && !mpi_finalized()) second_hand_ = notices_->any_failure();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the error that led here is the one to report
+  }
+
+  /// The first process to exit makes the launcher end the others, and may give the job its status. That
+  /// should be the one that has the first cause to print, and last of all one that may exit with 0.
+  void let_others_exit_first(std::span<const int> peers, bool unwinding) {
+    if (peers.empty() || (unwinding && !second_hand_)) return;
+    const auto is_ending = [&](int peer) { return notices_->ending_of(peer).has_value(); };
+    Deadline deadline(patience_, rank_, "the end of Mpi");
+    while (std::ranges::none_of(peers, is_ending) && deadline.waited() < longest_linger())
+      deadline.wait_for(Deadline::any_rank);
+    std::this_thread::sleep_for(std::min(Seconds(0.5), longest_linger()) / (unwinding ? 2 : 1));
+  }
+
+  [[nodiscard]] Seconds longest_linger() const { return std::min(Seconds(2), patience_.timeout / 4); }
 
   Patience patience_;
   MPI_Comm comm_ = MPI_COMM_NULL;
@@ -121,6 +140,7 @@ class MpiWorld {
   std::vector<int> hosts_;
   std::unique_ptr<MpiNotices> notices_;
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> second_hand_ = false;  ///< Another rank had reported a failure before this one failed.
   std::atomic<bool> closed_ = false;
 };
 

@@ -76,6 +76,10 @@ class TcpWire final : public Wire {
     }
   }
 
+  GRADWIRE_COLD void add_absent(std::vector<int>& ranks) override {
+    for (const Receive& receive : receives_) ranks.push_back(receive.peer);
+  }
+
   /// The last work of a peer that merely left in a hurry gets a moment to arrive.
   void heed_failure(const Deadline& deadline) override {
     const std::scoped_lock lock(connections_->mutex);

@@ -59,6 +59,7 @@ struct Charter {
     if (options.lambda && options.staleness != Staleness::dc_asgd &&
         options.staleness != Staleness::dc_asgd_adaptive)
       refuse("takes lambda only with DC-ASGD.");
+    if (sync.check_every > 0) refuse("has no use for check_every, since its workers hold no replicas.");
     validate_codecs();
   }
 
