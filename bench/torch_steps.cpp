@@ -15,10 +15,11 @@ namespace {
 
 nn::Sequential model_called(const std::string& name) {
   if (name == "mlp")
-    return {nn::Flatten(), nn::Linear(784, 2048), nn::Tanh(), nn::Linear(2048, 2048),
-            nn::Tanh(),    nn::Linear(2048, 10)};
-  return {nn::Conv2d(1, 16, 3), nn::BatchNorm2d(16), nn::Tanh(),    nn::AvgPool2d(2),   nn::Conv2d(16, 32, 3),
-          nn::Tanh(),           nn::AvgPool2d(2),    nn::Flatten(), nn::Linear(800, 10)};
+    return nn::Sequential(nn::Flatten(), nn::Linear(784, 2048), nn::Tanh(), nn::Linear(2048, 2048),
+                          nn::Tanh(), nn::Linear(2048, 10));
+  return nn::Sequential(nn::Conv2d(1, 16, 3), nn::BatchNorm2d(16), nn::Tanh(), nn::AvgPool2d(2),
+                        nn::Conv2d(16, 32, 3), nn::Tanh(), nn::AvgPool2d(2), nn::Flatten(),
+                        nn::Linear(800, 10));
 }
 
 /// Returns the median seconds of `step`.

@@ -51,7 +51,7 @@ Layers chain(Modules... modules) {
 }
 
 inline nn::Conv2d convolution(int64_t in, int64_t out, int64_t size, int64_t stride = 1, bool bias = false) {
-  return {nn::Conv2dOptions(in, out, size).stride(stride).padding(size / 2).bias(bias)};
+  return nn::Conv2d(nn::Conv2dOptions(in, out, size).stride(stride).padding(size / 2).bias(bias));
 }
 inline auto norm(int64_t channels, const Settings& settings) {
   return std::make_shared<Norm>(channels, settings.ghost);
