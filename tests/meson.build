@@ -16,12 +16,13 @@ groups = {
     'device/select_test.cpp', 'compress/conformance_test.cpp', 'compress/spec_test.cpp', 'optim/optimizers_test.cpp',
     'optim/schedule_test.cpp', 'io/crc32c_test.cpp'),
   'exchanges': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'sync/gradient_sync_test.cpp',
-    'sync/compression_test.cpp'),
+    'sync/compression_test.cpp', 'sync/properties_test.cpp'),
   'steps': files('sync/data_parallel_test.cpp', 'sync/errors_test.cpp', 'sync/overlap_test.cpp'),
   'training': files('sync/layerwise_test.cpp', 'sync/precision_test.cpp', 'train/trainer_test.cpp', 'train/streams_test.cpp',
     'train/metrics_test.cpp', 'io/checkpoint_test.cpp', 'io/checkpoints_test.cpp', 'io/weights_test.cpp', 'io/logs_test.cpp'),
   'strategies': files('sync/parameter_server_test.cpp', 'sync/departures_test.cpp', 'sync/periodic_test.cpp',
-    'sync/simulator_test.cpp', 'train/strategies_test.cpp', 'train/evaluator_test.cpp'),
+    'sync/simulator_test.cpp', 'sync/injected_faults_test.cpp', 'sync/endurance_test.cpp', 'train/strategies_test.cpp',
+    'train/evaluator_test.cpp'),
   'threads': files('comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp',
     'train/sampler_test.cpp'),
 }
@@ -44,7 +45,8 @@ thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dep
 
 thread_tests = executable('thread_tests', sources['threads'],
   dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
-test('threads', thread_tests, args: '--test-suite-exclude=huge', suite: 'library', timeout: long)
+test('threads', thread_tests, args: '--test-suite-exclude=huge,soak', suite: 'library', timeout: long)
+test('soak-threads', thread_tests, args: '--test-suite=soak', suite: 'soak', timeout: 3 * long)
 test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)
 
 # Sanitizers replace operator new themselves.
@@ -82,7 +84,8 @@ if mpi_dep.found()
 
   mpi_worlds = static_library('mpi_worlds', 'support/mpi_worlds.cpp', dependencies: [test_dep, gradwire_mpi_dep])
   mpi_tests = executable('mpi_tests', dependencies: gradwire_mpi_dep, link_whole: [backend_tests, mpi_worlds])
-  test('mpi', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge'], env: programs, suite: 'mpi', timeout: long)
+  test('mpi', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge,soak'], env: programs, suite: 'mpi', timeout: long)
+  test('soak-mpi', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite=soak'], env: programs, suite: 'soak', timeout: 3 * long)
   if mpi_name == 'mpich'
     # MPICH can pretend that its ranks are on several hosts.
     three_hosts = programs
@@ -94,6 +97,9 @@ if mpi_dep.found()
 
   mpi_job = executable('mpi_job', 'programs/mpi_job.cpp', dependencies: gradwire_mpi_dep, override_options: ['optimization=0'])
   programs.set('MPI_JOB', mpi_job.full_path())
+  breakdown = executable('breakdown', 'programs/breakdown.cpp', dependencies: [gradwire_mpi_dep, json_dep],
+    override_options: ['optimization=0'], build_by_default: false)
+  test('breakdowns', python, args: files('programs/breakdown_test.py'), env: programs, depends: breakdown, suite: ['long', 'launcher'], timeout: long)
   test('mpi jobs', python, args: files('programs/mpi_job_test.py'), env: programs, depends: mpi_job, suite: 'mpi', timeout: long)
 else
   test('mpi', python, args: skip + 'no MPI was found', suite: 'mpi')
@@ -122,6 +128,8 @@ if have_train
   with_readers.prepend('PYTHONPATH', meson.project_source_root() / 'build/readers')
   test('gradwire-train, files', python, args: files('programs/files_test.py'), env: with_readers, depends: gradwire_train, suite: 'programs', timeout: long)
   test('gradwire-train, strategies', python, args: files('programs/strategies_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
+  test('restart', python, args: [files('programs/restart_test.py'), 'Recipe'], env: programs, depends: gradwire_train, suite: ['long', 'launcher'], timeout: long)
+  test('soak-kills', python, args: [files('programs/restart_test.py'), 'Kills'], env: programs, depends: gradwire_train, suite: 'soak', timeout: long)
   test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: [gradwire_train, short_examples], suite: 'long', timeout: 3 * long)
 else
   test('gradwire-train', python, args: skip + 'zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')

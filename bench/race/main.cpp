@@ -13,7 +13,8 @@
 
 #include "racers.hpp"
 
-namespace race {
+using namespace race;
+
 namespace {
 
 constexpr std::size_t floats = 25'000'000;
@@ -201,10 +202,8 @@ class Races {
 };
 
 }  // namespace
-}  // namespace race
 
 int main(int argc, char** argv) try {
-  using race::Races;
   const std::map<std::string, void (Races::*)()> races{
       {"host", &Races::host},       {"all_reduce", &Races::all_reduce}, {"link", &Races::link},
       {"overlap", &Races::overlap}, {"one_rank", &Races::one_rank},     {"scale", &Races::scale}};

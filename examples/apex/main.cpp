@@ -12,7 +12,8 @@
 
 namespace gw = gradwire;
 
-namespace apex {
+using namespace apex;
+
 namespace {
 
 // The learner is rank 0, then come these, and the server is last.
@@ -105,7 +106,6 @@ void run_rank(gw::Threads& world, int seed, int most_steps) {
 }
 
 }  // namespace
-}  // namespace apex
 
 int main(int argc, char** argv) {
   std::array numbers{0, 100'000};
@@ -115,6 +115,6 @@ int main(int argc, char** argv) {
     std::cerr << "usage: apex [SEED [MOST_STEPS]]\n";
     return 2;
   }
-  gw::run_threads(2 + apex::actors + apex::evaluators,
-                  [&](gw::Threads& world) { apex::run_rank(world, numbers[0], numbers[1]); });
+  gw::run_threads(2 + actors + evaluators,
+                  [&](gw::Threads& world) { run_rank(world, numbers[0], numbers[1]); });
 }

@@ -107,6 +107,24 @@ TEST_CASE("a stuck rank is named in a warning, and then in an error") {
       {.sizes = {3}, .options = {.timeout = gw::Seconds(0.8), .log = log}});
 }
 
+TEST_CASE("a warning names all the ranks that have not arrived, and none that has") {
+  static std::atomic<int> warnings;
+  const auto log = [](std::string_view warning) {
+    warnings +=
+        warning.find("rank 0 waited in barrier for rank 1 and rank 3 for half") != std::string_view::npos;
+  };
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        world.barrier();
+        const int before = warnings;
+        if (world.rank() % 2 == 1) std::this_thread::sleep_for(std::chrono::milliseconds(750));
+        world.barrier();
+        if (world.rank() == 0) CHECK(warnings == before + 1);
+      },
+      {.sizes = {4}, .options = {.timeout = gw::Seconds(1.1), .log = log}, .built_in_only = true});
+  CHECK(gw::detail::list_of_ranks(std::vector(20, 5)).ends_with("rank 5, rank 5 and 4 more"));
+}
+
 TEST_CASE("a rank that comes after the others gave up gets their error, and none of their memory") {
   on_every_backend(
       [](gw::AnyBackend& world) {

@@ -87,6 +87,9 @@ TEST_CASE("a header is not trusted") {
   refuses(safetensors(std::string(100'000, '['), ""), "not a JSON object");
   refuses(safetensors(R"({"t0":3})", ""), R"("t0" has no shape)");
   refuses(safetensors(R"({"__metadata__":{"a":1}})", ""), "map of strings");
+  refuses(with("[2]", "[0,8],\"more\":" + std::string(100'000, '[') + std::string(100'000, ']'),
+               R"(,"__metadata__":{"gradwire.version":"1"})"),
+          "nested too deeply");
   refuses(with("[3]", "[0,8]"), "do not fit its shape [3]");
   refuses(with("[-2]", "[0,8]"), "bad number in its shape");
   refuses(with("[4294967296,4294967296]", "[0,0]"), "do not fit");

@@ -1,5 +1,6 @@
 """Runs the programs that Meson names in the environment."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -22,6 +23,15 @@ def run(*command, processes=None, timeout=300, **environment):
                           stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
                           text=True, timeout=timeout, check=False)
     return done.returncode, done.stdout
+
+
+def processes_with(argument):
+    """The ids of the live processes that were given this argument, which a test has made its own."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            found += [int(path.parent.name)] if os.fsencode(argument) in path.read_bytes().split(b"\0") else []
+    return found
 
 
 def train(*flags, processes=None, program=EXAMPLES / "gradwire-train"):

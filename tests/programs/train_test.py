@@ -93,7 +93,8 @@ class Train(TrainCase):
                 (IMAGES, images[:-1], "is cut off"), (IMAGES, packed[:500], "is cut off"),
                 (IMAGES, packed[:-3], "is cut off"), (IMAGES, packed[:-8] + bytes(8), "is damaged"),
                 (IMAGES, images + b"x", "goes on after"), (IMAGES, b"<html>404</html>", "not an IDX file"),
-                (IMAGES, idx((2**32 - 1, 2**32 - 1, 1), []), "is cut off"), (IMAGES, idx((2**31,) * 3, []), "is damaged"),
+                (IMAGES, idx((2**17, 2**17, 1), []), "is cut off"), (IMAGES, idx((2**17, 2**17, 2), []), "more than 16 GiB"),
+                (IMAGES, idx((2**31,) * 3, []), "is damaged"),
                 (IMAGES, self.files[LABELS], "images need 3"), (IMAGES, idx((0, 4, 4), []), "no images"),
                 (LABELS, idx((2,), [1, 2]), "2 labels for 1001 images"), (LABELS, idx((1001,), [10] * 1001), "label 10")):
             with self.subTest(words):

@@ -160,3 +160,30 @@ TEST_CASE("a chain does not call its codec when nothing is kept") {
       },
       {.sizes = {2}});
 }
+
+TEST_CASE("check_every names the first tensor in which a replica has drifted, before the update") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Model model({5, 300, 7});
+        const auto make = [&](int every) {
+          return AnyParallel(world, model.params, gw::Dense{}, gw::Sgd{},
+                             {.shard = false, .check_every = every});
+        };
+        check_error<gw::InvalidArgument>([&] { make(-1); }, {"check_every"});
+        check_error<gw::Mismatch>([&] { make(world.rank()); }, {"check_every"});
+        AnyParallel dp = make(2);
+        const auto step = [&] {
+          if (world.rank() == 1) dp.begin();
+          model.fill_gradient(1);
+          return dp.step();
+        };
+        for (int i = 0; i < 3; ++i) CHECK(step().applied);
+        if (world.rank() == 2) model.weights(1).back() = model.weights(2).front() = 1;
+        CHECK(step().applied);
+        const Floats before = model.w;
+        check_error<gw::Mismatch>([&] { step(); },
+                                  {R"(the weights of "t1": rank 0 has hash)", "rank 2 has hash"});
+        CHECK(model.w == before);
+      },
+      {.sizes = {3}});
+}

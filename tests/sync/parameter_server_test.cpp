@@ -265,6 +265,9 @@ TEST_CASE("settings that make no sense for servers are refused") {
           test::check_error<gw::InvalidArgument>(
               [&] { AnyServer(world, model.params, gw::parse_codec(codec), gw::Sgd{}, options); }, {words});
         };
+        test::check_error<gw::InvalidArgument>(
+            [&] { AnyServer(world, model.params, gw::Dense{}, gw::Sgd{}, {}, {.check_every = 1}); },
+            {"check_every"});
         refuses({.servers = 0}, "at least one rank to serve");
         refuses({.servers = 3}, "got 3 servers in a world of 3");
         refuses({.backup_workers = 2}, "takes 0 to 1 backup_workers");

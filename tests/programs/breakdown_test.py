@@ -1,0 +1,57 @@
+"""A rank is killed, stopped, throws, returns early or loses its link, at start-up, in a step or in a save."""
+
+import os
+import shutil
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+from support import EXAMPLES, MPIEXEC, processes_with, run
+
+JOB = EXAMPLES.parent / "tests/breakdown"
+TWO_HOSTS = Path(__file__).resolve().parents[2] / "bench/two-hosts"
+DEADLINE_S, LAUNCHER_S = 2, 8
+MOMENTS = "start", "step", "save"
+CAUSES = {"kill": "(?i)killed", "stop": "waited in .* for rank 1 for 2 s", "throw": "the data loader broke", "return": "because .*rank 1"}
+
+
+def can_make_hosts():
+    return MPIEXEC.endswith("mpiexec.mpich") and shutil.which("tc") and run("unshare", "--net", "true")[0] == 0
+
+
+def shared_memory():
+    return set(os.listdir("/dev/shm")) | set(Path("/proc/sysvipc/shm").read_text(encoding="ascii").splitlines())
+
+
+class Breakdowns(unittest.TestCase):
+    def check(self, fault, moment, cause, *launcher):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, before, start = Path(scratch, "latest"), shared_memory(), time.monotonic()
+            status, output = run(*launcher, JOB, fault, moment, folder, timeout=60, GRADWIRE_TIMEOUT_S=str(DEADLINE_S), LIMIT_S="30")
+            self.assertLess(time.monotonic() - start, DEADLINE_S + LAUNCHER_S, output)
+            self.assertNotEqual(status, 0, output)
+            self.assertRegex(output, cause)
+            self.assertNotIn("finished", output)
+            while processes_with(folder) and time.monotonic() - start < DEADLINE_S + LAUNCHER_S:
+                time.sleep(0.05)
+            self.assertEqual(processes_with(folder), [])
+            self.assertEqual(shared_memory() - before, set())
+            self.assertEqual(folder.exists(), moment != "start")
+            self.assertEqual(run(JOB, "none", "never", folder, processes=2), (0, "finished\n"))
+
+    def test_the_job_fails_in_time_with_its_cause_leaves_nothing_and_resumes(self):
+        for fault, cause in CAUSES.items():
+            for moment in MOMENTS:
+                with self.subTest(fault=fault, moment=moment):
+                    self.check(fault, moment, cause, MPIEXEC, "-n", 3)
+
+    @unittest.skipUnless(can_make_hosts(), "it needs MPICH, iproute2 and the right to make network namespaces")
+    def test_so_it_does_when_the_link_between_two_hosts_is_cut(self):
+        for moment in MOMENTS:
+            with self.subTest(moment=moment):
+                self.check("cut", moment, "waited in .* for rank [01] for 2 s", TWO_HOSTS, "1gbit")
+
+
+if __name__ == "__main__":
+    unittest.main()
