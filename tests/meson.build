@@ -70,8 +70,8 @@ manual_args = ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-varia
 manual = custom_target('manual', output: 'manual.cpp',
   input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/logs.md',
     '../docs/backends.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
-static_library('manual', manual, dependencies: [emulator_headers, json_dep], cpp_args: manual_args, override_options: ['optimization=0'])
-test('manual', python, args: files('programs/manual_test.py'), suite: 'programs')
+compiled_manual = static_library('manual', manual, dependencies: [emulator_headers, json_dep], cpp_args: manual_args, override_options: ['optimization=0'])
+test('manual', python, args: files('programs/manual_test.py'), depends: compiled_manual, suite: 'programs')
 
 if mpi_dep.found()
   mpiexec = find_program('mpiexec.' + mpi_name, 'mpiexec')

@@ -59,9 +59,8 @@ foreach name, source : {'gradwire-train': 'train_gpu', 'cuda_trainer': 'cuda_tra
     dependencies: [emulator_dep, name == 'gradwire-train' ? train_dep : []], override_options: emulated_options)
 endforeach
 gpu_programs = programs
-if train_on_gpu
-  foreach program : [gradwire_train, short_examples[-1]] + gpu_kernels
-    gpu_programs.append('BY_NVCC', program.full_path())
-  endforeach
-endif
-test('gpu programs', python, args: [files('../programs/gpu_programs_test.py'), 'OnTheEmulator', 'WithNoGpu'], env: gpu_programs, depends: emulated_programs, suite: 'emulated', timeout: long)
+by_nvcc = train_on_gpu ? [gradwire_train, short_examples[-1]] + gpu_kernels : []
+foreach program : by_nvcc
+  gpu_programs.append('BY_NVCC', program.full_path())
+endforeach
+test('gpu programs', python, args: [files('../programs/gpu_programs_test.py'), 'OnTheEmulator', 'WithNoGpu'], env: gpu_programs, depends: [emulated_programs, by_nvcc], suite: 'emulated', timeout: long)
