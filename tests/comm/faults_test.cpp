@@ -155,6 +155,17 @@ TEST_CASE("a rank that throws or returns early is named without waiting for the 
   }
 }
 
+TEST_CASE("a late rank that ends right after its last call is no failure") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(400));
+        std::array sum{1};
+        world.all_reduce(sum);
+        CHECK(sum[0] == 4);
+      },
+      {.sizes = {4}, .built_in_only = true});
+}
+
 TEST_CASE("recv_any ends when nobody is left to send") {
   on_every_backend(
       [](gw::AnyBackend& world) {

@@ -50,7 +50,7 @@ void test::on_every_backend(const Body& body, const Worlds& worlds) {
         }
       } catch (const Quit&) {  // NOLINT(bugprone-empty-catch): see Quit
       } catch (const std::exception& error) {
-        FAIL_CHECK(error.what());
+        FAIL_CHECK(std::string(error.what()));
       }
       wait_for_all();
     }

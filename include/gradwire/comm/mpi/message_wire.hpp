@@ -84,7 +84,7 @@ class MessageWire final : public Wire {
     const Seconds waited = deadline.waited();
     if (waited > Seconds(1e-3)) heed_failure(deadline);
     if (waited > grace) {
-      const auto ended = [&](int other) { return world_->notices().ending_of(other).has_value(); };
+      const auto ended = [&](int other) { return world_->notices().ending_of(other, grace).has_value(); };
       const bool hopeless = peer == Deadline::any_rank ? std::ranges::all_of(peers_, ended) : ended(peer);
       if (hopeless)
         deadline.abandon(
@@ -105,7 +105,7 @@ class MessageWire final : public Wire {
  private:
   /// MPI counts in `int`, and each piece that ends shows that the peer is alive.
   static constexpr std::size_t piece_bytes = 4 << 20;
-  /// A goodbye can overtake data, so it counts only when nothing has come for this long.
+  /// A goodbye can overtake data, so it counts only when nothing has come for this long after it.
   static constexpr Seconds grace{0.25};
 
   struct Pending {

@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <array>
+#include <chrono>
 #include <list>
 #include <map>
 #include <memory>
@@ -61,12 +62,13 @@ class MpiNotices {
     return found == failures_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  /// Why `peer` will send nothing more, if it has said so.
-  std::optional<std::string> ending_of(int peer) {
+  /// Why `peer` will send nothing more, if it has said so and that has been known for so long.
+  std::optional<std::string> ending_of(int peer, Seconds known_for = {}) {
     const std::scoped_lock lock(mutex_);
     listen();
     const auto found = endings_.find(peer);
-    return found == endings_.end() ? std::nullopt : std::optional(found->second);
+    if (found == endings_.end() || Clock::now() - found->second.heard < known_for) return std::nullopt;
+    return found->second.cause;
   }
 
   /// Whether any rank has reported an error.
@@ -77,6 +79,12 @@ class MpiNotices {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Ending {
+    std::string cause;
+    Clock::time_point heard;
+  };
   struct Body {
     int channel = 0;
     std::array<char, 1020> cause{};
@@ -99,7 +107,7 @@ class MpiNotices {
       // A message this short has arrived whole, so the receive does not wait.
       check_mpi(MPI_Recv(&body, sizeof body, MPI_BYTE, status.MPI_SOURCE, tag, comm_, MPI_STATUS_IGNORE),
                 "MPI_Recv");
-      if (body.channel < 0) endings_.emplace(status.MPI_SOURCE, body.cause.data());
+      if (body.channel < 0) endings_.emplace(status.MPI_SOURCE, Ending{body.cause.data(), Clock::now()});
       if (body.channel != leaving) failures_.emplace(body.channel, body.cause.data());
     }
   }
@@ -108,7 +116,7 @@ class MpiNotices {
   std::mutex mutex_;
   std::unique_ptr<std::list<Outgoing>> outgoing_ = std::make_unique<std::list<Outgoing>>();
   std::map<int, std::string> failures_;
-  std::map<int, std::string> endings_;
+  std::map<int, Ending> endings_;
 };
 
 }  // namespace gradwire::detail
