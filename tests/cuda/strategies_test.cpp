@@ -1,5 +1,7 @@
 // Workers whose tensors are on a GPU, beside workers whose tensors are on the host.
 
+#include <future>
+
 #include "support/gpu_model.cuh"
 
 namespace {
@@ -45,8 +47,9 @@ void check_on_both_devices(const Make& make) {
     auto on_gpu = make(world, gpu_model.params);
     if constexpr (has_servers) {
       if (on_gpu.is_server()) {
-        const std::jthread other([&] { on_host.serve(); });
-        return on_gpu.serve();
+        auto other = std::async(std::launch::async, [&] { on_host.serve(); });
+        on_gpu.serve();
+        return other.get();
       }
     }
     check_strategy(on_host, host_model, on_gpu, gpu_model);

@@ -1,6 +1,7 @@
 // What only the emulator can show: what a step asks of CUDA, and what happens when a GPU stalls or a link
 // breaks.
 
+#include <atomic>
 #include <future>
 #include <gradwire/nccl.cuh>
 

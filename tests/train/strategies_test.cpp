@@ -41,7 +41,9 @@ struct Spectrum : test::Model<> {
   double train_batch(const Floats& values) {
     seen.insert(seen.end(), values.begin(), values.end());
     const float mean = std::reduce(values.begin(), values.end()) / static_cast<float>(values.size());
-    for (std::size_t i = 0; i < w.size(); ++i) g[i] = (w[i] - mean) / static_cast<float>(i + 1);
+    // Under -Ofast, a division of floats is exact or not, depending on where the vectors lie.
+    for (std::size_t i = 0; i < w.size(); ++i)
+      g[i] = static_cast<float>(double{w[i] - mean} / static_cast<double>(i + 1));
     return evaluate_batch(values).loss;
   }
   [[nodiscard]] gw::Score evaluate_batch(const Floats& /*values*/) const { return {.loss = w[0]}; }

@@ -2,7 +2,6 @@
 
 // The part of the CUDA runtime that gradwire uses, on the CPU. docs/cuda.md says what it can and cannot show.
 
-#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -140,5 +139,5 @@ T __shfl_up_sync(unsigned /*all_lanes*/, T own, unsigned distance) {
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline void __stwb(uint4* to, uint4 word) { *to = word; }
 inline unsigned atomicAdd(unsigned* to, unsigned term) {
-  return std::atomic_ref(*to).fetch_add(term, std::memory_order_relaxed);
+  return __atomic_fetch_add(to, term, __ATOMIC_RELAXED);
 }
