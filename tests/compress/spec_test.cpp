@@ -27,11 +27,28 @@ TEST_CASE("codecs that drop much have feedback, and those that only round do not
 }
 
 TEST_CASE("an unknown spec is quoted, with the known ones") {
-  for (const std::string spec :
-       {"",          "zip",           "topk",         "topk:",           "topk:abc",
-        "topk:0,01", "topk:1%",       "topk:nan",     "quantize",        "quantize:3",
-        "fp16:1",    "fp16+topk:0.1", "topk:0.1+",    "topk:0.1+zip",    "threshold:1e99",
-        "sign:1",    "powersgd",      "powersgd:1.5", "powersgd:4+fp16", "dgc"}) {
+  for (const std::string spec : {"",
+                                 "zip",
+                                 "topk",
+                                 "topk:",
+                                 "topk:abc",
+                                 "topk:0,01",
+                                 "topk:1%",
+                                 "topk:nan",
+                                 "quantize",
+                                 "quantize:3",
+                                 "fp16:1",
+                                 "fp16+topk:0.1",
+                                 "topk:0.1+",
+                                 "topk:0.1+zip",
+                                 "threshold:1e99",
+                                 "sign:1",
+                                 "powersgd",
+                                 "powersgd:1.5",
+                                 "powersgd:4+fp16",
+                                 "dgc",
+                                 "threshold:inf",
+                                 "topk:0x1"}) {
     check_error<gw::InvalidArgument>([&] { gw::parse_codec(spec); }, {"\"" + spec + "\"", "topk:RATIO"});
   }
 }
