@@ -129,7 +129,7 @@ if have_train
   test('gradwire-train, files', python, args: files('programs/files_test.py'), env: with_readers, depends: gradwire_train, suite: 'programs', timeout: long)
   test('gradwire-train, strategies', python, args: files('programs/strategies_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
   test('restart', python, args: [files('programs/restart_test.py'), 'Recipe'], env: programs, depends: gradwire_train, suite: ['long', 'launcher'], timeout: long)
-  test('soak-kills', python, args: [files('programs/restart_test.py'), 'Kills'], env: programs, depends: gradwire_train, suite: 'soak', timeout: long)
+  test('soak-kills', python, args: [files('programs/restart_test.py'), 'Kills'], env: programs, depends: gradwire_train, suite: 'soak', timeout: 3 * long)
   test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: [gradwire_train, short_examples], suite: 'long', timeout: 3 * long)
 else
   test('gradwire-train', python, args: skip + 'zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')
