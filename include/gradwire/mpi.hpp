@@ -33,7 +33,7 @@ class Mpi : public AnyBackend {
   ~Mpi() {
     try {
       const bool unwinding = std::uncaught_exceptions() > exceptions_;
-      if (world_->close(unwinding, started_mpi_) && started_mpi_) MPI_Finalize();
+      if (world_->close(unwinding, session_ != nullptr) && session_) session_->finalize();
     } catch (...) {  // NOLINT(bugprone-empty-catch): MPI is broken, and that too is a reason not to finalize
     }
   }
@@ -42,20 +42,20 @@ class Mpi : public AnyBackend {
   struct Connection {
     std::shared_ptr<detail::MpiWorld> world;
     detail::Patience patience;
-    bool started_mpi;
+    std::unique_ptr<detail::MpiSession> session{};
   };
 
-  explicit Mpi(const Connection& connection)
+  explicit Mpi(Connection connection)
       : AnyBackend(detail::Channel::of_world(
             std::make_shared<detail::MpiLink>(connection.world, connection.patience),
             std::make_unique<detail::HostRoute>(connection.world->hosts()), connection.patience)),
         world_(connection.world),
-        started_mpi_(connection.started_mpi) {}
+        session_(std::move(connection.session)) {}
 
   static Connection start(const detail::Patience& patience) {
-    const bool started_mpi = detail::start_mpi();
+    std::unique_ptr<detail::MpiSession> session = detail::MpiSession::start(patience);
     Connection connection = adopt(MPI_COMM_WORLD, patience);
-    connection.started_mpi = started_mpi;
+    connection.session = std::move(session);
     return connection;
   }
 
@@ -64,11 +64,11 @@ class Mpi : public AnyBackend {
       throw InvalidArgument("Mpi got a communicator while MPI is not running. Call MPI_Init first.");
     if (comm == MPI_COMM_NULL) throw InvalidArgument("Mpi got MPI_COMM_NULL.");
     detail::require_matching_launcher();
-    return {std::make_shared<detail::MpiWorld>(comm, patience), patience, false};
+    return {std::make_shared<detail::MpiWorld>(comm, patience), patience};
   }
 
   std::shared_ptr<detail::MpiWorld> world_;
-  bool started_mpi_;
+  std::unique_ptr<detail::MpiSession> session_;  ///< Null unless this has started MPI.
   int exceptions_ = std::uncaught_exceptions();
 };
 

@@ -26,8 +26,8 @@ class Plan {
  public:
   Plan(std::string fault, std::string moment) : fault_(std::move(fault)), moment_(std::move(moment)) {}
 
-  void reach(const gw::Mpi& world, std::string_view moment) const {
-    if (world.rank() != 1 || moment != moment_) return;
+  void reach(std::string_view moment) const {
+    if (gw::find_launcher().value_or(gw::Launcher()).rank != 1 || moment != moment_) return;
     if (fault_ == "throw") throw std::runtime_error("the data loader broke");
     if (fault_ == "return") throw Return();
     if (fault_ == "cut") return cut_link();
@@ -52,15 +52,15 @@ void train(gw::Mpi& world, const Plan& plan, const std::string& folder) try {
   std::vector<float> w(100'000), g(100'000, 1);
   gw::Parameters params;
   params.add("w", w, g);
-  plan.reach(world, "start");
+  plan.reach("start");
   gw::DataParallel dp(world, params, gw::Dense{}, gw::Adam{});
   if (std::filesystem::exists(folder)) gw::load(folder, dp);
   dp.step();
   gw::save(folder, dp);
   dp.begin();
-  plan.reach(world, "step");
+  plan.reach("step");
   dp.step();
-  Tripwire tripwire{[&] { plan.reach(world, "save"); }};
+  Tripwire tripwire{[&] { plan.reach("save"); }};
   gw::save(folder, dp, tripwire);
   if (world.rank() == 0) std::cout << "finished\n";
 } catch (const Return&) {  // NOLINT(bugprone-empty-catch): see Return
@@ -70,8 +70,12 @@ void train(gw::Mpi& world, const Plan& plan, const std::string& folder) try {
 
 int main(int argc, char** argv) try {
   if (argc != 4) throw std::runtime_error("usage: breakdown FAULT MOMENT FOLDER");
+  const Plan plan(argv[1], argv[2]);
+  plan.reach("launch");
   gw::Mpi world;
-  train(world, {argv[1], argv[2]}, argv[3]);
+  train(world, plan, argv[3]);
+  return 0;
+} catch (const Return&) {
   return 0;
 } catch (const std::exception& error) {
   std::cerr << std::string(error.what()) + '\n';

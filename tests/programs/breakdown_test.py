@@ -1,4 +1,4 @@
-"""A rank is killed, stopped, throws, returns early or loses its link, at start-up, in a step or in a save."""
+"""A rank is killed, stopped, throws, returns early or loses its link, before or after MPI starts, in a step or in a save."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ class Breakdowns(unittest.TestCase):
                 time.sleep(0.05)
             self.assertEqual(processes_with(folder), [])
             self.assertEqual(shared_memory() - before, set())
-            self.assertEqual(folder.exists(), moment != "start")
+            self.assertEqual(folder.exists(), moment in ("step", "save"))
             self.assertEqual(run(JOB, "none", "never", folder, processes=2), (0, "finished\n"))
 
     def test_the_job_fails_in_time_with_its_cause_leaves_nothing_and_resumes(self):
@@ -45,6 +45,12 @@ class Breakdowns(unittest.TestCase):
             for moment in MOMENTS:
                 with self.subTest(fault=fault, moment=moment):
                     self.check(fault, moment, cause, MPIEXEC, "-n", 3)
+
+    def test_so_it_does_when_a_rank_never_starts_mpi(self):
+        left_waiting = "waited in MPI_Init_thread for any rank for 2 s|without calling .init"
+        for fault, cause in {**CAUSES, "stop": left_waiting, "return": left_waiting}.items():
+            with self.subTest(fault=fault):
+                self.check(fault, "launch", cause, MPIEXEC, "-n", 3)
 
     @unittest.skipUnless(can_make_hosts(), "it needs MPICH, iproute2 and the right to make network namespaces")
     def test_so_it_does_when_the_link_between_two_hosts_is_cut(self):

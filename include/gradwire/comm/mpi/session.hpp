@@ -4,9 +4,15 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
+#include <thread>
+#include <utility>
 
+#include "gradwire/comm/deadline.hpp"
 #include "gradwire/comm/launcher.hpp"
 
 namespace gradwire::detail {
@@ -49,16 +55,78 @@ inline void require_matching_launcher() {
                       " sees a world of one. Use the mpiexec of the MPI that this program was linked with."));
 }
 
-/// Starts MPI unless somebody has, and returns whether it did.
-inline bool start_mpi() {
-  if (mpi_finalized()) {
-    throw Error(
-        "MPI has been finalized and cannot start again. Keep one gradwire::Mpi for the whole program.");
+/// MPI from its start to its end. Both calls wait for every rank and cannot time out, and MPICH's launcher
+/// does not notice a process that exits before the first. So they run on a thread that can be left behind.
+/// MPI wants them on the same one.
+class MpiSession {
+ public:
+  /// Null if somebody else has started MPI.
+  GRADWIRE_COLD static std::unique_ptr<MpiSession> start(const Patience& patience) {
+    if (mpi_finalized()) {
+      throw Error(
+          "MPI has been finalized and cannot start again. Keep one gradwire::Mpi for the whole program.");
+    }
+    if (mpi_running()) return nullptr;
+    auto session = std::make_unique<MpiSession>(patience);
+    session->await(Stage::running, "MPI_Init_thread");
+    check_mpi(session->shared_->code, "MPI_Init_thread");
+    if (session->shared_->granted < MPI_THREAD_SERIALIZED)
+      throw Error("this MPI serves only the thread that starts it. Call MPI_Init yourself, before Mpi.");
+    return session;
   }
-  if (mpi_running()) return false;
-  int granted = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "MPI_Init_thread");
-  return true;
-}
+
+  explicit MpiSession(Patience patience) : patience_(std::move(patience)), thread_(run, shared_) {}
+  MpiSession(const MpiSession&) = delete;
+  MpiSession& operator=(const MpiSession&) = delete;
+
+  /// Without `finalize`, MPI is left running.
+  ~MpiSession() {
+    give(Order::leave);
+    shared_->stage == Stage::starting || finalizing_ ? thread_.detach() : thread_.join();
+  }
+
+  GRADWIRE_COLD void finalize() try {
+    finalizing_ = true;
+    give(Order::finalize);
+    await(Stage::ended, "MPI_Finalize");
+    finalizing_ = false;
+  } catch (const Timeout& error) {
+    if (patience_.log) patience_.log(error.what());
+  }
+
+ private:
+  enum class Stage : std::uint8_t { starting, running, ended };
+  enum class Order : int { none, finalize, leave };
+
+  struct Shared {
+    std::atomic<Stage> stage = Stage::starting;
+    std::atomic<Order> order = Order::none;
+    int code = MPI_SUCCESS, granted = 0;
+  };
+
+  static void run(const std::shared_ptr<Shared>& shared) {
+    shared->code = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &shared->granted);
+    shared->stage = Stage::running;
+    shared->order.wait(Order::none);
+    if (shared->order == Order::finalize) MPI_Finalize();
+    shared->stage = Stage::ended;
+  }
+
+  /// Only the first order counts.
+  void give(Order order) const {
+    Order none = Order::none;
+    if (shared_->order.compare_exchange_strong(none, order)) shared_->order.notify_one();
+  }
+
+  void await(Stage stage, std::string_view call) const {
+    Deadline deadline(patience_, find_launcher().value_or(Launcher()).rank, call);
+    while (shared_->stage < stage) deadline.wait_for(Deadline::any_rank);
+  }
+
+  Patience patience_;
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  std::thread thread_;
+  bool finalizing_ = false;
+};
 
 }  // namespace gradwire::detail
