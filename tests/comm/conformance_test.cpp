@@ -294,6 +294,9 @@ TEST_CASE("more than 2^31 elements" * doctest::test_suite("huge")) {
         data[count - 2] = static_cast<std::uint8_t>(7 * world.rank());
         world.broadcast(data, 1);
         CHECK(data[count - 2] == 7);
+        data[count - 1] = static_cast<std::uint8_t>(9 * world.rank());
+        world.rank() == 1 ? world.send(data, 0) : world.recv(data, 1);
+        CHECK(data[count - 1] == 9);
       },
       {.sizes = {2}});
 }

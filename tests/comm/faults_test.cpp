@@ -1,6 +1,7 @@
 // A rank that disagrees, stalls, throws or leaves becomes an error on the others, on every backend.
 
 #include <atomic>
+#include <ctime>
 #include <thread>
 
 #include "support/worlds.hpp"
@@ -173,4 +174,24 @@ TEST_CASE("recv_any ends when nobody is left to send") {
           check_error<gw::PeerFailure>([&] { world.recv_any(Floats(1)); }, {"recv_any", "has already"});
       },
       three_ranks());
+}
+
+TEST_CASE("on every backend, ranks that outnumber the cores sleep while they wait") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const auto seconds_at_work = [] {
+          timespec time{};
+          clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+          return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+        };
+        Floats values(5000);
+        world.all_reduce(values);
+        std::array busy{-seconds_at_work()};
+        if (world.rank() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+        world.all_reduce(values);
+        busy[0] += seconds_at_work();
+        world.all_reduce(busy);
+        CHECK(busy[0] < 0.5);  // Ranks that spun would take that on each core.
+      },
+      {.sizes = {4}});
 }

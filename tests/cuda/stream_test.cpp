@@ -178,6 +178,18 @@ TEST_CASE("a rank whose GPU stalls is an error on all by the deadline") {
   });
 }
 
+TEST_CASE("so it is where the data is staged through the host") {
+  const auto rank = [](gw::AnyBackend& world) {
+    const test::Gpu gpu(world.rank());
+    GpuModel model(gpu.cuda, {96});
+    test::GpuStep dp(world, model.params, gpu_codec("none"), gw::Sgd{});
+    dp.step();
+    const auto gate = world.rank() == 1 ? std::make_unique<Gate>(gpu.cuda) : nullptr;
+    test::check_error([&] { dp.step(); }, {"waited in step", "for 2 s"});
+  };
+  gw::run_threads(3, rank, impatient);
+}
+
 TEST_CASE("the watchdog frees a caller who waits for the stream itself") {
   std::promise<void> freed;
   on_nccl(2, impatient, [&, waiting = freed.get_future().share()](gw::Nccl& nccl, gw::Cuda& gpu) {

@@ -1,6 +1,7 @@
 // Whole steps on a GPU, beside the same steps on the host.
 
 #include "support/codecs.hpp"
+#include "support/exchanges.hpp"
 #include "support/gpu_model.cuh"
 
 using test::Floats;
@@ -45,10 +46,19 @@ void check_against_the_host(gw::AnyBackend& world, const gw::Cuda& gpu, const st
   on_gpu.w.set(on_host.w);
   gw::DataParallel host_step(world, on_host.params, gw::parse_codec(spec), test::with_momentum, options);
   test::GpuStep gpu_step(world, on_gpu.params, gpu_codec(spec), test::with_momentum, options);
+  const test::OnGpu moved(gpu, Floats(1500));
   for (std::size_t step = 0; step < 2; ++step) {
     on_host.set_gradient(gradient(world, step));
     on_gpu.g.set(on_host.g);
-    const gw::StepOptions uneven{.samples = world.rank() == 2 ? 2 : 1, .loss_scale = 0.5};
+    if (step == 1) {  // The loss scale halves, a gradient moves, and rank 0 lacks another.
+      moved.set(Floats(on_host.gradient(2).begin(), on_host.gradient(2).end()));
+      on_gpu.params.rebind({2}, on_gpu.w.span().subspan(301, 1500), moved.span());
+      if (world.rank() == 0) {
+        on_host.params.rebind({3}, on_host.weights(3), {});
+        on_gpu.params.rebind({3}, on_gpu.w.span().last(47), {});
+      }
+    }
+    const gw::StepOptions uneven{.samples = world.rank() == 2 ? 2 : 1, .loss_scale = step == 0 ? 0.5 : 0.25};
     const gw::StepResult expected = host_step.step(uneven), result = gpu_step.step(uneven);
     CHECK(result.applied);
     CHECK(result.samples == expected.samples);
@@ -76,6 +86,38 @@ TEST_CASE("a step on a GPU is the host's step with every codec, on one rank and 
           doctest::test_suite("long")) {
   test::on_every_gpu_backend({1, 3}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
     for (const std::string& spec : test::codecs_of_syncs()) check_against_the_host(world, gpu, spec);
+  });
+}
+
+TEST_CASE("on GPUs too, the inputs that have broken other libraries give their means" *
+          doctest::test_suite("long")) {
+  test::on_every_gpu_backend({4}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    for (const test::Exchange& exchange : test::known_exchanges(test::rank_of(world))) {
+      INFO(exchange.spec, " of ", exchange.gradient[0]);
+      GpuModel model(gpu, {exchange.gradient.size()});
+      test::GpuSync sync(world, model.params, gpu_codec(exchange.spec));
+      model.g.set(exchange.gradient);
+      CHECK(sync.average({.samples = exchange.samples}).applied);
+      CHECK(exchange.gives(model.g.get()));
+    }
+  });
+}
+
+TEST_CASE("GPUs with other lengths, types or codec settings get an error that names both") {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    const test::OnGpu floats(gpu, Floats(1 + test::rank_of(world)));
+    const test::OnGpu integers(gpu, std::vector<int>(1));
+    GpuModel model(gpu, {10});
+    gw::AnyBackend longer = world.split(0), other_type = world.split(0);
+    test::check_error<gw::Mismatch>([&] { longer.all_reduce(floats.span()); }, {"of 1 float", "of 2 float"});
+    test::check_error<gw::Mismatch>(
+        [&] {
+          world.rank() == 0 ? other_type.all_reduce(floats.span()) : other_type.all_reduce(integers.span());
+        },
+        {"of 1 float", "of 1 int32"});
+    test::check_error<gw::Mismatch>(
+        [&] { test::GpuSync(world, model.params, gpu_codec(world.rank() == 0 ? "topk:0.1" : "topk:0.2")); },
+        {"topk:0.1", "topk:0.2"});
   });
 }
 

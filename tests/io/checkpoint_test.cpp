@@ -66,7 +66,8 @@ void alter(gw::AnyBackend& world, const fs::path& path, const std::function<void
 TEST_CASE("a run that is resumed at any step equals an unbroken one, bit for bit") {
   on_every_backend(
       [](gw::AnyBackend& world) {
-        for (const char* codec : {"none", "quantize:4", "topk:0.1+fp16", "dgc:0.1", "powersgd:1"}) {
+        for (const char* codec :
+             {"none", "quantize:4", "sign", "topk:0.1+fp16", "threshold:0.5+bf16", "dgc:0.1", "powersgd:1"}) {
           INFO(std::string(codec));
           const Folder folder(world.rank());
           const Floats data = counting(20);
@@ -276,6 +277,11 @@ TEST_CASE("a save that fails or is cut off leaves the checkpoint before it, and 
           return target.all() == expected.all();
         };
         gw::save(path, first.dp);
+        on_rank_0([&] {  // As a writer that is killed leaves it.
+          fs::copy(path, folder / "run.gradwire-new");
+          fs::resize_file(folder / "run.gradwire-new/state.safetensors", 100);
+        });
+        CHECK(loads(first));
         rlimit limit{};
         getrlimit(RLIMIT_FSIZE, &limit);
         for (const rlim_t room :

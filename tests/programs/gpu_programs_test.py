@@ -31,7 +31,7 @@ class OnTheEmulator(TrainCase):
         self.assertEqual(self.fit(*flags, "--backend", "nccl", processes=1, epochs=0)["ranks"], 1)
 
     def test_a_run_on_gpus_resumes_to_the_same_bits_and_its_checkpoint_opens_on_the_host(self):
-        flags = ("--model", "convnet", "--compress", "topk:0.1", "--optimizer", "lars", "--precision", "bf16", "--steps-per-epoch", 2,
+        flags = ("--model", "convnet", "--compress", "topk:0.1", "--optimizer", "lars", "--precision", "fp16", "--steps-per-epoch", 2,
                  "--accumulate", 2, "--local-clip-norm", 1, "--epochs", 2, "--batch-size", 16, "--data", self.folder())
         out = self.folder({})
         for more in (["--backend", "nccl", "--ranks", 2, "--epochs-per-run", 1], ["--backend", "nccl", "--ranks", 2], ["--ranks", 3]):

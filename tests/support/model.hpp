@@ -73,6 +73,13 @@ inline Doubles mean_gradient(std::size_t ranks, std::size_t step, std::size_t co
   return mean;
 }
 
+inline std::ptrdiff_t count_subnormals(const Floats& values) {
+  return std::ranges::count_if(values, [](float value) {
+    const std::uint32_t magnitude = gw::to_bits(value) & gw::detail::magnitude_bits;
+    return magnitude > 0 && magnitude < 1U << 23U;
+  });
+}
+
 inline double norm_of(const Doubles& values) {
   double squares = 0;
   for (const double value : values) squares += value * value;

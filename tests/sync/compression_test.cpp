@@ -142,7 +142,9 @@ TEST_CASE("Dgc follows the paper through its warm-up") {
               for (std::size_t i = 0; i < count; ++i) mean[i] += sent[i] / static_cast<double>(ranks.size());
             }
             model.set_gradient(gradient_of(rank_of(world), step, count));
-            sync.average();
+            const float loss_scale = std::ldexp(1.0f, 14 - static_cast<int>(step));
+            for (float& value : model.g) value *= loss_scale;
+            sync.average({.loss_scale = loss_scale});
             CHECK(distance(model.g, mean) < 1e-4);
           }
         }

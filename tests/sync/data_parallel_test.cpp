@@ -47,8 +47,9 @@ TEST_CASE("N ranks with Dense match one rank with the N-fold batch") {
 
 TEST_CASE("a step equals averaging and then updating, and no rank drifts") {
   on_every_backend([](gw::AnyBackend& world) {
-    for (const std::string spec : all_codecs) {
+    for (const std::string& spec : codecs_of_syncs()) {
       INFO(spec);
+      const double momentum = spec.starts_with("dgc") ? 0 : 0.9;  // Its mean has that already.
       Model fused(sizes()), split(sizes());
       AnyParallel dp(world, fused.params, gw::parse_codec(spec), momentum_sgd, small_buckets);
       gw::GradientSync sync(world, split.params, gw::parse_codec(spec), small_buckets);
@@ -58,7 +59,7 @@ TEST_CASE("a step equals averaging and then updating, and no rank drifts") {
           model->set_gradient(gradient_of(rank_of(world), step, w.size()));
         CHECK(dp.step().grad_norm == sync.average().grad_norm);
         for (std::size_t i = 0; i < w.size(); ++i) {
-          velocity[i] = 0.9 * velocity[i] + double{split.g[i]};
+          velocity[i] = momentum * velocity[i] + double{split.g[i]};
           w[i] -= 0.1 * velocity[i];
         }
       }
@@ -140,9 +141,10 @@ TEST_CASE("steps that are not applied leave no trace in the run") {
 TEST_CASE("a missing gradient counts as zeros, and a tensor with none on any rank sits the step out") {
   on_every_backend(
       [](gw::AnyBackend& world) {
-        for (const std::string spec : {"none", "fp16", "topk:0.5"}) {
+        for (const std::string& spec : codecs_of_syncs()) {
           INFO(spec);
-          Model missing(sizes()), zeros(sizes());
+          const std::vector<std::size_t> with_matrices{1, 3001, 0, 7, 400, 1200};
+          Model missing(with_matrices), zeros(with_matrices);
           AnyParallel first(world, missing.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
           AnyParallel second(world, zeros.params, gw::parse_codec(spec), gw::AdamW{}, small_buckets);
           for (Model<>* model : {&missing, &zeros})
@@ -158,7 +160,8 @@ TEST_CASE("a missing gradient counts as zeros, and a tensor with none on any ran
           const auto snapshot = [&](std::size_t i) {
             Floats values;
             for (const Floats& all :
-                 {missing.w, missing.state(first, "residual"), missing.state(first, "exp_avg")}) {
+                 {missing.w, missing.state(first, "residual"), missing.state(first, "velocity"),
+                  missing.state(first, "basis"), missing.state(first, "exp_avg")}) {
               std::ranges::copy(missing.ranges[i].of(std::span(all)), std::back_inserter(values));
             }
             return values;

@@ -28,6 +28,27 @@ TEST_CASE("workers may finish at different times, with rounds or without") {
       {.sizes = {5}});
 }
 
+TEST_CASE("so may elastic ones") {
+  test::on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const bool asynchronous : {false, true}) {
+          test::Model model({40});
+          test::AnyElastic elastic(world, model.params, gw::parse_codec("fp16"), gw::Sgd{.lr = 1},
+                                   {.asynchronous = asynchronous, .period = 1});
+          if (served(elastic)) continue;
+          for (int step = 0; step < (world.rank() == 0 ? 1 : 9); ++step) {
+            model.fill_gradient(1);
+            CHECK(elastic.step().drift.has_value());
+          }
+          if (world.rank() == 0) continue;
+          elastic.settle();
+          CHECK(elastic.world().size() == 2);
+          CHECK(model.w[39] < -2);
+        }
+      },
+      of_size(4));
+}
+
 TEST_CASE("a silent worker is dismissed when others wait for it, and learns of that") {
   test::on_every_backend(
       [](gw::AnyBackend& world) {

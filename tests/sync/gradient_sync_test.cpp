@@ -1,6 +1,7 @@
 // The mean, on every backend and through every codec.
 
 #include "support/codecs.hpp"
+#include "support/exchanges.hpp"
 #include "support/model.hpp"
 
 using namespace test;
@@ -63,10 +64,11 @@ TEST_CASE("with feedback nothing is lost, whatever samples, loss scales and poin
     const std::size_t count = model.g.size();
     Sync sync(world, model.params, codec, {.bucket_bytes = 8000, .feedback = true});
     Doubles put_in(count), delivered(count);
+    std::array<Floats, 5> homes;  // All live on, so no address comes twice.
     for (std::size_t step = 0; step < 5; ++step) {
       const auto samples_of = [&](std::size_t rank) { return rank == 0 ? 4 : (rank + step) % 3; };
       const float loss_scale = std::ldexp(1.0f, 10 - static_cast<int>(step + rank_of(world)));
-      Floats moved = gradient_of(rank_of(world), step, count);
+      Floats& moved = homes.at(step) = gradient_of(rank_of(world), step, count);
       std::ranges::transform(moved, moved.begin(), [&](float value) { return value * loss_scale; });
       for (std::size_t i = 0; i < sizes().size(); ++i)
         model.params.rebind({i}, model.weights(i), model.ranges[i].of(std::span(moved)));
@@ -88,17 +90,54 @@ TEST_CASE("with feedback nothing is lost, whatever samples, loss scales and poin
 }
 
 TEST_CASE("one gradient, then zeros: all of it arrives in time") {
-  on_every_backend([](gw::AnyBackend& world) {
-    Model model({100});
-    gw::GradientSync sync(world, model.params, gw::TopK{.ratio = 0.1} | gw::Fp16{});
-    Doubles delivered(100);
-    for (int step = 0; step < 30; ++step) {
-      step == 0 ? model.set_gradient(gradient_of(rank_of(world), 0, 100)) : model.fill_gradient(0);
-      sync.average();
-      for (std::size_t i = 0; i < 100; ++i) delivered[i] += double{model.g[i]};
-    }
-    CHECK(distance(delivered, mean_gradient(size_of(world), 0, 100)) < 1e-6);
-  });
+  with_every_codec(
+      [](gw::AnyBackend& world, const gw::AnyCodec& codec) {
+        if (!codec.traits().feedback || codec.traits().correction) return;
+        Model model({400});
+        Sync sync(world, model.params, codec);
+        Doubles delivered(400);
+        const int steps =
+            codec.describe() == "sign" ? 3000 : 200;  // It takes a 256th of a lone value a step.
+        for (int step = 0; step < steps; ++step) {
+          step == 0 ? model.set_gradient(gradient_of(rank_of(world), 0, 400)) : model.fill_gradient(0);
+          sync.average();
+          for (std::size_t i = 0; i < 400; ++i) delivered[i] += double{model.g[i]};
+        }
+        const bool holds_back = codec.describe().find("threshold:0.5") != std::string::npos;
+        CHECK(distance(delivered, mean_gradient(size_of(world), 0, 400)) < (holds_back ? 0.5 : 1e-4));
+      },
+      {.sizes = {1, 3}});
+}
+
+TEST_CASE("over 2,000 steps of zeros, no residual or velocity ends as slow subnormals") {
+  with_every_codec(
+      [](gw::AnyBackend& world, const gw::AnyCodec& codec) {
+        Model model({400, 7});
+        Sync sync(world, model.params, codec, {.feedback = true, .dense_below = 8});
+        for (int step = 0; step < 2000; ++step) {
+          step == 0 ? model.set_gradient(normal(407, 1)) : model.fill_gradient(0);
+          sync.average();
+        }
+        CHECK(count_subnormals(model.state(sync, "residual")) +
+                  count_subnormals(model.state(sync, "velocity")) ==
+              0);
+      },
+      {.sizes = {1}, .built_in_only = true, .over_tcp = false});
+}
+
+TEST_CASE("the inputs that have broken other libraries give their means") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const Exchange& exchange : known_exchanges(rank_of(world))) {
+          INFO(exchange.spec, " of ", exchange.gradient[0]);
+          Model model({exchange.gradient.size()});
+          Sync sync(world, model.params, gw::parse_codec(exchange.spec));
+          model.set_gradient(exchange.gradient);
+          CHECK(sync.average({.samples = exchange.samples}).applied);
+          CHECK(exchange.gives(model.g));
+        }
+      },
+      {.sizes = {4}});
 }
 
 TEST_CASE("constants come through: sums do not overflow the wire type, and scales do not divide by zero") {
@@ -133,21 +172,6 @@ TEST_CASE("when nothing reaches the threshold, the step ends and the residual ke
     CHECK(distance(model.g, Doubles(50, 1.0 / world.size())) < 1e-7);
     CHECK(model.state(sync, "residual") == Floats(50, world.rank() == 0 ? 0 : 0.25f));
   });
-}
-
-TEST_CASE("ranks with 64, 3 and 0 samples give the gradient of all 67") {
-  on_every_backend(
-      [](gw::AnyBackend& world) {
-        for (const char* spec : {"none", "fp16", "topk:1"}) {
-          Model model(sizes());
-          Sync sync(world, model.params, gw::parse_codec(spec), small_buckets);
-          model.fill_gradient(std::array{1.0f, 68.0f, nan()}[rank_of(world)]);
-          const gw::StepResult result = sync.average({.samples = std::array{64, 3, 0}[rank_of(world)]});
-          CHECK(result.samples == 67);
-          CHECK(distance(model.g, Floats(model.g.size(), 4)) < (std::string(spec) == "fp16" ? 4e-3 : 1e-6));
-        }
-      },
-      {.sizes = {3}});
 }
 
 TEST_CASE("an inf or NaN on one rank fills all gradients with NaN, and changes no residual") {

@@ -109,6 +109,24 @@ TEST_CASE("a push through a sparse codec, Dgc too, is what DataParallel would se
       of_size(2));
 }
 
+TEST_CASE("a push may be empty, and over 2,000 steps of zeros its velocity does not end as subnormals") {
+  test::on_every_backend(
+      [](gw::AnyBackend& world) {
+        test::Model model({50});
+        AnyServer ps(world, model.params, gw::parse_codec("threshold:1e30"), gw::Sgd{.momentum = 0.9f},
+                     {.asynchronous = true, .staleness = gw::Staleness::dana});
+        if (served(ps)) return;
+        for (int step = 0; step < 2000; ++step) {
+          model.fill_gradient(step == 0 ? 1 : 0);
+          ps.step();
+        }
+        CHECK(model.w == Floats(50));
+        CHECK(test::distance(model.state(ps, "residual"), Floats(50, 10)) < 1e-4);  // 1 / (1 - momentum)
+        CHECK(test::same_bits(model.state(ps, "velocity"), Floats(50)));
+      },
+      of_size(2));
+}
+
 TEST_CASE("compressed pushes and pulls lose nothing, and send less") {
   test::on_every_backend(
       [](gw::AnyBackend& world) {
@@ -123,7 +141,9 @@ TEST_CASE("compressed pushes and pulls lose nothing, and send less") {
           for (std::size_t step = 0; step < 5; ++step) {
             model.set_gradient(test::gradient_of(test::rank_of(world), step, owed.size()));
             std::ranges::transform(owed, model.g, owed.begin(), std::minus());
-            CHECK(ps.step().bytes_sent < 2 * sizeof(float) * owed.size() / 6);
+            const float loss_scale = std::ldexp(1.0f, 5 - static_cast<int>(step));
+            for (float& value : model.g) value *= loss_scale;
+            CHECK(ps.step({.loss_scale = loss_scale}).bytes_sent < 2 * sizeof(float) * owed.size() / 6);
           }
           ps.world().barrier();
           const Floats first_guess = model.w;
@@ -292,6 +312,12 @@ TEST_CASE("settings that make no sense for servers are refused") {
               AnyServer(world, model.params, gw::Dense{}, gw::Sgd{}, {.asynchronous = world.rank() == 2});
             },
             {"disagree on asynchronous", "rank 2 has it on"});
+        test::check_error<gw::Mismatch>(
+            [&] {
+              AnyServer(world, model.params, gw::parse_codec(world.rank() == 1 ? "topk:0.2" : "topk:0.1"),
+                        gw::Sgd{});
+            },
+            {"topk:0.1", "topk:0.2"});
       },
       of_size(3));
 }

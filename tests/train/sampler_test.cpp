@@ -59,3 +59,14 @@ TEST_CASE("a bad option is named") {
   test::check_error<gw::InvalidArgument>([] { const gw::Sampler sampler({.rank = 2, .ranks = 2}); },
                                          {"rank 2 of 2"});
 }
+
+TEST_CASE("each pass deals the sequences in another order") {
+  gw::SequenceStream stream(std::vector<std::size_t>(20, 1), {});
+  const auto order_of = [&](int pass) {
+    std::vector<std::size_t> order;
+    for (stream.restart(pass); const auto batch = stream.next(1);) order.push_back(batch->rows[0].sequence);
+    return order;
+  };
+  CHECK(order_of(0) == order_of(0));
+  CHECK(order_of(0) != order_of(1));
+}

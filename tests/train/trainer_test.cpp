@@ -51,6 +51,8 @@ TEST_CASE("N ranks fit as one rank with the N-fold batch does, also when some ru
     CHECK(reports[2].train.loss == doctest::Approx(expected[2].train.loss).epsilon(1e-5));
     CHECK(reports[2].validation.loss == doctest::Approx(expected[2].validation.loss).epsilon(1e-5));
     CHECK(many.model.seen.size() == 3 * (12 + (world.rank() == 0 ? 1 : 0)));
+    const std::span seen(one.model.seen);
+    CHECK(!std::ranges::equal(seen.first(data.size()), seen.subspan(data.size(), data.size())));
   });
 }
 
@@ -86,7 +88,8 @@ TEST_CASE("a step with a NaN is counted, and left out of the loss") {
 TEST_CASE("bad options, an empty set, and ranks with different data are named") {
   on_every_backend(
       [](gw::AnyBackend& world) {
-        check_error<gw::InvalidArgument>([&] { const Job run(world, {.batch_size = 0}); }, {"batch_size 0"});
+        check_error<gw::InvalidArgument>([&] { const Job run(world, {.batch_size = 0}); },
+                                         {"batch_size is 0"});
         Job run(world, {});
         check_error<gw::InvalidArgument>([&] { run.trainer.fit(Floats{}); }, {"training set is empty"});
         check_error<gw::Mismatch>([&] { run.trainer.fit(counting(10 + rank_of(world))); },

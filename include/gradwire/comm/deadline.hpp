@@ -44,14 +44,6 @@ GRADWIRE_COLD inline std::string list_of_ranks(const std::vector<int>& ranks) {
 /// has moved.
 class Deadline {
  public:
-  static constexpr int any_rank = -1;
-  static constexpr int gpu = -2;
-
-  /// Another thread may set `cancelled`, which ends the wait with an error.
-  Deadline(const detail::Patience& patience, int rank, std::string_view operation,
-           const detail::Cancellation* cancelled = nullptr, detail::Roll* roll = nullptr)
-      : patience_(&patience), rank_(rank), operation_(operation), cancelled_(cancelled), roll_(roll) {}
-
   /// Lets a moment pass: it spins at first, then yields, then sleeps. Logs a warning when half of the time
   /// is gone, and throws a `Timeout` that names `peer` when all of it is.
   void wait_for(int peer) {
@@ -72,16 +64,26 @@ class Deadline {
                       : std::this_thread::sleep_for(std::min(idle / 32, longest_sleep));
   }
 
-  void heed_cancellation() const {
-    if (cancelled_ == nullptr || !cancelled_->set) return;
-    if (!cancelled_->reason.empty()) throw Error(cancelled_->reason);
-    throw Error(detail::text("rank ", rank_, " destroyed its sync in the middle of a ", operation_, "."));
-  }
-
   /// Starts the clock again, because something moved.
   void renew() {
     polls_ = 0;
     warned_ = false;
+  }
+
+  // For gradwire's own use.
+
+  static constexpr int any_rank = -1;
+  static constexpr int gpu = -2;
+
+  /// Another thread may set `cancelled`, which ends the wait with an error.
+  Deadline(const detail::Patience& patience, int rank, std::string_view operation,
+           const detail::Cancellation* cancelled = nullptr, detail::Roll* roll = nullptr)
+      : patience_(&patience), rank_(rank), operation_(operation), cancelled_(cancelled), roll_(roll) {}
+
+  void heed_cancellation() const {
+    if (cancelled_ == nullptr || !cancelled_->set) return;
+    if (!cancelled_->reason.empty()) throw Error(cancelled_->reason);
+    throw Error(detail::text("rank ", rank_, " destroyed its sync in the middle of a ", operation_, "."));
   }
 
   /// The time since something last moved, to within a few microseconds.

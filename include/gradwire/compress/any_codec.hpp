@@ -19,7 +19,6 @@ class BasicAnyCodec {
     requires(!std::same_as<C, BasicAnyCodec> && Codec<C, D>)
   BasicAnyCodec(C codec) : held_(hold(std::move(codec))) {}
 
-  [[nodiscard]] const detail::CodecTraits& traits() const { return held_->traits; }
   [[nodiscard]] std::string describe() const { return traits().description; }
   [[nodiscard]] std::size_t max_bytes(std::size_t count) const { return held_->max_bytes(count); }
 
@@ -38,7 +37,10 @@ class BasicAnyCodec {
     held_->decode_add(device, message, factor, sums);
   }
 
-  // For gradwire's own use. See `Chain`; any other codec counts as keeping all values.
+  // For gradwire's own use.
+
+  [[nodiscard]] const detail::CodecTraits& traits() const { return held_->traits; }
+  /// See `Chain`; any other codec counts as keeping all values.
 
   [[nodiscard]] std::size_t kept_in(D& device, std::span<const std::byte> message, std::size_t count) const {
     return held_->kept_in(device, message, count);

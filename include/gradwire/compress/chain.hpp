@@ -74,6 +74,7 @@ struct Chain {
   S selector;
   C codec;
 
+  /// For gradwire's own use.
   GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     const detail::CodecTraits first = detail::traits_of(selector);
     const detail::CodecTraits second = detail::traits_of(codec);
@@ -189,8 +190,8 @@ auto operator|(Chain<S, C> chain, Next next) {
 
 }  // namespace gradwire
 
-/// Members by which a selector alone is a codec, which sends the kept values as floats. A base class for them
-/// would break `TopK{0.01}`.
+/// For gradwire's own use: members by which a selector alone is a codec, which sends the kept values as
+/// floats. A base class for them would break `TopK{0.01}`.
 #define GRADWIRE_SELECTOR_AS_CODEC                                                                     \
   [[nodiscard]] auto as_chain() const { return *this | Dense{}; }                                      \
   [[nodiscard]] std::size_t max_bytes(std::size_t count) const { return as_chain().max_bytes(count); } \

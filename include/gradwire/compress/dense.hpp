@@ -5,23 +5,13 @@
 #include <span>
 
 #include "gradwire/compress/codec.hpp"
+#include "gradwire/device/arithmetic.hpp"
 
 namespace gradwire {
-namespace detail {
-
-struct AddScaled {
-  float factor;
-
-  template <Value V>
-  GRADWIRE_INLINE void operator()(const V& value, V& sum) const {
-    sum += factor * value;
-  }
-};
-
-}  // namespace detail
 
 /// No compression. Ranks sum the gradients where they lie, in the precision of the `Parameters`.
 struct Dense {
+  /// For gradwire's own use.
   static detail::CodecTraits traits() { return {.description = "none", .block = 1, .identity = true}; }
   static constexpr std::size_t max_bytes(std::size_t count) { return count * sizeof(float); }
 
@@ -36,7 +26,7 @@ struct Dense {
   template <Device D>
   static void decode_add(D& device, std::span<const std::byte> message, float factor, std::span<float> sums) {
     if (message.size() != sums.size_bytes()) detail::refuse_message(message, sums.size());
-    device.for_each(detail::AddScaled{factor}, detail::elements_in<const float>(message), sums);
+    device.for_each(detail::AddScaled<float>{factor}, detail::elements_in<const float>(message), sums);
   }
 };
 

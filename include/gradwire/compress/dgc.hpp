@@ -25,12 +25,12 @@ struct Dgc {
 
   static constexpr bool exact = true;
 
+  /// For gradwire's own use.
   GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     detail::require_ratio("Dgc", ratio);
     detail::require_fraction("Dgc's momentum", momentum);
     const std::int64_t steps = warm_up_steps;
-    if (steps < 0)
-      throw InvalidArgument(detail::text("Dgc's warm_up_steps is ", steps, ". It must be 0 or more."));
+    detail::require_at_least("Dgc's warm_up_steps", steps, 0);
     std::string description = detail::text("dgc:", ratio);
     if (momentum != Dgc().momentum) description += detail::text(" with momentum ", momentum);
     if (nesterov) description += " after Nesterov";
@@ -40,7 +40,7 @@ struct Dgc {
             .correction = detail::Correction{momentum, nesterov, steps}};
   }
 
-  /// The selector of a stage of the warm-up, counted from 0.
+  /// For gradwire's own use: the selector of a stage of the warm-up, counted from 0.
   [[nodiscard]] Dgc at_stage(int stage) const {
     return {std::pow(ratio, (stage + 1.0) / (detail::Correction::stages + 1)), momentum, nesterov, 0};
   }

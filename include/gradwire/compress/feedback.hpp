@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "gradwire/compress/codec.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/device/arithmetic.hpp"
 
@@ -33,10 +34,12 @@ struct Weigh {
 
 /// Prepares what a codec sees: `out = factor * gradient + residual`, where an empty residual stands for
 /// zeros. Selection or rounding could hide an inf or a NaN, so those are counted in `faults`, in the device's
-/// memory, and become zeros, with which the step can run to its verdict.
+/// memory, and become zeros, with which the step can run to its verdict. So do subnormals, as which a
+/// residual that decays would end.
 template <Real T, Device D>
 void weigh(const D& device, std::span<T> gradient, float factor, std::span<const float> residual,
            std::span<float> out, double* faults) {
+  const FlushToZero guard;
   std::span<const float> values = out;
   if constexpr (std::same_as<T, float>) {
     values = gradient;
@@ -87,6 +90,16 @@ class Carry {
   Buffer<float> current_;
   Buffer<float> next_;
 };
+
+/// Puts `factor` times the gradient through the momentum, in a range of the values that `velocity` is for.
+template <Real T, Device D>
+void correct_momentum(const D& device, std::span<T> gradient, T factor, const Correction& correction,
+                      const Carry& velocity, Range range) {
+  const FlushToZero guard;
+  device.template for_each<T>(CorrectMomentum<T>{factor, correction.momentum, correction.nesterov},
+                              range.of(gradient), read_only(range.of(velocity.current())),
+                              range.of(velocity.next()));
+}
 
 /// What a run of values remembers, in the units of an unscaled gradient. Each part may be absent.
 struct Feedback {

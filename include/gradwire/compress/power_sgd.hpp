@@ -5,6 +5,7 @@
 #include <span>
 
 #include "gradwire/compress/dense.hpp"
+#include "gradwire/core/checks.hpp"
 #include "gradwire/core/tensor_table.hpp"
 
 namespace gradwire {
@@ -16,15 +17,13 @@ struct PowerSgd {
   Count rank = 4;
   Count dense_steps = 0;  ///< So many first steps are not compressed.
 
+  /// For gradwire's own use.
   GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     if (rank < 1 || rank > 1024) {
       throw InvalidArgument(
           detail::text("the PowerSgd rank is ", std::int64_t{rank}, ". It must be from 1 to 1024."));
     }
-    if (dense_steps < 0) {
-      throw InvalidArgument(
-          detail::text("PowerSgd's dense_steps is ", std::int64_t{dense_steps}, ". It must be 0 or more."));
-    }
+    detail::require_at_least("PowerSgd's dense_steps", dense_steps, 0);
     std::string description = detail::text("powersgd:", std::int64_t{rank});
     if (dense_steps > 0) description += detail::text(" after ", std::int64_t{dense_steps}, " dense steps");
     return {.description = description,

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "gradwire/compress/chain.hpp"
+#include "gradwire/core/checks.hpp"
 
 namespace gradwire {
 
@@ -43,12 +44,7 @@ struct Threshold {
 
   static constexpr bool feedback = true;
 
-  void validate() const {
-    if (!detail::is_finite(tau) || tau < 0) {
-      throw InvalidArgument(
-          detail::text("the Threshold tau is ", tau, ". It must be finite, and 0 or more."));
-    }
-  }
+  void validate() const { detail::require_not_negative("the Threshold tau", tau); }
   [[nodiscard]] std::string describe() const { return detail::text("threshold:", tau); }
 
   static constexpr std::size_t max_kept(std::size_t count) { return count; }

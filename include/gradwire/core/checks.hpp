@@ -3,12 +3,17 @@
 // Checks of one setting.
 
 #include <array>
+#include <cstdint>
 #include <string_view>
 
 #include "gradwire/core/error.hpp"
 #include "gradwire/core/math.hpp"
 
 namespace gradwire::detail {
+
+inline void require_at_least(std::string_view setting, std::int64_t count, std::int64_t least) {
+  if (count < least) throw InvalidArgument(text(setting, " is ", count, ". It must be ", least, " or more."));
+}
 
 inline void require_not_negative(std::string_view setting, double value) {
   if (!is_finite(value) || value < 0) {

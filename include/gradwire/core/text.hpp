@@ -74,7 +74,7 @@ inline std::string_view trimmed(std::string_view typed) {
 /// The decimal number that `typed` holds, spaces aside, or nothing.
 GRADWIRE_COLD inline std::optional<double> parse_number(std::string_view typed) {
   // The streams of libc++ would also take "nan", "inf" and hexadecimal numbers.
-  if (typed.find_first_of("nNxX") != std::string_view::npos) return std::nullopt;
+  if (trimmed(typed).find_first_not_of("0123456789+-.eE") != std::string_view::npos) return std::nullopt;
   std::istringstream in{std::string(typed)};
   in.imbue(std::locale::classic());
   double number = 0;

@@ -44,6 +44,16 @@ struct Scale {
   }
 };
 
+template <Real T>
+struct AddScaled {
+  T factor;
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(const V& value, V& sum) const {
+    sum += factor * value;
+  }
+};
+
 /// `to = factor * from`, computed in `T`. The two are the same memory or do not overlap.
 template <Real T, Device D, Floating From, Floating To>
 void convert(const D& device, std::span<From> from, std::span<To> to, T factor = 1) {

@@ -169,6 +169,8 @@ class Cuda {
             {values.data(), indices.data(), count}, factor, sums.data(), sums.size(), stray_->data()});
   }
 
+  // For gradwire's own use.
+
   template <detail::BlockFormat F>
   void encode_blocks(std::span<const float> values, std::span<std::byte> message, std::uint64_t seed) const {
     stream_.launch(stream_.blocks_for(detail::Quad<F>::tiles(values.size())),
@@ -182,8 +184,6 @@ class Cuda {
                    detail::AddBlocksKernel<F>{detail::elements_in<const std::uint32_t>(message).data(),
                                               factor, sums.data(), sums.size()});
   }
-
-  // For gradwire's own use.
 
   static constexpr std::string_view name = "the GPU";
   /// So many floats make a launch worth its cost.

@@ -4,8 +4,9 @@
 
 namespace gradwire::detail {
 
-/// Within its scope, this thread's subnormal results become zero. Moments that decay while their gradient
-/// is zero would otherwise end as subnormals and stay there, at about a hundred cycles an operation.
+/// Within its scope, this thread's subnormal results become zero. Moments and residuals that decay while
+/// their gradient is zero would otherwise end as subnormals and stay there, at about a hundred cycles an
+/// operation.
 class FlushToZero {
  public:
   FlushToZero() : saved_(control()) { set_control(saved_ | flush_bit); }

@@ -122,6 +122,8 @@ class Host {
     }
   }
 
+  // For gradwire's own use.
+
   /// Writes `values` in the layout of `detail::BlockLayout<F>`.
   template <detail::BlockFormat F>
   void encode_blocks(std::span<const float> values, std::span<std::byte> message, std::uint64_t seed) const {
@@ -132,8 +134,6 @@ class Host {
   void add_blocks(std::span<const std::byte> message, float factor, std::span<float> sums) const {
     detail::add_blocks<F>(isa_, detail::elements_in<const std::uint32_t>(message), factor, sums);
   }
-
-  // For gradwire's own use.
 
   static constexpr std::string_view name = "the host";
   /// So many floats stay in the cache through several passes.

@@ -31,9 +31,9 @@ class Checkpoints : public Callback {
   explicit Checkpoints(std::filesystem::path folder, const CheckpointOptions& options = {},
                        UserState user = {})
       : folder_(std::move(folder)), options_(options), user_(std::move(user)) {
-    detail::require_not_negative("Checkpoints' every_steps", static_cast<double>(options.every_steps));
-    detail::require_not_negative("Checkpoints' every_epochs", static_cast<double>(options.every_epochs));
-    detail::require_not_negative("Checkpoints' keep", static_cast<double>(options.keep));
+    detail::require_at_least("Checkpoints' every_steps", options.every_steps, 0);
+    detail::require_at_least("Checkpoints' every_epochs", options.every_epochs, 0);
+    detail::require_at_least("Checkpoints' keep", options.keep, 0);
     if (options.best) best_.emplace(*options.best);
   }
 
@@ -46,7 +46,7 @@ class Checkpoints : public Callback {
 
   /// Saves, and then prunes.
   void save(const detail::Replica& replica, Count step) const {
-    detail::require_not_negative("a checkpoint's step", static_cast<double>(step));
+    detail::require_at_least("a checkpoint's step", step, 0);
     std::string digits = detail::text(std::int64_t{step});
     digits.insert(0, 9 - std::min<std::size_t>(9, digits.size()), '0');
     save_as(detail::text(prefix, digits), replica);

@@ -81,7 +81,7 @@ class Log : public Callback {
 
   /// With `every_steps` of 0, it logs only epochs.
   Log(std::filesystem::path path, Count every_steps) : path_(std::move(path)), every_steps_(every_steps) {
-    detail::require_not_negative("a log's every_steps", static_cast<double>(every_steps));
+    detail::require_at_least("a log's every_steps", every_steps, 0);
   }
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }

@@ -131,7 +131,7 @@ struct CosineRestarts {
 
   double operator()(double at, double /*length*/) const {
     detail::require_positive("CosineRestarts' period", period);
-    detail::require_positive("CosineRestarts' multiplier", static_cast<double>(multiplier));
+    detail::require_at_least("CosineRestarts' multiplier", multiplier, 1);
     double length = period;
     if (multiplier == 1) at = std::fmod(at, length);
     // A closed form with a logarithm could round to the wrong side of a restart.

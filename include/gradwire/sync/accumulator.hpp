@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/checks.hpp"
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/device/arithmetic.hpp"
 
@@ -37,8 +38,7 @@ class Accumulator {
 
   /// Takes in the gradients, which are the mean over `samples`. An empty one counts as zeros.
   void add(Count samples) {
-    if (samples < 0)
-      throw InvalidArgument(detail::text("an Accumulator got ", std::int64_t{samples}, " samples."));
+    detail::require_at_least("an Accumulator's samples", samples, 0);
     take_back();
     if (samples == 0) return;
     parameters_.table()->follow_all();

@@ -76,7 +76,8 @@ bool exchange_elastically(Service<T>& service, std::span<T> own, double alpha, R
     centre.pull(false);
     bench.host.template for_each<T>(Difference{}, read_only(own), read_only(centre.weights()), move);
     convert<T>(bench.host, move, move, static_cast<T>(alpha));
-    request.fault = !(sum_of_squares<T>(bench.host, move) < 1e76);  // So each also fits a float.
+    const double squares = sum_of_squares<T>(bench.host, move);
+    request.fault = !is_finite(squares) || squares >= 1e76;  // Below that, each also fits a float.
     if (request.fault) convert<T>(bench.host, centre.weights(), own);
   } else if (!service.line().dry()) {
     centre.pull(false);  // Or it would count as late.

@@ -96,7 +96,7 @@ class GradientSync {
           const std::span<float> values = means.of(member.slot);
           detail::narrow_saturating(device, values, gradient, clip);
           if (residual.enabled())
-            device.for_each(detail::AddScaled{1}, detail::read_only(values),
+            device.for_each(detail::AddScaled<float>{1}, detail::read_only(values),
                             member.range.of(residual.current()));
         }
       }

@@ -29,8 +29,8 @@ struct SquaredDistance {
 };
 
 GRADWIRE_COLD inline const LocalOptions& agreed(AnyBackend& world, const LocalOptions& options) {
-  require_positive("LocalSgd's period", static_cast<double>(options.period));
-  require_not_negative("LocalSgd's warm_up_steps", static_cast<double>(options.warm_up_steps));
+  require_at_least("LocalSgd's period", options.period, 1);
+  require_at_least("LocalSgd's warm_up_steps", options.warm_up_steps, 0);
   Agreement agreement;
   agreement.add("the period", text(std::int64_t{options.period}));
   agreement.add("warm_up_steps", text(std::int64_t{options.warm_up_steps}));

@@ -28,8 +28,7 @@ class LossScale {
     detail::require_not_negative("the loss scale's growth minus 1", options.growth - 1);
     detail::require_positive("the loss scale's backoff", options.backoff);
     detail::require_fraction("the loss scale's backoff", static_cast<float>(options.backoff));
-    detail::require_positive("the loss scale's growth_interval",
-                             static_cast<double>(options.growth_interval));
+    detail::require_at_least("the loss scale's growth_interval", options.growth_interval, 1);
   }
 
   [[nodiscard]] double value() const { return options_.dynamic ? state_[0] : options_.initial; }

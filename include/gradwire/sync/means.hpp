@@ -60,7 +60,7 @@ class Means {
                          derive(seed_, steps_, rank_, index),
                          values,
                          findings};
-    if (const auto& correction = compression_.traits.correction) correct_momentum(job, *correction);
+    if (const auto& correction = compression_.traits.correction) add_velocity(job, *correction);
     bucket.compressed ? compression_.exchange->average(job) : average_dense(job, ownership_);
 
     if (!in_place.empty()) return;
@@ -136,14 +136,12 @@ class Means {
   }
 
   /// The velocity holds weighed gradients, so the exchange must not weigh them again.
-  void correct_momentum(Submission<T, D>& job, const Correction& correction) const {
+  void add_velocity(Submission<T, D>& job, const Correction& correction) const {
     const Carry& velocity = job.feedback.velocity;
-    const CorrectMomentum<T> formula{static_cast<T>(job.own_weight() * ranks()), correction.momentum,
-                                     correction.nesterov};
+    const auto factor = static_cast<T>(job.own_weight() * ranks());
     job.for_runs({0, job.values.size()}, [&](Range run, bool used) {
-      if (!used) return velocity.keep(job.device, run);
-      job.device.template for_each<T>(formula, run.of(job.values), read_only(run.of(velocity.current())),
-                                      run.of(velocity.next()));
+      used ? correct_momentum(job.device, job.values, factor, correction, velocity, run)
+           : velocity.keep(job.device, run);
     });
     job.weights = equal_weights_;
   }

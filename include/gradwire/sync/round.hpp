@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradwire/comm/channel.hpp"
+#include "gradwire/core/checks.hpp"
 #include "gradwire/sync/buckets.hpp"
 #include "gradwire/sync/options.hpp"
 
@@ -24,10 +25,7 @@ inline void validate(const StepOptions& options) {
     throw InvalidArgument(
         text("a step's samples is ", std::int64_t{options.samples}, ". It must be from 0 to 2^40."));
   }
-  if (!is_finite(options.loss_scale) || options.loss_scale <= 0) {
-    throw InvalidArgument(
-        text("a step's loss_scale is ", options.loss_scale, ". It must be finite and above 0."));
-  }
+  require_positive("a step's loss_scale", options.loss_scale);
 }
 
 /// What the ranks agree on during one step: at its beginning, and for each bucket. Every

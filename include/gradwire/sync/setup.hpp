@@ -21,15 +21,9 @@ GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits
     throw InvalidArgument("Dgc is a kind of feedback, which cannot be turned off. Use TopK without it.");
   require_not_negative("clip_norm", options.clip_norm);
   require_not_negative("local_clip_norm", options.local_clip_norm);
-  require_not_negative("check_every", static_cast<double>(options.check_every));
-  if (options.bucket_bytes < 1) {
-    throw InvalidArgument(
-        text("bucket_bytes is ", std::int64_t{options.bucket_bytes}, ". It must be above 0."));
-  }
-  if (options.dense_below < 0) {
-    throw InvalidArgument(
-        text("dense_below is ", std::int64_t{options.dense_below}, ". It must be 0 or more."));
-  }
+  require_at_least("check_every", options.check_every, 0);
+  require_at_least("bucket_bytes", options.bucket_bytes, 1);
+  require_at_least("dense_below", options.dense_below, 0);
 }
 
 GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {

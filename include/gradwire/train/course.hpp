@@ -17,6 +17,8 @@ struct Position {
   std::int64_t epoch = 0;
   std::int64_t step = 0;
   std::int64_t pass = 0;  ///< Over the data. An epoch has one, unless `min_steps_per_epoch` asks for more.
+
+  // For gradwire's own use.
   std::int64_t steps_in_epoch = 0;
   std::int64_t passes_in_epoch = 0;
   std::int64_t steps_in_pass = 0;

@@ -65,7 +65,7 @@ class EarlyStopping : public Callback {
  public:
   explicit EarlyStopping(Watch watch = {}, Count patience = 3)
       : best_(std::move(watch)), patience_(patience) {
-    detail::require_positive("EarlyStopping's patience", static_cast<double>(patience));
+    detail::require_at_least("EarlyStopping's patience", patience, 1);
   }
 
   [[nodiscard]] bool out_of_patience() const { return best_.offers_since_best() >= patience_; }

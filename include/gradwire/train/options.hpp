@@ -67,9 +67,7 @@ GRADWIRE_COLD inline void for_each_count(
 
 GRADWIRE_COLD inline void validate(const TrainerOptions& options) {
   const auto require = [](std::string_view name, std::optional<Count> value, int least) {
-    if (!value || *value >= least) return;
-    throw InvalidArgument(
-        text("a Trainer got ", name, " ", std::int64_t{*value}, ". It must be ", least, " or more."));
+    if (value) require_at_least(text("a Trainer's ", name), *value, least);
   };
   for_each_count(options, require);
   require("prefetch", options.prefetch, 0);

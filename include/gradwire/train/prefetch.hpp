@@ -12,7 +12,7 @@
 #include <thread>
 #include <utility>
 
-#include "gradwire/core/error.hpp"
+#include "gradwire/core/checks.hpp"
 #include "gradwire/core/integer.hpp"
 
 namespace gradwire {
@@ -24,7 +24,7 @@ class Prefetch {
  public:
   Prefetch(Count depth, std::function<std::optional<T>()> produce)
       : depth_(static_cast<std::size_t>(depth)), produce_(std::move(produce)) {
-    if (depth < 0) throw InvalidArgument(detail::text("cannot prefetch ", std::int64_t{depth}, " items."));
+    detail::require_at_least("a Prefetch's depth", depth, 0);
     if (depth > 0) thread_ = std::thread([this] { serve(); });
   }
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/core/error.hpp"
+#include "gradwire/core/checks.hpp"
 #include "gradwire/core/integer.hpp"
 #include "gradwire/core/random.hpp"
 #include "gradwire/core/range.hpp"
@@ -55,13 +55,8 @@ class Sampler {
                     options_.rank);
   }
 
-  /// For steps that vary: this rank's batch once `dealt` samples have gone, if the first `ranks` ranks take
-  /// `batch_size` each.
-  [[nodiscard]] std::span<const std::size_t> batch_at(Count dealt, Count batch_size, int ranks) const {
-    return batch_at(dealt, batch_size, ranks, options_.rank);
-  }
-
-  /// The same of any `rank`.
+  /// For gradwire's own use, with steps that vary: the batch of `rank` once `dealt` samples have gone, if the
+  /// first `ranks` ranks take `batch_size` each.
   [[nodiscard]] std::span<const std::size_t> batch_at(Count dealt, Count batch_size, int ranks,
                                                       int rank) const {
     if (rank < 0 || rank >= ranks) return {};
@@ -71,12 +66,8 @@ class Sampler {
 
  private:
   static const SamplerOptions& checked(const SamplerOptions& options) {
-    if (options.samples < 0)
-      throw InvalidArgument(detail::text("a Sampler got ", std::int64_t{options.samples}, " samples."));
-    if (options.batch_size < 1) {
-      throw InvalidArgument(
-          detail::text("batch_size is ", std::int64_t{options.batch_size}, ". It must be 1 or more."));
-    }
+    detail::require_at_least("a Sampler's samples", options.samples, 0);
+    detail::require_at_least("a Sampler's batch_size", options.batch_size, 1);
     if (options.rank < 0 || options.rank >= options.ranks) {
       throw InvalidArgument(detail::text("a Sampler got rank ", options.rank, " of ", options.ranks, "."));
     }

@@ -57,9 +57,8 @@ class SequenceStream {
       : lengths_(std::move(lengths)),
         options_(options),
         sampler_({lengths_.size(), 1, options.rank, options.ranks, options.seed, options.shuffle}) {
-    detail::require_positive("a SequenceStream's stretch", static_cast<double>(options.stretch));
-    detail::require_not_negative("a SequenceStream's warm_up_batches",
-                                 static_cast<double>(options.warm_up_batches));
+    detail::require_at_least("a SequenceStream's stretch", options.stretch, 1);
+    detail::require_at_least("a SequenceStream's warm_up_batches", options.warm_up_batches, 0);
   }
 
   void restart(std::int64_t pass) {

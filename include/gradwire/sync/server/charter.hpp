@@ -44,8 +44,8 @@ struct Charter {
 
   GRADWIRE_COLD void validate() const {
     detail::validate(sync, codec.traits());
-    require_positive("the period", static_cast<double>(period));
-    require_not_negative("max_delay", static_cast<double>(options.max_delay.value_or(0)));
+    require_at_least("the period", period, 1);
+    require_at_least("max_delay", options.max_delay.value_or(0), 0);
     require_not_negative("lambda", options.lambda.value_or(0));
     require_positive("silence", options.silence.value_or(Seconds(1)).count());
     if (options.backup_workers < 0 || options.backup_workers >= workers) {

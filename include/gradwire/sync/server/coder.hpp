@@ -87,20 +87,11 @@ class Coder {
       message = message.subspan(framed(length));
     }
     if (message.size() != (count_ - lossy_) * sizeof(T)) refuse_message(message, count_);
-    host.for_each<T>(Add{factor}, elements_in<const T>(message), sums.subspan(lossy_));
+    host.for_each<T>(AddScaled<T>{factor}, elements_in<const T>(message), sums.subspan(lossy_));
   }
 
  private:
   using Length = std::uint64_t;
-
-  struct Add {
-    T factor;
-
-    template <Value V>
-    GRADWIRE_INLINE void operator()(const V& value, V& sum) const {
-      sum += factor * value;
-    }
-  };
 
   static std::size_t framed(std::size_t bytes) { return sizeof(Length) + round_up(bytes, sizeof(Length)); }
   [[nodiscard]] std::size_t chunks() const { return ceil_div(lossy_, chunk_length_); }
@@ -114,7 +105,7 @@ class Coder {
       const auto values = host.scratch<float>(sums.size());
       Host::zero(std::as_writable_bytes(values.span()));
       codec.decode_add(host, message, 1, values.span());
-      host.for_each<T>(Add{factor}, read_only(values.span()), sums);
+      host.for_each<T>(AddScaled<T>{factor}, read_only(values.span()), sums);
     }
   }
 

@@ -106,10 +106,8 @@ class Pusher {
       const Range range = charter().layout.tensors[i].range;
       const std::span<T> values = range.of(bench_->values.span());
       const bool used = bench_->used[i] != 0;
-      if (used && velocity.enabled()) {
-        host.for_each<T>(CorrectMomentum<T>{1, correction.momentum, correction.nesterov}, values,
-                         read_only(range.of(velocity.current())), range.of(velocity.next()));
-      }
+      if (used && velocity.enabled())
+        correct_momentum<T>(host, bench_->values.span(), 1, correction, velocity, range);
       if (range.end <= lossy.size())
         weigh(host, values, 1, used && residual.enabled() ? range.of(residual.current()) : std::span<float>(),
               range.of(lossy), &faults);
