@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
+#include <cmath>
 #include <sstream>
 #include <stdexcept>
 #include <vector>
@@ -32,9 +32,8 @@ std::vector<std::string> split(const std::string& typed, char separator) {
 
 double number_in(const std::string& typed, const std::string& flag) {
   double number = 0;
-  const auto [end, error] = std::from_chars(typed.data(), typed.data() + typed.size(), number);
-  if (error == std::errc() && end == typed.data() + typed.size() && std::isfinite(number) && number >= 0)
-    return number;
+  std::istringstream in(typed);
+  if (in >> number && in.eof() && std::isfinite(number) && number >= 0) return number;
   throw std::runtime_error(flag + " has \"" + typed + "\" where it needs a number of 0 or more. See --help.");
 }
 
@@ -67,7 +66,7 @@ gw::Schedule schedule_of(const std::string& spec, const std::string& flag) {
   gw::Schedule product;
   if (spec.empty()) return product;
   for (const std::string& part : split(plain(spec), '*'))
-    product = product ? product * one_schedule(part, flag) : one_schedule(part, flag);
+    product = product ? std::move(product) * one_schedule(part, flag) : one_schedule(part, flag);
   return product;
 }
 

@@ -28,7 +28,9 @@ gradwire::BasicAnyOptimizer<float, D> optimizer_named(const std::string& name) {
   if (name == "lamb") return gw::Lamb{};
   if (name == "lars") return gw::Lars{};
   if (name == "lbsgd") return gw::LbSgd{};
-  return gw::Sgd{.momentum = 0.9f, .nesterov = name == "nesterov"};
+  if (name == "sgd") return gw::Sgd{};
+  if (name == "nesterov") return gw::Sgd{.momentum = 0.9f, .nesterov = true};  // It takes no momentum of 0.
+  throw gw::InvalidArgument("there is no optimizer " + name + ".");
 }
 
 template <gradwire::Device D>

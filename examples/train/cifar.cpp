@@ -15,20 +15,21 @@ Images no_cifar_images(std::size_t classes) { return {32, 32, {}, {}, 3, classes
 
 void append_file(const std::filesystem::path& path, Images& images) {
   const std::size_t label_bytes = images.classes == 10 ? 1 : 2, length = label_bytes + images.pixels();
-  const std::vector<std::uint8_t> bytes = DataFile(path).read_up_to(most_cifar_bytes + 1);
-  if (bytes.size() > most_cifar_bytes) refuse(path, "is too large for CIFAR: it has more than 1 GiB.");
-  if (bytes.empty() || bytes.size() % length != 0) {
+  const std::size_t bytes = DataFile(path).skip_up_to(most_cifar_bytes);  // No header tells.
+  if (bytes > most_cifar_bytes) refuse(path, "is too large for CIFAR: it has more than 1 GiB.");
+  if (bytes == 0 || bytes % length != 0) {
     refuse(path, "is cut off, or is not of CIFAR-" + std::to_string(images.classes) + ": it has " +
-                     std::to_string(bytes.size()) + " bytes, and a record has " + std::to_string(length) +
-                     ".");
+                     std::to_string(bytes) + " bytes, and a record has " + std::to_string(length) + ".");
   }
-  for (const std::uint8_t* record = bytes.data(); record != bytes.data() + bytes.size(); record += length) {
+  DataFile file(path);
+  for (std::size_t left = bytes / length; left > 0; --left) {
+    const std::vector<std::uint8_t> record = file.read(length, "next record");
     const std::uint8_t label = record[label_bytes - 1];
     if (label >= images.classes)
       refuse(path, "has the label " + std::to_string(label) + ", and labels go from 0 to " +
                        std::to_string(images.classes - 1) + ".");
     images.labels.push_back(label);
-    images.values.insert(images.values.end(), record + label_bytes, record + length);
+    images.values.insert(images.values.end(), &record[label_bytes], record.data() + length);
   }
 }
 

@@ -31,7 +31,7 @@ class DataFile {
     std::vector<std::uint8_t> bytes;
     while (bytes.size() < count && gzeof(file_.get()) == 0) {
       const std::size_t had = bytes.size();
-      bytes.resize(had + std::min<std::size_t>(count - had, 1U << 20U));
+      bytes.resize(had + std::min(count - had, piece_bytes));
       const int got = gzread(file_.get(), &bytes[had], static_cast<unsigned>(bytes.size() - had));
       int status = Z_OK;
       gzerror(file_.get(), &status);
@@ -41,6 +41,13 @@ class DataFile {
       bytes.resize(had + static_cast<std::size_t>(got));
     }
     return bytes;
+  }
+
+  /// Returns how many bytes were left, or some number above `most`. It keeps none of them.
+  std::size_t skip_up_to(std::size_t most) {
+    std::size_t count = 0;
+    while (count <= most && gzeof(file_.get()) == 0) count += read_up_to(piece_bytes).size();
+    return count;
   }
 
   std::vector<std::uint8_t> read(std::size_t count, const std::string& what) {
@@ -53,6 +60,8 @@ class DataFile {
   }
 
  private:
+  static constexpr std::size_t piece_bytes = 32U << 10U;
+
   std::filesystem::path path_;
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 };

@@ -35,7 +35,9 @@ class SettingsWriter final : public gw::Callback {
   explicit SettingsWriter(const Settings& settings) : settings_(&settings) {}
 
   void on_start(gw::Run& run) override {
-    if (run.world().rank() == 0) write_settings(*settings_);
+    if (run.world().rank() != 0) return;
+    if (run.position().step == 0) set_aside_last_run(*settings_);
+    write_settings(*settings_);
   }
 
  private:
@@ -118,6 +120,10 @@ void Job::run(Worker& worker) const {
   require_patterns_used(s, parameters.tensors());
   if (world.rank() == 0) {
     prepare_output(s);
+    if (s.trains() && s.no_checkpoints && !checkpoints_of(s).list().empty())
+      throw std::runtime_error(s.out +
+                               " has checkpoints, which after --no-checkpoints would pass for this run's. "
+                               "Give --out another folder.");
     print_start(s, world.size(), std::max(train_.size(), test_.size()), parameters.tensors());
   }
   world.barrier();  // Or workers that have a server would carry on after an error on rank 0.

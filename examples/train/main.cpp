@@ -50,8 +50,10 @@ void check_launch(const train::Settings& settings, const std::optional<gw::Launc
 }
 
 void launch(train::Settings settings) {
-  const std::optional<gw::Launcher> launcher = gw::find_launcher();
-  if (settings.backend.empty()) settings.backend = launcher && launcher->size > 1 ? "mpi" : "threads";
+  std::optional<gw::Launcher> launcher = gw::find_launcher();
+  if (launcher && launcher->name == "srun" && launcher->size == 1)
+    launcher.reset();  // As of a shell on a node.
+  if (settings.backend.empty()) settings.backend = launcher ? "mpi" : "threads";
   check_launch(settings, launcher);
 
   const train::Job job(settings);

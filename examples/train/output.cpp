@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
@@ -79,9 +81,17 @@ void print_start(const Settings& s, int ranks, std::size_t images,
 
 void write_settings(const Settings& settings) {
   replace(settings, settings.trains() ? "settings.toml" : settings.mode + ".toml", settings.as_config);
-  // Until this run has its own, that of the last would pass for it.
-  if (settings.trains() && !settings.resume)
-    std::filesystem::remove(std::filesystem::path(settings.out) / "summary.json");
+}
+
+void set_aside_last_run(const Settings& settings) {
+  const std::array names{settings.out + "/settings.toml", settings.out + "/summary.json"};
+  std::string suffix;
+  const auto is_taken = [&](const std::string& name) { return std::filesystem::exists(name + suffix); };
+  for (int number = 1; std::ranges::any_of(names, is_taken); ++number)
+    suffix = ".before-" + std::to_string(number);
+  for (const std::string& name : names) {
+    if (std::filesystem::exists(name)) std::filesystem::rename(name, name + suffix);
+  }
 }
 
 void write_summary(const Settings& settings, const Summary& summary) {

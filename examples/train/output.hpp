@@ -38,6 +38,9 @@ void print_start(const Settings& settings, int ranks, std::size_t images,
 // Each of these replaces a file in one step. The modes that do not train leave the files of a training alone.
 
 void write_settings(const Settings& settings);
+
+/// Gives its settings and its summary names such as summary.json.before-1.
+void set_aside_last_run(const Settings& settings);
 void write_summary(const Settings& settings, const Summary& summary);
 void write_values(const Settings& settings, const gradwire::NamedValues& values);
 void write_predictions(const Settings& settings, std::span<const Prediction> predictions);

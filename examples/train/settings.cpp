@@ -1,13 +1,11 @@
 #include "settings.hpp"
 
 #include <CLI/CLI.hpp>
-#include <filesystem>
-#include <fstream>
-#include <iterator>
 #include <limits>
 #include <map>
-#include <set>
 #include <sstream>
+
+#include "config_file.hpp"
 
 namespace train {
 namespace {
@@ -33,31 +31,12 @@ CLI::Validator at_least(int least) {
 CLI::Validator up_to(double most) {
   return {[most](const std::string& typed) {
             double number = 0;
-            const bool fits = CLI::detail::lexical_cast(typed, number) && number >= 0 && number <= most;
-            return fits ? "" : typed + " is not a number from 0 to " + CLI::detail::to_string(most);
+            std::istringstream in(typed);
+            const bool fits = in >> number && number >= 0 && number <= most;
+            return fits ? "" : (std::ostringstream() << typed << " is not a number from 0 to " << most).str();
           },
           ""};
 }
-
-/// TOML or INI as editors and people write it: with a byte order mark, in any case, with _ for -.
-class ConfigFile : public CLI::ConfigTOML {
- public:
-  std::set<std::string> left_out;
-
-  std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
-    std::string text(std::istreambuf_iterator<char>(file), {});
-    if (text.find('\0') != std::string::npos)
-      throw CLI::ConfigError("the config file is not UTF-8. It may be UTF-16.");
-    std::istringstream lines(text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text);
-    std::vector<CLI::ConfigItem> entries = CLI::ConfigTOML::from_config(lines);
-    for (CLI::ConfigItem& item : entries) {
-      item.name = CLI::detail::to_lower(item.name);
-      std::ranges::replace(item.name, '_', '-');
-    }
-    std::erase_if(entries, [&](const CLI::ConfigItem& item) { return left_out.contains(item.name); });
-    return entries;
-  }
-};
 
 void add_job(CLI::App& app, Settings& s, std::string_view codec_specs) {
   app.option_defaults()->group("The job");
@@ -275,40 +254,6 @@ void resolve(Settings& s) {
                                                                                                : "lower";
 }
 
-/// A resumed run takes its other settings from the run before. Of flags that go together, it takes all or
-/// none.
-std::set<std::string> not_inherited(const CLI::App& app) {
-  std::set<std::string> names{"out", "epochs-per-run", "no-checkpoints"};
-  for (const std::vector<const char*>& group :
-       std::vector<std::vector<const char*>>{{"backend", "device", "ranks"},
-                                             {"epochs", "steps"},
-                                             {"watch", "goal"},
-                                             {"rate-scaling", "rate-cap"}}) {
-    if (std::ranges::any_of(group, [&](const std::string& name) { return app.count("--" + name) > 0; }))
-      names.insert(group.begin(), group.end());
-  }
-  if (app.count("--mode") > 0) names.insert({"watch", "goal"});
-  return names;
-}
-
-/// What was given stays as it was typed. What is unset is left out, and so is what concerns one start alone.
-std::string config_of(CLI::App& app, const Settings& s) {
-  for (CLI::Option* option :
-       app.get_options([](const CLI::Option* o) { return o->count() == 0 && o->get_type_size() > 0; }))
-    option->capture_default_str();
-  if (s.lr) app.get_option("--lr")->default_val(*s.lr);
-  if (s.momentum) app.get_option("--momentum")->default_val(*s.momentum);
-  if (s.epochs) app.get_option("--epochs")->default_val(*s.epochs);
-  std::istringstream all(app.config_to_str(true));
-  std::string config;
-  for (std::string line; std::getline(all, line);) {
-    const bool unset = line.ends_with("=\"\"") || line.ends_with("=\"[]\"") || line.ends_with("=\"{}\"") ||
-                       line.ends_with("=false");
-    if (!unset && !line.starts_with("resume=")) config += line + '\n';
-  }
-  return config;
-}
-
 }  // namespace
 
 std::variant<Settings, int> parse_settings(int argc, const char* const* argv, std::string_view codec_specs) {
@@ -327,12 +272,7 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   add_records(app, s);
   try {
     app.parse(argc, argv);
-    const std::filesystem::path earlier = std::filesystem::path(s.out) / "settings.toml";
-    if (s.resume && app.count("--config") == 0 && std::ifstream(earlier)) {
-      config->left_out = not_inherited(app);
-      app.get_config_ptr()->default_str(earlier.string());
-      app.parse(argc, argv);
-    }
+    inherit(app, *config, s);
     check_together(s);
     check_strategy(app, s);
     resolve(s);

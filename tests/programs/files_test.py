@@ -36,6 +36,33 @@ class Resume(FilesCase):
             self.assertEqual(self.read("summary.json")[key], unbroken[key], key)
         self.assertEqual(sorted(path.name for path in (self.out / "checkpoints").iterdir()), ["best", "step-000000064", "step-000000096"])
 
+    def test_defaults_that_follow_from_other_flags_follow_them_again(self):
+        self.call("--steps-per-epoch", 1)
+        other = Path(self.folder({}), "run #2")
+        flags = ("--optimizer", "adam", "--precision", "fp16", "--watch", "validation/loss", "--steps", 7)
+        self.assertEqual(run(self.program, "--config", self.out / "settings.toml", "--out", other, *flags)[0], 0)
+        self.assertLessEqual({"# lr=0.001", '# goal="lower"', '# loss-scale="dynamic"'}, set((other / "settings.toml").read_text().splitlines()))
+        self.assertIn(f"wrote {other}", run(self.program, "--config", other / "settings.toml", "--steps", 8)[1])
+        self.assertEqual(json.loads((other / "summary.json").read_text())["steps"], 8)
+
+    def test_a_resumed_run_takes_what_neither_flags_nor_config_give_and_keeps_the_unit_of_its_schedule(self):
+        config = Path(self.folder({"base.toml": b"seed = 3"}), "base.toml")
+        self.call("--config", config, "--lr", 0.01, "--backend", "ring", "--epochs", 1, "--warm-up", 0.5)
+        self.assertRegex(self.call("--config", config, "--resume", "--epochs", 2, "--ranks", 3), r"backend ring, .* ranks 3, .* lr 0.01\n")
+        status, output = run(*self.command("--resume", "--steps", 90))
+        self.assertEqual(status, 2)
+        self.assertIn("--warm-up: the run's counts epochs", output)
+        self.call("--resume", "--steps", 90, "--warm-up", 16)
+
+    def test_a_new_run_keeps_the_results_of_the_last_and_validation_takes_its_model_and_data(self):
+        self.call("--epochs", 1, "--seed", 1)
+        self.call("--epochs", 1, "--model", "convnet")
+        self.assertEqual(self.read("summary.json.before-1")["seed"], 1)
+        self.assertIn("seed=1", (self.out / "settings.toml.before-1").read_text())
+        self.assertEqual(run(self.program, "--mode", "validate", "--out", self.out)[0], 0)
+        self.assertEqual(self.read("validate.json")["accuracy"], self.read("summary.json")["accuracy"])
+        self.assertIn("would pass for this run's", run(*self.command("--no-checkpoints"))[1])
+
     def test_another_number_of_ranks_goes_on_and_another_model_is_refused(self):
         self.assertIn("no checkpoint to resume", self.call("--steps", 40, "--resume"))
         self.assertIn("resumed from", self.call("--epochs", 3, "--resume", "--ranks", 3))
