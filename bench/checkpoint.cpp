@@ -6,25 +6,19 @@
 #include <iostream>
 #include <vector>
 
+#include "timing.hpp"
+
 namespace gw = gradwire;
 
 namespace {
 
-double seconds_of(gw::detail::FunctionRef<void()> work) {
-  gw::detail::Stopwatch watch;
-  work();
-  return watch.lap();
-}
+using timing::median;
+using timing::seconds_of;
 
 double peak_megabytes() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   return static_cast<double>(usage.ru_maxrss) / 1e3;
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
 }
 
 /// Weights and Adam's two moments, sharded over the ranks. The files are new each time, and read from the
@@ -69,10 +63,16 @@ void race(gw::AnyBackend& world, const std::filesystem::path& folder) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  if (argc != 2) {
-    std::cerr << "usage: checkpoint_bench FOLDER\n";
+int main(int argc, char** argv) try {
+  if (argc != 2 || !std::filesystem::is_directory(argv[1])) {
+    std::cerr << "usage: checkpoint_bench FOLDER, which is on the disk to be timed\n";
     return 2;
   }
-  for (const int ranks : {1, 2}) gw::run_threads(ranks, [&](gw::Threads& world) { race(world, argv[1]); });
+  const std::filesystem::path own = gw::detail::unused_path(std::string(argv[1]) + "/checkpoint_bench-");
+  for (const int ranks : {1, 2}) gw::run_threads(ranks, [&](gw::Threads& world) { race(world, own); });
+  std::filesystem::remove(own);
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

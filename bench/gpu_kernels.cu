@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <functional>
 #include <gradwire/cuda.cuh>
 #include <iomanip>
@@ -11,6 +10,8 @@
 #include <random>
 #include <string>
 #include <vector>
+
+#include "timing.hpp"
 
 namespace gw = gradwire;
 
@@ -75,16 +76,15 @@ class Bench {
   void report(const std::string& name, double bytes_per_value, const std::function<void()>& work) {
     for (const gw::Buffer<float>& buffer : work_) gpu_.zero(std::as_writable_bytes(buffer.span()));
     const int calls = count_ < 1'000'000 ? 1 : 30;
-    std::array<double, 7> times{};
+    std::vector<double> times(7);
     for (double& time : times) {
       gpu_.wait();
-      const auto start = std::chrono::steady_clock::now();
-      for (int call = 0; call < calls; ++call) work();
-      gpu_.wait();
-      time = gw::Seconds(std::chrono::steady_clock::now() - start).count() / calls;
+      time = timing::seconds_of([&] {
+        for (int call = 0; call < calls; ++call) work();
+        gpu_.wait();
+      });
     }
-    std::ranges::sort(times);
-    const double seconds = times[times.size() / 2],
+    const double seconds = timing::median(times) / calls,
                  rate = bytes_per_value * static_cast<double>(count_) / seconds;
     if (name == "copy") copy_rate_ = rate;
     std::cout << std::left << std::setw(30) << name << std::right << std::setw(11) << count_ << std::fixed

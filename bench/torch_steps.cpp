@@ -8,6 +8,8 @@
 #include <gradwire/torch.hpp>
 #include <iostream>
 
+#include "timing.hpp"
+
 namespace gw = gradwire;
 namespace nn = torch::nn;
 
@@ -31,12 +33,9 @@ double time_steps(gw::Mpi& world, int steps,
     const torch::Tensor images = torch::randn({32, 1, 28, 28}),
                         labels = torch::randint(10, {32}, torch::kLong);
     world.barrier();
-    const auto start = std::chrono::steady_clock::now();
-    step(images, labels);
-    seconds.push_back(gw::Seconds(std::chrono::steady_clock::now() - start).count());
+    seconds.push_back(timing::seconds_of([&] { step(images, labels); }));
   }
-  std::ranges::sort(seconds);
-  return seconds.at(seconds.size() / 2);
+  return timing::median(seconds);
 }
 
 double run_steps(gw::Mpi& world, nn::Sequential& model, const std::string& way, int steps) {

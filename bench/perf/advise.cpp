@@ -1,7 +1,7 @@
 // Ranks the codecs by the time of a step, from real exchanges of a sample of the model.
 
 #include <algorithm>
-#include <array>
+
 #include <cmath>
 
 #include "measure.hpp"
@@ -36,14 +36,14 @@ class Adviser {
                         }) /
              meetings / (world_.size() - 1);
     });
-    const Advice dense = measure(world_, "none");
-    link_.bytes_per_second = dense.bytes / dense.exchange_ms * 1e3;
+    dense_ = measure(world_, "none");
+    link_.bytes_per_second = dense_.bytes / dense_.exchange_ms * 1e3;
   }
 
   [[nodiscard]] LinkSpeed link() const { return link_; }
 
   Advice advice_on(const std::string& spec) {
-    if (!settings_.model_ranks) return measure(world_, spec);
+    if (!settings_.model_ranks) return spec == "none" ? dense_ : measure(world_, spec);
     const gw::AnyCodec codec = gw::parse_codec(spec);
     const std::span<const float> bucket = std::span(gradient_).first(sample_.rows * sample_.columns);
     gw::Host host;
@@ -62,11 +62,10 @@ class Adviser {
  private:
   /// After a run that does not count.
   double slowest_median(const std::function<double()>& run) {
-    std::array<double, 4> times{};
-    std::ranges::generate(times, run);
+    run();
+    std::vector<double> times{run(), run(), run()};
     world_.all_reduce(times, gw::Op::max);
-    std::sort(times.begin() + 1, times.end());
-    return times[2];
+    return timing::median(times);
   }
 
   Advice measure(gw::AnyBackend& ranks, const std::string& spec) {
@@ -86,6 +85,7 @@ class Adviser {
   double scale_;  ///< From the sample to the model.
   std::vector<float> gradient_;
   gw::AnyBackend alone_;
+  Advice dense_;
   LinkSpeed link_;
 };
 
@@ -93,7 +93,8 @@ class Adviser {
 
 void advise(const Settings& settings, gw::AnyBackend& world, const Bench& bench) {
   if (world.size() == 1)
-    throw gw::InvalidArgument("advise needs two ranks or more. Start it as you would start your trainer.");
+    throw gw::InvalidArgument(
+        "advise needs two ranks or more. Start it with mpiexec, on the hosts of your trainer.");
   Adviser adviser(settings, world, bench);
   std::vector<Advice> advice{adviser.advice_on("none")};
   for (const std::string& spec : settings.codecs.empty() ? usual_codecs() : settings.codecs) {

@@ -38,7 +38,9 @@ bool run_rank(const Settings& settings, gw::AnyBackend& world) {
 bool launch(Settings settings) {
   for (const std::string& codec : settings.codecs) gw::parse_codec(codec);
   const std::optional<gw::Launcher> launcher = gw::find_launcher();
-  const bool launched = launcher && launcher->size > 1;
+  const bool wants_threads = settings.threads || settings.backend == "threads";
+  // One task of srun may be a shell on a node.
+  const bool launched = launcher && (launcher->size > 1 || (launcher->name != "srun" && !wants_threads));
   if (settings.backend.empty()) settings.backend = launched ? "mpi" : "threads";
   gw::BackendOptions options{.log = complain};
   if (settings.timeout) options.timeout = gw::Seconds(*settings.timeout);

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
-#include <functional>
 #include <random>
 #include <vector>
 
+#include "../timing.hpp"
 #include "bench.hpp"
 
 namespace perf {
@@ -15,16 +14,7 @@ std::int64_t sweep(const Settings& settings, gw::AnyBackend& world, const Bench&
 
 void advise(const Settings& settings, gw::AnyBackend& world, const Bench& bench);
 
-/// Ranks start together.
-inline double seconds_of(gw::AnyBackend& world, const std::function<void()>& run) {
-  world.wait();
-  world.barrier();
-  world.barrier();  // A rank that waited long in the first has gone to sleep, and leaves it late.
-  const auto start = std::chrono::steady_clock::now();
-  run();
-  world.wait();
-  return gw::Seconds(std::chrono::steady_clock::now() - start).count();
-}
+using timing::seconds_of;
 
 /// Normal, with a deviation of 0.01.
 inline std::vector<float> random_gradient(int rank, std::size_t count) {

@@ -19,8 +19,14 @@ void require_good(const std::ofstream& file, const Settings& settings) {
   if (!file) throw std::system_error(errno, std::generic_category(), "cannot write " + settings.json);
 }
 
+bool writes_a_file(const Settings& settings) { return !settings.json.empty() && settings.json != "-"; }
+
+/// Where the table goes.
+std::ostream& screen(const Settings& settings) { return settings.json == "-" ? std::cerr : std::cout; }
+
 void write(const Settings& settings, const Json& json) {
-  if (settings.json.empty()) return;
+  if (settings.json == "-") std::cout << json.dump(2) << std::endl;
+  if (!writes_a_file(settings)) return;
   std::ofstream file(settings.json);
   file << json.dump(2) << std::endl;
   require_good(file, settings);
@@ -30,15 +36,15 @@ double algorithm_bandwidth(const Row& row, const Timing& timing) {
   return static_cast<double>(row.bytes) / timing.seconds / 1e9;
 }
 
-void print_half(const Row& row, const std::optional<Timing>& timing) {
+void print_half(std::ostream& out, const Row& row, const std::optional<Timing>& timing) {
   if (!timing) {
-    std::cout << setw(11) << "N/A" << setw(8) << "N/A" << setw(8) << "N/A" << setw(8) << "N/A";
+    out << setw(11) << "N/A" << setw(8) << "N/A" << setw(8) << "N/A" << setw(8) << "N/A";
     return;
   }
   const double bandwidth = algorithm_bandwidth(row, *timing);
-  std::cout << ' ' << setw(10) << 1e6 * timing->seconds << ' ' << setw(7) << bandwidth << ' ' << setw(7)
-            << bandwidth * row.bus_factor << ' ' << setw(7)
-            << (timing->wrong ? std::to_string(*timing->wrong) : "N/A");
+  out << ' ' << setw(10) << 1e6 * timing->seconds << ' ' << setw(7) << bandwidth << ' ' << setw(7)
+      << bandwidth * row.bus_factor << ' ' << setw(7)
+      << (timing->wrong ? std::to_string(*timing->wrong) : "N/A");
 }
 
 Json half_of(const Row& row, const std::optional<Timing>& timing) {
@@ -53,16 +59,16 @@ Json half_of(const Row& row, const std::optional<Timing>& timing) {
 }  // namespace
 
 void require_writable(const Settings& settings) {
-  if (settings.json.empty()) return;
+  if (!writes_a_file(settings)) return;
   const bool existed = std::filesystem::exists(std::filesystem::symlink_status(settings.json));
   require_good(std::ofstream(settings.json, std::ios::app), settings);
   if (!existed) std::filesystem::remove(settings.json);
 }
 
 void print_head(const Settings& settings, int ranks) {
-  std::cout << "# gradwire-perf " << settings.collective << " on " << settings.backend << ", " << ranks
-            << " ranks. Warm-up iterations: " << settings.warm_up << ", timed: " << settings.iterations
-            << ", calls in each: " << settings.aggregated << ", checks: " << settings.checks << R"(
+  screen(settings) << "# gradwire-perf " << settings.collective << " on " << settings.backend << ", " << ranks
+                   << " ranks. Warm-up iterations: " << settings.warm_up << ", timed: " << settings.iterations
+                   << ", calls in each: " << settings.aggregated << ", checks: " << settings.checks << R"(
 #
 #                                                                  out-of-place                         in-place
 #       size         count      type            redop    root       time   algbw   busbw  #wrong       time   algbw   busbw  #wrong
@@ -70,12 +76,13 @@ void print_head(const Settings& settings, int ranks) {
 )";
 }
 
-void print_row(const Row& row) {
-  std::cout << std::fixed << std::setprecision(2) << setw(12) << row.bytes << ' ' << setw(13) << row.count
-            << ' ' << setw(9) << row.type << ' ' << setw(16) << row.op << ' ' << setw(7) << row.root;
-  print_half(row, row.out_of_place);
-  print_half(row, row.in_place);
-  std::cout << std::endl;
+void print_row(const Settings& settings, const Row& row) {
+  std::ostream& out = screen(settings);
+  out << std::fixed << std::setprecision(2) << setw(12) << row.bytes << ' ' << setw(13) << row.count << ' '
+      << setw(9) << row.type << ' ' << setw(16) << row.op << ' ' << setw(7) << row.root;
+  print_half(out, row, row.out_of_place);
+  print_half(out, row, row.in_place);
+  out << std::endl;
 }
 
 std::int64_t finish_sweep(const Settings& settings, int ranks, const std::vector<Row>& rows) {
@@ -99,9 +106,9 @@ std::int64_t finish_sweep(const Settings& settings, int ranks, const std::vector
                        {"in_place", half_of(row, row.in_place)}});
   }
   const char* verdict = wrong == 0 ? "OK" : "FAILED";
-  std::cout << "# Out of bounds values : " << wrong << ' '
-            << (settings.checks == 0 ? "(not checked)" : verdict)
-            << "\n# Avg bus bandwidth    : " << std::setprecision(4) << bus / timings << "\n#\n";
+  screen(settings) << "# Out of bounds values : " << wrong << ' '
+                   << (settings.checks == 0 ? "(not checked)" : verdict)
+                   << "\n# Avg bus bandwidth    : " << std::setprecision(4) << bus / timings << "\n#\n";
   write(settings, {{"collective", settings.collective},
                    {"backend", settings.backend},
                    {"ranks", ranks},
@@ -112,21 +119,22 @@ std::int64_t finish_sweep(const Settings& settings, int ranks, const std::vector
 void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vector<Advice> advice) {
   const double dense_ms = settings.step_ms + advice.front().exchange_ms;
   std::ranges::stable_sort(advice, {}, &Advice::exchange_ms);
-  std::cout << std::fixed << std::setprecision(2) << "# Measured on " << settings.backend << " with " << ranks
-            << " ranks: " << 8 * link.bytes_per_second / 1e9 << " Gbit/s from each, "
-            << 1e6 * link.seconds_per_message << " us per message.\n";
+  std::ostream& out = screen(settings);
+  out << std::fixed << std::setprecision(2) << "# Measured on " << settings.backend << " with " << ranks
+      << " ranks: " << 8 * link.bytes_per_second / 1e9 << " Gbit/s from each, "
+      << 1e6 * link.seconds_per_message << " us per message.\n";
   if (settings.model_ranks) {
-    std::cout << "# A MODEL, not a measurement, of " << *settings.model_ranks
-              << " ranks that each have such a link: codec time + bytes / rate + messages x latency.\n";
+    out << "# A MODEL, not a measurement, of " << *settings.model_ranks
+        << " ranks that each have such a link: codec time + bytes / rate + messages x latency.\n";
   }
-  std::cout << "# " << settings.parameters << " parameters, and " << settings.step_ms
-            << " ms a step besides the exchange, without overlap.\n"
-            << "#            codec     step (ms)  exchange (ms)   sent (MB)  against dense\n";
+  out << "# " << settings.parameters << " parameters, and " << settings.step_ms
+      << " ms a step besides the exchange, without overlap.\n"
+      << "#            codec     step (ms)  exchange (ms)   sent (MB)  against dense\n";
   Json results = Json::array();
   for (const Advice& each : advice) {
     const double step_ms = settings.step_ms + each.exchange_ms;
-    std::cout << setw(18) << each.codec << ' ' << setw(13) << step_ms << ' ' << setw(14) << each.exchange_ms
-              << ' ' << setw(11) << each.bytes / 1e6 << ' ' << setw(13) << dense_ms / step_ms << "x\n";
+    out << setw(18) << each.codec << ' ' << setw(13) << step_ms << ' ' << setw(14) << each.exchange_ms << ' '
+        << setw(11) << each.bytes / 1e6 << ' ' << setw(13) << dense_ms / step_ms << "x\n";
     results.push_back({{"codec", each.codec},
                        {"step_ms", step_ms},
                        {"exchange_ms", each.exchange_ms},
@@ -136,10 +144,10 @@ void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vec
   const double best = dense_ms / (settings.step_ms + advice.front().exchange_ms);
   const bool pays = best >= 1.05;
   if (pays) {
-    std::cout << "# Compression pays: " << advice.front().codec << " makes a step " << best
-              << " times as fast. What it does to accuracy is not measured here.\n";
+    out << "# Compression pays: " << advice.front().codec << " makes a step " << best
+        << " times as fast. What it does to accuracy is not measured here.\n";
   } else {
-    std::cout << "# Compression does not pay: no codec makes a step 5% faster.\n";
+    out << "# Compression does not pay: no codec makes a step 5% faster.\n";
   }
   write(settings, {{"backend", settings.backend},
                    {"measured_ranks", ranks},

@@ -38,7 +38,7 @@ struct LinkSpeed {
 };
 
 void print_head(const Settings& settings, int ranks);
-void print_row(const Row& row);
+void print_row(const Settings& settings, const Row& row);
 /// Returns the number of wrong elements.
 std::int64_t finish_sweep(const Settings& settings, int ranks, const std::vector<Row>& rows);
 

@@ -90,13 +90,17 @@ std::variant<Settings, int> parse_settings(int argc, char** argv, std::string_vi
       ->transform(one_of({"threads", "mpi", "ring", "nccl", "staged"}));
   app.add_option("-t,--nthreads", settings.threads, "Ranks, without a launcher; 2 unless set")
       ->check(CLI::Range(1, 512));
-  app.add_option("--codec", settings.codecs,
-                 "For average and advise, separated by commas: " + std::string(codec_specs))
+  app.add_option("--compress,--codec", settings.codecs,
+                 "Makes all_reduce an average. Separated by commas: " + std::string(codec_specs))
       ->delimiter(',')
       ->allow_extra_args(false)
       ->default_str("");
   app.add_option("-T,--timeout", settings.timeout, "Seconds to wait for a rank")->check(CLI::PositiveNumber);
-  app.add_option("-J,--json", settings.json, "Also writes the results to this file");
+  app.add_option("-J,--json", settings.json,
+                 "Also writes the results to this file, or else to standard output")
+      ->expected(0, 1)
+      ->default_str("-");
+  const std::size_t common = app.get_options().size();
   const CLI::Option* greatest = add_sweep(app, settings);
   try {
     app.parse(argc, argv);
@@ -104,9 +108,13 @@ std::variant<Settings, int> parse_settings(int argc, char** argv, std::string_vi
     if (app.count("-b") == 0) settings.min_bytes = std::min(settings.min_bytes, settings.max_bytes);
     if (settings.min_bytes > settings.max_bytes) throw CLI::ValidationError("--minbytes is above --maxbytes");
     settings.advise = advise.parsed();
-    if (!settings.codecs.empty() && app.count("collective") == 0) settings.collective = "average";
+    const std::vector<CLI::Option*> options = app.get_options();
+    for (std::size_t i = common; i < options.size() && settings.advise; ++i) {
+      if (!options[i]->empty()) throw CLI::ValidationError("advise has no use for " + options[i]->get_name());
+    }
+    if (!settings.codecs.empty() && settings.collective == "all_reduce") settings.collective = "average";
     if (!settings.codecs.empty() && settings.collective != "average")
-      throw CLI::ValidationError("--codec is for average, not for " + settings.collective);
+      throw CLI::ValidationError("--compress is for all_reduce and average, not for " + settings.collective);
     if (settings.collective == "average" && app.count("-d") + app.count("-o") > 0)
       throw CLI::ValidationError("average takes neither --datatype nor --op: it is a mean of floats");
   } catch (const CLI::ParseError& error) {

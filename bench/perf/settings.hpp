@@ -14,7 +14,7 @@ struct Settings {
   std::string backend;
   std::optional<int> threads;
   std::optional<double> timeout;
-  std::string json;
+  std::string json;  ///< "-" for standard output.
   std::vector<std::string> codecs;
 
   std::string collective = "all_reduce";

@@ -202,7 +202,7 @@ std::int64_t sweep(const Settings& settings, gw::AnyBackend& world, const Bench&
   const auto add = [&](const auto& measure) {
     for (const std::size_t bytes : sizes_of(settings)) {
       rows.push_back(measure(bytes));
-      if (world.rank() == 0) print_row(rows.back());
+      if (world.rank() == 0) print_row(settings, rows.back());
     }
   };
   if (world.rank() == 0) print_head(settings, world.size());

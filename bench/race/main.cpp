@@ -155,9 +155,7 @@ class Races {
         });
       });
     }
-    std::ranges::sort(ours);
-    std::ranges::sort(theirs);
-    report("dense, threads", ours[1], theirs[1]);
+    report("dense, threads", timing::median(ours), timing::median(theirs));
   }
 
   void on_rank_0(const std::function<void()>& work) {

@@ -5,7 +5,6 @@
 #include <mpi.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <gradwire/gradwire.hpp>
@@ -14,6 +13,7 @@
 #include <vector>
 
 #include "../hand_written.hpp"
+#include "../timing.hpp"
 
 namespace race {
 
@@ -24,12 +24,6 @@ struct Racer {
   std::function<void()> prepare = [] {};  ///< Before each run, and not timed.
 };
 
-inline double milliseconds_of(const std::function<void()>& run) {
-  const auto start = std::chrono::steady_clock::now();
-  run();
-  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
-}
-
 /// The racers take turns. Each gets the median of its slowest rank's times, after a round that does not
 /// count.
 inline std::vector<double> medians(gw::AnyBackend& world, int rounds, const std::vector<Racer>& racers) {
@@ -37,17 +31,14 @@ inline std::vector<double> medians(gw::AnyBackend& world, int rounds, const std:
   for (int round = -1; round < rounds; ++round) {
     for (std::size_t i = 0; i < racers.size(); ++i) {
       racers[i].prepare();
-      world.barrier();
-      world.barrier();  // A rank that waited long in the first has gone to sleep, and leaves it late.
-      const double time = milliseconds_of(racers[i].run);
+      const double time = 1e3 * timing::seconds_of(world, racers[i].run);
       if (round >= 0) times[i].push_back(time);
     }
   }
   std::vector<double> result;
   for (std::vector<double>& each : times) {
     world.all_reduce(each, gw::Op::max);
-    std::ranges::sort(each);
-    result.push_back(each[each.size() / 2]);
+    result.push_back(timing::median(each));
   }
   return result;
 }

@@ -1,6 +1,7 @@
 """gradwire-perf and its plot, as a user runs them. No test looks at how fast anything is."""
 
 import json
+import subprocess
 import os
 import shutil
 import sys
@@ -66,6 +67,11 @@ class OnTheHost(PerfCase):
             self.sweep(name, "-b", "1K", "-e", "1M", "-f", 32, processes=3)
         self.assertIn("on mpi, 3 ranks", self.output)
 
+    def test_compress_makes_all_reduce_an_average_and_json_may_go_to_standard_output(self):
+        flags = "all_reduce -b 1K -e 2K -f 2 --backend ring --compress quantize:8 --json".split()
+        results = json.loads(subprocess.run([self.program, *flags], capture_output=True, check=True, timeout=60).stdout)["results"]
+        self.assertEqual([(row["size"], row["redop"]) for row in results], [(1024, "quantize:8"), (2048, "quantize:8")])
+
     def test_advise_ranks_the_codecs_with_dense_among_them(self):
         rows, advice = self.perf("advise", "--parameters", "0.25M", "--step-ms", 1e6, "--codec", "fp16,sign")
         self.assertEqual(sorted(row[0] for row in rows), ["fp16", "none", "sign"])
@@ -87,6 +93,7 @@ class OnTheHost(PerfCase):
                              (["-i", 0], "stepbytes"), (["-n", 0], "iters"), (["-g", 8], "ngpus"), (["gather"], "gather"),
                              (["broadcast", "-r", 2], "names rank 2"), (["--codec", "zip"], 'unknown codec spec "zip"'),
                              (["broadcast", "--codec", "fp16"], "not for broadcast"), (["advise", "--step-ms", 1], "--parameters"),
+                             (["advise", "--parameters", 9, "--step-ms", 1, "-n", 5], "no use for --iters"),
                              (["advise", "--parameters", 9, "--step-ms", 1, "-t", 1], "two ranks or more")]:
             status, output = run(self.program, *flags, "-J", self.json)
             self.assertNotEqual(status, 0, output)
