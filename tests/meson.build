@@ -56,6 +56,18 @@ if get_option('b_sanitize') == 'none'
   allocation_tests = executable('allocation_tests', 'sync/allocation_test.cpp', counted_new,
     dependencies: test_dep, link_with: [thread_worlds, test_main])
   test('allocations', allocation_tests, suite: 'programs', timeout: long)
+else
+  # The part of the library's tests for which a quick run has the time.
+  conformance = []
+  foreach name, group : {
+    'collectives': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'comm/threads_test.cpp', 'comm/tcp_test.cpp',
+      'compress/conformance_test.cpp', 'support/thread_worlds.cpp'),
+    'threaded': files('sync/overlap_test.cpp', 'sync/departures_test.cpp', 'train/evaluator_test.cpp'),
+  }
+    conformance += custom_target(input: group, output: name + '_bundle.cpp', command: bundle)
+  endforeach
+  conformance_tests = executable('conformance_tests', conformance, dependencies: [test_dep, json_dep], link_with: test_main)
+  test('conformance', conformance_tests, args: '--test-suite-exclude=huge', suite: 'conformance', timeout: long)
 endif
 
 python = find_program('python3')

@@ -5,6 +5,7 @@
 #include "fuzz/checkpoint.hpp"
 #include "fuzz/codecs.hpp"
 #include "fuzz/data_files.hpp"
+#include "fuzz/schedules.hpp"
 
 namespace {
 
@@ -18,6 +19,7 @@ extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
   const std::map<std::string_view, fuzz::Target> targets{{"--checkpoint", fuzz::checkpoint},
                                                          {"--message", fuzz::message},
                                                          {"--spec", fuzz::spec},
+                                                         {"--schedule", fuzz::schedule},
                                                          {"--data", fuzz::data_file}};
   const fuzz::Target target = targets.at(*argc > 1 ? (*argv)[1] : "");
   std::filesystem::create_directory("corpus");
