@@ -5,7 +5,7 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-DECLARATION = re.compile(r"(?:struct|class|concept|using|enum class) (?:alignas\(.*?\) )?(\w+)|(?!template|static_assert)\w[^(=]*? (\w+)\(")
+DECLARATION = re.compile(r"(?:struct|class|concept|using|enum class) (?:alignas\(.*?\) )?(\w+)|inline constexpr \S+ (\w+) =|(?!template|static_assert)\w[^(=]*? (\w+)\(")
 
 
 def prose(page):
@@ -25,7 +25,7 @@ def public_names(header):
         elif line.startswith("}  // namespace"):
             namespaces.pop()
         elif namespaces == ["gradwire"] and (declared := DECLARATION.match(line)):
-            yield declared[1] or declared[2]
+            yield declared[declared.lastindex]
 
 
 class Manual(unittest.TestCase):
@@ -37,7 +37,7 @@ class Manual(unittest.TestCase):
 
     def test_the_reference_is_whole(self):
         public = {name for header in ROOT.glob("include/**/*.*") for name in public_names(header)}
-        self.assertLessEqual({"DataParallel", "run_threads", "Codec"}, public)
+        self.assertLessEqual({"DataParallel", "run_threads", "Codec", "codec_specs"}, public)
         self.assertEqual(public - set(re.findall(r"`(\w+)", prose(ROOT / "docs/reference.md"))), set())
 
 

@@ -16,11 +16,12 @@ namespace gw = gradwire;
 using Data = std::vector<float>;
 extern gw::Threads world;
 extern gw::Parameters<> params;
-extern Data weights, grads, bias, bias_grads, train_set, validation_set;
+extern Data scores, weights, grads, bias, bias_grads, train_set, validation_set;
 extern std::vector<long> counters;
 extern cudaStream_t stream;
 extern float *d_weights, *d_grads;
 void update_weights();
+void make_the_world_and_train();
 """
 
 WITH_TORCH = """#include <torch/torch.h>
