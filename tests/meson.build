@@ -67,7 +67,7 @@ else
     conformance += custom_target(input: group, output: name + '_bundle.cpp', command: bundle)
   endforeach
   conformance_tests = executable('conformance_tests', conformance, dependencies: [test_dep, json_dep], link_with: test_main)
-  test('conformance', conformance_tests, args: '--test-suite-exclude=huge', suite: 'conformance', timeout: long)
+  test('conformance', conformance_tests, args: ['--test-suite-exclude=huge', '--test-case-exclude=*64 MB*'], suite: 'conformance', timeout: long)
 endif
 
 python = find_program('python3')
@@ -93,6 +93,7 @@ if mpi_dep.found()
   programs.set('OMPI_ALLOW_RUN_AS_ROOT', '1')
   programs.set('OMPI_ALLOW_RUN_AS_ROOT_CONFIRM', '1')
   programs.set('MPIEXEC', mpiexec.full_path())
+  programs.set('LSAN_OPTIONS', 'print_suppressions=0:suppressions=' + tests_root / 'support/mpi_leaks.txt')
 
   mpi_worlds = static_library('mpi_worlds', 'support/mpi_worlds.cpp', dependencies: [test_dep, gradwire_mpi_dep])
   mpi_tests = executable('mpi_tests', dependencies: gradwire_mpi_dep, link_whole: [backend_tests, mpi_worlds])

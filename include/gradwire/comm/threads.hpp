@@ -43,15 +43,18 @@ class FirstError {
 
 GRADWIRE_COLD inline void run_rank(Threads& world, FunctionRef<void(Threads&)> body, Notice& ending,
                                    FirstError& first) {
+  // The cause is read before the offer. ThreadSanitizer cannot see that the error still lives after it.
+  const auto fail = [&](const std::string& cause, bool echo) {
+    first.offer(std::current_exception(), echo);
+    ending.post(cause);
+  };
   try {
     body(world);
     ending.post(text("rank ", world.rank(), " has already returned. Make the same calls on every rank."));
   } catch (const PeerFailure&) {
-    first.offer(std::current_exception(), true);
-    ending.post(cause_of(std::current_exception()));
+    fail(cause_of(std::current_exception()), true);
   } catch (...) {
-    first.offer(std::current_exception(), false);
-    ending.post(text("rank ", world.rank(), " threw: ", cause_of(std::current_exception())));
+    fail(text("rank ", world.rank(), " threw: ", cause_of(std::current_exception())), false);
   }
 }
 
