@@ -14,6 +14,7 @@ inline constexpr Target schedule{
     },
     [](std::string_view input) {
       train::Settings settings;
+      settings.loss_scale = "none";
       settings.schedule = input;
       try {
         const gw::Schedule factor = train::trainer_options(settings).schedule;
