@@ -40,8 +40,8 @@ class BasicAnyCodec {
   // For gradwire's own use.
 
   [[nodiscard]] const detail::CodecTraits& traits() const { return held_->traits; }
-  /// See `Chain`; any other codec counts as keeping all values.
 
+  /// See `Chain`; any other codec counts as keeping all values.
   [[nodiscard]] std::size_t kept_in(D& device, std::span<const std::byte> message, std::size_t count) const {
     return held_->kept_in(device, message, count);
   }
