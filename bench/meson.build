@@ -22,8 +22,9 @@ perf_dep = declare_dependency(dependencies: [gradwire_dep, gradwire_mpi_dep], li
   static_library('perf', 'perf/main.cpp', 'perf/sweep.cpp', 'perf/advise.cpp', 'perf/elements.cpp',
     cpp_args: '-DGRADWIRE_PERF_MPI=@0@'.format(mpi_dep.found().to_int()), dependencies: [gradwire_dep, gradwire_mpi_dep]),
   static_library('perf_text', 'perf/settings.cpp', 'perf/report.cpp', dependencies: tool_deps, override_options: ['optimization=0'])])
-gradwire_perf = executable('gradwire-perf', nccl_dep.found() ? nvcc.process('perf/gpu.cu', extra_args: '-O1') : 'perf/no_gpu.cpp',
-  dependencies: [perf_dep, nccl_dep], link_language: 'cpp', install: true)
+perf_on_gpu = get_option('gpu_tools') and nccl_dep.found()
+gradwire_perf = executable('gradwire-perf', perf_on_gpu ? nvcc.process('perf/gpu.cu', extra_args: '-O1') : 'perf/no_gpu.cpp',
+  dependencies: [perf_dep, perf_on_gpu ? nccl_dep : []], link_language: 'cpp', install: true)
 
 executable('checkpoint_bench', 'checkpoint.cpp', dependencies: [gradwire_dep, tool_deps])
 

@@ -55,6 +55,6 @@ if torch_dep.found() and mpi_dep.found()
   endforeach
 endif
 
-train_on_gpu = nccl_dep.found() and cudnn_dep.found()
+train_on_gpu = get_option('gpu_tools') and nccl_dep.found() and cudnn_dep.found()
 gradwire_train = executable('gradwire-train', train_on_gpu ? nvcc.process('train/gpu.cu', extra_args: '-O2') : 'train/no_gpu.cpp',
   dependencies: [train_dep, train_on_gpu ? [nccl_dep, cudnn_dep] : []], link_language: 'cpp', install: true)

@@ -71,7 +71,7 @@ class WithNoGpu(unittest.TestCase):
         for name in ("gradwire-train", "cuda_trainer", "gpu_kernels"):
             self.says_so(EMULATED / name)
 
-    @unittest.skipUnless(BY_NVCC, "it needs nvcc, NCCL and cuDNN")
+    @unittest.skipUnless(BY_NVCC, "it needs nvcc and NCCL")
     def test_real_programs_and_gpu_check_say_so_in_one_line(self):
         for program in (*BY_NVCC, Path(__file__).resolve().parents[2] / "scripts/gpu-check"):
             self.says_so(program)
