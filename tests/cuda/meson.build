@@ -30,7 +30,7 @@ emulated = static_library('emulated', gpu_sources, dependencies: [emulator_dep, 
 emulated_tests = executable('emulated_tests', 'stream_test.cpp', gpu_main, counted_new,
   dependencies: emulator_dep, link_whole: emulated, link_with: thread_worlds, override_options: emulated_options)
 test('emulated', emulated_tests, args: '--test-suite-exclude=long', suite: ['emulated', 'emulated-short'], timeout: long)
-test('emulated, long', emulated_tests, args: '--test-suite=long', suite: 'emulated', timeout: long)
+test('emulated, long', emulated_tests, args: '--test-suite=long', suite: 'emulated-long', timeout: long)
 
 if mpi_dep.found()
   emulated_mpi_tests = executable('emulated_mpi_tests',
@@ -63,4 +63,4 @@ by_nvcc = (nccl_dep.found() ? [short_examples[-1]] : []) + (train_on_gpu ? [grad
 foreach program : by_nvcc
   gpu_programs.append('BY_NVCC', program.full_path())
 endforeach
-test('gpu programs', python, args: [files('../programs/gpu_programs_test.py'), 'OnTheEmulator', 'WithNoGpu'], env: gpu_programs, depends: [emulated_programs, by_nvcc], suite: 'emulated', timeout: long)
+test('gpu programs', python, args: [files('../programs/gpu_programs_test.py'), 'OnTheEmulator', 'WithNoGpu'], env: gpu_programs, depends: [emulated_programs, by_nvcc], suite: 'emulated-long', timeout: long)
