@@ -42,6 +42,7 @@ struct Correction {
   float momentum = 0;
   bool nesterov = false;
   std::int64_t warm_up_steps = 0;
+  bool stated = true;  ///< False if the momentum is only the default.
 };
 
 /// What `PowerSgd` asks of the exchange.
@@ -58,6 +59,9 @@ struct CodecTraits {
   bool identity = false;  ///< Its messages are the values, so ranks can sum them without it.
   std::optional<Correction> correction{};
   std::optional<LowRank> low_rank{};
+
+  /// Whether the mean has momentum already, which an optimizer must not add again.
+  [[nodiscard]] bool adds_momentum() const { return correction && correction->momentum > 0; }
 };
 
 template <class C>

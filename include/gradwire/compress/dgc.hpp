@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -14,11 +15,14 @@
 namespace gradwire {
 
 /// Deep Gradient Compression (Lin et al., 2018). Each rank applies momentum before it selects the k =
-/// ceil(ratio n) largest, and clears the velocity of what it sends. The mean thus has momentum already:
-/// `DataParallel` tells its optimizer so, and a trainer's own optimizer should have none.
+/// ceil(ratio n) largest, and clears the velocity of what it sends. The mean thus has momentum already, and
+/// must not get it again: `DataParallel` tells its optimizer so, and refuses one that does not listen.
 struct Dgc {
+  static constexpr float usual_momentum = 0.9f;
+
   double ratio = 0.001;
-  float momentum = 0.9f;
+  /// Unset, it is the usual one. A `GradientSync` cannot see the trainer's optimizer, and needs it stated.
+  std::optional<float> momentum{};
   bool nesterov = false;
   /// Over so many first steps, the share that is sent falls to `ratio` in five equal stages.
   Count warm_up_steps = 0;
@@ -28,16 +32,17 @@ struct Dgc {
   /// For gradwire's own use.
   GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     detail::require_ratio("Dgc", ratio);
-    detail::require_fraction("Dgc's momentum", momentum);
+    const float used = momentum.value_or(usual_momentum);
+    detail::require_fraction("Dgc's momentum", used);
     const std::int64_t steps = warm_up_steps;
     detail::require_at_least("Dgc's warm_up_steps", steps, 0);
     std::string description = detail::text("dgc:", ratio);
-    if (momentum != Dgc().momentum) description += detail::text(" with momentum ", momentum);
+    if (used != usual_momentum) description += detail::text(" with momentum ", used);
     if (nesterov) description += " after Nesterov";
     if (steps > 0) description += detail::text(" warming up for ", steps, " steps");
     return {.description = description,
             .feedback = true,
-            .correction = detail::Correction{momentum, nesterov, steps}};
+            .correction = detail::Correction{used, nesterov, steps, momentum.has_value()}};
   }
 
   /// For gradwire's own use: the selector of a stage of the warm-up, counted from 0.

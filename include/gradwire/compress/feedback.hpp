@@ -84,6 +84,15 @@ class Carry {
     convert<float>(device, range.of(current()), range.of(next()));
   }
 
+  /// Takes back all but a share of what this step has changed.
+  template <Device D>
+  void admit(const D& device, double share) const {
+    if (!enabled() || share >= 1) return;
+    const FlushToZero guard;
+    device.for_each(Blend<float>{static_cast<float>(share), static_cast<float>(1 - share)},
+                    read_only(current()), next());
+  }
+
   void commit() { std::swap(current_, next_); }
 
  private:
@@ -107,7 +116,11 @@ struct Feedback {
   Carry velocity;  ///< Of `Dgc`.
   Carry basis;     ///< Of `PowerSgd`.
 
-  void commit() {
+  /// The step has been applied, as if the gradients had been `admitted` times as large.
+  template <Device D>
+  void commit(const D& device, double admitted) {
+    residual.admit(device, admitted);
+    velocity.admit(device, admitted);
     residual.commit();
     velocity.commit();
     basis.commit();

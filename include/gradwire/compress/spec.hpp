@@ -19,7 +19,7 @@ namespace gradwire {
 /// The forms that `parse_codec` takes, for help texts.
 inline constexpr std::string_view codec_specs =
     "none, fp16, bf16, quantize:8, quantize:4, quantize:2, sign, powersgd:RANK, topk:RATIO, threshold:TAU, "
-    "dgc:RATIO, or a chain such as topk:0.01+fp16";
+    "dgc:RATIO[:MOMENTUM], or a chain such as topk:0.01+fp16";
 
 namespace detail {
 
@@ -28,6 +28,7 @@ struct SpecStage {
   std::string name;
   std::optional<double> number;
   std::optional<std::string_view> rest;
+  std::optional<float> momentum{};  ///< The second number, which only "dgc" takes.
 };
 
 inline std::string lower_trimmed(std::string_view typed) {
@@ -42,10 +43,16 @@ inline std::optional<SpecStage> first_stage(std::string_view spec) {
   while (plus != std::string_view::npos && spec.find_first_of("0123456789", plus) == plus + 1) {
     plus = spec.find('+', plus + 1);
   }
-  const std::string_view head = spec.substr(0, plus);
+  std::string_view head = spec.substr(0, plus);
   const std::size_t colon = head.find(':');
   SpecStage stage{lower_trimmed(head.substr(0, colon)), std::nullopt, std::nullopt};
   if (plus != std::string_view::npos) stage.rest = spec.substr(plus + 1);
+  if (const std::size_t last = head.rfind(':'); last != colon && stage.name == "dgc") {
+    const std::optional<double> momentum = parse_number(head.substr(last + 1));
+    if (!momentum || abs(*momentum) > double{std::numeric_limits<float>::max()}) return std::nullopt;
+    stage.momentum = static_cast<float>(*momentum);
+    head = head.substr(0, last);
+  }
   if (colon != std::string_view::npos) {
     stage.number = parse_number(head.substr(colon + 1));
     if (!stage.number || abs(*stage.number) > double{std::numeric_limits<float>::max()}) return std::nullopt;
@@ -82,7 +89,7 @@ std::optional<BasicAnyCodec<D>> parse_stages(std::string_view spec, int stages_l
   const auto next = parse_stages<D>(stage->rest.value_or("none"), stages_left - 1);
   if (!stage->number || !next) return std::nullopt;
   if (stage->name == "topk") return TopK{.ratio = *stage->number} | *next;
-  if (stage->name == "dgc") return Dgc{.ratio = *stage->number} | *next;
+  if (stage->name == "dgc") return Dgc{.ratio = *stage->number, .momentum = stage->momentum} | *next;
   return Threshold{.tau = static_cast<float>(*stage->number)} | *next;
 }
 

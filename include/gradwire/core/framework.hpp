@@ -24,6 +24,11 @@ class Framework {
   /// Takes a gradient away, or gives it to a tensor that has none, with any values.
   virtual void set_has_gradient(std::size_t slot, bool has) = 0;
 
+  /// After gradwire has written a tensor's weights, which a graph of the framework's may still refer to.
+  virtual void note_write(std::size_t slot) = 0;
+  /// Throws if the model has gained a parameter that the table lacks.
+  virtual void require_complete() const = 0;
+
   /// Until `stop_announcing`, backward calls `ready` for each gradient that it has finished.
   virtual void announce(std::function<void(std::size_t slot)> ready) = 0;
   /// Throws if a gradient has been changed or replaced since it was announced.

@@ -48,7 +48,8 @@ class Packet {
     const std::string_view bytes = next(take<std::uint64_t>());
     R values;
     values.resize(bytes.size() / sizeof values[0]);
-    if (!bytes.empty()) std::memcpy(static_cast<void*>(values.data()), bytes.data(), bytes.size());
+    if (!values.empty())
+      std::memcpy(static_cast<void*>(values.data()), bytes.data(), values.size() * sizeof values[0]);
     return values;
   }
 

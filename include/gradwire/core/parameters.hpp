@@ -60,9 +60,10 @@ class Parameters {
     return add(name, weights, gradient, Shape(), options);
   }
 
-  /// A tensor without a gradient, such as batch-norm statistics or a counter.
-  void add_buffer(std::string_view name, View values, Shape shape = {}) {
-    table_->add_buffer({std::string(name), std::move(shape), values, {}, {}});
+  /// A tensor without a gradient, such as batch-norm statistics or a counter. A step that is not applied
+  /// rolls it back. Of the options, only `frozen` counts.
+  void add_buffer(std::string_view name, View values, Shape shape = {}, TensorOptions options = {}) {
+    table_->add_buffer({std::string(name), std::move(shape), values, {}, {.frozen = options.frozen}});
   }
 
   /// Points a slot at memory that came late or moved. Residuals and optimizer state stay with the slot.

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <type_traits>
 
@@ -20,6 +21,20 @@ enum class Spread : std::uint8_t {
   summed     ///< Each has its own floats. Rank 0 of a new world gets their sum, and the others zeros.
 };
 
+namespace detail {
+
+/// How checkpoints treat a piece of state.
+enum class Storage : std::uint8_t {
+  plain,
+  zero_if_absent,  ///< A checkpoint that lacks it, as one of format 1 does, loads it as zeros.
+  blank,           ///< It holds nothing now, on any rank, so a checkpoint leaves it out.
+  label,           ///< A name, padded with zeros. A checkpoint that has another is refused.
+  /// Bytes of any length, in `State::records`. Loading gives every rank those of all ranks, end to end.
+  records
+};
+
+}  // namespace detail
+
 /// A piece of what is remembered between steps, as this rank holds it.
 struct State {
   std::string_view tensor;  ///< Empty for state that belongs to no tensor.
@@ -29,6 +44,10 @@ struct State {
   bool on_device = true;    ///< False for what is in host memory whatever the device, such as a counter.
   Spread spread = Spread::same;
   bool optional = false;  ///< A checkpoint may lack it, and then leaves it as it is.
+
+  // For gradwire's own use.
+  detail::Storage storage = detail::Storage::plain;
+  std::string* records = nullptr;
 };
 
 using StateVisitor = detail::FunctionRef<void(const State&)>;
@@ -42,6 +61,20 @@ namespace detail {
 /// State in host memory that belongs to no tensor.
 inline State loose_state(std::string_view name, View values, Spread spread = Spread::same) {
   return {"", name, 0, values, false, spread};
+}
+
+/// `state`, for checkpoints that may lack it.
+inline State stored_as(Storage storage, State state) {
+  state.optional = true;
+  state.storage = storage;
+  return state;
+}
+
+/// State of varying length in host memory. A checkpoint that lacks it loads it as empty.
+inline State records_state(std::string_view name, std::string& records) {
+  State state = loose_state(name, std::as_writable_bytes(std::span(records)), Spread::sliced);
+  state.records = &records;
+  return stored_as(Storage::records, state);
 }
 
 /// A struct of fields that all have the type `E`, as state.

@@ -14,6 +14,7 @@
 #include "gradwire/core/framework.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/shape.hpp"
+#include "gradwire/core/weight_status.hpp"
 
 namespace gradwire {
 
@@ -27,8 +28,9 @@ struct TensorOptions {
   float lr_scale = 1;    ///< Multiplies the optimizer's rate.
   bool decay = true;     ///< False sets the optimizer's `weight_decay` to 0 for this tensor.
   bool compress = true;  ///< False sends the gradient dense, whatever the codec.
-  bool frozen =
-      false;  ///< True leaves it out of every step: it is neither sent nor updated, and has no state.
+  /// True leaves it out of every step: it is neither sent nor updated, and has no state. Of a buffer, it says
+  /// that forward never changes it, so that steps need no copy to roll it back to.
+  bool frozen = false;
 };
 
 struct Tensor {
@@ -56,6 +58,7 @@ class TensorTable {
       refuse(tensor.name, text("has lr_scale ", tensor.options.lr_scale, ". It must be 0 or more."));
     }
     append(parameters_, std::move(tensor));
+    status_.replaced.push_back(0);
     return {parameters_.size() - 1};
   }
 
@@ -82,7 +85,11 @@ class TensorTable {
     if (!framework_) return;
     for (std::size_t slot = 0; slot < framework_->parameter_count(); ++slot)
       follow(parameters_[slot].weights, framework_->weights(slot));
-    for (std::size_t number = 0; number < framework_->buffer_count(); ++number)
+    follow_buffers();
+  }
+
+  void follow_buffers() {
+    for (std::size_t number = 0; framework_ && number < framework_->buffer_count(); ++number)
       follow(buffers_[number].weights, framework_->buffer(number));
   }
 
@@ -101,6 +108,21 @@ class TensorTable {
     framework_->set_has_gradient(slot, has);
     follow_gradient(slot);
   }
+
+  /// Tells the framework that gradwire has written a tensor's weights.
+  void note_write(std::size_t slot) const {
+    if (follows(slot)) framework_->note_write(slot);
+  }
+
+  /// After all weights and buffers have been written anew, outside a step.
+  void note_rewrite() {
+    for (std::size_t slot = 0; slot < parameters_.size(); ++slot) note_write(slot);
+    status_.torn = false;
+    status_.update_failed.reset();
+    status_.keep_buffers();
+  }
+
+  [[nodiscard]] WeightStatus& status() { return status_; }
 
   [[nodiscard]] const Tensor& at(Slot slot) const {
     if (slot.index >= parameters_.size()) {
@@ -154,6 +176,7 @@ class TensorTable {
   std::vector<Tensor> parameters_;
   std::vector<Tensor> buffers_;
   std::set<std::string> names_;
+  WeightStatus status_;
   std::unique_ptr<Framework> framework_;
   std::atomic<std::uint64_t> rebinds_ = 0;  ///< During backward, several threads may rebind.
 };

@@ -10,6 +10,9 @@ struct Verdict {
   double norm = 0;  ///< Of the mean gradient, or NaN.
   double clip = 1;  ///< The factor that limits that norm.
   bool applied = true;
+  bool drifted = false;  ///< Ranks hold different weights, so the step is not applied.
+  /// See `InflowLimit`: the size of this step's gradients, and the share of them that feedback may keep.
+  double inflow = 0, admitted = 1;
 };
 
 /// As torch's clip_grad_norm_. A limit of 0 is none.

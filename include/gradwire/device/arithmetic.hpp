@@ -54,6 +54,17 @@ struct AddScaled {
   }
 };
 
+/// A weighted mean of two arrays. It stays within the range of its terms, where their sum might overflow.
+template <Real T>
+struct Blend {
+  T old_share, new_share;
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(const V& value, V& mean) const {
+    mean = old_share * mean + new_share * value;
+  }
+};
+
 /// `to = factor * from`, computed in `T`. The two are the same memory or do not overlap.
 template <Real T, Device D, Floating From, Floating To>
 void convert(const D& device, std::span<From> from, std::span<To> to, T factor = 1) {

@@ -17,6 +17,12 @@ namespace gradwire::detail {
 
 constexpr bool is_per_rank(Spread spread) { return spread != Spread::same && spread != Spread::sliced; }
 
+/// What a label in host memory says.
+inline std::string text_in(View label) {
+  const std::span<char> letters = elements_in<char>(label.bytes());
+  return {letters.begin(), std::ranges::find(letters, '\0')};
+}
+
 /// One rank's `State`, without its values.
 struct Holding {
   struct Form {
@@ -24,6 +30,7 @@ struct Holding {
     DType type;
     Spread spread;
     bool optional;
+    Storage storage;
   };
 
   std::string key;  ///< Its name, then a slash and its tensor's, if it has one.
@@ -38,13 +45,14 @@ class Inventory {
     Shape shape;
   };
 
-  /// All ranks call this together.
+  /// All ranks call this together. Only for the `operation` "load" does it list state that is blank.
   GRADWIRE_COLD Inventory(const Replica& replica, const UserState& user, std::string_view operation)
-      : replica_(&replica), user_(&user) {
+      : replica_(&replica), user_(&user), with_blanks_(operation == "load") {
     Agreement agreement;
     Packet own;
     std::size_t number = 0;
-    visit([&](const Holding& holding, View /*values*/) {
+    visit([&](const Holding& holding, const State& state) {
+      if (state.storage == Storage::label) labels_[holding.key] = text_in(state.values);
       own.put_all(holding.key);
       own.put(holding.form);
       if (holding.form.spread == Spread::sliced) return;
@@ -62,11 +70,13 @@ class Inventory {
   }
 
   /// This rank's, in the same order every time.
-  void visit(FunctionRef<void(const Holding&, View)> use) const {
+  void visit(FunctionRef<void(const Holding&, const State&)> use) const {
     const auto pass_on = [&](std::string_view prefix, const State& state) {
+      if (state.storage == Storage::blank && !with_blanks_) return;
       use({text(prefix, state.name, state.tensor.empty() ? "" : "/", state.tensor),
-           {state.offset, state.values.size(), state.values.type(), state.spread, state.optional}},
-          state.values);
+           {state.offset, state.values.size(), state.values.type(), state.spread, state.optional,
+            state.storage}},
+          state);
     };
     replica_->visit_state([&](const State& state) { pass_on("", state); });
     // Until the ranks next average them, each has buffers of its own.
@@ -74,6 +84,9 @@ class Inventory {
       pass_on("", {buffer.name, "buffer", 0, buffer.weights, true, Spread::averaged});
     user_->visit_state([&](const State& state) { pass_on("user/", state); });
   }
+
+  /// The text of each label, by key.
+  [[nodiscard]] const std::map<std::string, std::string>& labels() const { return labels_; }
 
   // The rest is for rank 0.
 
@@ -89,7 +102,8 @@ class Inventory {
         if (rank > 0 && !sliced) continue;
         const auto [place, is_new] = entries.try_emplace(key, Entry{form, {}});
         Holding::Form& whole = place->second.form;
-        const bool goes_on = sliced && whole.spread == Spread::sliced && form.offset == whole.count;
+        const bool goes_on = sliced && whole.spread == Spread::sliced &&
+                             (form.offset == whole.count || form.storage == Storage::records);
         if (is_new ? form.offset != 0 : !goes_on)
           throw InvalidArgument(
               text("the state ", in_quotes(key), " comes twice, or its slices do not follow each other."));
@@ -117,6 +131,8 @@ class Inventory {
 
   const Replica* replica_;
   const UserState* user_;
+  bool with_blanks_;
+  std::map<std::string, std::string> labels_;
   std::vector<std::vector<Holding>> by_rank_;
 };
 

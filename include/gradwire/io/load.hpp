@@ -39,12 +39,23 @@ class Checkpoint {
             text("has the state of ", in_quotes(tensor.name), " in another memory format than the model"),
             advice);
     });
+    match_labels(inventory);
     match_state(inventory);
   }
 
   [[nodiscard]] int ranks() const { return ranks_; }
   /// Optional state that it lacks.
   [[nodiscard]] const std::vector<std::string>& absent() const { return absent_; }
+
+  /// State of the loop's, the model's or the user's that nobody has asked for.
+  [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
+
+  [[nodiscard]] std::string read_bytes(const std::string& key) const {
+    const StoredArray& array = *state_.find(key);
+    std::string bytes(array.bytes.size(), '\0');
+    state_.read(array, 0, std::as_writable_bytes(std::span(bytes)));
+    return bytes;
+  }
 
   void read_weights(const std::string& name, std::size_t first, View to) const {
     model_.read(*model_.find(name), first, to);
@@ -93,6 +104,19 @@ class Checkpoint {
         advice);
   }
 
+  /// A checkpoint of format 1 has no labels.
+  void match_labels(const Inventory& inventory) const {
+    for (const auto& [key, label] : inventory.labels()) {
+      if (state_.find(key) == nullptr) continue;
+      std::string stored = read_bytes(key);
+      stored = text_in(std::as_writable_bytes(std::span(stored)));
+      if (stored != label)
+        refuse_model(state_,
+                     text("has the ", key, " ", in_quotes(stored), ", and this run has ", in_quotes(label)),
+                     advice);
+    }
+  }
+
   /// State that would be dropped is an error too, unless it is the loop's or the user's.
   void match_state(const Inventory& inventory) {
     const std::map<std::string, Inventory::Entry> entries = inventory.entries();
@@ -104,6 +128,7 @@ class Checkpoint {
         continue;
       }
       require_type(state_, *array, entry.form.type);
+      if (entry.form.storage == Storage::records) continue;
       const std::size_t rows = is_per_rank(entry.form.spread) ? static_cast<std::size_t>(ranks_) : 1;
       if (array->size() != rows * entry.form.count) {
         refuse_model(state_,
@@ -114,46 +139,51 @@ class Checkpoint {
     }
     for (const auto& stored : state_.arrays()) {
       const std::string& key = stored.first;
-      if (entries.contains(key) || key.starts_with("user/") || key.starts_with("trainer/") ||
-          key.starts_with("model/"))
-        continue;
-      refuse_model(state_, text("has state ", in_quotes(key), " that this run does not keep"), advice);
+      if (entries.contains(key)) continue;
+      if (!key.starts_with("user/") && !key.starts_with("trainer/") && !key.starts_with("model/"))
+        refuse_model(state_, text("has state ", in_quotes(key), " that this run does not keep"), advice);
+      unused_.push_back(key);
     }
   }
 
   SafetensorsReader model_, state_;
   int ranks_ = 0, ranks_now_;
-  std::vector<std::string> absent_;
+  std::vector<std::string> absent_, unused_;
 };
 
 /// Brings a checkpoint from rank 0's files into every rank's memory, as part of an operation of the world.
 class Restorer {
  public:
-  /// `news` has the checkpoint's `ranks` and `absent`.
-  Restorer(const Replica& replica, const Inventory& inventory, const Checkpoint* checkpoint, Packet news)
+  /// `absent` is the checkpoint's, and `resized` says whether it is of another number of ranks.
+  Restorer(const Replica& replica, const Inventory& inventory, const Checkpoint* checkpoint, bool resized,
+           const std::vector<std::string>& absent)
       : parameters_(&replica.parameters),
         channel_(&replica.world.channel()),
         inventory_(&inventory),
         checkpoint_(checkpoint),
-        resized_(news.take<int>() != channel_->size()) {
-    while (!news.exhausted()) absent_.insert(news.take_all());
-  }
+        resized_(resized),
+        absent_(absent.begin(), absent.end()) {}
 
-  void restore() const {
+  void restore_weights() const {
     parameters_->for_each([&](const Tensor& tensor) {
       store_weights(*parameters_, tensor, room_.span(), [&](std::size_t first, View to) {
         share(to, [&] { checkpoint_->read_weights(tensor.name, first, to); });
       });
     });
-    inventory_->visit([&](const Holding& holding, View values) {
+  }
+
+  void restore_state() const {
+    inventory_->visit([&](const Holding& holding, const State& state) {
       if (route_of(holding) != Route::to_all) return;
-      store_chunks(*parameters_, values, room_.span(), [&](std::size_t first, View to) {
+      if (state.records != nullptr) return share_records(holding.key, *state.records);
+      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
         share(to, [&] { checkpoint_->read_state(holding, 0, first, to); });
       });
     });
-    inventory_->visit([&](const Holding& holding, View values) {
+    inventory_->visit([&](const Holding& holding, const State& state) {
+      if (route_of(holding) == Route::none) return clear_if_asked(state);
       if (route_of(holding) != Route::to_each) return;
-      store_chunks(*parameters_, values, room_.span(), [&](std::size_t first, View to) {
+      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
         checkpoint_ != nullptr ? checkpoint_->read_state(holding, 0, first, to)
                                : receive_message(*channel_, 0, to.type(), to.bytes());
       });
@@ -167,14 +197,32 @@ class Restorer {
   [[nodiscard]] Route route_of(const Holding& holding) const {
     if (absent_.contains(holding.key)) return Route::none;
     const Spread spread = holding.form.spread;
-    return spread == Spread::same || (resized_ && spread == Spread::averaged) ? Route::to_all
-                                                                              : Route::to_each;
+    const bool alike = spread == Spread::same || (resized_ && spread == Spread::averaged);
+    return alike || holding.form.storage == Storage::records ? Route::to_all : Route::to_each;
+  }
+
+  /// For state that the checkpoint lacks.
+  void clear_if_asked(const State& state) const {
+    if (state.records != nullptr) state.records->clear();
+    if (state.storage == Storage::zero_if_absent)
+      store_chunks(*parameters_, state.values, room_.span(),
+                   [](std::size_t /*first*/, View to) { Host::zero(to.bytes()); });
   }
 
   /// Rank 0 calls `read`, which fills the chunk, and all get that.
   void share(View chunk, FunctionRef<void()> read) const {
     if (checkpoint_ != nullptr) read();
     channel_->host().broadcast(chunk.bytes(), 0);
+  }
+
+  void share_records(const std::string& key, std::string& records) const {
+    std::array<std::uint64_t, 1> length{};
+    share(length, [&] {
+      records = checkpoint_->read_bytes(key);
+      length[0] = records.size();
+    });
+    records.resize(length[0]);
+    share(std::as_writable_bytes(std::span(records)), [] {});
   }
 
   void serve(int rank) const {
@@ -198,6 +246,17 @@ class Restorer {
   Buffer<std::byte> room_ = allocate_on_host<std::byte>(file_chunk_bytes);
 };
 
+inline void put_keys(Packet& packet, const std::vector<std::string>& keys) {
+  packet.put(keys.size());
+  for (const std::string& key : keys) packet.put_all(key);
+}
+
+inline std::vector<std::string> take_keys(Packet& packet) {
+  std::vector<std::string> keys(packet.take<std::size_t>());
+  for (std::string& key : keys) key = packet.take_all();
+  return keys;
+}
+
 GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica, const UserState& user) {
   const Inventory inventory(replica, user, "load");
   Clerk clerk(replica.world, "load");
@@ -206,11 +265,23 @@ GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica,
   clerk.attempt([&] {
     checkpoint = std::make_unique<Checkpoint>(CheckpointFolder(path).current(), replica, inventory);
     news.put(checkpoint->ranks());
-    for (const std::string& key : checkpoint->absent()) news.put_all(key);
+    put_keys(news, checkpoint->absent());
+    put_keys(news, checkpoint->unused());
   });
-  const Restorer restorer(replica, inventory, checkpoint.get(), clerk.report(std::move(news)));
-  replica.world.channel().run("load", [&] { restorer.restore(); });
+  news = clerk.report(std::move(news));
+  const bool resized = news.take<int>() != replica.world.size();
+  const Restorer restorer(replica, inventory, checkpoint.get(), resized, take_keys(news));
+
+  WeightStatus& status = replica.parameters.status();
+  status.torn = true;
+  replica.world.channel().run("load", [&] { restorer.restore_weights(); });
+  // A strategy takes those for the user's writes. It must be done with that before its own state comes.
+  if (replica.settle) replica.settle();
+  replica.world.channel().run("load", [&] { restorer.restore_state(); });
+  status.restored_best = false;
+  replica.parameters.table().note_rewrite();
   replica.world.barrier();  // Rank 0 may still be restoring what servers hold.
+  if (replica.note_load) replica.note_load(take_keys(news));
 }
 
 }  // namespace detail
@@ -220,6 +291,8 @@ GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica,
 /// model, nothing has changed.
 GRADWIRE_COLD inline void load(const std::filesystem::path& path, const detail::Replica& replica,
                                const UserState& user = {}) {
+  // A `Trainer` stays settled until its next step, so that its tensors hold the model that was saved.
+  if (replica.note_load) replica.settle();
   replica.while_settled([&] { detail::load_settled(path, replica, user); });
 }
 

@@ -26,9 +26,9 @@ inline void collect_state(const Replica& replica, const Inventory& inventory,
   Channel& channel = replica.world.channel();
   const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
   channel.run("save", [&] {
-    inventory.visit([&](const Holding& holding, View values) {
+    inventory.visit([&](const Holding& holding, const State& state) {
       if (channel.rank() != 0 && holding.form.spread == Spread::same) return;
-      fetch_chunks(replica.parameters, values, room.span(), [&](View chunk) {
+      fetch_chunks(replica.parameters, state.values, room.span(), [&](View chunk) {
         channel.rank() == 0 ? append(holding.key, chunk)
                             : send_message(channel, 0, chunk.type(), chunk.bytes());
       });
@@ -48,11 +48,16 @@ inline void collect_state(const Replica& replica, const Inventory& inventory,
 }
 
 GRADWIRE_COLD inline void save_settled(const Path& path, const Replica& replica, const UserState& user) {
+  replica.require_common_weights("save");
   const Inventory inventory(replica, user, "save");
   Clerk clerk(replica.world, "save");
   std::unique_ptr<Draft> draft;
   std::unique_ptr<SafetensorsWriter> writer;
   clerk.attempt([&] {
+    if (const Tensor* diverged = first_diverged(replica.parameters))
+      throw Error(text("tensor ", in_quotes(diverged->name),
+                       " is not finite, so nothing is saved, and earlier checkpoints stay. To look at such "
+                       "weights, use save_weights."));
     std::vector<StoredArray> arrays;
     for (const auto& [key, entry] : inventory.entries())
       arrays.push_back({key, entry.form.type, entry.shape});

@@ -72,6 +72,7 @@ inline void store_weights(const AnyParameters& parameters, const Tensor& tensor,
 
 /// Returns the file's checksum.
 GRADWIRE_COLD inline std::uint32_t write_weights(const Path& path, const AnyParameters& parameters) {
+  if (!parameters.status().whole()) refuse_torn_weights();
   std::vector<StoredArray> arrays;
   parameters.for_each([&](const Tensor& tensor) {
     arrays.push_back({tensor.name, tensor.weights.type(), tensor.shape});
@@ -82,6 +83,7 @@ GRADWIRE_COLD inline std::uint32_t write_weights(const Path& path, const AnyPara
     fetch_weights(parameters, tensor, room.span(),
                   [&](View chunk) { writer.append(tensor.name, chunk.bytes()); });
   });
+  if (!parameters.status().whole()) refuse_torn_weights();  // Reading them has waited for a GPU.
   return writer.finish();
 }
 
@@ -158,6 +160,7 @@ class Converter {
 }  // namespace detail
 
 /// Writes a `Parameters`' weights and buffers as a safetensors file, which replaces any other in one step.
+/// It refuses weights that a failed step has left partly written.
 GRADWIRE_COLD inline void save_weights(const std::filesystem::path& path,
                                        const detail::AnyParameters& parameters) {
   detail::replace_file(path, [&](const detail::Path& draft) { detail::write_weights(draft, parameters); });
@@ -166,7 +169,8 @@ GRADWIRE_COLD inline void save_weights(const std::filesystem::path& path,
 /// Loads a `Parameters`' weights and buffers by name, from any safetensors file or from a checkpoint's
 /// folder. It converts among floating types, and among integers. After an error, nothing has changed.
 ///
-/// Call it before making a sync, where rank 0 alone will do, or else call `broadcast_weights` afterwards.
+/// Before a sync is made, rank 0 alone will do. Afterwards all ranks call it, or rank 0 and then
+/// `broadcast_weights`.
 GRADWIRE_COLD inline LoadReport load_weights(const std::filesystem::path& path,
                                              const detail::AnyParameters& parameters,
                                              const LoadOptions& options = {}) {
@@ -198,6 +202,8 @@ GRADWIRE_COLD inline LoadReport load_weights(const std::filesystem::path& path,
                              });
     });
   }
+  parameters.note_replaced(
+      [&](const Tensor& tensor) { return std::ranges::count(report.missing, tensor.name) == 0; });
   return report;
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <string_view>
 
 #include "gradwire/optim/optimizer.hpp"
 
@@ -25,6 +26,7 @@ struct BasicAdam {
   float weight_decay = Kind == Decay::decoupled ? 0.01f : 0.0f;
   bool amsgrad = false;  ///< Divides by the largest second moment so far (Reddi et al., 2018).
 
+  static constexpr std::string_view name = Kind == Decay::decoupled ? "AdamW" : "Adam";
   static constexpr std::array state{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
   [[nodiscard]] std::size_t states_used() const { return amsgrad ? 3 : 2; }
 

@@ -108,6 +108,7 @@ struct NAdam {
   bool decoupled_weight_decay = false;
 
   static constexpr std::array state{"exp_avg", "exp_avg_sq"};
+  static constexpr bool needs_momentum_product = true;
 
   void validate() const {
     detail::require_betas("NAdam", betas);
@@ -120,13 +121,13 @@ struct NAdam {
     double beta1, beta2, grad_rate, moment_rate, eps, shrink, decay;
   };
 
-  /// The product of all momenta so far soon vanishes, so it is computed anew and needs no state.
+  /// Each step's momentum is its `betas[0]` times a factor that depends on the step alone. The product of all
+  /// momenta so far soon vanishes, so that of the factors is computed anew.
   [[nodiscard]] Constants prepare(const Step& step) const {
     const double beta1 = step.has_momentum ? 0.0f : betas[0], beta2 = betas[1], rate = step.lr;
     const double fade = std::pow(0.96, double{momentum_decay}), decay = weight_decay;
-    double product = 1, faded = 1;
-    for (std::int64_t t = 1; t <= step.t && product > 1e-18; ++t)
-      product *= beta1 * (1 - (faded *= fade) / 2);
+    double product = detail::next_momentum_product(step.momentum_product, beta1, step.t - 1), faded = 1;
+    for (std::int64_t t = 1; t <= step.t && product > 1e-18; ++t) product *= 1 - (faded *= fade) / 2;
     faded = std::pow(fade, step.t);
     const double now = beta1 * (1 - faded / 2), next = beta1 * (1 - faded * fade / 2);
     const double root = std::sqrt(1 - std::pow(beta2, step.t));

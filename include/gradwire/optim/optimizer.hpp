@@ -19,6 +19,9 @@ struct Step {
   /// The gradient already has momentum, as under `Dgc`, and must not get it again.
   bool has_momentum = false;
   bool decay = true;  ///< As the tensor was added.
+  /// The product of the optimizer's momentum, or `betas[0]`, over the tensor's earlier updates. It is kept
+  /// for an optimizer with `needs_momentum_product`, and is 0 where that momentum has never been another.
+  double momentum_product = 0;
 };
 
 /// Over one whole tensor, however it is sharded.
@@ -29,6 +32,11 @@ struct Norms {
 };
 
 namespace detail {
+
+/// `Step::momentum_product` after one more update. It never rounds to 0, which has its own meaning.
+inline double next_momentum_product(double before, double momentum, std::int64_t updates_before) {
+  return max((before > 0 ? before : std::pow(momentum, updates_before)) * momentum, 1e-300);
+}
 
 /// The first argument of an optimizer's formula.
 template <class O>
@@ -90,6 +98,8 @@ concept TakesStepWeightGradAndEachState = ChosenAtRunTime<O> || UpdatesElement<O
 /// - `direction`, which is called like the formula, on copies, and returns a `V`, together with
 ///   `adapt(constants, Norms)`, which changes the formula's first argument before the update.
 /// - `validate()`, which throws on bad settings.
+/// - a static `name`, by which checkpoints know it. Otherwise they take the name of its type.
+/// - a static `needs_momentum_product`; see `Step`.
 template <class O>
 concept Optimizer = requires(O& optimizer) { optimizer.lr = 1.0f; } && detail::NamesItsState<O> &&
                     detail::TakesStepWeightGradAndEachState<O> && std::copy_constructible<O>;

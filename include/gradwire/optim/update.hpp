@@ -13,6 +13,7 @@
 #include "gradwire/core/verdict.hpp"
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/optim/knobs.hpp"
+#include "gradwire/optim/name.hpp"
 
 namespace gradwire::detail {
 
@@ -24,13 +25,16 @@ struct UpdateRange {
   std::size_t state_offset = 0;
   std::int64_t t = 1;
   TensorOptions options;
-  double* squares = nullptr;  ///< Of the whole tensor's weights and direction, in the device's memory.
+  double* squares = nullptr;    ///< Of the whole tensor's weights and direction, in the device's memory.
+  double momentum_product = 0;  ///< See `Step`.
 };
 
 /// What an optimizer's present settings need.
 struct Layout {
   std::span<const std::string_view> state_names;
   bool layerwise = false;  ///< A job that measures must come before each update.
+  bool needs_momentum_product = false;
+  std::string_view (*name)() = nullptr;
 };
 
 /// One step's work. Each state is one array, in which every range has its own stretch.
@@ -77,6 +81,9 @@ struct MeasureElement : UpdateElement<O, T> {
 template <Real T, std::size_t>
 using StateElement = T;
 
+template <class O>
+concept NeedsMomentumProduct = O::needs_momentum_product;
+
 inline constexpr std::size_t most_states = 8;
 
 /// What a strategy asks of an optimizer. `AnyOptimizer` has the same members.
@@ -95,7 +102,7 @@ struct Updater {
     std::size_t used = names.size();
     if constexpr (requires { optimizer.states_used(); })
       used = std::min<std::size_t>(optimizer.states_used(), used);
-    return {std::span(names).first(used), Layerwise<O>};
+    return {std::span(names).first(used), Layerwise<O>, NeedsMomentumProduct<O>, &optimizer_name<O>};
   }
 
   /// `job` has one state per name.
@@ -126,7 +133,8 @@ struct Updater {
     if constexpr (DecaysWeights<O>) {
       if (!range.options.decay) local.weight_decay = 0;
     }
-    const Step step{static_cast<float>(local.lr), range.t, job.has_momentum, range.options.decay};
+    const Step step{static_cast<float>(local.lr), range.t, job.has_momentum, range.options.decay,
+                    range.momentum_product};
     return {local, constants_of(local, step), job.verdict, range.squares};
   }
 
@@ -167,27 +175,11 @@ const O& updater(const O& optimizer) {
   return optimizer;
 }
 
-/// A hash of what an optimizer does to a few fixed values. By it ranks notice, every step, that their
-/// settings differ, with no need to know what a user's optimizer holds.
-template <Real T, Optimizer O>
-std::uint64_t fingerprint(const O& optimizer, Isa isa) {
-  const Layout layout = updater(optimizer).layout();
-  const std::size_t state_count = layout.state_names.size();
-  using Row = std::array<T, most_lanes>;
-  constexpr Row gradient{0x1p-30, -0x1p-15, 0.75, -300, 0, 0x1p-7, -0.5, 3};
-  std::array<Row, 1 + most_states> rows{Row{0, 0, 0, 0, 1, -0x1p20, 0.25, -2}};
-  std::array<std::span<T>, most_states> states;
-  for (std::size_t i = 0; i < most_states; ++i) states[i] = rows[1 + i];
-  // The first two are sums of squares. A sign would hide the momentum, so that is hashed as it is.
-  std::array<double, 3> numbers{0, 0, knobs_of(optimizer).momentum.value_or(0)};
-  const std::array ranges{UpdateRange<T>{rows[0], gradient, 0, 1, {}, numbers.data()},
-                          UpdateRange<T>{rows[0], gradient, 0, 2, {}, numbers.data()}};
-  const Verdict apply;
-  const auto used = std::span(states).first(state_count);
-  if (layout.layerwise) updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, used, &apply, false, true});
-  updater(optimizer).update(Host(isa), UpdateJob<T>{ranges, used, &apply});
-  return hash_bytes(std::as_bytes(std::span(rows).first(1 + state_count)),
-                    hash_bytes(std::as_bytes(std::span(numbers))));
+/// Shows an optimizer's name, and the settings that schedules drive.
+template <Optimizer O>
+void visit_settings(O& optimizer, StateVisitor visit) {
+  visit_optimizer_name(updater(optimizer).layout().name(), visit);
+  visit_knobs(optimizer, visit);
 }
 
 }  // namespace gradwire::detail

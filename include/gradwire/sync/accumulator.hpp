@@ -11,21 +11,6 @@
 #include "gradwire/device/arithmetic.hpp"
 
 namespace gradwire {
-namespace detail {
-
-/// A mean stays within the range of its terms, where their sum might overflow.
-template <Real T>
-struct Blend {
-  T old_share, new_share;
-
-  template <Value V>
-  GRADWIRE_INLINE void operator()(const V& gradient, V& mean) const {
-    mean = old_share * mean + new_share * gradient;
-  }
-};
-
-}  // namespace detail
-
 /// The mean of several backward passes, of which each overwrites the gradients. It is kept in `T`, also for
 /// 16-bit gradients, and costs that much memory once more.
 template <Real T = float, Device D = Host>

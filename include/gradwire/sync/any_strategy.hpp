@@ -38,7 +38,8 @@ concept ErasedStrategy = requires(S strategy) {
 }  // namespace detail
 
 /// A strategy chosen at run time, at one indirect call per step. It takes over any whose optimizer is an
-/// `AnyOptimizer`. Where that one lacks a member, this one's does nothing, but `begin` and `serve` throw.
+/// `AnyOptimizer`. Where that one lacks a member, this one's does nothing, but `begin`,
+/// `set_samples`, `steps` and `serve` throw.
 template <Real T, Device D>
 class BasicAnyStrategy {
  public:
@@ -50,6 +51,7 @@ class BasicAnyStrategy {
   void serve() { held_->serve(); }
 
   void begin(const StepOptions& options = {}) { steering().begin(options); }
+  void set_samples(Count samples) { steering().set_samples(samples); }
   void ready(Slot slot) { steering().ready(slot); }
   StepResult step(const StepOptions& options = {}) { return steering().step(options); }
   StepResult flush() { return steering().flush(); }
@@ -64,6 +66,7 @@ class BasicAnyStrategy {
   void broadcast_weights() { held_->broadcast_weights(); }
   void visit_state(StateVisitor visit) { steering().replica().visit_state(visit); }
 
+  [[nodiscard]] std::int64_t steps() const { return steering().steps(); }
   [[nodiscard]] bool stopping() const { return steering().stopping(); }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return held_->parameters(); }
   [[nodiscard]] AnyBackend& world() const { return held_->world(); }

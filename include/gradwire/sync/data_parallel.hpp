@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "gradwire/optim/probe.hpp"
 #include "gradwire/sync/owned_weights.hpp"
 
 namespace gradwire {
@@ -20,7 +21,7 @@ class DataParallel {
                const SyncOptions& options = {})
       : world_(&world),
         parameters_(parameters),
-        optimizer_(checked(std::move(optimizer))),
+        optimizer_(checked(std::move(optimizer), detail::traits_of(codec))),
         pipeline_(std::make_unique<detail::Pipeline<T, D>>(
             "DataParallel", world, parameters, detail::Compression<T, D>(codec, world.size()),
             options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered,
@@ -36,12 +37,16 @@ class DataParallel {
     pipeline_->begin(options);
   }
 
+  /// Changes the samples that `begin` was told, until the first `ready`.
+  void set_samples(Count samples) { pipeline_->set_samples(samples); }
+
   /// Says that a gradient is final and free to be overwritten. Any thread may call it, in any order. Tensors
   /// that nobody names are ready at `step`. Without `begin`, it does nothing.
   void ready(Slot slot) { pipeline_->ready(slot); }
 
   /// Call it after backward. The gradients are scratch afterwards. A step that is not applied changes no
-  /// weight and no state. On a GPU it waits for the verdict alone, while the update runs on.
+  /// weight and no state, and rolls the buffers back. On a GPU it waits for the verdict alone, while the
+  /// update runs on.
   StepResult step(const StepOptions& options = {}) {
     queue_step(options);
     return wait();
@@ -60,7 +65,8 @@ class DataParallel {
     owned_.provide_states(layout.state_names);
     pipeline_->start(options, print, [&](const detail::Verdict* verdict) {
       const auto run = [&](const detail::UpdateJob<T>& job) { updater.update(pipeline_->device(), job); };
-      owned_.template advance<may_measure>({run, layout, verdict});
+      owned_.template advance<may_measure>(
+          {run, layout, verdict, detail::knobs_of(optimizer_).momentum.value_or(0)});
     });
   }
 
@@ -74,20 +80,23 @@ class DataParallel {
   [[nodiscard]] O& optimizer() { return optimizer_; }
   [[nodiscard]] const O& optimizer() const { return optimizer_; }
 
-  /// Copies rank 0's weights and buffers to all ranks. Call it after changing them.
+  /// Copies rank 0's weights and buffers to all ranks, as after a change that only rank 0 has made.
   void broadcast_weights() {
     wait();
     pipeline_->broadcast_weights();
-    owned_.refresh_masters();
+    owned_.broadcast_masters();
   }
 
   /// Calls `visit(const State&)` on each piece of this rank's state.
   void visit_state(StateVisitor visit) {
     wait();
     pipeline_->visit_state(visit);
-    owned_.visit_state(visit);
-    detail::visit_knobs(optimizer_, visit);
+    owned_.visit_state(visit, detail::updater(optimizer_).layout());
+    detail::visit_settings(optimizer_, visit);
   }
+
+  /// The steps that were applied, through every resume. It is the same on all ranks.
+  [[nodiscard]] std::int64_t steps() const { return pipeline_->steps(); }
 
   /// Whether any rank gave `stop` to the last step.
   [[nodiscard]] bool stopping() const { return pipeline_->stopping(); }
@@ -100,8 +109,9 @@ class DataParallel {
  private:
   static constexpr bool may_measure = detail::ChosenAtRunTime<O> || detail::Layerwise<O>;
 
-  static O checked(O optimizer) {
+  static O checked(O optimizer, const detail::CodecTraits& codec) {
     detail::updater(optimizer).validate();
+    if (codec.adds_momentum()) detail::require_no_second_momentum<T>(optimizer, "Dgc");
     return optimizer;
   }
 

@@ -1,11 +1,19 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
 namespace gradwire::detail {
 
 inline constexpr std::int64_t never = std::numeric_limits<std::int64_t>::max();
+
+/// Ranks that step alone ask each other now and then whether one wants to stop. This gives the steps until
+/// the next time, about two seconds away, if the last `steps` have taken `seconds`.
+inline std::int64_t steps_to_next_stop_check(std::int64_t steps, double seconds) {
+  const auto last = static_cast<double>(steps);
+  return static_cast<std::int64_t>(std::clamp(2 * last / std::max(seconds, 1e-9), 1.0, 8 * last));
+}
 
 /// What a worker is to compute next: the batch that rank `seat` would have at `step` if all went in
 /// lock-step.
@@ -16,6 +24,8 @@ struct Turn {
   /// Where the run of steps began that it was dealt. No later turn lies before that.
   std::int64_t first = 0;
   std::int64_t stop = never;  ///< The step before which all workers stop, since one has asked for that.
+  std::int64_t report_by =
+      1;  ///< The step before which it must speak to the servers again, to learn of a stop.
   int seat = no_seat;
   bool over = false;  ///< All workers have run dry before `step`.
 };

@@ -55,6 +55,9 @@ GRADWIRE_COLD inline Charter elastic_charter(int ranks, const ElasticOptions& op
                   codec,
                   true,
                   options.period};
+  charter.pull_strength = options.rho
+                              ? text(*options.rho, " times the rate")
+                              : text(options.alpha.value_or(0.9 / std::max(1, ranks - charter.servers())));
   require_not_negative("rho", options.rho.value_or(0));
   require_not_negative("alpha", options.alpha.value_or(0));
   require_stable(charter, ranks - options.servers, options.alpha.value_or(0));
@@ -64,11 +67,11 @@ GRADWIRE_COLD inline Charter elastic_charter(int ranks, const ElasticOptions& op
 }
 
 /// Moves the centre by `alpha` times its distance to `own`, and `own` back by just what the centre has got,
-/// so that nothing is lost to the codec. Weights that are not finite are replaced by the centre. Returns
-/// whether the centre has moved.
+/// so that nothing is lost to the codec. Tensors that `rest` stay as they are. Weights that are not finite
+/// are replaced by the centre. Returns whether they were finite.
 template <Real T>
-bool exchange_elastically(Service<T>& service, std::span<T> own, double alpha, Request request,
-                          std::uint64_t seed) {
+bool exchange_elastically(Service<T>& service, std::span<T> own, FunctionRef<bool(std::size_t)> rests,
+                          double alpha, Request request, std::uint64_t seed) {
   Workbench<T>& bench = service.bench();
   Centre<T>& centre = service.centre();
   const std::span<T> move = bench.values.span();
@@ -76,6 +79,9 @@ bool exchange_elastically(Service<T>& service, std::span<T> own, double alpha, R
     centre.pull(false);
     bench.host.template for_each<T>(Difference{}, read_only(own), read_only(centre.weights()), move);
     convert<T>(bench.host, move, move, static_cast<T>(alpha));
+    for (std::size_t i = 0; i < bench.charter.layout.tensors.size(); ++i) {
+      if (rests(i)) Host::zero(std::as_writable_bytes(bench.charter.layout.tensors[i].range.of(move)));
+    }
     const double squares = sum_of_squares<T>(bench.host, move);
     request.fault = !is_finite(squares) || squares >= 1e76;  // Below that, each also fits a float.
     if (request.fault) convert<T>(bench.host, centre.weights(), own);
@@ -95,7 +101,7 @@ bool exchange_elastically(Service<T>& service, std::span<T> own, double alpha, R
     box.request.bytes = parcel.head_bytes + bytes;
   });
   service.line().call("step");
-  return request.gives();
+  return !request.fault;
 }
 
 }  // namespace detail
@@ -132,16 +138,17 @@ class ElasticAveraging {
     if (rho_)
       detail::require_stable(service_->charter(), service_->charter().workers, alpha(),
                              ", as rho times the rate");
+    take_writes();
     StepResult result = local().step(options);
+    ++steps_;
     samples_ += result.samples;
     wants_to_stop_ = wants_to_stop_ || options.stop;
     if (line.dry() || (line.turn().step + 1) % service_->charter().period == 0) {
-      result.drift = exchange();
+      exchange(result);
     } else {
       line.advance();
-      line.keep_alive();
+      line.check_in(wants_to_stop_);
     }
-    unsettle();
     result.bytes_sent = line.bytes() - before;
     return result;
   }
@@ -151,9 +158,10 @@ class ElasticAveraging {
   StepResult flush() {
     detail::ChannelLine& line = service_->line();
     const std::uint64_t before = line.bytes();
-    line.run_dry();
-    StepResult result{.drift = exchange()};
     unsettle();
+    line.run_dry();
+    StepResult result{.applied = samples_ > 0};
+    exchange(result);
     result.bytes_sent = line.bytes() - before;
     return result;
   }
@@ -164,14 +172,22 @@ class ElasticAveraging {
   /// Waits for all workers. Their tensors then hold the centre, until `unsettle` gives each its own weights
   /// back, and `world()` is that of those who came.
   void settle() {
-    service_->line().while_all_rest([&] { service_->centre().show_exact(); });
-    settled_ = true;
+    service_->settle([&] { take_writes(); },
+                     [&] {
+                       if (settled()) return;
+                       local().show_common([&](std::span<T> common) {
+                         read_centre(common);
+                         local().apply_agreed_writes(world().channel(), "settle", common);
+                       });
+                     });
   }
+
   void unsettle() {
-    settled_ = false;
-    local().show(local().weights());
+    take_writes();
+    if (settled()) local().show_own();
   }
-  [[nodiscard]] bool settled() const { return settled_; }
+
+  [[nodiscard]] bool settled() const { return local_ && local_->settled(); }
 
   /// Any setting may change between steps.
   [[nodiscard]] O& optimizer() { return local().optimizer(); }
@@ -180,18 +196,27 @@ class ElasticAveraging {
   /// this.
   void broadcast_weights() {
     service_->broadcast_weights();
-    local().take_weights();
+    local().device().upload(std::as_bytes(service_->centre().weights()),
+                            std::as_writable_bytes(local().weights()));
+    local().start_anew();
   }
 
   /// Calls `visit(const State&)` on each piece of this worker's state, and on the first worker also on the
   /// centre. No worker may step meanwhile.
   void visit_state(StateVisitor visit) {
+    take_writes();
     service_->visit_state(visit, {});
     visit_own_state(visit);
   }
 
-  /// Whether any worker has given `stop`, as far as the last exchange has told.
-  [[nodiscard]] bool stopping() const { return service_->line().turn().stop != detail::never; }
+  /// This worker's calls of `step`, through every resume.
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+
+  /// Whether any worker has given `stop`. Workers learn that within seconds, and in rounds all at one step.
+  [[nodiscard]] bool stopping() const {
+    const detail::Turn turn = service_->line().turn();
+    return service_->charter().options.asynchronous ? turn.stop != detail::never : turn.step >= turn.stop;
+  }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
   /// Of the workers alone.
   [[nodiscard]] AnyBackend& world() const { return service_->peers(); }
@@ -201,13 +226,25 @@ class ElasticAveraging {
   // For gradwire's own use.
   [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
   void forget_stop() { wants_to_stop_ = false; }
+  void peek(detail::FunctionRef<void()> use) {
+    if (settled()) return use();
+    if (samples_ > 0) return;  // The centre has not heard of this worker's last steps.
+    take_writes();
+    local().show_common([&](std::span<T> common) { read_centre(common); });
+    use();
+    local().show_own();
+  }
   void visit_own_state(StateVisitor visit) {
+    take_writes();
     visit(detail::loose_state("last_rate", std::span(&rate_, 1), Spread::own));
     std::array counts{exchanges_, samples_, service_->line().turn().step};
     visit(detail::loose_state("counts", counts, Spread::own));
     exchanges_ = counts[0];
     samples_ = counts[1];
     service_->line().advance(counts[2] - service_->line().turn().step);
+    visit(detail::stored_as(detail::Storage::zero_if_absent,
+                            detail::loose_state("steps", std::span(&steps_, 1), Spread::own)));
+    if (steps_ == 0) steps_ = counts[2];  // A checkpoint of format 1 has only the step of the worker's turn.
     local().visit_state(visit);
   }
 
@@ -219,22 +256,49 @@ class ElasticAveraging {
 
   [[nodiscard]] double alpha() const { return rho_ ? *rho_ * rate_ : alpha_; }
 
-  std::optional<Drift> exchange() {
+  void read_centre(std::span<T> to) {
+    const std::span<T> centre = service_->bench().values.span();
+    service_->centre().read_exact(centre);
+    local().device().upload(std::as_bytes(centre), std::as_writable_bytes(to));
+  }
+
+  void take_writes() {
+    local().take_writes([&](detail::Range range, const detail::ShownTensor<T>& tensor) {
+      const D& device = local().device();
+      const Buffer<T> patch = device.template allocate<T>(range.size());
+      detail::clear_patch(device, patch.span());
+      tensor.copy_writes(device, patch.span());
+      device.download(std::as_bytes(patch.span()),
+                      std::as_writable_bytes(range.of(service_->bench().values.span())));
+      service_->centre().patch(range);
+    });
+  }
+
+  /// Adds what comes of it to the result of a step.
+  void exchange(StepResult& result) {
     const detail::Request request{.ask = detail::Ask::push,
                                   .stop = std::exchange(wants_to_stop_, false),
                                   .samples = std::exchange(samples_, 0)};
     const std::uint64_t seed = detail::derive(service_->charter().sync.seed, exchanges_, worker_);
     exchanges_ += request.samples > 0 ? 1 : 0;
-    bool moved = false;
+    const auto rests = [&](std::size_t index) { return local().rests(index); };
+    bool finite = false;
     if constexpr (std::same_as<D, Host>) {
-      moved = detail::exchange_elastically(*service_, local().weights(), alpha(), request, seed);
+      finite = detail::exchange_elastically(*service_, local().weights(), rests, alpha(), request, seed);
     } else {
       const auto own = service_->bench().host.template scratch<T>(local().weights().size());
       local().device().download(std::as_bytes(local().weights()), std::as_writable_bytes(own.span()));
-      moved = detail::exchange_elastically(*service_, own.span(), alpha(), request, seed);
+      finite = detail::exchange_elastically(*service_, own.span(), rests, alpha(), request, seed);
       local().device().upload(std::as_bytes(own.span()), std::as_writable_bytes(local().weights()));
     }
-    return moved ? std::optional(service_->centre().drift(worker_)) : std::nullopt;
+    if (request.samples > 0) local().start_period();
+    local().show_own();
+    if (request.samples > 0 && finite) result.drift = service_->centre().drift(worker_);
+    failed_exchanges_ = finite ? 0 : failed_exchanges_ + 1;
+    if (finite) return;
+    result = StepResult{false, detail::not_a_number(), result.samples};
+    detail::report_lost_period(world().channel(), parameters_.table()->status(),
+                               detail::text("the weights of worker ", worker_), failed_exchanges_, true);
   }
 
   Parameters<T, D> parameters_;
@@ -246,7 +310,9 @@ class ElasticAveraging {
   std::optional<detail::LocalModel<O, T, D>> local_;
   std::int64_t exchanges_ = 0;
   std::int64_t samples_ = 0;  ///< Since the last one.
-  bool settled_ = false, wants_to_stop_ = false;
+  std::int64_t steps_ = 0;
+  int failed_exchanges_ = 0;  ///< In a row.
+  bool wants_to_stop_ = false;
 };
 
 }  // namespace gradwire

@@ -17,9 +17,9 @@ class GradientSync {
   GradientSync(B& world, Parameters<T, D>& parameters, const C& codec = {}, const SyncOptions& options = {})
       : world_(&world),
         parameters_(parameters),
-        pipeline_(std::make_unique<detail::Pipeline<T, D>>("GradientSync", world, parameters,
-                                                           detail::Compression<T, D>(codec, world.size()),
-                                                           detail::Ownership::replicated, options)) {}
+        pipeline_(std::make_unique<detail::Pipeline<T, D>>(
+            "GradientSync", world, parameters, detail::Compression<T, D>(checked(codec), world.size()),
+            detail::Ownership::replicated, options)) {}
 
   /// The same with `Dense`.
   template <std::same_as<SyncOptions> Options = SyncOptions>
@@ -29,6 +29,9 @@ class GradientSync {
   /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The
   /// bits are the same. `average` ends the step, and needs no `options` again, though it may still skip.
   void begin(const StepOptions& options = {}) { pipeline_->begin(options); }
+
+  /// Changes the samples that `begin` was told, until the first `ready`.
+  void set_samples(Count samples) { pipeline_->set_samples(samples); }
 
   /// Says that a gradient is final and free to be overwritten. Any thread may call it, in any order. Tensors
   /// that nobody names are ready at `average`. Without `begin`, it does nothing.
@@ -60,6 +63,9 @@ class GradientSync {
   /// Calls `visit(const State&)` on each piece of this rank's state.
   void visit_state(StateVisitor visit) { pipeline_->visit_state(visit); }
 
+  /// The steps that were applied, through every resume. It is the same on all ranks.
+  [[nodiscard]] std::int64_t steps() const { return pipeline_->steps(); }
+
   /// Whether any rank gave `stop` to the last step.
   [[nodiscard]] bool stopping() const { return pipeline_->stopping(); }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
@@ -70,6 +76,16 @@ class GradientSync {
 
  private:
   static constexpr std::uint8_t all_ones = 0xff;  // A NaN in every floating type.
+
+  static const C& checked(const C& codec) {
+    const auto correction = detail::traits_of(codec).correction;
+    if (!correction || correction->stated) return codec;
+    throw InvalidArgument(
+        "Dgc gives the mean momentum, and a GradientSync cannot see whether your optimizer adds its own. "
+        "State "
+        "Dgc's momentum, as in Dgc{.momentum = 0.9f} or dgc:0.001:0.9 with an optimizer that has none, or as "
+        "0.");
+  }
 
   void agree_on_gradients(const StepResult& result) const {
     detail::TensorTable& table = *parameters_.table();

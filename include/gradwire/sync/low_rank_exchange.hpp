@@ -64,6 +64,16 @@ class LowRankExchange final : public CompressedExchange<T, D> {
       if (!job.round.used(member.slot))
         job.feedback.basis.keep(job.device, {first, first + m.columns * m.rank});
     });
+    level_residuals(job, lefts.span().size() + rights.size());
+  }
+
+  /// Only the mean of the ranks' residuals is ever delivered. Where ranks' gradients differ in the same way
+  /// at every step, the residuals drift apart, and their mean loses its precision. So now and then all ranks
+  /// take that mean, which adds a thirty-second to the `sent` values of each step.
+  static void level_residuals(const Job& job, std::size_t sent) {
+    const std::span<float> residual = job.feedback.residual.next();
+    const auto period = static_cast<std::int64_t>(32 * residual.size() / sent);
+    if (period > 0 && (job.step + 1) % period == 0) average_over_ranks(job, residual);
   }
 
   /// Cuts a matrix into rows that stay in the cache from one pass to the next.

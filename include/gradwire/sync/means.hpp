@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -34,6 +35,7 @@ class Means {
   GRADWIRE_COLD void provide_feedback(const D& device, const SyncOptions& options) {
     for (const Bucket& bucket : buckets_)
       feedback_.push_back(compression_.feedback_for(device, *table_, bucket, options));
+    if (has_feedback()) inflow_limit_ = InflowLimit(options.clip_norm);
   }
 
   void submit(Channel& channel, D& device, Round& round, std::size_t index, Findings* findings) {
@@ -48,6 +50,8 @@ class Means {
     }
     repack(device, Way::pack, bucket, {0, bucket.count}, values,
            [&](std::size_t slot) { return round.gradient(slot); });
+
+    if (inflow_limit_.enabled()) accumulate_squares(device, &findings->gradient_squares, read_only(values));
 
     Submission<T, D> job{channel,
                          device,
@@ -69,10 +73,11 @@ class Means {
   }
 
   /// The step has been applied.
-  void commit() {
+  void commit(const D& device, const Verdict& verdict) {
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
-      if (active(i)) feedback_[i].commit();
+      if (active(i)) feedback_[i].commit(device, verdict.admitted);
     }
+    inflow_limit_.follow(verdict.inflow);
     ++steps_;
   }
 
@@ -80,6 +85,7 @@ class Means {
 
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
     visit(loose_state("step", std::span(&steps_, 1)));
+    if (has_feedback()) inflow_limit_.visit_state(visit, Spread::same);
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
       const Feedback& feedback = feedback_[i];
       Range basis;
@@ -97,6 +103,8 @@ class Means {
   }
 
   [[nodiscard]] const Compression<T, D>& compression() const { return compression_; }
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+  [[nodiscard]] double inflow_ceiling() const { return inflow_limit_.ceiling(); }
   [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
   [[nodiscard]] const Feedback& feedback(std::size_t bucket) const { return feedback_[bucket]; }
   /// Whether, in this step, some rank has a gradient for some of its tensors.
@@ -112,6 +120,12 @@ class Means {
 
  private:
   [[nodiscard]] int ranks() const { return static_cast<int>(equal_weights_.size()); }
+
+  [[nodiscard]] bool has_feedback() const {
+    return std::ranges::any_of(feedback_, [](const Feedback& feedback) {
+      return feedback.residual.enabled() || feedback.velocity.enabled();
+    });
+  }
 
   /// The bucket's homes as one array, if they lie end to end. A GPU refuses calls that span two allocations.
   std::span<T> find_in_place(const D& device, const Bucket& bucket) {
@@ -154,6 +168,7 @@ class Means {
   int rank_;
   std::vector<double> equal_weights_;
   std::vector<Feedback> feedback_;
+  InflowLimit inflow_limit_;
   std::vector<char> active_;
   std::vector<std::span<T>> homes_;
   std::vector<Buffer<T>> spares_;

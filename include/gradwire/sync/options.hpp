@@ -9,6 +9,7 @@ namespace gradwire {
 
 struct SyncOptions {
   /// If above 0, a mean gradient with a larger norm is scaled down to it, as by torch's clip_grad_norm_.
+  /// Under feedback, the part of an outlier that stays in the residual is scaled down too.
   double clip_norm = 0;
   /// Of stochastic rounding.
   Seed seed = 0;
@@ -20,20 +21,25 @@ struct SyncOptions {
   Count dense_below = 0;
   /// Whether each rank of a `DataParallel` updates only its share of the dense tensors, and keeps only that
   /// share's optimizer state. Half of the traffic then follows the update, where backward cannot hide it. So
-  /// when this is unset, ranks on several hosts stop sharding at the first `begin`. The bits are the same.
+  /// when this is unset, ranks on several hosts do not shard if their first step overlaps. The bits are the
+  /// same.
   std::optional<bool> shard{};
   /// If above 0, each rank limits the norm of its own gradient to this, before codec and residual see it.
   /// That needs the whole gradient, so it rules out `begin`, and it waits for a GPU.
   double local_clip_norm = 0;
   /// False spares the copy of rank 0's weights and buffers at the start. All ranks must then hold the same.
   bool broadcast = true;
-  /// If above 0, the first step and then one in so many checks that all ranks hold the same bits, and throws
-  /// a `Mismatch` that names the first tensor that differs. Such a step allocates, and waits for a GPU.
+  /// If above 0, the first step and then one in so many compares all weights, and not just a slice of them.
+  /// Such a step allocates, and waits for a GPU.
   Count check_every = 0;
+  /// Each step compares a slice of the ranks' weights, and a save or an evaluation all of them. A difference
+  /// is a `Mismatch` that names the tensor. False is for ranks whose own optimizers are known to round
+  /// differently.
+  bool check_weights = true;
 };
 
 struct StepOptions {
-  /// The number of samples of which this rank's gradients are the mean. With 0 they are not read.
+  /// The number of samples, or tokens, of which this rank's gradients are the mean. With 0 they are not read.
   Count samples = 1;
   /// The factor by which this rank's gradients are too large.
   double loss_scale = 1;

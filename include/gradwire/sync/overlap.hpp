@@ -55,7 +55,15 @@ class Overlap {
       std::ranges::fill(ready_, char{0});
       for (std::size_t i = 0; i < buckets_.size(); ++i) missing_[i] = buckets_[i].members.size();
       running_ = true;
+      any_ready_ = false;
     });
+  }
+
+  /// Runs `action` and returns true, unless a tensor is ready, after which the exchange may have started.
+  [[nodiscard]] bool before_any_is_ready(FunctionRef<void()> action) {
+    const std::scoped_lock lock(mutex_);
+    if (!any_ready_) action();
+    return !any_ready_;
   }
 
   [[nodiscard]] bool is_ready(std::size_t slot) {
@@ -67,6 +75,7 @@ class Overlap {
   [[nodiscard]] bool mark_ready(std::size_t slot) {
     const std::scoped_lock lock(mutex_);
     if (std::exchange(ready_[slot], char{1}) != 0) return false;
+    if (!std::exchange(any_ready_, true)) changed_.notify_all();
     const std::size_t bucket = bucket_of_[slot];  // An empty or frozen tensor has none.
     if (bucket < buckets_.size() && --missing_[bucket] == 0) {
       complete(bucket);
@@ -89,6 +98,7 @@ class Overlap {
     for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
       if (std::exchange(missing_[bucket], 0) > 0) complete(bucket);
     }
+    any_ready_ = true;
     changed_.notify_all();
     changed_.wait(lock, [&] { return !running_; });
     return std::exchange(error_, nullptr);
@@ -105,9 +115,10 @@ class Overlap {
     incomplete_ = std::current_exception();
   }
 
+  /// The exchange starts with the first tensor that is ready. Until then, the samples may still change.
   bool next_step() {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return running_ || ending_; });
+    changed_.wait(lock, [&] { return (running_ && any_ready_) || ending_; });
     return running_;
   }
 
@@ -129,6 +140,7 @@ class Overlap {
   std::vector<char> ready_;
   std::vector<std::size_t> missing_;  ///< Tensors, by bucket.
   bool running_ = false;
+  bool any_ready_ = false;
   bool ending_ = false;
   std::exception_ptr error_;
   std::exception_ptr incomplete_;

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "gradwire/device/stream_copy.hpp"
 #include "gradwire/optim/update.hpp"
 #include "gradwire/sync/pipeline.hpp"
+#include "gradwire/sync/user_writes.hpp"
 
 namespace gradwire::detail {
 
@@ -24,10 +26,14 @@ class OwnedWeights {
     FunctionRef<void(const UpdateJob<T>&)> run;
     Layout layout;
     const Verdict* verdict;
+    double momentum;  ///< Or 0, if the optimizer has none.
   };
 
   GRADWIRE_COLD explicit OwnedWeights(Pipeline<T, D>& pipeline)
-      : pipeline_(&pipeline), sharded_(means().sharded()), steps_(pipeline.tensors().size()) {
+      : pipeline_(&pipeline),
+        sharded_(means().sharded()),
+        steps_(pipeline.tensors().size()),
+        momentum_products_(steps_.size()) {
     for (const Bucket& bucket : means().buckets()) {
       const std::size_t first = pieces_.size();
       for (const Member& member : bucket.members) {
@@ -41,7 +47,9 @@ class OwnedWeights {
       by_bucket_.push_back({first, pieces_.size()});
     }
     ranges_.reserve(pieces_.size());
-    refresh_masters();
+    for (const Piece& piece : pieces_) {
+      if (!piece.master.empty()) widen(device(), weights_of(piece), piece.master.span());
+    }
   }
 
   /// A state is allocated when the optimizer's settings first need it.
@@ -59,44 +67,52 @@ class OwnedWeights {
   void advance(const Update& update) {
     if (sharded_ && !means().sharded()) gather_states();
     if (on_host && !update.verdict->applied) return;
+    momentum_ = update.layout.needs_momentum_product ? std::optional(update.momentum) : std::nullopt;
+    take_writes();
     if constexpr (MayMeasure) {
       if (update.layout.layerwise) measure(update);
     }
-    if (!on_host) apply(update, pieces_, everything);
-    for (std::size_t i = 0; i < by_bucket_.size(); ++i) {
-      const Bucket& bucket = means().buckets()[i];
-      if (!means().active(i)) continue;
-      const auto apply_now = [&](Range range) {
-        if (on_host) apply(update, pieces_of(i), range);
-      };
-      if (!sharded_ || bucket.compressed) {
-        apply_now(everything);
-      } else if (bucket.members.size() == 1) {
-        publish_alone(bucket, apply_now);
-      } else {
-        apply_now(everything);
-        publish_packed(bucket);
-      }
+    for (std::size_t slot = 0; slot < steps_.size(); ++slot) {
+      if (pipeline_->used(slot)) pipeline_->table().note_write(slot);
     }
+    pipeline_->write_weights([&] { update_and_publish(update); });
   }
 
   void count_applied_step() {
-    for (std::size_t slot = 0; slot < steps_.size(); ++slot) steps_[slot] += pipeline_->used(slot) ? 1 : 0;
-  }
-
-  GRADWIRE_COLD void refresh_masters() {
-    for (const Piece& piece : pieces_) {
-      if (!piece.master.empty()) widen(device(), weights_of(piece), piece.master.span());
+    for (std::size_t slot = 0; slot < steps_.size(); ++slot) {
+      if (!pipeline_->used(slot)) continue;
+      if (momentum_)
+        momentum_products_[slot] = next_momentum_product(momentum_products_[slot], *momentum_, steps_[slot]);
+      ++steps_[slot];
     }
   }
 
-  GRADWIRE_COLD void visit_state(StateVisitor visit) {
+  /// After the tensors have got rank 0's weights. Master weights that every rank holds become rank 0's too.
+  GRADWIRE_COLD void broadcast_masters() {
+    take_writes();
+    Channel& channel = pipeline_->channel();
+    channel.run("broadcast_weights", [&] {
+      for (std::size_t i = 0; i < by_bucket_.size(); ++i) {
+        if (spread_of(i) == Spread::sliced) continue;
+        for (const Piece& piece : pieces_of(i)) {
+          if (!piece.master.empty())
+            channel.device().broadcast(std::as_writable_bytes(piece.master.span()), 0);
+        }
+      }
+    });
+  }
+
+  GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& layout) {
     for (std::size_t slot = 0; slot < steps_.size(); ++slot) {
       const Tensor& tensor = pipeline_->tensor(slot);
-      if (!tensor.options.frozen) visit({tensor.name, "step", 0, std::span(&steps_[slot], 1), false});
+      if (tensor.options.frozen) continue;
+      visit({tensor.name, "step", 0, std::span(&steps_[slot], 1), false});
+      if (layout.needs_momentum_product)
+        visit(stored_as(Storage::zero_if_absent, {tensor.name, "momentum_product", 0,
+                                                  std::span(&momentum_products_[slot], 1), false}));
     }
     for (std::size_t bucket = 0; bucket < by_bucket_.size(); ++bucket) {
-      const Spread spread = sharded_ && !means().buckets()[bucket].compressed ? Spread::sliced : Spread::same;
+      const Spread spread = spread_of(bucket);
       for (const Piece& piece : pieces_of(bucket)) {
         const std::string_view tensor = pipeline_->tensor(piece.slot).name;
         if (!piece.master.empty()) visit({tensor, "master", piece.offset, piece.master.span(), true, spread});
@@ -136,6 +152,36 @@ class OwnedWeights {
                                    : piece.master.span();
   }
 
+  [[nodiscard]] Spread spread_of(std::size_t bucket) const {
+    return sharded_ && !means().buckets()[bucket].compressed ? Spread::sliced : Spread::same;
+  }
+
+  /// What the user has written to 16-bit weights replaces their master weights.
+  void take_writes() const {
+    for (const Piece& piece : pieces_) {
+      if (!piece.master.empty()) ShownTensor<T>{weights_of(piece), piece.master.span()}.take_writes(device());
+    }
+  }
+
+  void update_and_publish(const Update& update) {
+    if (!on_host) apply(update, pieces_, everything);
+    for (std::size_t i = 0; i < by_bucket_.size(); ++i) {
+      const Bucket& bucket = means().buckets()[i];
+      if (!means().active(i)) continue;
+      const auto apply_now = [&](Range range) {
+        if (on_host) apply(update, pieces_of(i), range);
+      };
+      if (!sharded_ || bucket.compressed) {
+        apply_now(everything);
+      } else if (bucket.members.size() == 1) {
+        publish_alone(bucket, apply_now);
+      } else {
+        apply_now(everything);
+        publish_packed(bucket);
+      }
+    }
+  }
+
   /// `part` is counted from the start of the piece.
   void plan(const Piece& piece, Range part) {
     if (part.empty() || !pipeline_->used(piece.slot)) return;
@@ -143,12 +189,12 @@ class OwnedWeights {
         {part.of(piece.master.empty() ? weights_of(piece).template as<T>() : piece.master.span()),
          part.of(means().of(piece.slot).subspan(piece.offset)), piece.state_offset + part.begin,
          steps_[piece.slot] + 1, pipeline_->tensor(piece.slot).options,
-         squares_.empty() ? nullptr : squares_.data() + 2 * piece.slot});
+         squares_.empty() ? nullptr : squares_.data() + 2 * piece.slot, momentum_products_[piece.slot]});
   }
 
   void run_planned(const Update& update, bool measures) {
     update.run({ranges_, std::span(states_).first(update.layout.state_names.size()), update.verdict,
-                means().compression().traits.correction.has_value(), measures});
+                means().compression().traits.adds_momentum(), measures});
   }
 
   /// Each rank measures its share of every bucket, whatever it owns, so sharding does not change the bits.
@@ -224,6 +270,7 @@ class OwnedWeights {
     OwnedWeights whole(*pipeline_);
     whole.provide_states(state_names_);
     whole.steps_ = steps_;
+    whole.momentum_products_ = momentum_products_;
     for (std::size_t i = 0; i < by_bucket_.size(); ++i) {
       const Bucket& bucket = means().buckets()[i];
       const bool masters =
@@ -245,8 +292,10 @@ class OwnedWeights {
   Pipeline<T, D>* pipeline_;
   bool sharded_;
   std::vector<Piece> pieces_;
-  std::vector<Range> by_bucket_;     ///< Of `pieces_`.
-  std::vector<std::int64_t> steps_;  ///< Per tensor, since one without a gradient sits a step out.
+  std::vector<Range> by_bucket_;           ///< Of `pieces_`.
+  std::vector<std::int64_t> steps_;        ///< Per tensor, since one without a gradient sits a step out.
+  std::vector<double> momentum_products_;  ///< Per tensor; see `Step`.
+  std::optional<double> momentum_;         ///< Of the last update, if the optimizer needs those products.
   std::size_t state_length_ = 0;
   std::span<const std::string_view> state_names_;
   std::vector<Buffer<T>> state_memory_;

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "gradwire/sync/buffer_backup.hpp"
 #include "gradwire/sync/server/pusher.hpp"
 #include "gradwire/sync/server/service.hpp"
 #include "gradwire/sync/table_guard.hpp"
@@ -18,25 +19,37 @@ namespace detail {
 template <Optimizer O, Real T>
 class RemoteOptimizer {
  public:
-  explicit RemoteOptimizer(O given) : settings(std::move(given)) { state_names(); }
+  explicit RemoteOptimizer(O given) : settings(std::move(given)) { layout(); }
+
+  /// The charter of servers that are to run this optimizer.
+  GRADWIRE_COLD [[nodiscard]] Charter charter(std::string_view name, const ServerOptions& options,
+                                              const SyncOptions& sync, const AnyCodec& codec) {
+    if (codec.traits().adds_momentum()) require_no_second_momentum<T>(settings, "Dgc");
+    if (options.staleness == Staleness::dana && knobs_of(settings).momentum > 0)
+      require_no_second_momentum<T>(settings, "DANA");
+    Charter charter{name, options, sync, codec};
+    charter.sgd_with_momentum =
+        layout().name() == "Sgd" && knobs_of(settings).momentum > 0 && !adds_momentum<T>(settings, true);
+    return charter;
+  }
 
   void prepare(Pusher<T>& pusher, const StepOptions& options) {
-    state_names();
+    layout();
     pusher.prepare(options, knobs_of(settings), fingerprint<T>(settings, Isa::portable));
   }
 
-  /// All that its settings have ever needed. It also checks them.
-  std::span<const std::string_view> state_names() {
+  /// With all states that its settings have ever needed. It also checks them.
+  const Layout& layout() {
     updater(settings).validate();
-    if (const auto names = updater(settings).layout().state_names; names.size() > names_.size())
-      names_ = names;
-    return names_;
+    if (const Layout now = updater(settings).layout(); now.state_names.size() >= layout_.state_names.size())
+      layout_ = now;
+    return layout_;
   }
 
   O settings;
 
  private:
-  std::span<const std::string_view> names_;
+  Layout layout_;
 };
 
 }  // namespace detail
@@ -58,9 +71,11 @@ class ParameterServer {
         guard_(*parameters.table(), parameters.device()),
         optimizer_(optimizer),
         service_(std::make_unique<detail::Service<T>>(
-            world, parameters, detail::Charter{"ParameterServer", options, sync, codec},
+            world, parameters, optimizer_.charter("ParameterServer", options, sync, codec),
             std::make_unique<detail::ServerOptimizerOf<T, O>>(std::move(optimizer)))) {
-    if (!is_server()) pusher_.emplace(service_->bench(), service_->line(), world.rank());
+    if (is_server()) return;
+    pusher_.emplace(service_->bench(), service_->line(), world.rank());
+    traces_.emplace(parameters);
   }
 
   [[nodiscard]] bool is_server() const { return service_->is_server(); }
@@ -73,10 +88,12 @@ class ParameterServer {
   StepResult step(const StepOptions& options = {}) {
     detail::ChannelLine& line = checked_line();
     const std::uint64_t before = line.bytes();
+    service_->centre().take_writes(!settled_);
     optimizer_.prepare(*pusher_, options);
     line.call("step");
     show_if(service_->centre().take_weights());
     StepResult result = pusher_->conclude(service_->centre());
+    traces_->conclude(result);
     result.bytes_sent = line.bytes() - before;
     return result;
   }
@@ -85,6 +102,7 @@ class ParameterServer {
   /// payload. Under a `pull_codec`, each call brings more of what that has dropped.
   bool pull() {
     checked_line();
+    service_->centre().take_writes(!settled_);
     return show_if(service_->centre().pull(false));
   }
 
@@ -100,15 +118,23 @@ class ParameterServer {
   /// Waits until all workers have come or are gone, and gives each the servers' exact weights. `world()` is
   /// then that of those who came.
   void settle() {
-    checked_line().while_all_rest([&] { pulls_lossily() ? service_->centre().show_exact() : unsettle(); });
+    checked_line();
+    detail::Centre<T>& centre = service_->centre();
+    service_->settle([&] { centre.take_writes(false); },
+                     [&] { pulls_lossily() ? centre.show_exact() : void(show_if(centre.pull(true))); });
+    pusher_->catch_up();
     settled_ = true;
   }
   /// Under a `pull_codec`, the tensors again hold what has come through that. Otherwise they are brought up
   /// to date.
-  void unsettle() { show_if(pulls_lossily() || service_->centre().pull(true)); }
+  void unsettle() {
+    service_->centre().take_writes(false);
+    show_if(pulls_lossily() || service_->centre().pull(true));
+  }
   [[nodiscard]] bool settled() const { return settled_; }
 
-  /// Its rate, momentum and weight decay may change between steps. A round takes those of its first worker.
+  /// Its rate, momentum and weight decay may change between steps. All workers of a round must
+  /// have the same, but with backup workers it takes those of its first.
   [[nodiscard]] O& optimizer() { return optimizer_.settings; }
 
   /// Copies the first worker's weights to the servers, and with its buffers to all workers, which all call
@@ -116,14 +142,21 @@ class ParameterServer {
   void broadcast_weights() {
     checked_line();
     service_->broadcast_weights();
+    service_->centre().show_copy();
   }
 
   /// Calls `visit(const State&)` on each piece of this worker's state, and on the first worker also of the
   /// servers'. No worker may step meanwhile.
   void visit_state(StateVisitor visit) {
-    service_->visit_state(visit, optimizer_.state_names());
+    service_->centre().take_writes(false);
+    service_->visit_state(visit, optimizer_.layout());
     visit_own_state(visit);
+    if (!settled_ && pulls_lossily()) service_->centre().show_copy();
   }
+
+  /// Under rounds, the updates that were applied, and otherwise this worker's calls of `step`, through every
+  /// resume.
+  [[nodiscard]] std::int64_t steps() const { return pusher_ ? pusher_->steps() : 0; }
 
   /// Whether any worker has given `stop`.
   [[nodiscard]] bool stopping() const { return service_->line().turn().stop != detail::never; }
@@ -137,7 +170,14 @@ class ParameterServer {
   [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
   void visit_own_state(StateVisitor visit) {
     pusher_->visit_state(visit);
-    detail::visit_knobs(optimizer(), visit);
+    detail::visit_settings(optimizer(), visit);
+  }
+  void peek(detail::FunctionRef<void()> use) {
+    if (settled_ || !pulls_lossily()) return use();
+    service_->centre().take_writes(true);
+    service_->centre().show_exact();
+    use();
+    service_->centre().show_copy();
   }
 
  private:
@@ -159,6 +199,7 @@ class ParameterServer {
   detail::RemoteOptimizer<O, T> optimizer_;
   std::unique_ptr<detail::Service<T>> service_;
   std::optional<detail::Pusher<T>> pusher_;
+  std::optional<detail::StepTraces> traces_;
   bool settled_ = false;
 };
 

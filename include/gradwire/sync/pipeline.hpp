@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -14,6 +15,7 @@
 
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/core/parameters.hpp"
+#include "gradwire/sync/buffer_backup.hpp"
 #include "gradwire/sync/local_clip.hpp"
 #include "gradwire/sync/means.hpp"
 #include "gradwire/sync/overlap.hpp"
@@ -31,16 +33,18 @@ class Pipeline {
   /// Checks that ranks agree, and copies rank 0's weights to all.
   GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters,
                          Compression<T, D> compression, Ownership ownership, const SyncOptions& options)
-      : table_(parameters.table()),
+      : parameters_(parameters),
+        table_(parameters.table()),
         guard_(*table_, parameters.device()),
         device_(parameters.device().for_one_sync()),
         means_(*table_, std::move(compression), ownership, options, world.channel()),
         round_(*table_, world.size()),
-        judge_(device_, world.rank(), world.size(), options.clip_norm),
+        judge_(device_, world.size(), options.clip_norm),
+        traces_(parameters),
         channel_(open_channel(name, world.channel(), device_)),
-        shards_until_overlap_(!options.shard && channel_->spans_hosts()),
+        may_stop_sharding_(!options.shard && channel_->spans_hosts()),
         local_clip_norm_(options.local_clip_norm),
-        replica_check_(options.check_every) {
+        check_every_(options.check_every) {
     channel_->run(name, [&] {
       const Compression<T, D>& codec = means_.compression();
       require_same_settings(*channel_, D::name, dtype_of<T>(), codec.traits, codec.sample_bytes, options);
@@ -56,12 +60,15 @@ class Pipeline {
       means_.provide_feedback(device_, options);
       if (options.broadcast) broadcast_tensors(*channel_, *table_);
     });
+    table_->status().checked = options.check_weights;
+    if (options.check_weights && world.size() > 1) checksum_.emplace(device_, tensors());
   }
 
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   GRADWIRE_COLD ~Pipeline() {
     if (overlap_) overlap_->stop();
+    if (update_failed_) note_last_update();
     if (!open_) return;
     stop_announcing();
     release_accelerator();
@@ -89,6 +96,17 @@ class Pipeline {
     open_ = true;
     if (Framework* framework = table_->framework())
       framework->announce([this](std::size_t slot) { ready({slot}); });
+  }
+
+  /// Changes the samples that `begin` was told.
+  void set_samples(Count samples) {
+    validate(StepOptions{.samples = samples});
+    if (!open_ || samples == begun_with_.samples) return;
+    if (overlap_->before_any_is_ready([&] { begun_with_.samples = samples; })) return;
+    throw InvalidArgument(text("a step that began with ", std::int64_t{begun_with_.samples},
+                               " samples was told of ", std::int64_t{samples},
+                               " when gradients had already left. Under a Trainer with overlap, "
+                               "call context.set_count before backward."));
   }
 
   void ready(Slot slot) {
@@ -124,27 +142,56 @@ class Pipeline {
       // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
       options.skip ? table_->follow_all() : table_->follow_weights();
       guard_.check_as_bound(*table_, device_);
-      replica_check_.count_step(*channel_, device_, tensors());
+      if (check_every_ > 0 && calls_++ % check_every_ == 0) require_same_weights(*channel_, parameters_);
       undecided_ = exchanged_ && round_.close(*channel_, options, optimizer);
-      if (!undecided_) return;
-      judge_.decide(*channel_, device_);
+      if (!undecided_) return traces_.conclude({false, 0, round_.samples()});
+      if (checksum_) checksum_->add_next(device_, tensors(), &judge_.findings()->checksum);
+      judge_.decide(*channel_, device_, round_.weights()[static_cast<std::size_t>(channel_->rank())],
+                    means_.inflow_ceiling());
+      traces_.buffers().follow(judge_.verdict());
       follow(judge_.verdict());
     });
     // nvcc 13.0 drops the designators of a bare braced list that a template assigns.
     result_ = StepResult{.samples = round_.samples(), .bytes_sent = traffic().bytes - sent_before_.bytes};
   }
 
+  /// Within `follow`: runs an update that writes the weights. If it fails, here or later on a GPU, they are
+  /// partly a step ahead, and cannot be saved.
+  void write_weights(FunctionRef<void()> update) {
+    WeightStatus& status = table_->status();
+    if (const Accelerator* accelerator = channel_->accelerator()) {
+      if (!update_failed_)
+        update_failed_ = std::make_shared<std::function<bool()>>(
+            [accelerator] { return accelerator->failure() != nullptr; });
+      status.update_failed = update_failed_;
+    }
+    const bool torn_before = std::exchange(status.torn, true);
+    update();
+    status.torn = torn_before;
+  }
+
   /// Returns whether a step was under way and has now turned out to be applied.
   bool finish() {
     if (!undecided_) return false;
     Verdict verdict;
-    channel_->run("step", [&] { verdict = judge_.wait(*channel_); });
+    channel_->run("step", [&] {
+      verdict = judge_.wait(*channel_);
+      if (verdict.drifted) require_same_weights(*channel_, parameters_);
+    });
     undecided_ = false;
     result_.grad_norm = verdict.norm;
     result_.applied = verdict.applied;
     clip_ = verdict.clip;
-    if (verdict.applied) means_.commit();
+    table_->status().count_step(verdict.applied, verdict.norm);
+    if (verdict.applied) means_.commit(device_, verdict);
     return verdict.applied;
+  }
+
+  /// Those that were applied. It waits for the verdict of one that is under way.
+  [[nodiscard]] std::int64_t steps() {
+    bool one_more = false;
+    if (undecided_) channel_->run("step", [&] { one_more = judge_.wait(*channel_).applied; });
+    return means_.steps() + (one_more ? 1 : 0);
   }
 
   void broadcast_weights() {
@@ -171,6 +218,7 @@ class Pipeline {
   [[nodiscard]] const Tensor& tensor(std::size_t slot) const { return table_->parameters()[slot]; }
   [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
   [[nodiscard]] const Means<T, D>& means() const { return means_; }
+  [[nodiscard]] TensorTable& table() const { return *table_; }
   [[nodiscard]] bool used(std::size_t slot) const { return round_.used(slot); }
   [[nodiscard]] bool stopping() const { return round_.stopping(); }
   /// Of the last step that `finish` has seen.
@@ -186,6 +234,16 @@ class Pipeline {
     std::unique_ptr<Channel> channel = world.open(name, 0, 0);
     channel->attach(std::move(accelerator));
     return channel;
+  }
+
+  /// The tensors outlive the sync, and so does the question whether its last update reached its end.
+  GRADWIRE_COLD void note_last_update() noexcept {
+    try {
+      if (!open_)
+        channel_->run("step", [&] { channel_->wait_while([&] { return channel_->accelerator()->busy(); }); });
+    } catch (...) {  // NOLINT(bugprone-empty-catch): only a failure of the GPU's own work counts
+    }
+    table_->status().torn = !table_->status().whole();
   }
 
   GRADWIRE_COLD void start_thread() {
@@ -205,7 +263,9 @@ class Pipeline {
         options.loss_scale /= local_clip<T>(device_, tensors(), options.loss_scale, local_clip_norm_);
       exchanged_ = round_.begin(*channel_, options, optimizer);
       if (!exchanged_) return;
-      if (round_.overlapped() && shards_until_overlap_ && means_.sharded()) means_.stop_sharding();
+      // Only the first step decides this, so that memory never grows in the middle of a run.
+      if (std::exchange(may_stop_sharding_, false) && round_.overlapped() && means_.sharded())
+        means_.stop_sharding();
       judge_.open(device_);
       for (std::size_t bucket = 0; bucket < means_.buckets().size(); ++bucket) {
         if (!optimizer) {
@@ -245,16 +305,20 @@ class Pipeline {
                                " than its begin. Give it to begin."));
   }
 
+  AnyParameters parameters_;
   std::shared_ptr<TensorTable> table_;
   TableGuard guard_;
   D device_;
   Means<T, D> means_;
   Round round_;
   Judge<D> judge_;
+  StepTraces traces_;
   std::unique_ptr<Channel> channel_;
-  bool shards_until_overlap_;
+  bool may_stop_sharding_;
   double local_clip_norm_;
-  ReplicaCheck replica_check_;
+  std::int64_t check_every_, calls_ = 0;
+  std::optional<RollingChecksum<D>> checksum_;
+  std::shared_ptr<std::function<bool()>> update_failed_;
   StepOptions begun_with_;
   Traffic sent_before_;
   StepResult result_;

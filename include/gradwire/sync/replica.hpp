@@ -6,80 +6,18 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "gradwire/comm/backend.hpp"
+#include "gradwire/comm/packets.hpp"
 #include "gradwire/core/convert.hpp"
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/core/state.hpp"
+#include "gradwire/sync/replica_check.hpp"
 
 namespace gradwire {
 namespace detail {
-
-/// A `Parameters` without its types, for plain code that works on the host.
-class AnyParameters {
- public:
-  template <Real T, Device D>
-  AnyParameters(const Parameters<T, D>& parameters) : table_(parameters.table()) {
-    if constexpr (!std::same_as<D, Host>) {
-      holds_ = [device = parameters.device()](std::span<const std::byte> bytes) {
-        return device.holds(bytes);
-      };
-      copy_ = [device = parameters.device()](std::span<const std::byte> from, std::span<std::byte> to) {
-        device.download(from, to);  // A GPU tells the direction from the addresses.
-      };
-    }
-  }
-
-  /// Before the weights in `tensors` are read or written.
-  void follow_weights() const { table_->follow_weights(); }
-
-  [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
-  [[nodiscard]] std::span<const Tensor> buffers() const {
-    follow_weights();
-    return table_->buffers();
-  }
-
-  /// `values` in host memory: where they lie, or else in `room`.
-  [[nodiscard]] View fetch(View values, std::span<std::byte> room) const {
-    const View near = stand_in(values, room);
-    if (!on_host(values)) copy_(values.bytes(), near.bytes());
-    return near;
-  }
-
-  /// Calls `write` on host memory, which is or then goes to `values`.
-  void store(View values, std::span<std::byte> room, FunctionRef<void(View)> write) const {
-    const View near = stand_in(values, room);
-    write(near);
-    if (!on_host(values)) copy_(near.bytes(), values.bytes());
-  }
-
-  /// Parameters first, then buffers.
-  void for_each(FunctionRef<void(const Tensor&)> use) const {
-    follow_weights();
-    for (const Tensor& tensor : tensors()) use(tensor);
-    for (const Tensor& tensor : buffers()) use(tensor);
-  }
-
-  /// Enough for `fetch` or `store` of any one tensor or gradient. Pages that stay unused cost nothing.
-  [[nodiscard]] Buffer<std::byte> room_for_one() const {
-    std::size_t longest = 0;
-    for_each([&](const Tensor& tensor) { longest = max(longest, tensor.weights.size()); });
-    return allocate_on_host<std::byte>(longest * sizeof(double));
-  }
-
- private:
-  [[nodiscard]] bool on_host(View values) const {
-    return !holds_ || values.empty() || !holds_(values.bytes());
-  }
-  [[nodiscard]] View stand_in(View values, std::span<std::byte> room) const {
-    return on_host(values) ? values : View(room.first(values.bytes().size()), values.type());
-  }
-
-  std::shared_ptr<TensorTable> table_;
-  std::function<bool(std::span<const std::byte>)> holds_;
-  std::function<void(std::span<const std::byte>, std::span<std::byte>)> copy_;
-};
 
 template <class S>
 concept HoldsReplica = Stateful<S> && requires(S& holder) {
@@ -95,6 +33,9 @@ concept Settles = requires(S& holder) {
   { holder.settled() } -> std::convertible_to<bool>;
 };
 
+template <class S>
+concept HearsOfLoads = requires(S& holder, std::vector<std::string> keys) { holder.note_load(keys); };
+
 /// One rank's model and all that it remembers: a sync, a strategy or a `Trainer`, without its types.
 struct Replica {
   template <HoldsReplica S>
@@ -109,7 +50,38 @@ struct Replica {
         return was_settled;
       };
       unsettle = [&holder] { holder.unsettle(); };
+      settled = [&holder] { return holder.settled(); };
     }
+    if constexpr (HearsOfLoads<S>)
+      note_load = [&holder](const std::vector<std::string>& unused) { holder.note_load(unused); };
+  }
+
+  /// Throws unless all ranks hold the weights of one whole step. They call this together, while settled.
+  GRADWIRE_COLD void require_common_weights(std::string_view operation) const {
+    if (const Framework* framework = parameters.table().framework()) framework->require_complete();
+    struct Note {
+      bool whole, restored_best;
+    };
+    WeightStatus& status = parameters.status();
+    Channel& channel = world.channel();
+    int torn = -1;
+    bool restored_on_rank_0_alone = false;
+    channel.run(operation, [&] {
+      channel.meet(Call(operation), Note{status.whole(), std::exchange(status.restored_best, false)});
+      for (int rank = 0; rank < channel.size(); ++rank) {
+        if (!channel.note_of<Note>(rank).whole) torn = rank;
+        restored_on_rank_0_alone |=
+            channel.note_of<Note>(0).restored_best && !channel.note_of<Note>(rank).restored_best;
+      }
+      if (restored_on_rank_0_alone) broadcast_through_host(channel, parameters);
+    });
+    if (restored_on_rank_0_alone) {
+      parameters.note_replaced([](const Tensor& /*tensor*/) { return true; });
+      if (settle) settle();
+    } else if (torn >= 0) {
+      refuse_torn_weights(text(" on rank ", channel.group().world_rank(torn)));
+    }
+    if (status.checked) channel.run(operation, [&] { require_same_weights(channel, parameters); });
   }
 
   /// Runs `body` while the tensors hold the weights that all ranks share. All ranks call this together.
@@ -132,6 +104,9 @@ struct Replica {
   std::function<void(StateVisitor)> visit_state;
   std::function<bool()> settle;  ///< Returns whether it had been settled before.
   std::function<void()> unsettle;
+  std::function<bool()> settled;
+  /// Of a `Trainer`. It gets the keys of a checkpoint that nobody has asked for.
+  std::function<void(const std::vector<std::string>&)> note_load;
 };
 
 }  // namespace detail
@@ -173,6 +148,7 @@ GRADWIRE_COLD inline void average_buffers(const detail::Replica& replica, bool c
     replica.parameters.store(values, room.span(),
                              [&](View to) { detail::from_doubles(range.of(std::span(sums)), to); });
   });
+  replica.parameters.status().keep_buffers();
 }
 
 }  // namespace gradwire

@@ -20,6 +20,12 @@ struct OptimizerPrint {
   float lr = 0;
 };
 
+GRADWIRE_COLD inline std::string optimizers_differ(int rank, float lr, int other, float other_lr) {
+  return text("ranks disagree on the optimizer: rank ", rank, " has lr ", lr, ", rank ", other,
+              lr == other_lr ? " has that too, but computes another update" : text(" has lr ", other_lr),
+              ".\nUse the same optimizer and settings on every rank.");
+}
+
 inline void validate(const StepOptions& options) {
   if (options.samples < 0 || options.samples > (std::int64_t{1} << 40)) {
     throw InvalidArgument(
@@ -131,13 +137,9 @@ class Round {
   }
 
   GRADWIRE_COLD [[noreturn]] static void refuse_optimizers(Channel& channel, int other) {
-    const float first = channel.note_of<Opening>(0).lr;
-    const float second = channel.note_of<Opening>(other).lr;
-    channel.disagree(
-        text("ranks disagree on the optimizer: rank ", channel.group().world_rank(0), " has lr ", first,
-             ", rank ", channel.group().world_rank(other),
-             first == second ? " has that too, but computes another update" : text(" has lr ", second),
-             ".\nUse the same optimizer and settings on every rank."));
+    channel.disagree(optimizers_differ(channel.group().world_rank(0), channel.note_of<Opening>(0).lr,
+                                       channel.group().world_rank(other),
+                                       channel.note_of<Opening>(other).lr));
   }
 
   const TensorTable* table_;

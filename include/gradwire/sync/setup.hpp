@@ -58,6 +58,7 @@ GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_vi
   agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));
   agreement.add("dense_below", text(std::int64_t{options.dense_below}));
   agreement.add("check_every", text(std::int64_t{options.check_every}));
+  agreement.add("check_weights", options.check_weights ? "it on" : "it off");
   agreement.add("broadcast", options.broadcast ? "it on" : "it off");
   agreement.add("shard", options.shard ? (*options.shard ? "it on" : "it off") : "it unset");
   agreement.require(channel, "Use the same codec and options on every rank.");
@@ -90,10 +91,13 @@ GRADWIRE_COLD inline void compare_architectures(Channel& channel, int own) {
   }
 }
 
-GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, const TensorTable& table) {
+GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, TensorTable& table) {
   channel.meet(Call("broadcast_weights"));
+  if (channel.rank() != 0) table.status().torn = true;
   for (const Tensor& tensor : table.parameters()) channel.device().broadcast(tensor.weights.bytes(), 0);
   for (const Tensor& tensor : table.buffers()) channel.device().broadcast(tensor.weights.bytes(), 0);
+  table.status().restored_best = false;
+  table.note_rewrite();
 }
 
 }  // namespace gradwire::detail

@@ -23,12 +23,13 @@ class Simulator {
       : world_(&world),
         parameters_(parameters),
         guard_(*parameters.table(), parameters.device()),
+        traces_(parameters),
         optimizer_(optimizer) {
     if (world.size() != 1)
       throw InvalidArgument(
           detail::text("a Simulator plays all workers on one rank, and got ", world.size(), "."));
     simulation_ = std::make_unique<detail::Simulation<T>>(
-        parameters, detail::Charter{"Simulator", options, sync, codec}, simulation,
+        parameters, optimizer_.charter("Simulator", options, sync, codec), simulation,
         std::make_unique<detail::ServerOptimizerOf<T, O>>(std::move(optimizer)));
   }
 
@@ -37,9 +38,12 @@ class Simulator {
     guard_.check(*parameters_.table(), parameters_.device());
     stopping_ = options.stop;
     if (options.samples == 0) return {};
+    simulation_->take_writes(!settled_);
     optimizer_.prepare(simulation_->pusher(), options);
     settled_ = false;
-    return simulation_->push();
+    const StepResult result = simulation_->push();
+    traces_.conclude(result);
+    return result;
   }
 
   /// Whose weights the tensors hold.
@@ -49,10 +53,12 @@ class Simulator {
 
   /// The tensors hold the server's weights from now on, until `unsettle`. Neither changes the run.
   void settle() {
+    simulation_->take_writes(false);
     simulation_->show_centre();
     settled_ = true;
   }
   void unsettle() {
+    simulation_->take_writes(false);
     simulation_->show_worker();
     settled_ = false;
   }
@@ -62,11 +68,16 @@ class Simulator {
   /// Gives the server and all workers the tensors' weights.
   void broadcast_weights() { simulation_->publish(); }
 
-  /// A run that is resumed starts all workers from the server's weights, so it is not the unbroken one.
+  /// The server's state, and each worker's weights, clock and push.
   void visit_state(StateVisitor visit) {
-    simulation_->visit_state(visit, optimizer_.state_names());
-    detail::visit_knobs(optimizer(), visit);
+    simulation_->take_writes(false);
+    simulation_->visit_state(visit, optimizer_.layout());
+    detail::visit_settings(optimizer(), visit);
+    if (!settled_) simulation_->show_worker();
   }
+
+  /// The gradients that were pushed, through every resume.
+  [[nodiscard]] std::int64_t steps() const { return simulation_->steps(); }
 
   [[nodiscard]] bool stopping() const { return stopping_; }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
@@ -74,13 +85,21 @@ class Simulator {
   /// What all workers together would have sent and got.
   [[nodiscard]] std::uint64_t bytes_sent() const { return simulation_->bytes(); }
 
-  /// For gradwire's own use.
+  // For gradwire's own use.
+  void peek(detail::FunctionRef<void()> use) {
+    if (settled_) return use();
+    simulation_->take_writes(true);
+    settle();
+    use();
+    unsettle();
+  }
   void visit_own_state(StateVisitor visit) { simulation_->pusher().visit_state(visit); }
 
  private:
   B* world_;
   Parameters<T, D> parameters_;
   detail::TableGuard guard_;
+  detail::StepTraces traces_;
   detail::RemoteOptimizer<O, T> optimizer_;
   std::unique_ptr<detail::Simulation<T>> simulation_;
   bool settled_ = false, stopping_ = false;

@@ -15,7 +15,9 @@ namespace gradwire {
 /// Turns this rank's gradients into new weights, together with the other ranks of its world. It may also
 /// have:
 ///
-/// - `begin` and `ready`, to overlap with backward.
+/// - `begin` and `ready`, to overlap with backward, and `set_samples`, for a count that comes between the
+/// two.
+/// - `steps()`, the run's steps through every resume.
 /// - `settle()`, `unsettle()` and `settled()`, if ranks hold different weights between steps. All ranks call
 ///   the first two together, around a time in which their tensors must hold the same.
 /// - `flush()`, which ends a run by sharing what has not been shared yet, and returns a `StepResult`.
@@ -33,6 +35,17 @@ concept Overlaps = requires(S strategy, StepOptions options, Slot slot) {
   strategy.begin(options);
   strategy.ready(slot);
 };
+template <class S>
+concept TakesLateSamples = requires(S strategy) { strategy.set_samples(Count(1)); };
+
+template <class S>
+concept CountsSteps = requires(S strategy) {
+  { strategy.steps() } -> std::convertible_to<std::int64_t>;
+};
+
+template <class S>
+concept Peeks = requires(S strategy, FunctionRef<void()> use) { strategy.peek(use); };
+
 template <class S>
 concept Flushes = requires(S strategy) { strategy.flush(); };
 template <class S>
@@ -54,9 +67,14 @@ class Steering {
   virtual void set_knobs(const Knobs& knobs) = 0;
 
   virtual void begin(const StepOptions& options) = 0;
+  virtual void set_samples(Count samples) = 0;
   virtual void ready(Slot slot) = 0;
   virtual StepResult step(const StepOptions& options) = 0;
+  [[nodiscard]] virtual std::int64_t steps() const = 0;
+  [[nodiscard]] virtual bool flushes() const = 0;
   virtual StepResult flush() = 0;
+  /// Calls `use` while the tensors hold the common weights, if this rank alone can show current ones.
+  virtual void peek(FunctionRef<void()> use) = 0;
   [[nodiscard]] virtual bool stopping() const = 0;
   /// One that the other ranks have not yet heard of.
   virtual void forget_stop() = 0;
@@ -85,11 +103,40 @@ class SteeringOf final : public Steering {
     }
   }
 
+  void set_samples([[maybe_unused]] Count samples) override {
+    if constexpr (TakesLateSamples<S>) {
+      strategy_->set_samples(samples);
+    } else {
+      throw InvalidArgument(
+          "this strategy cannot take a batch's count under overlap: it has no set_samples.");
+    }
+  }
+
   void ready([[maybe_unused]] Slot slot) override {
     if constexpr (Overlaps<S>) strategy_->ready(slot);
   }
 
   StepResult step(const StepOptions& options) override { return strategy_->step(options); }
+
+  [[nodiscard]] std::int64_t steps() const override {
+    if constexpr (CountsSteps<S>) {
+      return strategy_->steps();
+    } else {
+      throw InvalidArgument("steps was called on a strategy that does not count them.");
+    }
+  }
+
+  void peek(FunctionRef<void()> use) override {
+    if constexpr (Peeks<S>) {
+      strategy_->peek(use);
+    } else if constexpr (Settles<S>) {
+      if (strategy_->settled()) use();
+    } else {
+      use();
+    }
+  }
+
+  [[nodiscard]] bool flushes() const override { return Flushes<S>; }
 
   StepResult flush() override {
     StepResult result;

@@ -27,6 +27,8 @@ class TableGuard {
   void check(TensorTable& table, const D& device) {
     table.follow_all();
     check_as_bound(table, device);
+    // To list a framework's parameters takes longer than a small model's step.
+    if (table.framework() != nullptr && checks_++ % 64 == 0) table.framework()->require_complete();
   }
 
   /// Here and not in `rebind`, where two tensors that swap their memory would overlap for a moment.
@@ -88,7 +90,7 @@ class TableGuard {
   }
 
   std::size_t count_;
-  std::uint64_t rebinds_seen_ = 0;
+  std::uint64_t rebinds_seen_ = 0, checks_ = 0;
   std::vector<Region> regions_;
 };
 

@@ -52,8 +52,9 @@ class Followed {
     strides_ = tensor_.strides().vec();
   }
 
-  GRADWIRE_COLD [[nodiscard]] Tensor describe(TensorOptions options = {}) {
-    options.frozen = options.frozen || frozen_;
+  [[nodiscard]] bool frozen() const { return frozen_; }
+
+  GRADWIRE_COLD [[nodiscard]] Tensor describe(const TensorOptions& options) {
     return {name_, sizes_,  weights(),
             {},    options, tensor_.is_contiguous() ? std::vector<std::int64_t>() : strides_};
   }
@@ -85,6 +86,12 @@ class Followed {
   }
 
   void set_has_gradient(bool has) { tensor_.mutable_grad() = has ? spare_gradient() : at::Tensor(); }
+
+  /// A backward through a graph that has saved the old weights then fails, as after LibTorch's own
+  /// optimizers.
+  void note_write() const {
+    if (!frozen_ && !tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
+  }
 
   /// Notes the gradient as it is now, until `unseal`.
   void seal() { sealed_version_ = gradient_._version(); }

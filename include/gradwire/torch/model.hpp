@@ -1,7 +1,9 @@
 #pragma once
 
+#include <ATen/Context.h>
 #include <torch/nn/module.h>
 #include <torch/types.h>
+#include <optional>
 
 #include <concepts>
 #include <cstddef>
@@ -15,10 +17,11 @@
 
 namespace gradwire {
 
-/// A batch's mean loss, and the number of samples that were right, each as a tensor of one element.
+/// A `Score` whose fields are tensors of one element. The last two are optional.
 struct TorchScore {
   at::Tensor loss;
-  at::Tensor correct;
+  at::Tensor correct{};
+  at::Tensor count{};
 };
 
 namespace detail {
@@ -59,7 +62,8 @@ class EvaluationMode {
 }  // namespace detail
 
 /// A module and its loss as a `Model`. `forward` gets what `train_batch` would, and returns the mean loss or
-/// a `TorchScore`. This sets the module's mode, clears its gradients and runs backward. The module must
+/// a `TorchScore`. This sets the module's mode, seeds LibTorch's generators with the batch's
+/// seed, so that dropout repeats in a resumed run, clears its gradients and runs backward. The module must
 /// outlive it, and may have a `Model`'s optional members.
 template <std::derived_from<torch::nn::Module> M, std::move_constructible Forward>
 class TorchModel {
@@ -110,7 +114,9 @@ class TorchModel {
     module_->zero_grad();
     if (!module_->is_training()) module_->train();
     const auto result = run(context, input...);
-    (loss_in(result) * context.loss_scale).backward();
+    const std::optional<Count> count = count_in(result);
+    if (count) context.set_count(*count);
+    if (count.value_or(1) > 0) (loss_in(result) * context.loss_scale).backward();
     return numbers_in(result);
   }
 
@@ -123,6 +129,7 @@ class TorchModel {
 
   template <class... Input>
   auto run(BatchContext& context, Input&... input) {
+    at::manual_seed(context.seed);
     if constexpr (detail::GivesLoss<Forward, Input..., BatchContext>) {
       return forward_(input..., context);
     } else {
@@ -132,9 +139,14 @@ class TorchModel {
 
   static const at::Tensor& loss_in(const at::Tensor& loss) { return loss; }
   static const at::Tensor& loss_in(const TorchScore& score) { return score.loss; }
+  static std::optional<Count> count_in(const at::Tensor& /*loss*/) { return std::nullopt; }
+  static std::optional<Count> count_in(const TorchScore& score) {
+    return score.count.defined() ? std::optional<Count>(score.count.item<std::int64_t>()) : std::nullopt;
+  }
   static double numbers_in(const at::Tensor& loss) { return loss.item<double>(); }
   static Score numbers_in(const TorchScore& score) {
-    return {numbers_in(score.loss), score.correct.defined() ? score.correct.item<std::int64_t>() : 0};
+    return {numbers_in(score.loss), score.correct.defined() ? score.correct.item<std::int64_t>() : 0,
+            count_in(score)};
   }
 
   M* module_;

@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -31,17 +31,20 @@ class TorchFramework final : public Framework {
  public:
   /// Adds the module's tensors to an empty table, each once however many names it has.
   GRADWIRE_COLD TorchFramework(TensorTable& table, const torch::nn::Module& module, DType sums, bool on_host,
-                               const TorchTensorOptions& options) {
-    std::set<const at::TensorImpl*> seen;
+                               const TorchTensorOptions& options)
+      : module_(&module), owner_(module.weak_from_this()), shared_(!owner_.expired()) {
     const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
-      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) return;
-      const std::optional<TensorOptions> chosen = options ? options(name, tensor) : TensorOptions();
+      if (!seen_.emplace(tensor.unsafeGetTensorImpl(), tensor).second) return;
+      std::optional<TensorOptions> chosen = options ? options(name, tensor) : TensorOptions();
       if (!chosen) return;
       Followed followed(name, tensor);
       require_device(followed, on_host);
-      if (!is_parameter) return table.add_buffer(buffers_.emplace_back(std::move(followed)).describe());
+      if (!is_parameter)
+        return table.add_buffer(
+            buffers_.emplace_back(std::move(followed)).describe({.frozen = chosen->frozen}));
       require_type(followed, sums);
       require_own_memory(followed, table);
+      chosen->frozen = chosen->frozen || followed.frozen();
       table.add(parameters_.emplace_back(std::move(followed)).describe(*chosen));
     };
     for (const auto& item : module.named_parameters())
@@ -56,6 +59,19 @@ class TorchFramework final : public Framework {
   [[nodiscard]] View buffer(std::size_t number) override { return buffers_[number].weights(); }
   [[nodiscard]] View gradient(std::size_t slot) override { return parameters_[slot].gradient(); }
   void set_has_gradient(std::size_t slot, bool has) override { parameters_[slot].set_has_gradient(has); }
+
+  void note_write(std::size_t slot) override { parameters_[slot].note_write(); }
+
+  GRADWIRE_COLD void require_complete() const override {
+    const std::shared_ptr<const torch::nn::Module> alive = owner_.lock();
+    if (shared_ && !alive) return;
+    for (const auto& item : module_->named_parameters()) {
+      if (seen_.contains(item.value().unsafeGetTensorImpl())) continue;
+      throw InvalidArgument(text("the module has gained the parameter ", in_quotes(item.key()),
+                                 " since gradwire::parameters was called, so ranks would not share it. Call "
+                                 "that again, and make a new sync."));
+    }
+  }
 
   void announce(std::function<void(std::size_t)> ready) override {
     ready_ = std::move(ready);
@@ -113,6 +129,11 @@ class TorchFramework final : public Framework {
     }
   }
 
+  const torch::nn::Module* module_;
+  std::weak_ptr<const torch::nn::Module> owner_;
+  bool shared_;  ///< Whether a std::shared_ptr owns the module, so that `owner_` tells when it is gone.
+  /// Also those that were left out. They are held, so that no new tensor can take the address of one.
+  std::map<const at::TensorImpl*, at::Tensor> seen_;
   std::vector<Followed> parameters_, buffers_;
   std::function<void(std::size_t)> ready_;
   std::deque<GradientHook> hooks_;
@@ -122,8 +143,9 @@ class TorchFramework final : public Framework {
 
 /// The parameters and buffers of a module on `device`, under their names. Syncs find the gradients anew at
 /// each step, and after `begin`, backward itself calls `ready`. Call it once the module has its type, device
-/// and memory format. Parameters that do not require a gradient then are frozen. A `Cuda` must have the
-/// stream on which the module runs.
+/// and memory format. Parameters that do not require a gradient then are frozen. A module that no
+/// std::shared_ptr owns must stay where it is while syncs step or save. A `Cuda` must have the stream on
+/// which the module runs.
 template <Real T = float, Device D>
 Parameters<T, D> parameters(const torch::nn::Module& module, const D& device,
                             const TorchTensorOptions& options = {}) {

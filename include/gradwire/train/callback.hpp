@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include "gradwire/sync/replica.hpp"
 #include "gradwire/train/course.hpp"
@@ -18,8 +20,8 @@ class Run {
   /// Of the whole run, or -1 if only its steps are limited.
   [[nodiscard]] virtual std::int64_t epochs() const = 0;
 
-  /// Ends the run on all ranks: at once between epochs, and otherwise after one more step. Any one rank may
-  /// call it, from any thread.
+  /// Ends the run on all ranks: at once between epochs, and otherwise after one more step, or within seconds
+  /// where ranks step alone. Any one rank may call it, from any thread.
   virtual void stop() = 0;
 
   /// See `Strategy`. A run is settled in `on_epoch`, in `on_end` and after `fit`.
@@ -32,6 +34,13 @@ class Run {
 
   /// For `save_weights` and `load_weights`.
   [[nodiscard]] virtual detail::AnyParameters parameters() const = 0;
+
+  // For gradwire's own use.
+
+  /// Calls `use` while the tensors hold the ranks' common weights, if this rank alone can show current ones.
+  virtual void peek(detail::FunctionRef<void()> use) = 0;
+  /// A checkpoint has been loaded, of which these keys were not asked for.
+  virtual void note_load(const std::vector<std::string>& unused) = 0;
 };
 
 /// Something attached to a `Trainer`. Every rank has the same callbacks, so they may call collectives.

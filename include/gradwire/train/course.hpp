@@ -51,6 +51,11 @@ class Course {
 
   [[nodiscard]] int ranks() const { return ranks_; }
 
+  /// The same data under other options and on other ranks.
+  [[nodiscard]] Course with(const TrainerOptions& options, int ranks) const {
+    return {options, samples_, ranks};
+  }
+
   /// -1 if only the steps are limited.
   [[nodiscard]] std::int64_t epochs() const { return options_->epochs.value_or(options_->steps ? -1 : 1); }
 
@@ -77,7 +82,7 @@ class Course {
     };
     if (!samples_ && !options_->steps_per_epoch) return static_cast<double>(at.epoch) + 0.5;
     double done = at.passes_in_epoch > 0 ? 1 : 0;
-    if (samples_ && done == 0) done = share(at.samples_in_pass, round_up(*samples_, plain_draw().samples()));
+    if (samples_ && done == 0) done = std::min(1.0, share(at.samples_in_pass, pass_length()));
     if (options_->min_steps_per_epoch > 0)
       done = std::min(done, share(at.steps_in_epoch, options_->min_steps_per_epoch));
     if (const auto most = options_->steps_per_epoch) done = std::max(done, share(at.steps_in_epoch, *most));
@@ -89,7 +94,13 @@ class Course {
     ++at.step;
     ++at.steps_in_epoch;
     ++at.steps_in_pass;
-    if (samples_ && static_cast<std::size_t>(at.samples_in_pass) >= *samples_) end_pass(at);
+    end_pass_if_spent(at);
+  }
+
+  void end_pass_if_spent(Position& at) const {
+    if (!samples_ || at.steps_in_pass == 0) return;
+    const std::size_t least = options_->drop_last ? draw(at).samples() : 1;
+    if (static_cast<std::size_t>(at.samples_in_pass) + least > *samples_) end_pass(at);
   }
 
   static void end_pass(Position& at) {
@@ -130,6 +141,12 @@ class Course {
   static constexpr std::int64_t largest_batch = std::int64_t{1} << 31;
 
   [[nodiscard]] std::int64_t step_limit() const { return options_->steps.value_or(unlimited); }
+
+  /// The samples that the steps of a pass have room for.
+  [[nodiscard]] std::size_t pass_length() const {
+    const std::size_t step = plain_draw().samples(), all = samples_.value_or(0);
+    return options_->drop_last ? std::max(all / step * step, step) : round_up(all, step);
+  }
 
   [[nodiscard]] Draw plain_draw() const {
     const std::int64_t batch_size = std::min<std::int64_t>(options_->batch_size, largest_batch);

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 
 #include "gradwire/train/tally.hpp"
@@ -21,8 +22,7 @@ class Drifts {
     ++count_;
     dropped_ += drift.dropped ? 1 : 0;
     delays_ += static_cast<double>(delay);
-    Distances& sums = distances_[drift.worker];
-    sums = {sums.count + 1, sums.to_centre + drift.to_centre, sums.to_mean + drift.to_mean};
+    distances_[drift.worker] += {1, drift.to_centre, drift.to_mean};
   }
 
   [[nodiscard]] double dropped() const { return dropped_; }
@@ -45,11 +45,38 @@ class Drifts {
     return tally;
   }
 
+  void pack(Packet& packet) const {
+    packet.put(bins_);
+    packet.put(std::array{static_cast<double>(count_), dropped_, delays_});
+    packet.put(std::uint64_t{distances_.size()});
+    for (const auto& [worker, sums] : distances_) {
+      packet.put(worker);
+      packet.put(sums);
+    }
+  }
+
+  /// Adds what `pack` has put.
+  GRADWIRE_COLD void unpack(Packet& packet) {
+    std::ranges::transform(bins_, packet.take<decltype(bins_)>(), bins_.begin(), std::plus());
+    const auto [count, dropped, delays] = packet.take<std::array<double, 3>>();
+    count_ += static_cast<std::int64_t>(count);
+    dropped_ += dropped;
+    delays_ += delays;
+    for (auto left = packet.take<std::uint64_t>(); left > 0; --left) {
+      Distances& sums = distances_[packet.take<int>()];
+      sums += packet.take<Distances>();
+    }
+  }
+
  private:
   static constexpr std::uint64_t exact_bins = 8;
 
   struct Distances {
     double count = 0, to_centre = 0, to_mean = 0;
+
+    Distances& operator+=(const Distances& more) {
+      return *this = {count + more.count, to_centre + more.to_centre, to_mean + more.to_mean};
+    }
   };
 
   std::array<double, exact_bins + 60> bins_{};

@@ -32,8 +32,8 @@ class BestSoFar {
     return better;
   }
 
-  /// An epoch lacks some training metrics if it applied no step, or none since it was resumed. That is no
-  /// gain, where otherwise a missing metric is an error.
+  /// An epoch lacks some training metrics if it applied no step, and its speed if it took none since it was
+  /// resumed. That is no gain, where otherwise a missing metric is an error.
   bool offer(const EpochReport& report) {
     const bool idle = report.train.samples == 0 || !report.train.values.contains("samples_per_second");
     const bool excused =

@@ -19,8 +19,8 @@
 namespace gradwire {
 
 /// Scores snapshots of a model on a thread of its own, while training goes on, and keeps the best. As a
-/// callback it works on rank 0: it takes a snapshot of that rank's tensors after any step at which it is
-/// idle, and one of the final weights.
+/// callback it works on rank 0: whenever it is idle and that rank has the ranks' common weights, it takes a
+/// snapshot of them, and one of the final weights. At the end, all ranks get the best.
 class Evaluator : public Callback {
  public:
   struct Result {
@@ -54,7 +54,7 @@ class Evaluator : public Callback {
   /// Takes a snapshot, unless it is still scoring the last, and returns whether it did. It throws what
   /// `score` has.
   bool offer(const detail::AnyParameters& model, Count step) {
-    if (const std::scoped_lock lock(mutex_); busy_) return false;
+    if (busy()) return false;
     rethrow();
     each_pair(model, snapshot_, [&](View values, std::span<std::byte> copy) {
       Host::copy(model.fetch(values, copy).bytes(), copy);
@@ -85,11 +85,14 @@ class Evaluator : public Callback {
     return results_;
   }
 
-  /// Waits, and copies the best weights and buffers to `model`, which may be the twin.
+  /// Waits, and copies the best weights and buffers to `model`, which may be the twin. If only rank 0 calls
+  /// it, the others get those weights at the next save, evaluation or `fit`.
   void restore_best(const detail::AnyParameters& model) {
     wait();
     if (!best()) throw InvalidArgument("an Evaluator has no best weights until it has scored some.");
     write(model, best_weights_);
+    model.note_replaced([](const Tensor& /*tensor*/) { return true; });
+    model.status().restored_best = true;
   }
 
   void on_start(Run& run) override {
@@ -102,14 +105,16 @@ class Evaluator : public Callback {
   }
 
   void on_step(Run& run, const StepReport& report) override {
-    if (run.world().rank() == 0) offer(run.parameters(), report.step);
+    if (run.world().rank() == 0 && !busy()) run.peek([&] { offer(run.parameters(), report.step); });
   }
 
   void on_end(Run& run) override {
-    if (run.world().rank() != 0) return;
-    wait();
-    offer(run.parameters(), run.position().step);
-    wait();
+    AnyBackend& world = run.world();
+    if (world.rank() == 0) {
+      wait();
+      offer(run.parameters(), run.position().step);
+    }
+    visit_state([&](const State& state) { world.broadcast(state.values.bytes(), 0); });
   }
 
   /// It waits, so that the best score and the best weights belong together.
@@ -127,6 +132,11 @@ class Evaluator : public Callback {
 
  private:
   using Copy = std::vector<Buffer<std::byte>>;
+
+  [[nodiscard]] bool busy() const {
+    const std::scoped_lock lock(mutex_);
+    return busy_;
+  }
 
   void each_pair(const detail::AnyParameters& model, const Copy& copy,
                  detail::FunctionRef<void(View, std::span<std::byte>)> use) const {

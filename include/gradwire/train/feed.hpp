@@ -16,16 +16,19 @@
 #include "gradwire/train/model.hpp"
 #include "gradwire/train/prefetch.hpp"
 #include "gradwire/train/sampler.hpp"
+#include "gradwire/train/sequences.hpp"
 
 namespace gradwire::detail {
 
-/// A `Score` of which the count may be missing.
+/// A `Score` of which all but the loss may be missing.
 struct Outcome {
   double loss = 0;
   std::optional<double> correct{};
+  std::optional<Count> count{};
 
   Outcome(double mean_loss) : loss(mean_loss) {}
-  Outcome(const Score& score) : loss(score.loss), correct(static_cast<double>(score.correct)) {}
+  Outcome(const Score& score)
+      : loss(score.loss), correct(static_cast<double>(score.correct)), count(score.count) {}
 };
 
 class Feed {
@@ -45,6 +48,9 @@ class Feed {
   /// The same for any step of the pass, and any rank's share of it. A stream gives its next, whatever the
   /// seat.
   virtual std::span<const std::size_t> fetch_at(const Position& at, int seat) = 0;
+  /// What a batch counts for, unless the model says otherwise.
+  [[nodiscard]] virtual std::size_t count_of(std::size_t batch) const = 0;
+
   virtual Outcome train(std::size_t batch, BatchContext& context) = 0;
   virtual Outcome evaluate(std::size_t batch, BatchContext& context) = 0;
 };
@@ -96,6 +102,7 @@ class PassReader {
       if (!batch || batch->size() == 0)
         continue;  // NOLINT(readability-container-size-empty): it may lack empty
       auto samples = static_cast<std::size_t>(batch->size());
+      if (course_.options().drop_last && samples < draw.batch_size) continue;
       if constexpr (MayWarmUp<BatchOf<Data>>) samples = batch->warm_up ? 0 : samples;
       counted += samples > 0 ? 1 : 0;
       batches.samples.push_back(samples);
@@ -110,8 +117,9 @@ class PassReader {
     const Draw draw = course_.draw(at);
     const Batch own = sampler_.value().batch_at(at.samples_in_pass, draw.per_rank(), draw.replicas, seat);
     Batches batches;
-    for (std::size_t i = 0; i * draw.batch_size < own.size(); ++i) {
-      const Batch batch = Range{0, own.size()}.chunk(i, draw.batch_size).of(own);
+    const Partition parts{own.size(), static_cast<int>(ceil_div(own.size(), draw.batch_size))};
+    for (int i = 0; i < parts.parts; ++i) {
+      const Batch batch = parts[i].of(own);
       batches.samples.push_back(batch.size());
       if constexpr (Loads<Data>) {
         batches.items.push_back(
@@ -172,6 +180,14 @@ class FeedOf final : public Feed {
   std::span<const std::size_t> fetch_at(const Position& at, int seat) override {
     current_ = reader_->read(at, seat);
     return current_.samples;
+  }
+
+  [[nodiscard]] std::size_t count_of(std::size_t batch) const override {
+    if constexpr (std::derived_from<BatchOf<Data>, SequenceBatch>) {
+      if (current_.samples[batch] > 0)
+        return static_cast<const SequenceBatch&>(current_.items[batch]).count();
+    }
+    return current_.samples[batch];
   }
 
   Outcome train(std::size_t batch, BatchContext& context) override {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -19,25 +20,41 @@ namespace gradwire::detail {
 struct ScoreSums {
   double samples = 0, loss = 0;
   double scored = 0, correct = 0;
+  double count_beyond_samples = 0;  ///< So that sums from a checkpoint without it count their samples.
 
-  void add(std::size_t count, const Outcome& outcome) {
-    const auto more = static_cast<double>(count);
-    merge({more, more * outcome.loss, outcome.correct ? more : 0, outcome.correct.value_or(0)});
+  [[nodiscard]] double count() const { return samples + count_beyond_samples; }
+
+  /// What a batch of `rows` samples says is ignored if its `count` is 0.
+  void add(std::size_t rows, std::int64_t count, const Outcome& outcome) {
+    const auto more = static_cast<double>(rows), weight = static_cast<double>(count);
+    merge({more, count > 0 ? weight * outcome.loss : 0, outcome.correct ? weight : 0,
+           count > 0 ? outcome.correct.value_or(0) : 0, weight - more});
   }
 
   void merge(const ScoreSums& other) {
-    *this = {samples + other.samples, loss + other.loss, scored + other.scored, correct + other.correct};
+    *this = {samples + other.samples, loss + other.loss, scored + other.scored, correct + other.correct,
+             count_beyond_samples + other.count_beyond_samples};
   }
 
   /// With what else `tally` holds. All ranks call this together.
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, Tally tally) const {
     tally.count("samples", samples);
-    if (samples > 0) tally.add("loss", loss / samples, static_cast<std::int64_t>(samples));
+    tally.count("count", count());
+    if (count() > 0) tally.add("loss", loss / count(), static_cast<std::int64_t>(count()));
     if (scored > 0) tally.count("accuracy", correct);  // A whole number, until it is divided below.
     Metrics metrics = tally.over_all_ranks(world);
-    if (metrics.values.contains("accuracy"))
-      metrics.values["accuracy"] = metrics.accuracy /= static_cast<double>(metrics.samples);
+    const double all = metrics.values.extract("count").mapped();
+    if (metrics.values.contains("accuracy")) metrics.values["accuracy"] = metrics.accuracy /= all;
+    if (metrics.samples > 0 && all == 0) metrics.values["loss"] = metrics.loss = not_a_number();
     return metrics;
+  }
+
+  void visit_state(StateVisitor visit) {
+    std::array sums{samples, loss, scored, correct};
+    visit(loose_state("scores", sums, Spread::summed));
+    visit(stored_as(Storage::zero_if_absent,
+                    loose_state("count", std::span(&count_beyond_samples, 1), Spread::summed)));
+    *this = {sums[0], sums[1], sums[2], sums[3], count_beyond_samples};
   }
 };
 
@@ -50,14 +67,13 @@ GRADWIRE_COLD inline Metrics with_own(AnyBackend& world, Metrics metrics, const 
                              ", and so does Trainer. Give it another name."));
 }
 
-/// What one rank notes of the steps of an epoch. A checkpoint keeps the sums, but not the latencies, the
-/// drifts or the model's own metrics.
+/// What one rank notes of the steps of an epoch. A checkpoint keeps all but the latencies.
 class Ledger {
  public:
   explicit Ledger(Count untimed_steps) : pace_(untimed_steps) {}
 
   void add(const StepReport& step, const ScoreSums& scores, const Tally& own_metrics) {
-    last_ = step;
+    last_ = {step.lr, step.loss_scale};
     pace_.add(step.samples, step.seconds.all());
     times_ += step.seconds;
     costs_.seconds += step.seconds.all();
@@ -123,8 +139,12 @@ class Ledger {
   }
 
   /// `results` is how the ranks' results of a step relate.
-  void visit_state(StateVisitor visit, Spread results) {
-    visit(state_of_fields<double>("scores", scores_, Spread::summed));
+  GRADWIRE_COLD void visit_state(StateVisitor visit, const AnyBackend& world, Spread results) {
+    scores_.visit_state(visit);
+    const std::string own = record(world.rank());
+    std::string records = own;
+    visit(records_state("metrics", records));
+    if (records != own) take_records(Packet(std::move(records)), world);
     visit(state_of_fields<double>("applied", applied_, results));
     visit(state_of_fields<double>("times", times_, Spread::averaged));
     visit(state_of_fields<double>("costs", costs_, Spread::averaged));
@@ -141,6 +161,36 @@ class Ledger {
             {"slowest_rank_seconds", *slowest}};
   }
 
+  /// This rank's drifts, last step and own metrics, which vary in length.
+  [[nodiscard]] std::string record(int rank) const {
+    Packet body, record;
+    drifts_.pack(body);
+    body.put(last_ ? std::array{1.0, last_->lr, last_->loss_scale} : std::array<double, 3>{});
+    body.bytes() += own_metrics_.packed().bytes();
+    record.put(rank);
+    record.put_all(body.bytes());
+    return std::move(record.bytes());
+  }
+
+  /// On fewer ranks than have saved, each takes several records.
+  GRADWIRE_COLD void take_records(Packet records, const AnyBackend& world) {
+    drifts_ = {};
+    own_metrics_ = {};
+    last_.reset();
+    while (!records.exhausted()) {
+      const int rank = records.take<int>();
+      Packet body(records.take_all());
+      if (rank % world.size() != world.rank()) continue;
+      drifts_.unpack(body);
+      if (const auto last = body.take<std::array<double, 3>>(); last[0] != 0) last_ = {last[1], last[2]};
+      own_metrics_.unpack(body);
+    }
+  }
+
+  struct LastStep {
+    double lr, loss_scale;
+  };
+
   struct Applied {
     double steps = 0, norms = 0;
   };
@@ -152,7 +202,7 @@ class Ledger {
   Tally own_metrics_;
   Drifts drifts_;
   Pace pace_;
-  std::optional<StepReport> last_;
+  std::optional<LastStep> last_;
 };
 
 }  // namespace gradwire::detail

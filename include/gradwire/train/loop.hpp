@@ -6,13 +6,17 @@
 #include <cstdint>
 #include <memory>
 #include <numeric>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "gradwire/comm/agreement.hpp"
+#include "gradwire/train/run_checks.hpp"
+#include "gradwire/train/scorer.hpp"
+#include "gradwire/train/stop_check.hpp"
+
 #include "gradwire/train/callback.hpp"
-#include "gradwire/train/stepper.hpp"
+
 #include "gradwire/train/turns.hpp"
 
 namespace gradwire::detail {
@@ -20,8 +24,9 @@ namespace gradwire::detail {
 /// All of `Trainer` but the types of model, strategy and data.
 class TrainingLoop : public Run {
  public:
-  /// `callback` must outlive this. Add all before a checkpoint is loaded.
+  /// `callback` must outlive this. It throws if a checkpoint that was loaded before had state for it.
   void add(Callback& callback) {
+    if (!unused_state_.empty()) callback.visit_state([&](const State& state) { require_not_missed(state); });
     const auto last = [](const Callback* other) { return other->goes_last(); };
     callbacks_.insert(callback.goes_last() ? callbacks_.end() : std::ranges::find_if(callbacks_, last),
                       &callback);
@@ -29,19 +34,31 @@ class TrainingLoop : public Run {
 
   [[nodiscard]] AnyBackend& world() const final { return replica_.world; }
   [[nodiscard]] const Position& position() const final { return at_; }
-  [[nodiscard]] Totals totals() const final { return ledger_.totals(); }
+  [[nodiscard]] Totals totals() const final {
+    Totals totals = ledger_.totals();
+    if (ending_) totals.bytes_sent += static_cast<double>(ending_->bytes_sent);
+    return totals;
+  }
   [[nodiscard]] std::int64_t epochs() const final { return Course(options_, 0, 1).epochs(); }
   void stop() final { stop_ = true; }
   [[nodiscard]] AnyParameters parameters() const final { return replica_.parameters; }
 
   void settle() final {
-    if (replica_.settle) replica_.settle();
+    // Workers with servers meet here, whatever they show.
+    if (replica_.settle && (!replica_.settled() || strategy().dealer() != nullptr)) replica_.settle();
     settled_ = true;
   }
   void unsettle() final {
     if (std::exchange(settled_, false) && replica_.unsettle) replica_.unsettle();
   }
   [[nodiscard]] bool settled() const final { return settled_; }
+
+  void peek(FunctionRef<void()> use) final { strategy().peek(use); }
+
+  void note_load(const std::vector<std::string>& unused) final {
+    unused_state_ = {unused.begin(), unused.end()};
+    ending_.reset();
+  }
 
   GRADWIRE_COLD void visit_state(StateVisitor visit) final {
     replica_.visit_state(visit);
@@ -55,7 +72,12 @@ class TrainingLoop : public Run {
     if (strategy().dealer() != nullptr) own(loose_state("turns", std::span(&turns_in_pass_, 1), Spread::own));
     if (!strategy().in_lock_step()) own(loose_state("shared", std::span(&shared_, 1), Spread::own));
     const Spread results = strategy().in_lock_step() ? Spread::same : Spread::own;
-    ledger_.visit_state(own, results);
+    ledger_.visit_state(own, world(), results);
+    stepper_.clock().visit_state(own);
+    scorer_.visit_state(own);
+    own(stored_as(
+        Storage::zero_if_absent,
+        loose_state("failed_steps", std::span(&replica_.parameters.status().failed_steps, 1), results)));
     finished_ = finished_ && at_ == before;
 
     NamedValues seen;  // Two callbacks of one kind get two names.
@@ -77,6 +99,7 @@ class TrainingLoop : public Run {
         replica_(strategy().replica()),
         options_(std::move(options)),
         stepper_(*learner_, options_),
+        scorer_(*learner_, stepper_, options_),
         ledger_(options_.untimed_steps) {
     validate(options_);
     if (strategy().dealer() != nullptr && options_.prefetch > 0)
@@ -89,13 +112,18 @@ class TrainingLoop : public Run {
     for (Callback* callback : callbacks_) callback->on_start(*this);
     std::vector<EpochReport> reports;
     while (!course.run_over(at_) && std::ssize(reports) != options_.epochs_per_run.value_or(-1)) {
-      if (on_any_rank(world(), "Trainer", wants_to_stop()) || !train_epoch(course, train)) break;
+      if (on_any_rank(world(), "Trainer", wants_to_stop())) break;
+      if (!train_epoch(course, train)) {
+        ending_ = settle_with_all_steps();
+        break;
+      }
       reports.push_back(end_epoch(course, validation));
     }
     finished_ = course.run_over(at_);
     stop_ = false;
     strategy().forget_stop();
     settle();
+    if (finished_) require_sound_end();
     for (Callback* callback : callbacks_) callback->on_end(*this);
     return reports;
   }
@@ -107,41 +135,35 @@ class TrainingLoop : public Run {
   }
 
  private:
-  struct Close {
-    void operator()(Feed* feed) const { feed->close(); }
-  };
-  using Closer = std::unique_ptr<Feed, Close>;
-
   [[nodiscard]] Steering& strategy() const { return learner_->strategy(); }
 
   Metrics score(Feed& data) {
-    Stopwatch whole;
     agree_on(data);
-    learner_->before_evaluation();
-    // A rank that has had no batch since the last time knows nothing new.
-    const bool trained = std::exchange(trained_, 0) != 0;
-    average_buffers(replica_, !on_any_rank(world(), "Trainer", trained) || trained);
-    const TrainerOptions options{.batch_size = options_.evaluation_batch_size.value_or(options_.batch_size),
-                                 .seed = options_.seed,
-                                 .shuffle = false,
-                                 .prefetch = options_.prefetch};
-    data.open(Course(options, data.size(), world().size()), {});
-    const Closer closer(&data);
-    BatchMarks marks;
-    Pace pace(options_.untimed_steps);
-    Stopwatch watch;
-    for (std::uint64_t number = 0;; ++number) {
-      const std::span<const std::size_t> batches = data.fetch();
-      if (batches.empty()) break;
-      stepper_.run_batches(data, batches, derive(options_.seed, -1, number, world().rank()), false, marks);
-      pace.add(std::reduce(batches.begin(), batches.end()), watch.lap());
-      if (Dealer* dealer = strategy().dealer()) dealer->keep_alive();
-    }
-    Tally times;
-    times.add("seconds", whole.lap());
-    Metrics metrics = marks.scores.over_all_ranks(world(), std::move(times));
-    metrics.values.merge(pace.over_all_ranks(world()));
-    return with_own(world(), std::move(metrics), marks.metrics);
+    replica_.require_common_weights("evaluate");
+    return scorer_.score(data, trained_ != 0, at_.steps_in_pass > 0);
+  }
+
+  /// Shows weights that have the steps of an unfinished period too.
+  StepResult settle_with_all_steps() {
+    const StepResult result =
+        strategy().flushes() && replica_.settle ? scorer_.settle_as_if_flushed() : strategy().flush();
+    settle();
+    return result;
+  }
+
+  /// A run must not end as if all were well when its last steps have failed.
+  GRADWIRE_COLD void require_sound_end() const {
+    if (on_any_rank(world(), "Trainer", stepper_.has_failed(3)))
+      Stepper::report_divergence("the gradients of the run's last steps were not finite");
+    if (on_any_rank(world(), "Trainer", first_diverged(replica_.parameters) != nullptr))
+      Stepper::report_divergence("the run has ended with weights that are not finite");
+  }
+
+  GRADWIRE_COLD void require_not_missed(const State& state) const {
+    const std::string key = text("trainer/", state.name, state.tensor.empty() ? "" : "/", state.tensor);
+    if (unused_state_.contains(key))
+      throw InvalidArgument(text("a callback was added after the checkpoint was loaded that has its state ",
+                                 in_quotes(key), ". Add callbacks first."));
   }
 
   static void visit_as(const std::string& name, State state, StateVisitor visit) {
@@ -153,62 +175,52 @@ class TrainingLoop : public Run {
     if (std::exchange(finished_, false)) {
       at_ = {};
       ledger_ = Ledger(options_.untimed_steps);
+      ending_.reset();
     }
     agree_on(train);
     if (train.size() == 0) throw InvalidArgument("the training set is empty.");
     if (options_.loss_scale && !train.trains_with_context())
       throw InvalidArgument(
           "with a loss_scale, train_batch must take a BatchContext&, and apply its loss_scale.");
-    heed_changed_order(train);
+    replica_.require_common_weights("fit");
+    heed_changed_order(world(), options_, train.size(), at_, order_);
     const Dealer* dealer = strategy().dealer();
     const Course course(options_, train.size(), dealer != nullptr ? dealer->seats() : world().size());
+    if (options_.drop_last && train.size() && train.size() < course.draw({}).samples())
+      throw InvalidArgument("the training set does not fill one step, so drop_last would drop all of it.");
+    course.end_pass_if_spent(at_);
     last_step_ = course.last_step(at_);
+    stepper_.clock().start(course, at_, last_step_);
+    stop_check_ = {};
     return course;
   }
 
-  /// A position within a pass means something only if the data still comes in the same order.
-  GRADWIRE_COLD void heed_changed_order(const Feed& train) {
-    const TrainerOptions& o = options_;
-    const std::uint64_t order =
-        train.size() ? derive(o.shuffle ? o.seed : Seed(0), train.size().value_or(0), o.shuffle)
-                     : derive(0, world().size(), std::int64_t{o.batch_size}, std::int64_t{o.accumulate},
-                              std::int64_t{o.replicas.value_or(0)});
-    if (at_.steps_in_pass > 0 && order != order_) {
-      if (train.size()) {
-        throw InvalidArgument(
-            "this run stopped within an epoch, and the seed, shuffle or size of its data has changed. "
-            "Some samples would come twice and others never.");
-      }
-      at_.steps_in_pass = 0;
-      if (world().rank() == 0)
-        world().channel().warn(
-            "the ranks or the batch size have changed, so the training stream starts its pass again.");
-    }
-    order_ = order;
+  void agree_on(const Feed& data) const {
+    require_same_run(world(), options_, data.size(), at_.step,
+                     std::ranges::count_if(callbacks_, &Callback::goes_last));
   }
 
-  /// Ranks that differed in any of these would see some samples twice and others never.
-  GRADWIRE_COLD void agree_on(const Feed& data) const {
-    Agreement agreement;
-    const auto add = [&](std::string_view name, std::optional<Count> value, int /*least*/) {
-      agreement.add(name, value ? text(std::int64_t{*value}) : "none");
-    };
-    add("the size of the data set", data.size(), 0);
-    for_each_count(options_, add);
-    add("the step to start from", at_.step, 0);
-    add("the number of callbacks that save", std::ranges::count_if(callbacks_, &Callback::goes_last), 0);
-    agreement.add("the order of samples",
-                  options_.shuffle ? text("seed ", std::uint64_t{options_.seed}) : "no shuffle");
-    Channel& channel = world().channel();
-    channel.run("Trainer", [&] { agreement.require(channel, "Give every rank the same data and options."); });
+  /// A wish lasts until the end of the `fit`.
+  [[nodiscard]] bool wants_to_stop() {
+    if (!stop_ && options_.stop_when && options_.stop_when()) stop_ = true;
+    return stop_;
   }
 
-  [[nodiscard]] bool wants_to_stop() const { return stop_ || (options_.stop_when && options_.stop_when()); }
+  std::optional<StepReport> take_step(const Stepper::Place& place, Feed& train,
+                                      FunctionRef<std::optional<std::span<const std::size_t>>()> fetch,
+                                      BatchMarks& marks) {
+    unsettle();
+    scorer_.resume_training();
+    ending_.reset();
+    return stepper_.train(
+        place, train, fetch, [&] { return wants_to_stop(); }, marks);
+  }
 
   /// Returns false after a stop.
   bool train_epoch(const Course& course, Feed& train) {
-    const Closer closer(&train);
+    const FeedCloser closer(&train);
     unsettle();
+    if (at_.steps_in_epoch == 0) trained_ = 0;
     while (course.has_step(at_)) {
       Dealer* dealer = strategy().dealer();
       const PassEnd end =
@@ -224,8 +236,10 @@ class TrainingLoop : public Run {
 
   PassEnd pass_in_step(const Course& course, Feed& train) {
     train.open(course, at_);
+    bool had_batches = false;
     const auto fetch = [&] {
       const std::span<const std::size_t> batches = train.fetch();
+      had_batches = std::reduce(batches.begin(), batches.end()) > 0;
       // Ranks that step alone do not learn from the step that all streams have ended.
       const bool asks = !train.size() && !strategy().in_lock_step();
       return asks && !on_any_rank(world(), "Trainer", !batches.empty()) ? std::nullopt
@@ -233,16 +247,20 @@ class TrainingLoop : public Run {
     };
     for (const std::int64_t pass = at_.pass; at_.pass == pass && course.has_step(at_);) {
       BatchMarks marks;
-      const std::optional<StepReport> report = stepper_.train(
-          {course, at_, world().rank(), last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks);
+      const std::optional<StepReport> report =
+          take_step({course, at_, world().rank(), last_step_}, train, fetch, marks);
       if (!report) return PassEnd::dry;
-      if (strategy().in_lock_step() && report->result.samples == 0) {
+      // A step without samples may also be one whose batches all count for nothing.
+      if (strategy().in_lock_step() && report->result.samples == 0 &&
+          !on_any_rank(world(), "Trainer", had_batches)) {
         ledger_.add_traffic(report->result);
         return PassEnd::dry;
       }
       note(*report, marks);
       finish_step(course, *report);
       if (strategy().stopping()) return PassEnd::stopped;
+      if (!strategy().in_lock_step() && course.has_step(at_) && stop_check_.any_wants_to_stop(world(), stop_))
+        return PassEnd::stopped;
     }
     return PassEnd::reached;
   }
@@ -262,11 +280,7 @@ class TrainingLoop : public Run {
         return std::optional(batches);
       };
       BatchMarks marks;
-      const StepReport report =
-          stepper_
-              .train(
-                  {course, at, seat, last_step_}, train, fetch, [&] { return wants_to_stop(); }, marks)
-              .value();
+      const StepReport report = take_step({course, at, seat, last_step_}, train, fetch, marks).value();
       turns_in_pass_ += dry ? 0 : 1;
       dry ? ledger_.add_traffic(report.result) : note(report, marks);
       return report;
@@ -296,21 +310,26 @@ class TrainingLoop : public Run {
   GRADWIRE_COLD EpochReport end_epoch(const Course& course, Feed* validation) {
     Position after = at_;
     if (course.epoch_over(after)) Course::end_epoch(after);
-    // Without the second, an epoch that is shorter than a period would be scored by the weights of the one
-    // before.
-    if (course.run_over(after) ||
-        (!strategy().in_lock_step() && !on_any_rank(world(), "Trainer", shared_ != 0)))
-      ledger_.add_traffic(strategy().flush());
-    shared_ = 0;
+    // An epoch that is shorter than a period would otherwise be scored by the weights of the one before. Any
+    // run pays for that, while only this one ends here.
+    const bool whole = course.epoch_over(at_);
+    if (whole && !strategy().in_lock_step() && !on_any_rank(world(), "Trainer", shared_ != 0)) {
+      ledger_.add_traffic(settle_with_all_steps());
+    } else if (course.run_over(after)) {
+      ending_ = settle_with_all_steps();
+    }
+    if (whole) shared_ = 0;
     settle();
+    Ledger ledger = ledger_;
+    if (ending_) ledger.add_traffic(*ending_);
     std::size_t elements = 0;
     for (const Tensor& tensor : replica_.parameters.tensors())
       elements += tensor.options.frozen ? 0 : tensor.weights.size();
     const double dense_bytes =
         static_cast<double>(2 * elements * learner_->element_bytes()) * (1 - 1.0 / world().size());
     EpochReport report{at_.epoch + 1, at_.step,
-                       ledger_.over_all_ranks(world(), dense_bytes, strategy().residual_norm()),
-                       validation != nullptr ? score(*validation) : Metrics(), course.epoch_over(at_)};
+                       ledger.over_all_ranks(world(), dense_bytes, strategy().residual_norm()),
+                       validation != nullptr ? score(*validation) : Metrics(), whole};
     if (report.whole) {
       Course::end_epoch(at_);
       ledger_ = ledger_.of_next_epoch(options_.untimed_steps);
@@ -325,13 +344,19 @@ class TrainingLoop : public Run {
   TrainerOptions options_;
   std::vector<Callback*> callbacks_;
   Stepper stepper_;
+  Scorer scorer_;
+  StopCheck stop_check_;
   Position at_;
   std::uint64_t order_ = 0;  ///< A hash of what decides the order of the samples.
   Ledger ledger_;
+  /// Of sharing the last steps when the run ended or stopped. A run that goes on from there does not count
+  /// it.
+  std::optional<StepResult> ending_;
+  std::set<std::string> unused_state_;  ///< The keys of the last checkpoint that nobody has asked for.
   std::int64_t last_step_ = -1;
   std::int64_t turns_in_pass_ = 0;  ///< This rank's, where they are dealt. So far it has read its stream.
   bool settled_ = false;
-  std::uint8_t trained_ = 0;  ///< 1 if this rank has had a batch since the last evaluation.
+  std::uint8_t trained_ = 0;  ///< 1 if this rank has had a batch in the latest epoch.
   std::uint8_t shared_ = 0;   ///< 1 if it has spoken to a centre in this epoch.
   bool finished_ = false;     ///< A `fit` of this object has ended the run, so the next one starts another.
   std::atomic<bool> stop_ = false;

@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <utility>
@@ -20,7 +21,10 @@ using Batch = std::span<const std::size_t>;
 /// A model's result on one batch.
 struct Score {
   double loss = 0;    ///< The mean over the batch, without the loss scale.
-  Count correct = 0;  ///< The number of samples that it got right.
+  Count correct = 0;  ///< How many of its samples, or of its `count`, it got right.
+  /// What the loss and the gradients are the mean over, such as tokens. It weighs the batch against others,
+  /// and may be 0. Unset, it is the batch's size.
+  std::optional<Count> count{};
 };
 
 /// An optional last argument of a model's `train_batch` and `evaluate_batch`.
@@ -30,6 +34,13 @@ struct BatchContext {
   Tally& metrics;
   /// Under `overlap`, says that a gradient is final. Otherwise it does nothing.
   detail::FunctionRef<void(Slot)> ready;
+  /// For gradwire's own use.
+  std::optional<detail::FunctionRef<void(Count)>> take_count{};
+
+  /// Gives the batch's `Score::count` early. Under `overlap` that must come before the first `ready`.
+  void set_count(Count count) const {
+    if (take_count) (*take_count)(count);
+  }
 };
 
 /// This rank's own batches, of a number that nobody need know. `restart(pass)` begins a pass, counted from 0,

@@ -18,6 +18,8 @@ struct TrainerOptions {
   Count batch_size = 64;          ///< Per rank.
   Seed seed = 0;                  ///< Of the order of the samples, and of each batch's own seed.
   bool shuffle = true;
+  /// Training leaves out the samples that do not fill the last step of a pass, and a stream's short batches.
+  bool drop_last = false;
 
   /// Factors on the optimizer's rate, momentum and weight decay, which hold during a step.
   Schedule schedule{};
@@ -42,7 +44,8 @@ struct TrainerOptions {
   Count prefetch = 0;       ///< So many steps' batches are loaded ahead, on a thread.
   Count untimed_steps = 5;  ///< Of each epoch and evaluation; see `Pace`.
 
-  /// Asked before each step. If it is true on any rank, all end the run after that step.
+  /// Asked before each step. If it is true on any rank, all end the run after that step, or within seconds
+  /// where ranks step alone.
   std::function<bool()> stop_when{};
   /// Called on every rank, before any `Callback`.
   std::function<void(const StepReport&)> on_step{};
@@ -62,6 +65,7 @@ GRADWIRE_COLD inline void for_each_count(
   visit("min_steps_per_epoch", o.min_steps_per_epoch, 0);
   visit("epochs_per_run", o.epochs_per_run, 0);
   visit("accumulate", o.accumulate, 1);
+  visit("drop_last", o.drop_last ? 1 : 0, 0);
   visit("evaluation_batch_size", o.evaluation_batch_size, 1);
 }
 

@@ -63,10 +63,11 @@ struct StepReport {
   double lr = 0;
   double loss_scale = 1;
   std::int64_t samples = 0;
-  double loss = 0;  ///< The mean over those samples, or 0.
+  double loss = 0;  ///< The mean over `count`, or 0.
   StepResult result{};
   std::chrono::steady_clock::time_point start{};
   Times seconds{};
+  std::int64_t count = 0;  ///< Of those samples; see `Score`.
 };
 
 /// The same on every rank.

@@ -22,12 +22,14 @@ struct SamplerOptions {
   int ranks = 1;
   Seed seed = 0;
   bool shuffle = true;
+  bool drop_last = false;  ///< Leaves out the samples that do not fill a last step.
 };
 
 /// Deals the indices of a data set to the ranks, each index once per epoch, with no padding and no message.
 ///
 /// The ranks' batches of one step are together the batch that one rank would get with `ranks` times the
-/// batch size. An epoch's last batches may be short or empty.
+/// batch size. An epoch's last samples go to as few ranks as can hold them, since batch norm fails on a
+/// batch of one, so its last batches may be short or empty.
 class Sampler {
  public:
   explicit Sampler(const SamplerOptions& options)
@@ -47,10 +49,12 @@ class Sampler {
 
   /// Per epoch, and the same on every rank.
   [[nodiscard]] std::int64_t steps() const {
-    return static_cast<std::int64_t>(detail::ceil_div(order_.size(), global_batch()));
+    return static_cast<std::int64_t>(options_.drop_last ? order_.size() / global_batch()
+                                                        : detail::ceil_div(order_.size(), global_batch()));
   }
 
   [[nodiscard]] std::span<const std::size_t> batch(std::int64_t step) const {
+    if (step >= steps()) return {};
     return share_of({0, order_.size()}, static_cast<std::size_t>(step), global_batch(), options_.ranks,
                     options_.rank);
   }
@@ -77,7 +81,10 @@ class Sampler {
   [[nodiscard]] std::span<const std::size_t> share_of(detail::Range range, std::size_t step,
                                                       std::size_t length, int ranks, int rank) const {
     const auto all = range.chunk(step, length).of(std::span(order_));
-    return detail::Partition{all.size(), ranks}[rank].of(all);
+    const auto takers =
+        static_cast<int>(detail::ceil_div(all.size() * static_cast<std::size_t>(ranks), length));
+    return rank < takers ? detail::Partition{all.size(), takers}[rank].of(all)
+                         : std::span<const std::size_t>();
   }
 
   [[nodiscard]] std::size_t global_batch() const {

@@ -30,6 +30,13 @@ struct SequenceBatch {
         std::ranges::count_if(rows, [](const Row& row) { return row.length > 0; }));
   }
 
+  /// The time steps of all rows, over which a `Trainer` takes the loss and the gradients to be the mean.
+  [[nodiscard]] std::size_t count() const {
+    std::size_t steps = 0;
+    for (const Row& row : rows) steps += row.length;
+    return steps;
+  }
+
   /// The rows in which a sequence starts.
   [[nodiscard]] std::vector<std::size_t> resets() const {
     std::vector<std::size_t> starting;

@@ -13,6 +13,7 @@
 
 #include "gradwire/train/learner.hpp"
 #include "gradwire/train/ledger.hpp"
+#include "gradwire/train/schedule_clock.hpp"
 
 namespace gradwire::detail {
 
@@ -52,6 +53,7 @@ class Stepper {
   GRADWIRE_COLD Stepper(Learner& learner, const TrainerOptions& options)
       : learner_(&learner),
         options_(&options),
+        status_(&strategy().replica().parameters.status()),
         loss_scale_(options.loss_scale.value_or(LossScaleOptions{.initial = 1, .dynamic = false})) {
     const Knobs knobs = strategy().knobs();
     if (options.momentum_schedule && !knobs.momentum)
@@ -73,21 +75,26 @@ class Stepper {
     const auto fetched = fetch();
     if (!fetched) return std::nullopt;
     const std::span<const std::size_t> batches = *fetched;
-    StepOptions options{.samples = std::reduce(batches.begin(), batches.end()),
-                        .loss_scale = report.loss_scale};
+    StepOptions options{.samples = 0, .loss_scale = report.loss_scale};
+    for (std::size_t i = 0; i < batches.size(); ++i) options.samples += data.count_of(i);
     report.seconds.loading = watch.lap();
 
+    status_->keep_buffers();  // A callback may have written them since the last step.
     if (options_->overlap) strategy().begin(options);
     run_batches(data, batches, derive(options_->seed, place.at.step, place.seat), true, marks);
     if (options_->accumulate > 1) learner_->finish_accumulating();
     report.seconds.computing = watch.lap();
 
+    options.samples = report.count = static_cast<std::int64_t>(marks.scores.count());
     options.stop = wants_to_stop();
     report.result = scheduled_step(place, options, report.lr);
     loss_scale_.update(report.result);
+    if (!is_finite(report.result.grad_norm) && has_failed(most_failed_steps))
+      report_divergence(text("the gradients of ", status_->failed_steps, " steps in a row, up to step ",
+                             report.step, ", were not finite"));
     report.seconds.exchanging = watch.lap();
-    report.samples = options.samples;
-    report.loss = marks.scores.loss / std::max(marks.scores.samples, 1.0);
+    report.samples = static_cast<std::int64_t>(marks.scores.samples);
+    report.loss = marks.scores.loss / std::max(marks.scores.count(), 1.0);
     return report;
   }
 
@@ -97,26 +104,46 @@ class Stepper {
     for (std::size_t i = 0; i < batches.size(); ++i) {
       Tally ignored;
       const bool counts = batches[i] > 0, learns = training && counts;
+      auto count = static_cast<std::int64_t>(data.count_of(i));
+      const auto set_count = [&](Count given) {
+        require_at_least("a batch's count", given, 0);
+        if (learns && options_->overlap && given != count) strategy().set_samples(given);
+        count = given;
+      };
       BatchContext context{learns ? loss_scale_.value() : 1, derive(seed, i),
-                           counts ? marks.metrics : ignored, ready};
+                           counts ? marks.metrics : ignored, ready, set_count};
       const Outcome outcome = learns ? data.train(i, context) : data.evaluate(i, context);
-      if (counts) marks.scores.add(batches[i], outcome);
-      if (learns && options_->accumulate > 1) learner_->accumulate(batches[i]);
+      if (outcome.count) set_count(*outcome.count);
+      if (counts) marks.scores.add(batches[i], count, outcome);
+      if (learns && options_->accumulate > 1) learner_->accumulate(static_cast<std::size_t>(count));
     }
   }
 
+  /// Whether the last `limit` steps had gradients that were not finite. A dynamic loss scale causes such
+  /// steps on purpose, and throws by itself when it can do no more.
+  [[nodiscard]] bool has_failed(std::int64_t limit) const {
+    return status_->failed_steps >= limit && !(options_->loss_scale && options_->loss_scale->dynamic);
+  }
+
+  GRADWIRE_COLD [[noreturn]] static void report_divergence(std::string_view finding) {
+    throw Error(text(finding, ". The model has diverged, or its input holds an inf or a NaN."));
+  }
+
+  [[nodiscard]] ScheduleClock& clock() { return clock_; }
   [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
 
  private:
+  static constexpr std::int64_t most_failed_steps = 10;
+
   [[nodiscard]] Steering& strategy() const { return learner_->strategy(); }
 
   /// Between steps, the optimizer's settings are the user's to read and change.
   StepResult scheduled_step(const Place& place, const StepOptions& options, double& lr) {
     const Course& course = place.course;
     const bool in_steps = options_->schedule_unit == Unit::steps;
-    const double now = in_steps ? static_cast<double>(place.at.step) : course.epochs_done(place.at);
+    const double now = in_steps ? clock_.time_at(place.at.step) : course.epochs_done(place.at);
     const auto factor = [&](const Schedule& schedule) {
-      return schedule ? schedule(now, static_cast<double>(in_steps ? place.last_step : course.epochs())) : 1;
+      return schedule ? schedule(now, in_steps ? clock_.length() : static_cast<double>(course.epochs())) : 1;
     };
 
     const Knobs plain = strategy().knobs();
@@ -139,7 +166,9 @@ class Stepper {
 
   Learner* learner_;
   const TrainerOptions* options_;
+  WeightStatus* status_;
   LossScale loss_scale_;
+  ScheduleClock clock_;
 };
 
 }  // namespace gradwire::detail

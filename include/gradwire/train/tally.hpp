@@ -112,6 +112,30 @@ class Tally {
     return metrics;
   }
 
+  // For gradwire's own use. `unpack` merges what is left of a packet.
+
+  [[nodiscard]] detail::Packet packed() const {
+    detail::Packet packet;
+    for (const auto& [name, entry] : entries_) {
+      packet.put_all(name);
+      packet.put(entry.kind);
+      packet.put(entry.sum);
+      packet.put(entry.samples);
+      packet.put_all(entry.positives);
+      packet.put_all(entry.negatives);
+    }
+    return packet;
+  }
+
+  void unpack(detail::Packet& packet) {
+    using Scores = std::vector<double>;
+    while (!packet.exhausted()) {
+      const std::string name = packet.take_all();
+      merge(name, {packet.take<Kind>(), packet.take<double>(), packet.take<double>(),
+                   packet.take_all<Scores>(), packet.take_all<Scores>()});
+    }
+  }
+
  private:
   enum class Kind : std::uint8_t { mean, sum, auc };
 
@@ -135,28 +159,6 @@ class Tally {
     entry.samples += more.samples;
     entry.positives.insert(entry.positives.end(), more.positives.begin(), more.positives.end());
     entry.negatives.insert(entry.negatives.end(), more.negatives.begin(), more.negatives.end());
-  }
-
-  [[nodiscard]] detail::Packet packed() const {
-    detail::Packet packet;
-    for (const auto& [name, entry] : entries_) {
-      packet.put_all(name);
-      packet.put(entry.kind);
-      packet.put(entry.sum);
-      packet.put(entry.samples);
-      packet.put_all(entry.positives);
-      packet.put_all(entry.negatives);
-    }
-    return packet;
-  }
-
-  void unpack(detail::Packet& packet) {
-    using Scores = std::vector<double>;
-    while (!packet.exhausted()) {
-      const std::string name = packet.take_all();
-      merge(name, {packet.take<Kind>(), packet.take<double>(), packet.take<double>(),
-                   packet.take_all<Scores>(), packet.take_all<Scores>()});
-    }
   }
 
   NamedValues results() {

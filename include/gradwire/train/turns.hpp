@@ -56,14 +56,15 @@ class PassByTurns {
 
   /// The report of a step sums up the turns since the one before.
   void add(StepReport report) {
-    const std::int64_t samples = pending_.samples + report.samples;
-    if (pending_.samples > 0) {
-      report.loss = (pending_.loss * static_cast<double>(pending_.samples) +
-                     report.loss * static_cast<double>(report.samples)) /
-                    static_cast<double>(samples);
+    const std::int64_t count = pending_.count + report.count;
+    if (pending_.count > 0) {
+      report.loss = (pending_.loss * static_cast<double>(pending_.count) +
+                     report.loss * static_cast<double>(report.count)) /
+                    static_cast<double>(count);
     }
     if (pending_.seconds.all() > 0) report.start = pending_.start;
-    report.samples = samples;
+    report.samples += pending_.samples;
+    report.count = count;
     report.seconds += pending_.seconds;
     report.result.bytes_sent += pending_.result.bytes_sent;
     pending_ = report;

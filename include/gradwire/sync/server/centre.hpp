@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -7,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "gradwire/optim/update.hpp"
 #include "gradwire/sync/options.hpp"
 #include "gradwire/sync/server/line.hpp"
 #include "gradwire/sync/server/workbench.hpp"
@@ -58,16 +60,38 @@ class Centre {
 
   void show_copy() const { bench_->write_weights(weights()); }
 
-  /// Gives the tensors the servers' weights, and leaves the copy, and so the run, as it is.
+  /// The servers' weights. It leaves the copy, and so the run, as it is.
+  void read_exact(std::span<T> to) { move({.ask = Ask::read, .range{0, copy_.size()}}, to); }
+
   void show_exact() {
-    move({.ask = Ask::read, .range{0, copy_.size()}}, bench_->values.span());
-    bench_->write_weights(bench_->values.span());
+    read_exact(bench_->exact());
+    bench_->write_weights(bench_->exact());
   }
 
-  /// Replaces the servers' weights with the tensors'.
+  /// Replaces the servers' weights with the tensors'. Those that 16-bit tensors still hold keep their
+  /// precision.
   void publish() {
-    bench_->read_weights(weights());
+    const auto is_narrow = [&](const FlatTensor& flat) {
+      return !bench_->tensor(flat).weights.template holds<T>();
+    };
+    const bool narrow = std::ranges::any_of(bench_->charter.layout.tensors, is_narrow);
+    if (narrow) read_exact(weights());
+    bench_->read_weights(weights(), narrow);
     move({.ask = Ask::write, .exact = true, .range{0, copy_.size()}}, weights());
+  }
+
+  /// Applies a range of the workbench's `values`, as a patch, to the servers' weights and to the copy.
+  void patch(Range range) {
+    if (range.empty()) return;
+    const std::span<T> written = range.of(bench_->values.span());
+    apply_patch(bench_->host, written, range.of(weights()));
+    move({.ask = Ask::write, .patches = true, .range = range}, written);
+  }
+
+  /// Passes on what the user has written to the tensors. Only a worker that has missed no update can do that
+  /// in the middle of training.
+  void take_writes(bool in_training) {
+    patch(bench_->take_writes(in_training && !bench_->charter.in_full_rounds()));
   }
 
   /// Under a pull codec, the copy is state that the servers must know too.
@@ -80,24 +104,29 @@ class Centre {
     }
   }
 
-  /// Shows the servers' state, one tensor at a time, and takes back what was changed. Returns whether any
-  /// was.
-  GRADWIRE_COLD bool visit_state(StateVisitor visit, std::span<const std::string_view> state_names) {
+  /// Shows the servers' state, one tensor at a time, and takes back what was changed.
+  GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& optimizer) {
     const Charter& charter = bench_->charter;
     std::vector<double> counts(bench_->freights[0].count_of_counts());
-    bool changed = lend(visit, counts_array, {}, loose_state("server_counts", counts, Spread::sliced));
+    const auto show_counts = [&](const State& /*all*/) {
+      const std::size_t tensors = charter.layout.tensors.size();
+      visit(loose_state("server_counts", std::span(counts).first(2 + tensors), Spread::sliced));
+      if (optimizer.needs_momentum_product)
+        visit(stored_as(Storage::zero_if_absent,
+                        loose_state("momentum_products", std::span(counts).last(tensors), Spread::sliced)));
+    };
+    lend(show_counts, counts_array, {}, loose_state("", counts));
     for (const FlatTensor& flat : charter.layout.tensors) {
       const auto show = [&](int array, std::string_view name) {
-        changed |= lend(visit, array, flat.range,
-                        {bench_->tensor(flat).name, name, 0, flat.range.of(bench_->values.span()), false,
-                         Spread::sliced});
+        lend(visit, array, flat.range,
+             {bench_->tensor(flat).name, name, 0, flat.range.of(bench_->values.span()), false,
+              Spread::sliced});
       };
       show(weights_array, "centre");
       if (charter.keeps_mean_square()) show(mean_square_array, "staleness");
-      for (std::size_t i = 0; i < state_names.size(); ++i)
-        show(first_state_array + static_cast<int>(i), state_names[i]);
+      for (std::size_t i = 0; i < optimizer.state_names.size(); ++i)
+        show(first_state_array + static_cast<int>(i), optimizer.state_names[i]);
     }
-    return changed;
   }
 
   void each_server(FunctionRef<void(const Freight<T>&, Box&)> use) const {
@@ -106,17 +135,16 @@ class Centre {
   }
 
  private:
-  bool lend(StateVisitor visit, int array, Range range, const State& state) {
+  void lend(StateVisitor visit, int array, Range range, const State& state) {
     move({.ask = Ask::read, .array = array, .range = range}, state.values);
-    return write_if_changed(visit, array, range, state);
+    write_if_changed(visit, array, range, state);
   }
 
-  bool write_if_changed(StateVisitor visit, int array, Range range, const State& state) {
+  void write_if_changed(StateVisitor visit, int array, Range range, const State& state) {
     const std::uint64_t before = hash_bytes(state.values.bytes());
     visit(state);
-    if (hash_bytes(state.values.bytes()) == before) return false;
-    move({.ask = Ask::write, .array = array, .range = range}, state.values);
-    return true;
+    if (hash_bytes(state.values.bytes()) != before)
+      move({.ask = Ask::write, .array = array, .range = range}, state.values);
   }
 
   /// `values` are those of the request's range. Every server has all of the counts.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "gradwire/sync/flat_layout.hpp"
@@ -20,7 +21,11 @@ struct Charter {
   /// Workers push differences, which are added to the weights, and step alone for `period` steps in between.
   bool elastic = false;
   std::int64_t period = 1;
+  std::string pull_strength{};  ///< Of elastic workers, in words.
+  bool simulated = false;
+  bool sgd_with_momentum = false;
   int workers = 0;
+  double rate_factor = 1;
   FlatLayout layout{};
   Isa isa = best_isa();
 
@@ -31,7 +36,19 @@ struct Charter {
 
   /// Whether gradients have their momentum when they are pushed.
   [[nodiscard]] bool workers_keep_momentum() const {
-    return options.staleness == Staleness::dana || codec.traits().correction;
+    return options.staleness == Staleness::dana || codec.traits().adds_momentum();
+  }
+
+  /// Whether every update is the mean of all workers' gradients, as under `DataParallel`.
+  [[nodiscard]] bool in_full_rounds() const { return !options.asynchronous && options.backup_workers == 0; }
+
+  /// Once the number of workers is known.
+  void resolve_staleness() {
+    if (options.staleness != Staleness::automatic) return;
+    const bool stale = options.asynchronous && !elastic && workers > 1;
+    if (stale) rate_factor = 1.0 / workers;
+    options.staleness =
+        stale && sgd_with_momentum && !codec.traits().correction ? Staleness::dana : Staleness::none;
   }
   /// Whether the server keeps a running mean of squares for each weight.
   [[nodiscard]] bool keeps_mean_square() const {
@@ -73,7 +90,9 @@ struct Charter {
     add("backup_workers", static_cast<double>(options.backup_workers));
     agreement.add("max_delay", options.max_delay ? text(std::int64_t{*options.max_delay}) : "none");
     add("staleness", static_cast<int>(options.staleness));
+    add("the factor on the rate", rate_factor);
     add("lambda", options.lambda);
+    agreement.add("alpha", pull_strength);
     add("the period", static_cast<double>(period));
     agreement.add("pull_codec", options.pull_codec ? in_quotes(options.pull_codec->describe()) : "none");
     return agreement;

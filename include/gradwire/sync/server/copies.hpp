@@ -64,6 +64,16 @@ class Copies {
     copy.current = true;
   }
 
+  [[nodiscard]] bool is_current(int worker) { return at(worker).current; }
+
+  /// For a simulation that is resumed: the worker holds `weights`.
+  void restore(int worker, std::span<const T> weights, bool current) {
+    Copy& copy = at(worker);
+    if (!copy.whole.empty()) Host::copy(std::as_bytes(weights), std::as_writable_bytes(copy.whole.span()));
+    freight_->take_probe(weights, copy.probe);
+    copy.current = current;
+  }
+
   /// For a worker that computes with what it was sent.
   void probe_what_was_sent(int worker) {
     Copy& copy = at(worker);

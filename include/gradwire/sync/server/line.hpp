@@ -62,7 +62,8 @@ class ChannelLine final : public Line, public Dealer {
     if (left_) throw InvalidArgument(text(operation, " was called after leave."));
     const Ask ask = boxes_[0].request.ask;
     for (Box& box : boxes_) {
-      if (ask != Ask::push) break;
+      box.request.lease = lease_;
+      if (ask != Ask::push && ask != Ask::check_in) continue;
       box.request.step = turn_.step;
       box.request.dry = dry_;
     }
@@ -73,15 +74,27 @@ class ChannelLine final : public Line, public Dealer {
     answered_ = std::chrono::steady_clock::now();
     const Turn& turn = boxes_[0].reply.turn;
     turn_.stop = turn.stop;
+    if (ask == Ask::check_in) turn_.report_by = turn.report_by;
     if (ask != Ask::push && ask != Ask::deal) return;
     turn_ = turn;
     dry_ = false;
+    last_report_ = {turn_.step, answered_};
+  }
+
+  /// After a step that did not speak to the servers. In a long period it does so every few seconds, and at
+  /// once for a `stop`. Its bytes are not counted, since their number depends on timing.
+  void check_in(bool stop) {
+    if (turn_.step < turn_.report_by && (!stop || turn_.stop != never)) return keep_alive();
+    const Seconds since = std::chrono::steady_clock::now() - last_report_.time;
+    lease_ = steps_to_next_stop_check(std::clamp<std::int64_t>(turn_.step - last_report_.step, 1, lease_),
+                                      since.count());
+    call_uncounted({.ask = Ask::check_in, .stop = stop}, "a check for a stop");
+    last_report_ = {turn_.step, answered_};
   }
 
   void keep_alive() override {
     if (std::chrono::steady_clock::now() - answered_ < silence_ / 4) return;
-    address({.ask = Ask::ping});
-    call("a sign of life");
+    call_uncounted({.ask = Ask::ping}, "a sign of life");
   }
 
   void leave() {
@@ -101,15 +114,29 @@ class ChannelLine final : public Line, public Dealer {
   void deal(std::int64_t step) override { attend(Ask::deal, step); }
   /// Between two meetings, so that no worker pushes meanwhile.
   void while_all_rest(FunctionRef<void()> body) {
-    meet(met_at_);
+    meet_again();
     body();
-    meet(met_at_);
+    meet_again();
   }
 
+  void meet_again() { meet(met_at_); }
+
   /// In both directions.
-  [[nodiscard]] std::uint64_t bytes() const { return channel_->bytes_sent() + received_; }
+  [[nodiscard]] std::uint64_t bytes() const { return channel_->bytes_sent() + received_ - uncounted_; }
 
  private:
+  struct Report {
+    std::int64_t step = 0;
+    std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
+  };
+
+  void call_uncounted(const Request& request, std::string_view operation) {
+    const std::uint64_t before = bytes();
+    address(request);
+    call(operation);
+    uncounted_ += bytes() - before;
+  }
+
   void transfer(FunctionRef<void(Group&, int, Box&)> list) {
     Group& group = channel_->host().group();
     for (int server = 0; server < std::ssize(boxes_); ++server)
@@ -159,7 +186,9 @@ class ChannelLine final : public Line, public Dealer {
   Seconds silence_;
   std::chrono::steady_clock::time_point answered_ = std::chrono::steady_clock::now();
   std::int64_t met_at_ = 0;
-  std::uint64_t received_ = 0;
+  Report last_report_;
+  std::int64_t lease_ = 1;
+  std::uint64_t received_ = 0, uncounted_ = 0;
   bool dry_ = false, left_ = false;
   int exceptions_ = std::uncaught_exceptions();
 };

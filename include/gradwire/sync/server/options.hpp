@@ -16,7 +16,10 @@ enum class Staleness : std::uint8_t {
   dc_asgd,           ///< g + lambda g^2 (w - w_pulled) (Zheng et al., 2017).
   dc_asgd_adaptive,  ///< The same, with lambda divided by the root of a running mean of g^2.
   dana,              ///< Each worker keeps its own Nesterov momentum (Hakimi et al., 2019).
-  gap_aware          ///< g is divided by 1 + |w - w_pulled| in usual steps (Barkai et al., 2020).
+  gap_aware,         ///< g is divided by 1 + |w - w_pulled| in usual steps (Barkai et al., 2020).
+  /// Takes the settings of a synchronous run: it divides the rate by the number of workers, and uses `dana`
+  /// for an `Sgd` with momentum.
+  automatic
 };
 
 struct ServerOptions {
@@ -28,7 +31,7 @@ struct ServerOptions {
   Count backup_workers = 0;
   /// An asynchronous server drops a gradient that has missed more updates than this.
   std::optional<Count> max_delay{};
-  Staleness staleness = Staleness::none;
+  Staleness staleness = Staleness::automatic;
   /// Of DC-ASGD. Unset, it is 0.04, or 2 for the adaptive form.
   std::optional<double> lambda{};
   /// Compresses how the weights have changed since a worker last got them. What it drops comes later.

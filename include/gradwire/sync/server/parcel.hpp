@@ -38,8 +38,9 @@ class Freight {
     }
   }
 
-  /// Of a server's counts: its updates, its largest rate, and each tensor's updates.
-  [[nodiscard]] std::size_t count_of_counts() const { return 2 + tensors_; }
+  /// Of a server's counts: its updates, its largest rate, each tensor's updates, and each one's product of
+  /// momenta.
+  [[nodiscard]] std::size_t count_of_counts() const { return 2 + 2 * tensors_; }
 
   GRADWIRE_COLD [[nodiscard]] std::size_t box_bytes() const {
     return std::max({head_bytes() + push.max_bytes(), pull.max_bytes(), range.size() * sizeof(T),

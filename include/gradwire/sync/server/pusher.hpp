@@ -4,9 +4,11 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "gradwire/core/verdict.hpp"
+#include "gradwire/sync/inflow.hpp"
 #include "gradwire/sync/round.hpp"
 #include "gradwire/sync/server/centre.hpp"
 
@@ -20,9 +22,13 @@ class Pusher {
   GRADWIRE_COLD Pusher(Workbench<T>& bench, Line& line, int worker)
       : bench_(&bench), line_(&line), worker_(worker) {
     const CodecTraits& codec = charter().codec.traits();
-    if (charter().workers_keep_momentum()) feedback_.velocity = Carry(bench.host, charter().layout.count);
+    if (codec.correction || charter().workers_keep_momentum())
+      feedback_.velocity = Carry(bench.host, charter().layout.count);
     if (charter().sync.feedback.value_or(codec.feedback))
       feedback_.residual = Carry(bench.host, lossy_count());
+    // An asynchronous worker clips its gradient before feedback sees it.
+    if (has_feedback() && !charter().options.asynchronous)
+      inflow_limit_ = InflowLimit(charter().sync.clip_norm);
   }
 
   /// Fills the line's boxes.
@@ -33,6 +39,7 @@ class Pusher {
                 .stop = options.stop,
                 .pushes = pushes_,
                 .samples = options.samples,
+                .ceiling = inflow_limit_.ceiling(),
                 .knobs = knobs,
                 .optimizer = fingerprint};
     norm_ = 0;
@@ -47,6 +54,9 @@ class Pusher {
   /// Once the replies have come. A push that was not applied leaves residual and velocity as they were.
   StepResult conclude(const Centre<T>& centre) {
     const Reply& reply = line_->boxes()[0].reply;
+    reply.dissent.require_none();
+    steps_ = charter().options.asynchronous ? steps() + 1 : reply.updates;
+    if (reply.applied) inflow_limit_.follow(reply.inflow);
     StepResult result = own_result();
     result.applied = reply.applied;
     if (!charter().options.asynchronous && reply.samples > 0 && reply.delay == 0) {
@@ -55,7 +65,7 @@ class Pusher {
     }
     if (request_.gives()) result.drift = centre.drift(worker_);
     if (request_.gives() && reply.applied) {
-      feedback_.commit();
+      feedback_.commit(bench_->host, reply.admitted);
       ++pushes_;
     }
     return result;
@@ -64,20 +74,94 @@ class Pusher {
   /// As far as this worker knows it.
   [[nodiscard]] StepResult own_result() const { return {request_.gives(), norm_, request_.samples}; }
 
+  /// The servers' updates under rounds, and otherwise this worker's pushes. A checkpoint of format 1 has only
+  /// those that were applied.
+  [[nodiscard]] std::int64_t steps() const { return steps_ > 0 ? steps_ : pushes_; }
+
+  [[nodiscard]] std::int64_t pushes() const { return pushes_; }
+
+  /// After a meeting, at which a worker that rounds have left behind learns how far they have come.
+  void catch_up() {
+    if (!charter().options.asynchronous) steps_ = line_->boxes()[0].reply.updates;
+  }
+
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
     visit(loose_state("pushes", std::span(&pushes_, 1), Spread::averaged));
-    for (const FlatTensor& flat : charter().layout.tensors) {
-      const auto show = [&](std::string_view name, std::span<float> all) {
-        if (flat.range.end <= all.size())
-          visit({bench_->tensor(flat).name, name, 0, flat.range.of(all), false, Spread::averaged});
-      };
-      show("residual", feedback_.residual.current());
-      show("velocity", feedback_.velocity.current());
+    visit(stored_as(Storage::zero_if_absent, loose_state("steps", std::span(&steps_, 1), Spread::own)));
+    if (has_feedback()) inflow_limit_.visit_state(visit, Spread::own);
+    visit_array(visit, "residual", feedback_.residual.current());
+    // In format 1, a server with the default staleness has the momentum, and its workers have none.
+    const bool by_default = charter().rate_factor != 1;
+    visit_array(
+        [&](const State& state) { visit(by_default ? stored_as(Storage::zero_if_absent, state) : state); },
+        "velocity", feedback_.velocity.current());
+  }
+
+  /// The push that waits for its round, if `waits`: the request, its payload, and the feedback that it
+  /// leaves.
+  GRADWIRE_COLD void visit_push(StateVisitor visit, bool waits) {
+    Box& box = line_->boxes()[0];
+    const auto show = [&](const State& state) {
+      visit(stored_as(waits ? Storage::plain : Storage::blank, state));
+    };
+    if (!waits) box.request = request_ = {};
+    StoredPush push(box.request, norm_);
+    Host::zero(box.room.span().subspan(box.request.bytes));
+    for (const Carry* carry : {&feedback_.residual, &feedback_.velocity}) {
+      if (!request_.gives()) carry->keep(bench_->host, {0, carry->current().size()});
     }
+    show(state_of_fields<double>("push", push, Spread::own));
+    show(loose_state("payload", box.room.span(), Spread::own));
+    visit_array(show, "next_residual", feedback_.residual.next());
+    visit_array(show, "next_velocity", feedback_.velocity.next());
+    box.request = request_ = push.request();
+    norm_ = push.own_norm;
   }
 
  private:
+  /// What matters of a `Request` to push, in a form that does not depend on the compiler.
+  struct StoredPush {
+    double samples, skip, fault, pushes, norm, ceiling, lr, momentum, weight_decay, bytes, own_norm;
+
+    StoredPush(const Request& r, double norm_before_clipping)
+        : samples(static_cast<double>(r.samples)),
+          skip(r.skip ? 1 : 0),
+          fault(r.fault ? 1 : 0),
+          pushes(static_cast<double>(r.pushes)),
+          norm(r.norm),
+          ceiling(r.ceiling),
+          lr(r.knobs.lr),
+          momentum(r.knobs.momentum.value_or(-1)),
+          weight_decay(r.knobs.weight_decay.value_or(-1)),
+          bytes(static_cast<double>(r.bytes)),
+          own_norm(norm_before_clipping) {}
+
+    [[nodiscard]] Request request() const {
+      const auto knob = [](double value) { return value < 0 ? std::nullopt : std::optional(value); };
+      return {.ask = Ask::push,
+              .skip = skip != 0,
+              .fault = fault != 0,
+              .pushes = static_cast<std::int64_t>(pushes),
+              .samples = static_cast<std::int64_t>(samples),
+              .norm = norm,
+              .ceiling = ceiling,
+              .knobs = {lr, knob(momentum), knob(weight_decay)},
+              .bytes = static_cast<std::uint64_t>(bytes)};
+    }
+  };
+
   [[nodiscard]] const Charter& charter() const { return bench_->charter; }
+  [[nodiscard]] bool has_feedback() const {
+    return feedback_.residual.enabled() || feedback_.velocity.enabled();
+  }
+
+  void visit_array(StateVisitor visit, std::string_view name, std::span<float> all) const {
+    for (const FlatTensor& flat : charter().layout.tensors) {
+      if (flat.range.end <= all.size())
+        visit({bench_->tensor(flat).name, name, 0, flat.range.of(all), false, Spread::averaged});
+    }
+  }
+
   [[nodiscard]] std::size_t lossy_count() const {
     return charter().codec.traits().identity ? 0 : charter().layout.compressible;
   }
@@ -92,6 +176,7 @@ class Pusher {
         std::min(clip_factor(norm_, charter().sync.local_clip_norm),
                  clip_factor(norm_, charter().options.asynchronous ? charter().sync.clip_norm : 0));
     if (clip < 1) convert<T>(bench_->host, values, values, static_cast<T>(clip));
+    request_.norm = clip * norm_;
     return true;
   }
 
@@ -148,6 +233,8 @@ class Pusher {
   int worker_;
   Feedback feedback_;
   std::int64_t pushes_ = 0;  ///< Those that were applied.
+  std::int64_t steps_ = 0;
+  InflowLimit inflow_limit_;
   Request request_;
   double norm_ = 0;
 };

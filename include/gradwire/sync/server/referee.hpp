@@ -54,6 +54,15 @@ class Referee {
   [[nodiscard]] bool awaits_workers() const {
     return count(Status::in_round) > 0 || std::ranges::any_of(workers_, &Worker::waits);
   }
+  /// The updates that a worker has missed.
+  [[nodiscard]] std::int64_t delay_of(int worker) const { return version_ - at(worker).version; }
+
+  /// For a simulation that is resumed.
+  void restore(int worker, std::int64_t delay, bool in_round) {
+    at(worker).version = version_ - delay;
+    at(worker).status = in_round ? Status::in_round : Status::working;
+  }
+
   /// Whether more workers were lost than the rest can do without.
   [[nodiscard]] bool beyond_repair() const {
     return lost_ > (charter_->options.asynchronous ? seats() - 1
@@ -67,6 +76,7 @@ class Referee {
     Status status = Status::working;
     bool waits = false;        ///< It is dry or in a meeting, if for the moment awake.
     std::int64_t version = 0;  ///< Of the weights that it has.
+    std::int64_t lease = 1;
     Turn turn{};
   };
 
@@ -94,8 +104,10 @@ class Referee {
   }
 
   void hear_request(int worker) {
+    at(worker).lease = box(worker).request.lease;
     switch (box(worker).request.ask) {
       case Ask::push: return hear_push(worker);
+      case Ask::check_in: return hear_check_in(worker);
       case Ask::meet:
       case Ask::deal:
         at(worker).status = Status::meeting;
@@ -114,6 +126,25 @@ class Referee {
     ++lost_;
   }
 
+  /// Once a worker has to report, or else at the end of its block.
+  [[nodiscard]] std::int64_t lease_end(int worker, std::int64_t step) const {
+    return std::min(step + at(worker).lease, (step / charter_->period + 1) * charter_->period);
+  }
+
+  /// A stop comes at the first step that no worker can pass without hearing of it.
+  void hear_check_in(int worker) {
+    const Request& request = box(worker).request;
+    if (request.stop && stop_ == never) {
+      at(worker).turn.report_by = request.step;
+      stop_ = reached_;
+      for (int other = 0; other < seats(); ++other) {
+        if (present(other)) stop_ = std::max(stop_, at(other).turn.report_by);
+      }
+    }
+    at(worker).turn.report_by = lease_end(worker, request.step);
+    answer(worker);
+  }
+
   void hear_push(int worker) {
     const Request& request = box(worker).request;
     const ServerOptions& options = charter_->options;
@@ -123,7 +154,7 @@ class Referee {
           std::min(stop_, start_of(options.asynchronous ? (ticket_ + seats() - 1) / seats() : block_ + 1));
     reached_ = std::max(reached_, request.step + (request.samples > 0 && !request.dry ? 1 : 0));
     at(worker).waits = request.dry;
-    reply.delay = version_ - at(worker).version;
+    reply.delay = delay_of(worker);
     const bool late =
         reply.delay > (options.asynchronous ? std::int64_t{options.max_delay.value_or(never)} : 0);
     reply.dropped = late && request.gives();
@@ -173,7 +204,7 @@ class Referee {
   void wake_dry(std::int64_t step, bool over = false) {
     for_each(Status::dry, [&](int worker) {
       const std::int64_t next = std::max(step, box(worker).request.step);
-      at(worker).turn = {next, next, never, Turn::no_seat, over};
+      at(worker).turn = {next, next, never, next, Turn::no_seat, over};
       at(worker).waits = !over;
       answer(worker);
     });
@@ -210,7 +241,8 @@ class Referee {
   void give_turn(int worker) {
     const bool by_ticket = charter_->options.asynchronous;
     const std::int64_t step = start_of(by_ticket ? ticket_ / seats() : block_);
-    at(worker).turn = {step, step, never, by_ticket ? static_cast<int>(ticket_++ % seats()) : worker};
+    at(worker).turn = {step, step, never, lease_end(worker, step),
+                       by_ticket ? static_cast<int>(ticket_++ % seats()) : worker};
   }
 
   [[nodiscard]] std::int64_t start_of(std::int64_t block) const {

@@ -5,12 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "gradwire/sync/inflow.hpp"
 #include "gradwire/sync/server/copies.hpp"
 #include "gradwire/sync/server/staleness.hpp"
+#include "gradwire/sync/user_writes.hpp"
 
 namespace gradwire::detail {
 
@@ -47,7 +50,10 @@ class Server {
   }
 
   [[nodiscard]] std::span<Box> boxes() { return boxes_; }
-  [[nodiscard]] const Referee& referee() const { return referee_; }
+  [[nodiscard]] Referee& referee() { return referee_; }
+  [[nodiscard]] Copies<T>& copies() { return copies_; }
+  [[nodiscard]] ServerOptimizer<T>& optimizer() { return *optimizer_; }
+  [[nodiscard]] const Dissent& dissent() const { return dissent_; }
 
  private:
   static std::span<T> filled(std::span<T> weights, FunctionRef<void(std::span<T>)> fill) {
@@ -67,7 +73,13 @@ class Server {
   void receive(int worker) {
     const Request& request = box(worker).request;
     box(worker).reply = {};
-    if (request.ask == Ask::write) {
+    if (request.ask == Ask::write && request.patches) {
+      const Range part = shard_.within(request.range);
+      const std::span<T> patch = elements_in<T>(box(worker).payload(part.size() * sizeof(T)));
+      apply_patch(host_, patch, part.of(shard_.weights()));
+      if (!copies_.of(worker).empty()) apply_patch(host_, patch, part.of(copies_.of(worker)));
+      copies_.weights_have_changed();
+    } else if (request.ask == Ask::write) {
       const std::span<std::byte> to =
           request.array == copy_array
               ? std::as_writable_bytes(shard_.within(request.range).of(copies_.of(worker)))
@@ -85,6 +97,7 @@ class Server {
   void fill_reply(int worker) {
     Box& own = box(worker);
     const Ask ask = own.request.ask;
+    own.reply.updates = static_cast<std::int64_t>(shard_.updates());
     if (ask == Ask::read) {
       const std::span<const std::byte> bytes = shard_.bytes_of(own.request);
       Host::copy(bytes, own.room.span());
@@ -116,7 +129,8 @@ class Server {
     std::int64_t samples = 0;
     for (const int worker : workers) samples += box(worker).request.samples;
     Verdict verdict{any(&Request::fault) && !any(&Request::skip) ? not_a_number() : 0, 1, false};
-    if (samples > 0 && !any(&Request::skip) && !any(&Request::fault)) {
+    const Dissent dissent = dissent_among(workers);
+    if (samples > 0 && !any(&Request::skip) && !any(&Request::fault) && dissent.first == dissent.other) {
       const int first =
           *std::ranges::find_if(workers, [&](int worker) { return box(worker).request.gives(); });
       const bool in_place = workers.size() == 1 && freight_.push.lossy() == 0;
@@ -124,14 +138,44 @@ class Server {
       const std::span<T> mean = in_place ? elements_in<T>(parcel_of(first).message) : room.span();
       take_mean(workers, samples, room.span());
       verdict = charter_->options.asynchronous ? Verdict() : judge(mean, sum);
-      if (verdict.applied) apply(first, mean, verdict, sum);
+      if (verdict.applied) {
+        inflow_of(workers, samples).limit(verdict, box(first).request.ceiling);
+        apply(first, mean, verdict, sum);
+      }
     }
     for (const int worker : workers) {
       Reply& reply = box(worker).reply;
       reply.applied = verdict.applied;
       reply.norm = verdict.norm;
       reply.samples = samples;
+      reply.inflow = verdict.inflow;
+      reply.admitted = verdict.admitted;
+      reply.dissent = dissent;
     }
+  }
+
+  /// With backup workers, or in a simulation, those of one round may rightly be at different points of a
+  /// schedule.
+  Dissent dissent_among(std::span<const int> workers) {
+    if (!charter_->in_full_rounds() || charter_->simulated) return {};
+    const auto lr_of = [&](int worker) { return static_cast<float>(box(worker).request.knobs.lr); };
+    std::optional<int> first;
+    for (const int worker : workers) {
+      if (!box(worker).request.gives()) continue;
+      first = first.value_or(worker);
+      if (box(worker).request.optimizer != box(*first).request.optimizer)
+        return dissent_ = {*first, worker, lr_of(*first), lr_of(worker)};
+    }
+    return {};
+  }
+
+  Inflow inflow_of(std::span<const int> workers, std::int64_t samples) {
+    Inflow inflow;
+    for (const int worker : workers) {
+      const Request& request = box(worker).request;
+      inflow.add(request.norm * static_cast<double>(request.samples) / static_cast<double>(samples));
+    }
+    return inflow;
   }
 
   /// Also notes which tensors are used.
@@ -180,11 +224,14 @@ class Server {
                           " has another optimizer than the server. Give every rank the same one. "
                           "Of its settings, only the rate, the momentum and the weight decay can change."));
     }
-    update_despite_delay<T>(host_, charter_->options, shard_,
-                            {gradient, copies_.of(worker), box(worker).reply.delay, request.knobs.lr},
-                            [&](double rate_factor) {
-                              shard_.update(host_, {*optimizer_, gradient, used_, verdict, rate_factor}, sum);
-                            });
+    update_despite_delay<T>(
+        host_, charter_->options, shard_,
+        {gradient, copies_.of(worker), box(worker).reply.delay, request.knobs.lr}, [&](double rate_factor) {
+          shard_.update(host_,
+                        {*optimizer_, gradient, used_, verdict, rate_factor * charter_->rate_factor,
+                         request.knobs.momentum.value_or(0)},
+                        sum);
+        });
     count_update();
   }
 
@@ -202,6 +249,7 @@ class Server {
   std::vector<Box> boxes_;
   Referee referee_;
   Copies<T> copies_;
+  Dissent dissent_;                 ///< The last that a round has had.
   std::vector<std::uint8_t> used_;  ///< By tensor.
 };
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gradwire/comm/packets.hpp"
+#include "gradwire/sync/replica_check.hpp"
 #include "gradwire/sync/server/centre.hpp"
 #include "gradwire/sync/server/server.hpp"
 #include "gradwire/sync/server/switchboard.hpp"
@@ -33,6 +34,7 @@ class Service {
       peers_.channel().run(charter_.name, [&] {
         require_same_tensors(peers_.channel(), "parameter", parameters.tensors());
         require_same_tensors(peers_.channel(), "buffer", parameters.buffers());
+        if (!charter_.sync.broadcast) require_same_weights(peers_.channel(), parameters);
       });
     });
     share_layout(parameters);
@@ -61,8 +63,14 @@ class Service {
     const auto sum = [&](std::span<double> values) {
       servers.host().all_reduce(std::as_writable_bytes(values), reduction_of<double, Op::sum>());
     };
-    Switchboard(servers, lines_, server_->boxes(), server_->referee(), silence_of(charter_, peers_))
-        .serve([&](const ServerEvent& event) { return server_->handle(event, sum); });
+    try {
+      Switchboard(servers, lines_, server_->boxes(), server_->referee(), silence_of(charter_, peers_))
+          .serve([&](const ServerEvent& event) { return server_->handle(event, sum); });
+    } catch (const PeerFailure&) {
+      server_->dissent().require_none();  // That is why the workers have given up.
+      throw;
+    }
+    server_->dissent().require_none();
   }
 
   // The rest is for workers.
@@ -92,10 +100,19 @@ class Service {
     line().while_all_rest([&] { centre_->pull(true); });
   }
 
+  /// Waits for all workers. Each then calls `write`, and once all have done so, `read`.
+  void settle(FunctionRef<void()> write, FunctionRef<void()> read) const {
+    line().while_all_rest([&] {
+      write();
+      line_->meet_again();
+      read();
+    });
+  }
+
   /// The first worker shows the servers' state as its own.
-  void visit_state(StateVisitor visit, std::span<const std::string_view> state_names) {
+  void visit_state(StateVisitor visit, const Layout& optimizer) {
     centre().visit_copy(visit);
-    if (peers_.rank() == 0) centre_->visit_state(visit, state_names);
+    if (peers_.rank() == 0) centre_->visit_state(visit, optimizer);
   }
 
  private:
@@ -116,6 +133,7 @@ class Service {
                           " ranks. It needs at least one rank to serve, and one more to work."));
     }
     charter.workers = world.size() - charter.servers();
+    charter.resolve_staleness();
     charter.validate();
     world.channel().link().require_threads("a server");
     if (const Seconds timeout = world.channel().patience().timeout;
@@ -163,6 +181,7 @@ class Service {
 
   void set_up_worker(const AnyParameters& parameters) {
     bench_ = std::make_unique<Workbench<T>>(charter_, parameters);
+    parameters.status().checked = charter_.sync.check_weights;
     if (charter_.sync.broadcast) broadcast_tensors();
     std::vector<Box> boxes;
     for (const Freight<T>& freight : bench_->freights) boxes.emplace_back(freight.box_bytes());
@@ -175,19 +194,12 @@ class Service {
     }
   }
 
-  /// Through the host, since the workers' world need not reach their GPUs.
   void broadcast_tensors() {
     Channel& channel = peers_.channel();
-    const AnyParameters& parameters = bench_->parameters;
-    const Buffer<std::byte> room = parameters.room_for_one();
     const std::uint64_t before = channel.bytes_sent();
-    const auto broadcast = [&](View values) { channel.host().broadcast(values.bytes(), 0); };
     channel.run("broadcast_weights", [&] {
       channel.meet(Call("broadcast_weights"));
-      parameters.for_each([&](const Tensor& tensor) {
-        channel.rank() == 0 ? broadcast(parameters.fetch(tensor.weights, room.span()))
-                            : parameters.store(tensor.weights, room.span(), broadcast);
-      });
+      broadcast_through_host(channel, bench_->parameters);
     });
     broadcast_bytes_ += channel.bytes_sent() - before;
   }

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/optim/probe.hpp"
 #include "gradwire/optim/update.hpp"
 #include "gradwire/sync/server/parcel.hpp"
 #include "gradwire/sync/server/protocol.hpp"
@@ -61,6 +62,7 @@ class Shard {
     std::span<const std::uint8_t> used;  ///< By tensor.
     Verdict verdict;
     double rate_factor;
+    double momentum;  ///< Or 0, if the optimizer has none.
   };
 
   GRADWIRE_COLD Shard(const Charter& charter, const Freight<T>& freight)
@@ -99,9 +101,11 @@ class Shard {
       if (update.used[i] == 0) continue;
       const FlatTensor& tensor = charter_->layout.tensors[i];
       const auto t = static_cast<std::int64_t>(++counts_[2 + i]);
+      double& product = counts_[2 + update.used.size() + i];
       if (const Range part = within(tensor.range); !part.empty())
-        ranges_.push_back(
-            {part.of(weights()), part.of(update.gradient), part.begin, t, tensor.options, &squares_[2 * i]});
+        ranges_.push_back({part.of(weights()), part.of(update.gradient), part.begin, t, tensor.options,
+                           &squares_[2 * i], product});
+      if (layout.needs_momentum_product) product = next_momentum_product(product, update.momentum, t - 1);
     }
     UpdateJob<T> job{ranges_, states_, &update.verdict, charter_->workers_keep_momentum(), layout.layerwise};
     if (layout.layerwise) {

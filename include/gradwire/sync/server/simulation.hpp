@@ -67,11 +67,14 @@ class Simulation {
   [[nodiscard]] double time() const { return now_; }
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
 
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+
   /// Delivers the push that `pusher` has prepared. If that has to wait for its round, the result is only its
   /// own.
   StepResult push() {
     const std::uint64_t before = bytes_;
     StepResult result = current().pusher.own_result();
+    ++steps_;
     now_ = std::exchange(current().due, waiting);
     for (const int answered : deliver(current_)) {
       Worker& worker = at(answered);
@@ -85,6 +88,14 @@ class Simulation {
     return result;
   }
 
+  /// Every worker gets them, as each real one would have made them.
+  void take_writes(bool in_training) {
+    const Range range = bench_.take_writes(in_training && !charter_.in_full_rounds());
+    if (range.empty()) return;
+    for (const auto& worker : workers_) {
+      if (worker->due != waiting) worker->centre.patch(range);
+    }
+  }
   void show_centre() { observer().show_exact(); }
   void show_worker() { current().centre.show_copy(); }
 
@@ -93,19 +104,32 @@ class Simulation {
     refresh_workers();
   }
 
-  /// All workers start anew from weights that were changed.
-  GRADWIRE_COLD void visit_state(StateVisitor visit, std::span<const std::string_view> state_names) {
-    if (observer().visit_state(visit, state_names)) refresh_workers();
+  GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& optimizer) {
+    observer().visit_state(visit, optimizer);
+    Clock clock{1, now_, static_cast<double>(steps_), static_cast<double>(current_)};
+    visit(stored_as(Storage::zero_if_absent, state_of_fields<double>("simulation", clock, Spread::own)));
     for (const auto& worker : workers_) {
-      worker->pusher.visit_state([&](State state) {
+      visit_worker(*worker, [&](State state) {
         const std::string name = text(state.name, " of worker ", worker->number);
         state.name = name;
         visit(state);
       });
     }
+    now_ = clock.now;
+    steps_ = static_cast<std::int64_t>(clock.steps);
+    current_ = static_cast<int>(std::clamp(clock.current, 0.0, charter_.workers - 1.0));
+    if (clock.known == 0) start_from_server();
   }
 
  private:
+  /// These two are stored in checkpoints.
+  struct Clock {
+    double known, now, steps, current;
+  };
+  struct Standing {
+    double due, steps, delay, is_current;
+  };
+
   static constexpr double waiting = std::numeric_limits<double>::max();
 
   struct Worker final : Line {
@@ -136,6 +160,8 @@ class Simulation {
     if (options.spread > 10 || (options.spread > 0 && options.spread < 1e-6))
       charter.refuse(text("got a spread of ", options.spread, ". It takes 0, or 1e-6 to 10."));
     charter.workers = static_cast<int>(options.workers);
+    charter.simulated = true;
+    charter.resolve_staleness();
     charter.validate();
     charter.layout = FlatLayout::of(parameters.tensors(), static_cast<std::size_t>(charter.sync.dense_below));
     return charter;
@@ -154,6 +180,36 @@ class Simulation {
     for (const int other : answered)
       bytes_ += sizeof(Reply) + boxes[static_cast<std::size_t>(other)].reply.bytes;
     return answered;
+  }
+
+  GRADWIRE_COLD void visit_worker(Worker& worker, StateVisitor visit) {
+    worker.pusher.visit_state(visit);
+    if (!charter_.options.asynchronous) {
+      worker.pusher.visit_push(visit, worker.due == waiting);
+      Request& request = worker.boxes()[0].request;
+      if (request.gives()) request.optimizer = server_.optimizer().set_knobs(request.knobs);
+      worker.boxes()[0].reply = {};
+    }
+    Standing standing{worker.due, static_cast<double>(worker.steps),
+                      static_cast<double>(server_.referee().delay_of(worker.number)),
+                      server_.copies().is_current(worker.number) ? 1.0 : 0.0};
+    visit(stored_as(Storage::zero_if_absent, state_of_fields<double>("standing", standing, Spread::own)));
+    visit(stored_as(Storage::plain, loose_state("weights", worker.centre.weights(), Spread::own)));
+    worker.due = standing.due;
+    worker.steps = static_cast<std::int64_t>(standing.steps);
+    server_.referee().restore(worker.number, static_cast<std::int64_t>(standing.delay),
+                              worker.due == waiting);
+    server_.copies().restore(worker.number, worker.centre.weights(), standing.is_current != 0);
+  }
+
+  /// A checkpoint of format 1 has neither the workers' weights nor their clocks.
+  GRADWIRE_COLD void start_from_server() {
+    refresh_workers();
+    for (const auto& worker : workers_) {
+      steps_ += worker->pusher.pushes();
+      start_step(*worker);
+      if (worker->due < current().due) current_ = worker->number;
+    }
   }
 
   void refresh_workers() {
@@ -184,6 +240,7 @@ class Simulation {
   std::vector<std::unique_ptr<Worker>> workers_;
   int current_ = -1;
   double now_ = 0;
+  std::int64_t steps_ = 0;
   std::uint64_t bytes_ = 0;
 };
 

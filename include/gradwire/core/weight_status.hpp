@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "gradwire/core/verdict.hpp"
+
+namespace gradwire::detail {
+
+/// A copy of a model's buffers as they were before the step that is under way. Forward changes buffers such
+/// as batch-norm statistics, and a step that is not applied must leave no trace in them.
+class BufferBackup {
+ public:
+  virtual ~BufferBackup() = default;
+
+  /// Takes the buffers as they are now.
+  virtual void keep() = 0;
+  virtual void roll_back() = 0;
+  /// One of those two, as a verdict in the device's memory says.
+  virtual void follow(const Verdict* verdict) = 0;
+};
+
+/// What the syncs, files and callbacks that work on one model's tensors must know of each other's work.
+struct WeightStatus {
+  /// A failure has left the weights partly written.
+  bool torn = false;
+  /// Ranks are meant to hold the same weights, and that is checked.
+  bool checked = true;
+  /// An `Evaluator` has put its best weights there, and the ranks have not compared their weights since.
+  bool restored_best = false;
+  /// The steps since the last applied one whose gradients were not finite.
+  std::int64_t failed_steps = 0;
+  /// By slot: 1 if all of that tensor was loaded, and no strategy has taken that over yet.
+  std::vector<std::uint8_t> replaced;
+  std::size_t backed_up_buffers = 0;
+  /// These two live as long as a sync holds them. The second says whether a queued update has failed.
+  std::weak_ptr<BufferBackup> buffer_backup;
+  std::weak_ptr<const std::function<bool()>> update_failed;
+
+  [[nodiscard]] bool whole() const {
+    const auto failed = update_failed.lock();
+    return !torn && !(failed && (*failed)());
+  }
+
+  /// After buffers were written outside a step.
+  void keep_buffers() const {
+    if (const auto backup = buffer_backup.lock()) backup->keep();
+  }
+
+  void count_step(bool applied, double norm) {
+    if (applied) failed_steps = 0;
+    if (!is_finite(norm)) ++failed_steps;
+  }
+};
+
+}  // namespace gradwire::detail

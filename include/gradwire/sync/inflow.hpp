@@ -1,0 +1,55 @@
+#pragma once
+
+#include <span>
+
+#include "gradwire/core/state.hpp"
+#include "gradwire/core/verdict.hpp"
+
+namespace gradwire::detail {
+
+/// Estimates the norm of a step's true mean gradient, which no rank sees through a lossy codec, from the
+/// norms of the ranks' weighed gradients.
+struct Inflow {
+  double sum = 0, squares = 0;
+
+  GRADWIRE_INLINE void add(double norm) {
+    sum += norm;
+    squares += norm * norm;
+  }
+
+  /// It is right for gradients that are independent, and for any others at most 2.5 times too small.
+  [[nodiscard]] GRADWIRE_INLINE double norm() const { return max(sqrt(squares), sum / 2.5); }
+
+  /// Limits the update of a step that is applied, and says how much of its gradients feedback may keep.
+  GRADWIRE_INLINE void limit(Verdict& verdict, double ceiling) const {
+    verdict.inflow = norm();
+    verdict.admitted = verdict.inflow > ceiling && ceiling > 0 ? ceiling / verdict.inflow : 1;
+    verdict.clip = min(verdict.clip, verdict.admitted);
+  }
+};
+
+/// Makes `clip_norm` hold under feedback. Clipping the mean alone would leave most of an outlier in the
+/// residual, which would replay it for hundreds of steps. So gradients above a ceiling are scaled down to it,
+/// in the update and in the residual alike. The ceiling is `clip_norm`, or else follows the usual gradients
+/// slowly, so that a run whose every step is clipped keeps its residual in the units of its gradients.
+class InflowLimit {
+ public:
+  /// With a `clip_norm` of 0 it limits nothing.
+  explicit InflowLimit(double clip_norm = 0) : clip_norm_(clip_norm) {}
+
+  [[nodiscard]] bool enabled() const { return clip_norm_ > 0; }
+  [[nodiscard]] double ceiling() const { return enabled() ? max(clip_norm_, usual_) : 0; }
+
+  /// After a step that was applied.
+  void follow(double inflow) { usual_ = min(1.1 * ceiling(), 0.9 * ceiling() + 0.1 * 1.5 * inflow); }
+
+  void visit_state(StateVisitor visit, Spread spread) {
+    visit(stored_as(Storage::zero_if_absent, loose_state("clip_ceiling", std::span(&usual_, 1), spread)));
+  }
+
+ private:
+  double clip_norm_;
+  double usual_ = 0;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "gradwire/core/device.hpp"
+#include "gradwire/core/tensor_table.hpp"
+
+namespace gradwire::detail {
+
+/// Some bytes of a tensor.
+struct ByteRun {
+  std::byte* first;
+  std::size_t size;
+  std::size_t offset;  ///< The bytes of all runs before it.
+};
+
+/// Tensors of any types cut into runs of bytes, as a table in the device's memory. One launch then covers
+/// all.
+template <Device D>
+class TensorRuns {
+ public:
+  GRADWIRE_COLD TensorRuns(const D& device, std::span<const Tensor> tensors, std::size_t run_bytes,
+                           bool with_frozen)
+      : run_bytes_(run_bytes), with_frozen_(with_frozen), places_(tensors.size()) {
+    cut(tensors);
+    table_ = device.template allocate<std::byte>(runs_.size() * sizeof(ByteRun));
+    upload(device);
+  }
+
+  /// The table for the tensors where they lie now. It waits for a GPU only if one has moved.
+  const ByteRun* follow(const D& device, std::span<const Tensor> tensors) {
+    tensors = tensors.first(places_.size());
+    if (!std::ranges::equal(tensors, places_, {}, place_of)) {
+      cut(tensors);
+      upload(device);
+    }
+    return elements_in<ByteRun>(table_.span()).data();
+  }
+
+  [[nodiscard]] std::size_t size() const { return runs_.size(); }
+  [[nodiscard]] std::size_t bytes() const {
+    return runs_.empty() ? 0 : runs_.back().offset + runs_.back().size;
+  }
+
+ private:
+  static const std::byte* place_of(const Tensor& tensor) { return tensor.weights.bytes().data(); }
+
+  void cut(std::span<const Tensor> tensors) {
+    std::ranges::transform(tensors, places_.begin(), place_of);
+    runs_.clear();
+    for (const Tensor& tensor : tensors) {
+      const std::span<std::byte> all = tensor.weights.bytes();
+      for (std::size_t at = 0; at < all.size() && (with_frozen_ || !tensor.options.frozen); at += run_bytes_)
+        runs_.push_back({&all[at], std::min(run_bytes_, all.size() - at), bytes()});
+    }
+  }
+
+  void upload(const D& device) const {
+    if (!runs_.empty()) device.upload(std::as_bytes(std::span(runs_)), table_.span());
+  }
+
+  std::size_t run_bytes_;
+  bool with_frozen_;
+  std::vector<const std::byte*> places_;
+  std::vector<ByteRun> runs_;
+  Buffer<std::byte> table_;
+};
+
+/// The bytes that one thread of a device takes at a time.
+template <Device D>
+inline constexpr std::size_t bytes_per_thread = std::same_as<D, Host> ? 16 << 10 : 256;
+
+}  // namespace gradwire::detail

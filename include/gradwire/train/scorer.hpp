@@ -1,0 +1,92 @@
+#pragma once
+
+#include <numeric>
+#include <optional>
+
+#include "gradwire/train/snapshot.hpp"
+#include "gradwire/train/stepper.hpp"
+
+namespace gradwire::detail {
+
+struct CloseFeed {
+  void operator()(Feed* feed) const { feed->close(); }
+};
+using FeedCloser = std::unique_ptr<Feed, CloseFeed>;
+
+/// Makes the model that is scored and exported, and scores it. Training goes on from what it was before.
+class Scorer {
+ public:
+  /// All three must outlive this.
+  Scorer(Learner& learner, Stepper& stepper, const TrainerOptions& options)
+      : learner_(&learner),
+        stepper_(&stepper),
+        options_(&options),
+        replica_(learner.strategy().replica()),
+        own_buffers_(replica_.parameters) {}
+
+  /// Settles the strategy on the weights that it would have if its period ended now. The period stays open,
+  /// so a longer run has the bits of one that never stopped here. All ranks call this together.
+  GRADWIRE_COLD StepResult settle_as_if_flushed() {
+    replica_.settle();
+    const Snapshot before(replica_.parameters, replica_.visit_state);
+    replica_.settle();  // With servers, nobody may move the centre until the first worker has its copy.
+    replica_.unsettle();
+    const StepResult result = learner_->strategy().flush();
+    replica_.settle();
+    before.restore();
+    return result;
+  }
+
+  /// The strategy is settled. `trained` says whether this rank has had a batch in the latest epoch, and
+  /// `within_pass` whether the model may hold a recurrent state that the next batch goes on from.
+  Metrics score(Feed& data, bool trained, bool within_pass) {
+    AnyBackend& world = replica_.world;
+    Stopwatch whole;
+    own_buffers_.set_aside();
+    learner_->before_evaluation();
+    average_buffers(replica_, !on_any_rank(world, "Trainer", trained) || trained);
+    std::optional<Snapshot> model_state;
+    if (within_pass)
+      model_state.emplace(replica_.parameters,
+                          [&](StateVisitor visit) { learner_->visit_model_state(visit); });
+
+    const TrainerOptions options{.batch_size = options_->evaluation_batch_size.value_or(options_->batch_size),
+                                 .seed = options_->seed,
+                                 .shuffle = false,
+                                 .prefetch = options_->prefetch};
+    data.open(Course(options, data.size(), world.size()), {});
+    const FeedCloser closer(&data);
+    BatchMarks marks;
+    Pace pace(options_->untimed_steps);
+    Stopwatch watch;
+    for (std::uint64_t number = 0;; ++number) {
+      const std::span<const std::size_t> batches = data.fetch();
+      if (batches.empty()) break;
+      stepper_->run_batches(data, batches, derive(options_->seed, -1, number, world.rank()), false, marks);
+      pace.add(std::reduce(batches.begin(), batches.end()), watch.lap());
+      if (Dealer* dealer = learner_->strategy().dealer()) dealer->keep_alive();
+    }
+    if (model_state) model_state->restore();
+    own_buffers_.note_contents();
+
+    Tally times;
+    times.add("seconds", whole.lap());
+    Metrics metrics = marks.scores.over_all_ranks(world, std::move(times));
+    metrics.values.merge(pace.over_all_ranks(world));
+    return with_own(world, std::move(metrics), marks.metrics);
+  }
+
+  /// Before a step.
+  void resume_training() { own_buffers_.restore(); }
+
+  void visit_state(StateVisitor visit) { own_buffers_.visit_state(visit); }
+
+ private:
+  Learner* learner_;
+  Stepper* stepper_;
+  const TrainerOptions* options_;
+  Replica replica_;
+  OwnBuffers own_buffers_;
+};
+
+}  // namespace gradwire::detail
