@@ -50,7 +50,12 @@ std::vector<Ending> run_until(const Recipe& recipe, const Folder& folder, Break 
     }
     Ending& ending = endings[rank_of(strategy.world())];
     ending = {net.weights(), net.statistic, all_state(strategy), reports.back().values()};
-    std::erase_if(ending.metrics, [](const auto& metric) { return is_time(metric.first); });
+    std::erase_if(ending.metrics, [&](const auto& metric) {
+      // A server hears of a write at a save, if that comes before the next step, and a save's bytes do not
+      // count.
+      const bool is_traffic = metric.first.ends_with("bytes_sent") || metric.first.ends_with("compression");
+      return is_time(metric.first) || (clamps && recipe.kind == Kind::server && is_traffic);
+    });
   });
   return endings;
 }

@@ -195,7 +195,10 @@ class ElasticAveraging {
   /// Makes the first worker's weights the centre and every worker's own, and copies its buffers. All call
   /// this.
   void broadcast_weights() {
-    service_->broadcast_weights();
+    const auto read_shown = [&](std::span<T> to) {
+      local().device().download(std::as_bytes(local().shown()), std::as_writable_bytes(to));
+    };
+    service_->broadcast_weights(read_shown);
     local().device().upload(std::as_bytes(service_->centre().weights()),
                             std::as_writable_bytes(local().weights()));
     local().start_anew();

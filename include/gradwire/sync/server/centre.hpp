@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -68,14 +69,14 @@ class Centre {
     bench_->write_weights(bench_->exact());
   }
 
-  /// Replaces the servers' weights with the tensors'. Those that 16-bit tensors still hold keep their
-  /// precision.
-  void publish() {
+  /// Replaces the servers' weights with the tensors'. Where 16-bit tensors still hold the rounding of the
+  /// weights that `read_precise` gives, or else of the servers', those keep their precision.
+  void publish(std::optional<FunctionRef<void(std::span<T>)>> read_precise = {}) {
     const auto is_narrow = [&](const FlatTensor& flat) {
       return !bench_->tensor(flat).weights.template holds<T>();
     };
     const bool narrow = std::ranges::any_of(bench_->charter.layout.tensors, is_narrow);
-    if (narrow) read_exact(weights());
+    if (narrow) read_precise ? (*read_precise)(weights()) : read_exact(weights());
     bench_->read_weights(weights(), narrow);
     move({.ask = Ask::write, .exact = true, .range{0, copy_.size()}}, weights());
   }

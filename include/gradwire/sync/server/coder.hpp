@@ -58,6 +58,7 @@ class Coder {
       const std::span<std::byte> room = target.room.subspan(at + sizeof(Length));
       const Length length = codec.encode(host, values, room, derive(target.seed, i));
       std::memcpy(&target.room[at], &length, sizeof length);
+      Host::zero(room.subspan(length, framed(length) - sizeof length - length));
       at += framed(length);
       if (target.leaves_rest) codec.decode_add(host, room.first(length), -1, values);
       if (!target.velocity.empty()) codec.zero_kept(host, room.first(length), chunk(i).of(target.velocity));

@@ -30,6 +30,8 @@ class Copies {
       copy.probe.resize(centre_.size());
       note_exact(worker);
       freight.take_probe(weights, copy.probe);
+      // So that an elastic worker's first exchange is like any other, and costs the same after a resume.
+      copy.current = !charter.elastic;
     }
   }
 

@@ -210,6 +210,7 @@ class Pusher {
       const auto coded_of = [&](std::span<float> all) {
         return coded.empty() ? std::span<float>() : coded.of(all);
       };
+      Host::zero(box.payload(parcel.head_bytes));
       std::ranges::copy(bench_->used, parcel.used.begin());
       box.request.bytes =
           parcel.head_bytes +

@@ -41,8 +41,13 @@ class Server {
 
   /// Returns the workers whose replies are now ready.
   std::span<const int> handle(const ServerEvent& event, SumOverServers sum) {
-    if (event.kind == ServerEvent::request && referee_.present(event.worker)) receive(event.worker);
+    const bool heard = event.kind == ServerEvent::request && referee_.present(event.worker);
+    if (heard) receive(event.worker);
     const Referee::Ruling& ruling = referee_.hear(event);
+    // Those of a round are measured once all have come, so that their order of arrival does not matter.
+    for (const int worker : ruling.counted) copies_.measure(worker, referee_, box(worker).reply);
+    if (heard && box(event.worker).reply.dropped)
+      copies_.measure(event.worker, referee_, box(event.worker).reply);
     if (!ruling.counted.empty())
       charter_->elastic ? add_differences(ruling.counted) : update(ruling.counted, sum);
     for (const int worker : ruling.answered) fill_reply(worker);
@@ -87,11 +92,11 @@ class Server {
       Host::copy(box(worker).payload(to.size()), to);
       copies_.weights_have_changed();
       if (request.exact) copies_.note_exact(worker);
-    } else if (request.ask == Ask::push) {
-      if (charter_->elastic && request.gives())
-        std::ranges::copy(parcel_of(worker).probe, copies_.probe_of(worker).begin());
-      copies_.measure(worker, referee_, box(worker).reply);
+    } else if (request.ask == Ask::push && charter_->elastic && request.gives()) {
+      std::ranges::copy(parcel_of(worker).probe, copies_.probe_of(worker).begin());
     }
+    if (request.ask == Ask::write && (request.patches || request.array == copy_array) && !charter_->elastic)
+      copies_.probe_what_was_sent(worker);
   }
 
   void fill_reply(int worker) {

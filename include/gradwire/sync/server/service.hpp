@@ -87,15 +87,15 @@ class Service {
     return is_server_ ? 0 : everyone_.bytes_sent() + broadcast_bytes_ + line_->bytes();
   }
 
-  /// Gives the servers and all workers the first worker's tensors.
-  void broadcast_weights() {
+  /// Gives the servers and all workers the first worker's tensors. See `Centre::publish`.
+  void broadcast_weights(std::optional<FunctionRef<void(std::span<T>)>> read_precise = {}) {
     const auto first = [&] { return peers_.channel().group().world_rank(0); };
     const int source = first();
     line().while_all_rest([&] {
       if (first() != source)
         throw PeerFailure(text("rank ", source, " is gone, whose weights were to be broadcast."));
       broadcast_tensors();
-      if (peers_.rank() == 0) centre_->publish();
+      if (peers_.rank() == 0) centre_->publish(read_precise);
     });
     line().while_all_rest([&] { centre_->pull(true); });
   }
