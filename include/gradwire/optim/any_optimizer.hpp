@@ -41,7 +41,7 @@ class BasicAnyOptimizer {
   }
 
  private:
-  template <Device On>
+  template <class On>  // A constraint on this alias crashes clang 14.
   using Update = void (*)(const BasicAnyOptimizer&, const On&, const detail::UpdateJob<T>&);
 
   template <detail::Formula O>
