@@ -10,53 +10,92 @@ test_main = static_library('test_main', 'support/main.cpp')
 long = 1200
 tests_root = meson.current_source_dir()
 
-# Files that are compiled as one share their headers and templates, which saves about half of the time.
-groups = {
-  'kernels': files('core/half_test.cpp', 'core/parameters_test.cpp', 'core/range_test.cpp', 'device/host_test.cpp',
-    'device/select_test.cpp', 'compress/conformance_test.cpp', 'compress/spec_test.cpp', 'optim/optimizers_test.cpp',
-    'optim/schedule_test.cpp', 'io/crc32c_test.cpp'),
-  'exchanges': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'sync/gradient_sync_test.cpp',
-    'sync/compression_test.cpp', 'sync/properties_test.cpp'),
-  'steps': files('sync/data_parallel_test.cpp', 'sync/errors_test.cpp', 'sync/overlap_test.cpp'),
-  'training': files('sync/layerwise_test.cpp', 'sync/precision_test.cpp', 'train/trainer_test.cpp', 'train/streams_test.cpp',
-    'train/metrics_test.cpp', 'io/checkpoint_test.cpp', 'io/checkpoints_test.cpp', 'io/weights_test.cpp', 'io/logs_test.cpp'),
-  'strategies': files('sync/parameter_server_test.cpp', 'sync/departures_test.cpp', 'sync/periodic_test.cpp',
-    'sync/simulator_test.cpp', 'sync/injected_faults_test.cpp', 'sync/endurance_test.cpp', 'train/strategies_test.cpp',
-    'train/evaluator_test.cpp'),
-  'threads': files('comm/threads_test.cpp', 'comm/tcp_test.cpp', 'sync/buckets_test.cpp', 'sync/traffic_test.cpp',
-    'train/sampler_test.cpp'),
-}
+# Each of the library's test files stands in one of these three lists.
+
+# One rank's arithmetic. These also run on other processors, under an emulator.
+of_kernels = [
+  'compress/conformance_test.cpp',
+  'compress/spec_test.cpp',
+  'core/half_test.cpp',
+  'core/parameters_test.cpp',
+  'core/range_test.cpp',
+  'device/host_test.cpp',
+  'device/select_test.cpp',
+  'io/crc32c_test.cpp',
+  'optim/optimizers_test.cpp',
+  'optim/schedule_test.cpp',
+]
+on_threads_and_mpi = [
+  'comm/conformance_test.cpp',
+  'comm/faults_test.cpp',
+  'io/checkpoint_test.cpp',
+  'io/checkpoints_test.cpp',
+  'io/logs_test.cpp',
+  'io/weights_test.cpp',
+  'sync/compression_test.cpp',
+  'sync/data_parallel_test.cpp',
+  'sync/departures_test.cpp',
+  'sync/endurance_test.cpp',
+  'sync/errors_test.cpp',
+  'sync/gradient_sync_test.cpp',
+  'sync/injected_faults_test.cpp',
+  'sync/layerwise_test.cpp',
+  'sync/overlap_test.cpp',
+  'sync/parameter_server_test.cpp',
+  'sync/periodic_test.cpp',
+  'sync/precision_test.cpp',
+  'sync/properties_test.cpp',
+  'sync/simulator_test.cpp',
+  'train/evaluator_test.cpp',
+  'train/metrics_test.cpp',
+  'train/strategies_test.cpp',
+  'train/streams_test.cpp',
+  'train/trainer_test.cpp',
+]
+on_threads_only = [
+  'comm/tcp_test.cpp',
+  'comm/threads_test.cpp',
+  'sync/buckets_test.cpp',
+  'sync/traffic_test.cpp',
+  'train/sampler_test.cpp',
+]
+
+# Sanitizers replace operator new themselves.
+counted_new = []
+if get_option('b_sanitize') == 'none'
+  counted_new = files('support/allocations.cpp')
+  on_threads_only += 'sync/allocation_test.cpp'
+endif
+
+# Headers and templates take most of a test's compile time, and a bundle compiles them once for all of its
+# files. So all tests that use the step are one bundle, and one core builds it while the other builds the rest.
+groups = {'kernels': of_kernels, 'comm': [], 'step': []}
+foreach file : on_threads_and_mpi + on_threads_only
+  name = file.startswith('comm/') ? 'comm' : 'step'
+  groups += {name: groups[name] + [file]}
+endforeach
 bundle = [find_program('../scripts/bundle'), '@OUTPUT@', '@INPUT@']
 sources = {}
 foreach name, group : groups
-  sources += {name: get_option('bundle_tests') ? custom_target(input: group, output: name + '_bundle.cpp', command: bundle) : group}
+  sources += {name: get_option('bundle_tests') ? custom_target(input: group, output: name + '_bundle.cpp', command: bundle) : files(group)}
 endforeach
 
-# One rank's arithmetic. These also run on other processors, under an emulator.
 kernel_tests = executable('kernel_tests', sources['kernels'], dependencies: test_dep, link_with: test_main)
 test('kernels', kernel_tests, suite: 'library', timeout: long)
 if meson.is_cross_build()
   subdir_done()
 endif
 
-backend_tests = static_library('backend_tests', sources['training'], sources['strategies'], sources['steps'], sources['exchanges'],
+backend_tests = static_library('backend_tests', sources['step'], sources['comm'],
   cpp_args: '-DGRADWIRE_FIXTURES="@0@"'.format(tests_root / 'io/fixtures'), dependencies: [test_dep, json_dep])
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 
-thread_tests = executable('thread_tests', sources['threads'],
-  dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
+thread_tests = executable('thread_tests', counted_new, dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
 test('threads', thread_tests, args: '--test-suite-exclude=huge,soak', suite: 'library', timeout: long)
 test('soak-threads', thread_tests, args: '--test-suite=soak', suite: 'soak', timeout: 3 * long)
 test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)
 
-# Sanitizers replace operator new themselves.
-counted_new = []
-if get_option('b_sanitize') == 'none'
-  counted_new = files('support/allocations.cpp')
-  allocation_tests = executable('allocation_tests', 'sync/allocation_test.cpp', counted_new,
-    dependencies: test_dep, link_with: [thread_worlds, test_main])
-  test('allocations', allocation_tests, suite: 'programs', timeout: long)
-else
+if get_option('b_sanitize') != 'none'
   # The part of the library's tests for which a quick run has the time.
   conformance = []
   foreach name, group : {
@@ -97,16 +136,17 @@ if mpi_dep.found()
 
   mpi_worlds = static_library('mpi_worlds', 'support/mpi_worlds.cpp', dependencies: [test_dep, gradwire_mpi_dep])
   mpi_tests = executable('mpi_tests', dependencies: gradwire_mpi_dep, link_whole: [backend_tests, mpi_worlds])
-  test('mpi', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge,soak'], env: programs, suite: 'mpi', timeout: long)
-  test('soak-mpi', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite=soak'], env: programs, suite: 'soak', timeout: 3 * long)
+  on_mpi = ['-n', '7', mpi_tests, '--source-file-exclude=*/' + ',*/'.join(on_threads_only)]
+  test('mpi', mpiexec, args: [on_mpi, '--test-suite-exclude=huge,soak'], env: programs, suite: 'mpi', timeout: long)
+  test('soak-mpi', mpiexec, args: [on_mpi, '--test-suite=soak'], env: programs, suite: 'soak', timeout: 3 * long)
   if mpi_name == 'mpich'
     # MPICH can pretend that its ranks are on several hosts.
     three_hosts = programs
     three_hosts.set('MPIR_CVAR_NUM_CLIQUES', '3')
     test('mpi, three hosts', mpiexec, env: three_hosts, suite: 'long', timeout: long,
-      args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge,one host', '--source-file=*comm/*,*overlap_test*'])
+      args: [on_mpi, '--test-suite-exclude=huge,one host', '--source-file=*comm/*,*overlap_test*'])
   endif
-  test('mpi, 2 GB', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite=huge'], env: programs, suite: 'huge', timeout: long)
+  test('mpi, 2 GB', mpiexec, args: [on_mpi, '--test-suite=huge'], env: programs, suite: 'huge', timeout: long)
 
   mpi_job = executable('mpi_job', 'programs/mpi_job.cpp', dependencies: gradwire_mpi_dep, override_options: ['optimization=0'])
   programs.set('MPI_JOB', mpi_job.full_path())
