@@ -161,8 +161,21 @@ endif
 subdir('cuda')
 subdir('torch')
 
-test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs')
+test('short examples', python, args: files('programs/examples_test.py'), env: programs, depends: short_examples, suite: 'programs', timeout: long)
 
+oldest_clang = find_program('clang++-14', required: false)
+if not oldest_clang.found()
+  test('clang 14', python, args: skip + 'it needs clang++-14', suite: 'compilers')
+else
+  json_args = run_command('pkg-config', '--cflags', 'nlohmann_json', check: false).stdout().split()
+  every_strategy = custom_target(input: 'packaging/every_strategy.cpp', output: 'every_strategy', depfile: 'every_strategy.d',
+    command: [oldest_clang, '-std=c++20', '-pthread', '-Wall', '-Wextra', '-Wpedantic', '-Werror', '-I' + meson.project_source_root() / 'include',
+      json_args, '-MD', '-MF', '@DEPFILE@', '@INPUT@', '-o', '@OUTPUT@'])
+  test('clang 14', find_program('env'), args: [every_strategy, meson.current_build_dir() / 'every_strategy.saved'], depends: every_strategy,
+    suite: 'compilers')
+endif
+
+test('scripts', python, args: files('packaging/scripts_test.py'), suite: 'scripts', timeout: long)
 test('misfits', python, args: files('packaging/misfits_test.py'), env: {'CXX': cpp.cmd_array()[-1]}, suite: 'long', timeout: long)
 test('packaging', python, args: mpi_dep.found() ? files('packaging/packaging_test.py') : skip + 'no MPI was found', suite: 'long', timeout: long)
 

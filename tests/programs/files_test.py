@@ -1,7 +1,6 @@
-"""The checkpoints, logs and reports of gradwire-train, with their real readers where those are installed."""
+"""The checkpoints, logs and reports of gradwire-train, with their real readers, which scripts/test installs."""
 
 import csv
-import importlib.util
 import json
 import os
 import re
@@ -19,10 +18,6 @@ from training import FilesCase, idx
 
 REPORT = Path(__file__).resolve().parents[2] / "tools/gradwire-report"
 RICH = ("--compress", "topk:0.1+fp16", "--optimizer", "lamb", "--precision", "fp16", "--mixup", 0.2, "--prefetch", 2)
-
-
-def needs(module):
-    return unittest.skipUnless(importlib.util.find_spec(module), f"{module} is not installed")
 
 
 class Resume(FilesCase):
@@ -121,7 +116,6 @@ class Modes(FilesCase):
             self.assertTrue(0 < values["latency_ms_p50"] <= values["latency_ms_max"] and values["samples_per_second"] > 0)
 
 
-@needs("safetensors")
 class Safetensors(FilesCase):
     def test_python_opens_a_checkpoint_and_computes_the_same_accuracy(self):
         import numpy
@@ -177,7 +171,6 @@ class Logs(FilesCase):
             parts = [span for span in spans if span["name"] != "step"]
             self.assertTrue(all(a["ts"] <= a["ts"] + a["dur"] <= b["ts"] for a, b in zip(parts, parts[1:])))
 
-    @needs("tensorboard")
     def test_tensorboard_has_each_step_once(self):
         from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
         for module, read in (event_accumulator, "Scalars"), (plugin_event_accumulator, "Tensors"):
