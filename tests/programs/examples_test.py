@@ -32,12 +32,23 @@ class ShortExamples(unittest.TestCase):
     def test_own_backend(self):
         self.prints("own_backend", [6])
 
-    def test_apex_learns_for_as_long_as_it_is_told_and_scores_its_best_weights(self):
-        status, output = run(EXAMPLES / "apex", 0, 200)
+    def apex(self, *arguments):
+        """The learner's steps, and the mean return of its best weights."""
+        status, output = run(EXAMPLES / "apex", *arguments)
         self.assertEqual(status, 0, output)
         steps, score = re.fullmatch(r"the learner made (\d+) steps\nmean return over 100 new episodes = (.*)\n", output).groups()
-        self.assertLessEqual(int(steps), 200)
-        self.assertTrue(8 <= float(score) <= 500, output)
+        return int(steps), float(score)
+
+    def test_apex_balances_the_pole(self):
+        # CartPole counts as solved at 475. A seed does not repeat an asynchronous run, so one of three may fall short.
+        scores = []
+        for seed in range(3):
+            if sum(score >= 475 for score in scores) < 2:
+                scores.append(self.apex(seed)[1])
+        self.assertEqual(sum(score >= 475 for score in scores), 2, scores)
+
+    def test_apex_learns_only_for_as_long_as_it_is_told(self):
+        self.assertLessEqual(self.apex(0, 200)[0], 200)
         self.assertEqual(run(EXAMPLES / "apex", "1x")[0], 2)
 
 
