@@ -1,6 +1,8 @@
 gpu_sources = files('loops_test.cpp', 'policies_test.cpp', 'collectives_test.cpp', 'sync_test.cpp', 'strategies_test.cpp', 'network_test.cpp',
   '../support/gpu_worlds.cpp', '../support/plain_product.cpp')
+emulated_sources = [gpu_sources, files('stream_test.cpp')]
 if get_option('bundle_tests')
+  emulated_sources = custom_target(input: emulated_sources, output: 'emulated_bundle.cpp', command: bundle)
   gpu_sources = custom_target(input: gpu_sources, output: 'gpu_bundle.cpp', command: bundle)
 endif
 gpu_main = files('../support/gpu_main.cpp')
@@ -26,8 +28,8 @@ if not emulator_dep.found()
   subdir_done()
 endif
 
-emulated = static_library('emulated', gpu_sources, dependencies: [emulator_dep, network_dep], override_options: emulated_options)
-emulated_tests = executable('emulated_tests', 'stream_test.cpp', gpu_main, counted_new,
+emulated = static_library('emulated', emulated_sources, dependencies: [emulator_dep, network_dep], override_options: emulated_options)
+emulated_tests = executable('emulated_tests', gpu_main, counted_new,
   dependencies: emulator_dep, link_whole: emulated, link_with: thread_worlds, override_options: emulated_options)
 test('emulated', emulated_tests, args: '--test-suite-exclude=long', suite: ['emulated', 'emulated-short'], timeout: long)
 test('emulated, long', emulated_tests, args: '--test-suite=long', suite: 'emulated-long', timeout: long)
