@@ -55,6 +55,12 @@ on_threads_and_mpi = [
 on_threads_only = [
   'comm/tcp_test.cpp',
   'comm/threads_test.cpp',
+  'io/formats_test.cpp',
+  'promises/bad_steps_test.cpp',
+  'promises/counts_test.cpp',
+  'promises/defaults_test.cpp',
+  'promises/resume_test.cpp',
+  'promises/writes_test.cpp',
   'sync/buckets_test.cpp',
   'sync/traffic_test.cpp',
   'train/sampler_test.cpp',

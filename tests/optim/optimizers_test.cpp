@@ -1,6 +1,7 @@
 #include <gradwire/optim/adaptive.hpp>
 #include <gradwire/optim/any_optimizer.hpp>
 #include <gradwire/optim/layerwise.hpp>
+#include <gradwire/optim/probe.hpp>
 #include <gradwire/optim/sgd.hpp>
 #include <gradwire/optim/sign_descent.hpp>
 
