@@ -1,3 +1,5 @@
+#include <map>
+
 #include "support/files.hpp"
 
 using namespace test;
@@ -107,4 +109,135 @@ TEST_CASE("pruning spares what a link leads to, and a folder of other things is 
     CHECK(names_in(fork.path()) == Names{"set-aside-1", "step-000000008", "step-000000012"});
     CHECK(names_in(first / "step-000000004").size() == 2);
   });
+}
+
+TEST_CASE("checkpoints that cannot be read are not taken for none") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    const Folder folder;
+    Job job(world, {});
+    fs::create_symlink("loop", folder / "loop");
+    fs::create_symlink("unmounted", folder / "link");
+    write_text(folder / "file", "");
+    for (const auto& [name, cause] : std::map<std::string, std::string>{{"loop", "symbolic links"},
+                                                                        {"link", "unmounted"},
+                                                                        {"link/run", "unmounted"},
+                                                                        {"file", "Not a directory"},
+                                                                        {"file/run", "Not a directory"}}) {
+      const gw::Checkpoints checkpoints(folder / name);
+      const std::string words = cause;
+      check_error([&] { checkpoints.resume(job.trainer); }, {words});
+      check_error([&] { static_cast<void>(checkpoints.list()); }, {words});
+    }
+    CHECK(!gw::Checkpoints(folder / "new/run").resume(job.trainer));
+
+    const gw::Checkpoints checkpoints(folder / "run");
+    const fs::path newest = folder / "run/step-000000009";
+    fs::create_directories(newest);
+    CHECK(checkpoints.list() == std::vector{newest});
+    check_error<gw::DamagedFile>([&] { checkpoints.resume(job.trainer); }, {"step-000000009"});
+    gw::save(folder / "run/step-000000005", job.trainer);
+    fs::create_directories(folder / "run/step-000000001/notes");
+    CHECK(checkpoints.list().size() == 2);
+    CHECK(checkpoints.resume(job.trainer) == folder / "run/step-000000005");
+    fs::remove(newest);
+    fs::create_symlink("unmounted", newest);
+    check_error([&] { checkpoints.resume(job.trainer); }, {"unmounted"});
+    fs::remove(newest);
+    fs::create_symlink(newest, newest);
+    check_error([&] { checkpoints.resume(job.trainer); }, {"symbolic links"});
+  });
+}
+
+TEST_CASE("a run of which only the best checkpoint is left goes on from that") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    const Folder folder;
+    const gw::CheckpointOptions options{.keep = 1, .best = gw::Watch{}};
+    Saving first(world, folder, options), second(world, folder, options);
+    first.fit();
+    fs::remove_all(first.checkpoints.list().at(0));
+    CHECK(second.checkpoints.resume(second.trainer) == folder / "best");
+    CHECK(second.fit().size() == 4);
+    CHECK(second.model.w == first.model.w);
+  });
+}
+
+TEST_CASE("a save that fails prunes nothing and sets nothing aside") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    const Folder folder;
+    Job job(world, {});
+    for (const int step : {1, 2, 9}) gw::Checkpoints(folder.path(), {.keep = 0}).save(job.dp, step);
+    fs::create_directories(folder / "step-000000004/notes");
+    const Names before = names_in(folder.path());
+    int number = 0;
+    gw::UserState unstorable;
+    unstorable.add("\xff", number);
+    for (const int step : {3, 4}) {
+      check_error<gw::InvalidArgument>(
+          [&] { gw::Checkpoints(folder.path(), {.keep = 1}, unstorable).save(job.dp, step); }, {"UTF-8"});
+      CHECK(names_in(folder.path()) == before);
+    }
+  });
+}
+
+namespace {
+
+/// What a run of three steps to an epoch leaves behind, without its times.
+struct Remains {
+  Names names;
+  std::int64_t best_step = 0;
+  Floats best_weights;
+  std::vector<std::string> rows;
+
+  bool operator==(const Remains&) const = default;
+};
+
+/// Resumes the run in `folder`, and goes on to `steps`. The weight passes 1, 1.9, 2.71, 3.44, 4.1, 4.69, 5.22
+/// and so on, and the best is the one that lies nearest to `target`.
+Remains run_until(gw::AnyBackend& world, const Folder& folder, int steps, float target) {
+  Job job(world, {.batch_size = 1, .steps = steps});
+  gw::CsvLog csv(folder / "log.csv", 4);
+  gw::JsonLinesLog json(folder / "log.jsonl", 0);
+  gw::TensorBoardLog board(folder / "board", 0);
+  gw::Checkpoints checkpoints(folder.path(), {.keep = 1, .best = gw::Watch{}});
+  for (gw::Callback* callback : std::array<gw::Callback*, 4>{&csv, &json, &board, &checkpoints})
+    job.trainer.add(*callback);
+  checkpoints.resume(job.trainer);
+  job.trainer.fit(Floats(6, 10), Floats{target});
+  gw::load(folder / "best", job.trainer);
+  Remains remains{{}, job.trainer.position().step, job.model.w, {}};
+  if (world.rank() != 0) return remains;
+  remains.names = names_in(folder.path());
+  std::ifstream table(folder / "log.csv"), lines(folder / "log.jsonl");
+  for (std::string row; std::getline(table, row);) {
+    if (row.find("loss\"") != std::string::npos) remains.rows.push_back(row);
+  }
+  for (std::string line; std::getline(lines, line);)
+    remains.rows.push_back(nlohmann::json::parse(line)["step"].dump());
+  for (const std::string& name : names_in(folder / "board")) {
+    const std::string events = text_of(folder / "board" / name);
+    for (std::size_t at = 0; (at = events.find("validation/loss", at + 1)) != std::string::npos;)
+      remains.rows.push_back(events.substr(at, 20));  // The tag and its value.
+  }
+  return remains;
+}
+
+}  // namespace
+
+TEST_CASE("an epoch that was cut short may be the best, and leaves no trace once the run goes on") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const auto& [target, best_step] : {std::pair{1.0f, 1}, {3.5f, 4}, {4.1f, 5}}) {
+          const Folder folder(world.rank());
+          Remains last;
+          for (const int steps : {1, 1, 2, 4, 5, 5, 9}) {
+            CAPTURE(steps);
+            const Folder unbroken(world.rank());
+            last = run_until(world, folder, steps, target);
+            CHECK(last == run_until(world, unbroken, steps, target));
+            if (steps == best_step) CHECK(last.best_step == steps);
+          }
+          CHECK(last.best_step == (best_step == 5 ? 6 : 3));
+        }
+      },
+      two_ranks);
 }

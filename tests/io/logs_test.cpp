@@ -95,3 +95,12 @@ TEST_CASE("a terminal gets a bar with the time left, and anything else plain lin
   }
   CHECK((gw::detail::clock_time(65) == "1:05" && gw::detail::clock_time(3725) == "1:02:05"));
 }
+
+TEST_CASE("a timeline that was never started says so, and writes no broken file") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    const Folder folder;
+    gw::Timeline timeline(folder / "trace.json");
+    check_error<gw::InvalidArgument>([&] { timeline.add("work", {}, {}); }, {"start"});
+    check_error<gw::InvalidArgument>([&] { timeline.write(world); }, {"start"});
+  });
+}

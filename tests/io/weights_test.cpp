@@ -104,3 +104,60 @@ TEST_CASE("a header is not trusted") {
   check_error([&] { gw::load_weights(folder / "w", model.params); }, {R"(format version "99")"});
   CHECK(model.w == Floats(2));
 }
+
+TEST_CASE("a header that would take much time or memory is refused at a limit") {
+  const Folder folder;
+  Model model({2});
+  const auto refuses = [&](std::string header, const std::string& piece, std::size_t count,
+                           const char* words) {
+    for (std::size_t i = 0; i < count; ++i) header += piece;
+    write_text(folder / "w", safetensors(header, ""));
+    check_error<gw::DamagedFile>([&] { gw::load_weights(folder / "w", model.params); }, {words});
+  };
+  refuses(R"({"t":[)", "{},", 100'000, "has no shape");
+  refuses(R"({"t":{"more":[)", "{},", 100'000, "nested too deeply");
+  refuses(R"({"t":{"shape":[)", "1,", 100'000, "more than 64 numbers");
+  refuses(R"({")" + std::string(70'000, 'a'), "\":", 1, "more than 65536 bytes in one name");
+  refuses("{", std::string(1000, '\n'), 1001, "control characters");
+  refuses(R"({"__metadata__":{"a":")", std::string(1 << 20, 'a'), 17, "bytes in or before one value");
+  refuses(R"({"__metadata__":{)", R"("":"",)", 600'001, "more than 600000 entries");
+}
+
+TEST_CASE("a tensor that no reader would take is not written") {
+  const Folder folder;
+  Model model({2});
+  std::array<float, 1> value{};
+  model.params.add_buffer(std::string(70'000, 'a'), value);
+  check_error<gw::InvalidArgument>([&] { gw::save_weights(folder / "w", model.params); }, {"cannot hold"});
+  CHECK(names_in(folder.path()).empty());
+}
+
+TEST_CASE(
+    "format versions 1 and 2 have the documented checksum of their header, and a later one is refused") {
+  const Folder folder;
+  Model model({2});
+  std::array<std::int8_t, 3> values{};
+  model.params.add_buffer("A \"b\"\\\n\xc3\xa9", values);
+  gw::save_weights(folder / "w", model.params);
+  const std::string file = text_of(folder / "w"), data = file.substr(file.size() - 11);
+  nlohmann::json header = nlohmann::json::parse(file.substr(8, file.size() - 19));
+  nlohmann::json& metadata = header["__metadata__"];
+  CHECK(metadata["gradwire.version"] == "2");
+  const auto load_as = [&](const char* version, bool with_checksum) {
+    metadata["gradwire.version"] = version;
+    nlohmann::json summed = header;
+    summed["__metadata__"].erase("gradwire.header");
+    for (nlohmann::json& entry : summed) entry.erase("data_offsets");
+    if (with_checksum)
+      metadata["gradwire.header"] =
+          gw::detail::checksum_text(gw::detail::crc32c(gw::detail::bytes_in(summed.dump())));
+    write_text(folder / "w", safetensors(header.dump(1), data));
+    gw::load_weights(folder / "w", model.params);
+  };
+  for (const char* version : {"1", "2"}) {
+    check_error<gw::DamagedFile>([&] { load_as(version, false); }, {"header does not match"});
+    CHECK_NOTHROW(load_as(version, true));
+  }
+  check_error<gw::DamagedFile>([&] { load_as("3", false); }, {"header does not match"});
+  check_error([&] { load_as("3", true); }, {R"(format version "3")"});
+}

@@ -1,18 +1,20 @@
 #pragma once
 
 #include <algorithm>
-#include <charconv>
+#include <array>
 #include <cstdint>
 #include <exception>
 #include <filesystem>
-#include <functional>
-#include <map>
+#include <iterator>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "gradwire/io/checkpoint_store.hpp"
 #include "gradwire/io/load.hpp"
+#include "gradwire/io/path_lock.hpp"
 #include "gradwire/train/early_stopping.hpp"
 
 namespace gradwire {
@@ -26,50 +28,48 @@ struct CheckpointOptions {
 
 /// A run's checkpoints in one folder on rank 0: "step-000000120" and so on, and "best". As a callback it
 /// saves when its options say, and when `fit` returns. All ranks call `save` and `resume` together.
+///
+/// One job at a time writes to the folder: during a `fit`, or from its first `save` for as long as this
+/// object lives. Another is refused, but may `list` and `resume`.
 class Checkpoints : public Callback {
  public:
   explicit Checkpoints(std::filesystem::path folder, const CheckpointOptions& options = {},
                        UserState user = {})
-      : folder_(std::move(folder)), options_(options), user_(std::move(user)) {
+      : store_(std::move(folder)),
+        options_(options),
+        user_(std::move(user)),
+        lock_(std::make_shared<detail::PathLock>(store_.folder(), store_.folder() / detail::lock_suffix)) {
     detail::require_at_least("Checkpoints' every_steps", options.every_steps, 0);
     detail::require_at_least("Checkpoints' every_epochs", options.every_epochs, 0);
     detail::require_at_least("Checkpoints' keep", options.keep, 0);
     if (options.best) best_.emplace(*options.best);
   }
 
-  /// Newest first, as this process sees them.
-  [[nodiscard]] std::vector<std::filesystem::path> list() const {
-    std::vector<std::filesystem::path> paths;
-    for (const auto& entry : by_step()) paths.push_back(entry.second);
-    return paths;
-  }
+  /// Newest first, as this process sees them, whether whole or damaged. Throws if the folder cannot be read.
+  [[nodiscard]] std::vector<std::filesystem::path> list() const { return store_.list(); }
 
-  /// Saves, and then prunes.
+  /// Saves, and then prunes. If it cannot save, it changes nothing.
   void save(const detail::Replica& replica, Count step) const {
     detail::require_at_least("a checkpoint's step", step, 0);
-    std::string digits = detail::text(std::int64_t{step});
-    digits.insert(0, 9 - std::min<std::size_t>(9, digits.size()), '0');
-    save_as(detail::text(prefix, digits), replica);
+    save_as(detail::CheckpointStore::name_of(step), replica);
     detail::on_rank_0(replica.world, "checkpoints", [&] {
-      set_aside(replica.world, later_than(step));
-      const std::vector<std::filesystem::path> all = list();
-      for (auto i = static_cast<std::size_t>(options_.keep); i > 0 && i < all.size(); ++i)
-        is_symlink(all[i]) ? void(remove(all[i])) : detail::CheckpointFolder(all[i]).remove();
-      for (const detail::Path& entry : detail::entries_of(folder_)) {
-        if (entry.extension() == detail::draft_suffix)
-          detail::CheckpointFolder(folder_ / entry.stem()).drop_draft();
-      }
+      set_aside(replica.world, store_.later_than(step));
+      store_.prune(static_cast<std::size_t>(options_.keep));
     });
   }
 
-  /// Loads the newest that is whole, with a warning for each damaged one, and returns its path. It returns
-  /// nothing if there is none at all, and throws if all are damaged.
+  /// Loads the newest that is whole, with a warning for each damaged one, and returns its path. That is the
+  /// best checkpoint if there is no other. It returns nothing if there is none at all, and throws if all are
+  /// damaged or if one cannot be read.
   // NOLINTNEXTLINE(modernize-use-nodiscard)
   std::optional<std::filesystem::path> resume(const detail::Replica& replica) const {
     detail::Clerk clerk(replica.world, "resume");
     detail::Packet paths;
     clerk.attempt([&] {
       for (const detail::Path& path : list()) paths.put_all(path.native());
+      if (!paths.exhausted()) return;
+      const detail::Path best = store_.place_of(best_name);
+      if (detail::is_taken(best)) paths.put_all((store_.folder() / best_name).native());
     });
     for (paths = clerk.report(std::move(paths)); !paths.exhausted();) {
       const detail::Path path = paths.take_all();
@@ -88,13 +88,14 @@ class Checkpoints : public Callback {
 
   void on_start(Run& run) override {
     saved_ = run.position();
+    admitted_ = ends_within_epoch_ = false;
+    lock(run.world());
     detail::on_rank_0(run.world(), "checkpoints", [&] {
-      detail::make_folder(folder_);
-      std::vector<detail::Path> others = later_than(saved_.step == 0 ? -1 : saved_.step);
+      std::vector<detail::Path> others = store_.later_than(saved_.step == 0 ? -1 : saved_.step);
       if (best_) best_->forget();
-      if (const detail::Path best = place_of("best");
-          detail::is_there(best) && (saved_.step == 0 || (best_ && !recall(best))))
-        others.push_back(best);
+      const detail::Path best = store_.place_of(best_name), whole = store_.folder() / whole_best_name;
+      if (saved_.step == 0 || (best_ && !recall(detail::is_taken(whole) ? whole : best)))
+        std::ranges::copy_if(std::array{best, whole}, std::back_inserter(others), detail::is_taken);
       set_aside(run.world(), others);
     });
     if (best_)
@@ -107,19 +108,29 @@ class Checkpoints : public Callback {
 
   [[nodiscard]] bool talks_at(std::int64_t step) const override { return is_due(step, options_.every_steps); }
 
+  /// An epoch that was cut short may be the best of a run that ends there. The record stays that of the whole
+  /// epochs, and their best is kept, so that a longer run can go on as if nothing had been cut.
   void on_epoch(Run& run, const EpochReport& report) override {
+    std::optional<BestSoFar> offered = best_;
     bool better = false;
     try {
-      better = best_ && best_->offer(report);
+      better = offered && offered->offer(report);
     } catch (const InvalidArgument&) {  // A metric's name is wrong, which should not cost the epoch.
       save_if(run, true);
       throw;
     }
-    if (better) save_as("best", run);
+    withdraw_partial_best(run.world());
+    ends_within_epoch_ = !report.whole;
+    if (better && report.whole) best_ = offered;
+    if (better) save_as(best_name, run, !report.whole);
     save_if(run, is_due(report.epoch, options_.every_epochs));
   }
 
-  void on_end(Run& run) override { save_if(run, run.position() != saved_); }
+  void on_end(Run& run) override {
+    save_if(run, run.position() != saved_);
+    admitted_ = false;
+    lock_->release();
+  }
 
   void visit_state(StateVisitor visit) override {
     if (best_) best_->visit_state(visit);
@@ -127,23 +138,37 @@ class Checkpoints : public Callback {
   [[nodiscard]] bool goes_last() const override { return true; }
 
  private:
-  static constexpr std::string_view prefix = "step-";
+  static constexpr const char* best_name = "best";
+  /// The best of the whole epochs, while "best" is that of an epoch that was cut short.
+  static constexpr const char* whole_best_name = "best-whole-epoch";
 
   static bool is_due(std::int64_t number, std::int64_t every) { return every > 0 && number % every == 0; }
 
-  /// A link is never followed: it may lead to another run's checkpoint.
-  [[nodiscard]] detail::Path place_of(const detail::Path& name) const {
-    return detail::is_there(folder_ / name) ? folder_ / name
-                                            : detail::CheckpointFolder(folder_ / name).current();
+  void lock(AnyBackend& world) const {
+    detail::on_rank_0(world, "checkpoints", [&] {
+      if (admitted_) return lock_->renew();
+      if (const auto warning = lock_->acquire()) world.channel().warn(*warning);
+    });
+    admitted_ = true;
   }
 
-  void save_as(const std::string& name, const detail::Replica& replica) const {
-    const detail::Path path = folder_ / name;
+  /// What has that name and is no checkpoint of this folder moves away only once the save has succeeded.
+  void save_as(const std::string& name, const detail::Replica& replica, bool keep_whole_best = false) const {
+    const detail::Path path = store_.folder() / name;
+    lock(replica.world);
+    bool in_the_way = false;
     detail::on_rank_0(replica.world, "checkpoints", [&] {
-      if (detail::is_there(path) && (is_symlink(path) || !detail::holds_checkpoint(path)))
-        set_aside(replica.world, {path});
+      const detail::Path place = store_.place_of(name);
+      in_the_way = detail::is_taken(place) &&
+                   (keep_whole_best || detail::is_link(place) || !detail::holds_checkpoint(place));
     });
-    gradwire::save(path, replica, user_);
+    gradwire::save(in_the_way ? store_.staged() : path, replica, user_);
+    detail::on_rank_0(replica.world, "checkpoints", [&] {
+      if (!in_the_way) return;
+      keep_whole_best ? detail::rename_path(store_.place_of(name), store_.folder() / whole_best_name)
+                      : set_aside(replica.world, {store_.place_of(name)});
+      detail::rename_path(store_.staged(), path);
+    });
   }
 
   /// The best checkpoint may be newer than the one that was resumed, so its own record counts.
@@ -161,49 +186,42 @@ class Checkpoints : public Callback {
     return false;
   }
 
+  /// Puts back the best of the whole epochs, or none, where "best" is of an epoch that the run has gone on
+  /// with.
+  void withdraw_partial_best(AnyBackend& world) {
+    if (!best_ || ends_within_epoch_) return;
+    bool has_record = false;
+    best_->visit_state([&](const State& state) {
+      has_record =
+          std::ranges::any_of(state.values.bytes(), [](std::byte byte) { return byte != std::byte(); });
+    });
+    detail::on_rank_0(world, "checkpoints", [&] {
+      if (detail::is_taken(store_.folder() / whole_best_name))
+        return store_.replace(best_name, whole_best_name);
+      if (!has_record) store_.remove(best_name);
+    });
+  }
+
   void save_if(Run& run, bool due) {
     if (!due) return;
+    save(run, run.position().step);
     saved_ = run.position();
-    save(run, saved_.step);
-  }
-
-  [[nodiscard]] std::map<std::int64_t, detail::Path, std::greater<>> by_step() const {
-    std::map<std::int64_t, detail::Path, std::greater<>> found;
-    for (const detail::Path& entry : detail::entries_of(folder_)) {
-      const std::string name =
-          (entry.extension() == detail::retired_suffix ? entry.stem() : entry.filename()).string();
-      if (!name.starts_with(prefix) ||
-          !(detail::is_there(entry / detail::state_file) || detail::is_there(entry / detail::model_file)))
-        continue;
-      std::int64_t step = 0;
-      const auto [end, error] = std::from_chars(name.data() + prefix.size(), name.data() + name.size(), step);
-      if (error == std::errc() && end == name.data() + name.size()) found[step] = folder_ / name;
-    }
-    return found;
-  }
-
-  /// Those are damaged or of another run. A resume would prefer them, and so would pruning.
-  [[nodiscard]] std::vector<detail::Path> later_than(std::int64_t step) const {
-    std::vector<detail::Path> others;
-    for (const auto& [later, path] : by_step()) {
-      if (later > step) others.push_back(place_of(path.filename()));
-    }
-    return others;
+    withdraw_partial_best(run.world());
   }
 
   void set_aside(const AnyBackend& world, const std::vector<detail::Path>& others) const {
     if (others.empty()) return;
-    const detail::Path aside = detail::unused_path((folder_ / "set-aside-").string());
-    detail::make_folder(aside);
-    for (const detail::Path& path : others) detail::rename_path(path, aside / path.filename());
     world.channel().warn(detail::text("checkpoints that this run does not come from were moved to ",
-                                      detail::quoted_path(aside), "."));
+                                      detail::quoted_path(store_.set_aside(others)), "."));
   }
 
-  std::filesystem::path folder_;
+  detail::CheckpointStore store_;
   CheckpointOptions options_;
   UserState user_;
-  std::optional<BestSoFar> best_;
+  std::shared_ptr<detail::PathLock> lock_;
+  mutable bool admitted_ = false;  ///< True on all ranks once their rank 0 has got the lock.
+  std::optional<BestSoFar> best_;  ///< Of whole epochs.
+  bool ends_within_epoch_ = false;
   Position saved_;
 };
 

@@ -29,15 +29,38 @@ inline std::span<const std::byte> bytes_in(std::string_view words) { return std:
   throw Error(text("cannot ", attempt, " ", quoted_path(path), ": ", error.message(), "."));
 }
 
+/// Whether the path leads to something. It throws where that cannot be known, as in a folder that is closed
+/// to this user.
 inline bool is_there(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
+  std::error_code error;
+  const std::filesystem::file_type type = std::filesystem::status(path, error).type();
+  if (type == std::filesystem::file_type::not_found) return false;
+  if (error) refuse_path("look for", path, error);
+  return true;
+}
+
+inline bool is_link(const Path& path) {
+  std::error_code missing;
+  return std::filesystem::is_symlink(path, missing);
+}
+
+/// Whether something has that name, if only a link that leads nowhere.
+inline bool is_taken(const Path& path) { return is_link(path) || is_there(path); }
+
+/// What lies behind a link that leads nowhere is not missing but out of reach, as on a disk that is not
+/// mounted.
+inline void require_no_dangling_link(Path path) {
+  while (path.has_relative_path() && !is_taken(path)) path = path.parent_path();
+  if (is_link(path) && !is_there(path)) {
+    throw Error(
+        text(quoted_path(path), " is a link to ", quoted_path(read_symlink(path)), ", which is not there."));
+  }
 }
 
 /// `stem` and the lowest number with which it names nothing yet.
 inline Path unused_path(const std::string& stem) {
   int number = 1;
-  while (is_there(text(stem, number))) ++number;
+  while (is_taken(text(stem, number))) ++number;
   return text(stem, number);
 }
 
@@ -124,6 +147,8 @@ class File {
 };
 
 inline constexpr std::string_view draft_suffix = ".gradwire-new";
+/// The end of the name of a `PathLock`'s file.
+inline constexpr std::string_view lock_suffix = ".gradwire-lock";
 
 /// `write` makes a file beside `path`, which then takes its place in one step.
 inline void replace_file(const Path& path, FunctionRef<void(const Path&)> write) {

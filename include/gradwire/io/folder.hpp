@@ -3,6 +3,7 @@
 // A checkpoint's folder. A new one is written beside it, and two renames swap them. Whenever the program
 // dies, one of `folder` and its retired name holds a whole checkpoint.
 
+#include <algorithm>
 #include <filesystem>
 #include <string_view>
 #include <system_error>
@@ -19,14 +20,15 @@ inline constexpr std::string_view retired_suffix = ".gradwire-old";
 /// A model file alone may be anybody's.
 inline bool holds_checkpoint(const Path& folder) { return is_there(folder / state_file); }
 
-/// Empty if there is no such folder.
+/// It is empty if there is no such folder, and throws if that cannot be read.
 inline std::vector<Path> entries_of(const Path& folder) {
   std::error_code error;
   std::vector<Path> entries;
   for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error))
     entries.push_back(entry->path());
-  if (error && is_there(folder)) refuse_path("list the folder", folder, error);
+  if (error && error != std::errc::no_such_file_or_directory) refuse_path("list the folder", folder, error);
+  if (error) require_no_dangling_link(folder);
   return entries;
 }
 
@@ -38,6 +40,7 @@ class CheckpointFolder {
     path_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
     if (error) refuse_path("find", path, error);
     if (!path_.has_filename()) path_ = path_.parent_path();
+    require_no_dangling_link(path_);
   }
 
   /// Where its files are now.
@@ -70,7 +73,8 @@ class Draft {
  public:
   explicit Draft(const Path& target) : folder_(target) {
     const Path& old = folder_.path_;
-    if (!holds_checkpoint(old) && !entries_of(old).empty()) {
+    const auto is_lock = [](const Path& entry) { return entry.native().ends_with(lock_suffix); };
+    if (!holds_checkpoint(old) && !std::ranges::all_of(entries_of(old), is_lock)) {
       throw InvalidArgument(text(quoted_path(old),
                                  " holds files but no checkpoint. A checkpoint replaces its ",
                                  "folder, so give it one of its own."));

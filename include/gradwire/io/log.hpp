@@ -3,10 +3,12 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <utility>
 
 #include "gradwire/io/clerk.hpp"
+#include "gradwire/io/path_lock.hpp"
 #include "gradwire/train/callback.hpp"
 
 namespace gradwire {
@@ -21,11 +23,13 @@ struct LogRecord {
 /// many steps that step's. Without a `Trainer`, call `write` on one rank.
 ///
 /// Its state says how far it had come, so a resumed run drops what was logged after its checkpoint. A new run
-/// starts the log anew, and gives an earlier text log a name such as log.csv.before-1.
+/// starts the log anew, and gives an earlier text log a name such as log.csv.before-1. The report of an epoch
+/// that was cut short stays only until a longer run goes on with that epoch.
 class Log : public Callback {
  public:
+  /// Throws if another process is writing to the same log.
   void write(const LogRecord& record) {
-    if (!std::exchange(open_, true)) open(mark_);
+    prepare();
     append(record, mark_);
     mark_.step = record.step;
   }
@@ -35,8 +39,14 @@ class Log : public Callback {
     const bool known = mark_.step >= 0;
     mark_ = {step, step == 0 ? 0 : mark_.lines};
     if (step > 0 && !known) mark_.lines = Mark::all_lines;
-    detail::on_rank_0(run.world(), "log", [&] { open(mark_); });
+    if (before_partial_.step > step) before_partial_ = {};
+    detail::on_rank_0(run.world(), "log", [&] {
+      if (const auto warning = lock_ ? lock_->acquire() : std::nullopt) run.world().channel().warn(*warning);
+      open(mark_);
+    });
     open_ = run.world().rank() == 0;
+    admitted_ = true;
+    drops_partial_ = before_partial_.step >= 0;
   }
 
   [[nodiscard]] bool talks_at(std::int64_t step) const final {
@@ -61,13 +71,22 @@ class Log : public Callback {
   }
 
   void on_epoch(Run& run, const EpochReport& report) final {
-    write_for_all(run, {report.epoch, report.step, report.values()});
+    write_for_all(run, {report.epoch, report.step, report.values()}, report.whole);
+  }
+
+  void on_end(Run& /*run*/) override {
+    admitted_ = drops_partial_ = false;
+    if (lock_) lock_->release();
   }
 
   void visit_state(StateVisitor visit) final {
     const Mark before = mark_;
     const std::string name = "log " + path_.filename().string();
     visit(detail::state_of_fields<std::int64_t>(name, mark_, Spread::same));
+    const std::string partial_name = name + " before a partial epoch";
+    State partial = detail::state_of_fields<std::int64_t>(partial_name, before_partial_, Spread::same);
+    partial.optional = true;
+    visit(partial);
     open_ = open_ && mark_.step == before.step && mark_.lines == before.lines;
   }
 
@@ -79,28 +98,55 @@ class Log : public Callback {
     std::int64_t lines = 0;
   };
 
-  /// With `every_steps` of 0, it logs only epochs.
-  Log(std::filesystem::path path, Count every_steps) : path_(std::move(path)), every_steps_(every_steps) {
+  /// With `every_steps` of 0, it logs only epochs. A `lock_file` keeps other jobs from writing to `path`.
+  Log(std::filesystem::path path, Count every_steps, const std::filesystem::path& lock_file = {})
+      : path_(std::move(path)), every_steps_(every_steps) {
+    if (!lock_file.empty()) lock_ = std::make_shared<detail::PathLock>(path_, lock_file);
     detail::require_at_least("a log's every_steps", every_steps, 0);
   }
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
  private:
-  void write_for_all(Run& run, const LogRecord& record) {
-    detail::on_rank_0(run.world(), "log", [&] { write(record); });
+  void prepare() {
+    if (lock_) admitted_ ? lock_->renew() : void(lock_->acquire());
+    if (!std::exchange(open_, true)) open(mark_);
+    if (!std::exchange(drops_partial_, false)) return;
+    mark_ = std::exchange(before_partial_, {});
+    drop_partial(mark_);
+  }
+
+  void write_for_all(Run& run, const LogRecord& record, bool whole = true) {
+    detail::on_rank_0(run.world(), "log", [&] {
+      if (whole) return write(record);
+      prepare();
+      mark_.step = record.step;
+      before_partial_ = mark_;
+      append_partial(record, mark_);
+    });
+    if (run.world().rank() == 0) return;
     // Should rank 0 be lost, another goes on with its log.
-    if (run.world().rank() != 0) mark_ = {record.step, Mark::all_lines};
+    mark_ = {record.step, Mark::all_lines};
+    before_partial_ = {};
+    drops_partial_ = false;
   }
 
   /// Drops all that came after `mark`.
   virtual void open(Mark& mark) = 0;
   virtual void append(const LogRecord& record, Mark& mark) = 0;
+  /// Appends the report of an epoch that was cut short.
+  virtual void append_partial(const LogRecord& record, Mark& mark) { append(record, mark); }
+  /// Drops that report again. `mark` is the one from before it, with the report's step.
+  virtual void drop_partial(Mark& mark) { open(mark); }
 
   std::filesystem::path path_;
   Count every_steps_;
+  std::shared_ptr<detail::PathLock> lock_;
   Mark mark_;
+  Mark before_partial_;  ///< Its step is -1 unless the log ends with the report of a partial epoch.
   bool open_ = false;
+  bool admitted_ = false;       ///< True within a `fit` whose rank 0 has got the lock.
+  bool drops_partial_ = false;  ///< True from the start of a `fit` that goes on with a partial epoch.
 };
 
 }  // namespace gradwire

@@ -20,22 +20,16 @@
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/shape.hpp"
 #include "gradwire/io/crc32c.hpp"
-#include "gradwire/io/file.hpp"
+#include "gradwire/io/safetensors_header.hpp"
 
 namespace gradwire::detail {
 
-inline constexpr std::string_view format_version = "1";
+/// The version that is written. Every earlier one is read too.
+inline constexpr int format_version = 2;
 inline constexpr const char* version_key = "gradwire.version";
 inline constexpr const char* header_key = "gradwire.header";
-inline constexpr const char* metadata_key = "__metadata__";
-inline constexpr std::uint64_t longest_header = 100'000'000;
 /// Files move in pieces that stay in the cache between the checksum and the copy.
 inline constexpr std::size_t file_chunk_bytes = 512 << 10;
-
-inline constexpr std::array<std::string_view, 12> stored_type_names{
-    "U8", "U16", "U32", "U64", "I8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64"};
-
-using Metadata = std::map<std::string, std::string, std::less<>>;
 
 inline std::string checksum_key(std::string_view name) { return text("crc32c:", name); }
 
@@ -52,51 +46,72 @@ inline void for_each_chunk(std::size_t count, std::size_t element_bytes,
   for (std::size_t first = 0; first < count; first += length) use(first, std::min(length, count - first));
 }
 
-struct StoredArray {
-  std::string name;
-  std::optional<DType> type;  ///< Unset for one that gradwire has not, such as 8-bit floats.
-  Shape shape;
-  Range bytes{};  ///< After the header.
-
-  [[nodiscard]] std::size_t size() const { return element_count(shape).value_or(0); }
-};
-
-/// Of all that a header says but where the arrays lie. Every format version computes it alike, so that a
-/// newer file can be told from a damaged one.
-inline std::string header_checksum(nlohmann::json header) {
-  header[metadata_key].erase(header_key);
-  for (nlohmann::json& entry : header) entry.erase("data_offsets");
-  return checksum_text(crc32c(bytes_in(header.dump())));
+/// The checksum of a header as compact JSON with sorted keys, without the offsets and this checksum itself.
+/// Every format version computes it alike, so that a newer file can be told from a damaged one.
+GRADWIRE_COLD inline std::string header_checksum(const SafetensorsHeader& header) {
+  std::uint32_t checksum = 0;
+  const auto put = [&](std::string_view words) { checksum = crc32c(bytes_in(words), checksum); };
+  const auto put_string = [&](const char* before, const std::string& words) {
+    const auto is_escaped = [](unsigned char c) { return c < ' ' || c == '"' || c == '\\'; };
+    put(before);
+    put(std::ranges::any_of(words, is_escaped) ? nlohmann::json(words).dump() : '"' + words + '"');
+  };
+  const auto put_array = [&](const char* before, const StoredArray& array) {
+    put_string(before, array.name);
+    put_string(R"(:{"dtype":)", array.type_name);
+    std::string shape = describe(array.shape);
+    std::erase(shape, ' ');
+    put(R"(,"shape":)" + shape + "}");
+  };
+  const auto after_metadata = header.arrays.lower_bound(metadata_key);
+  const char* separator = "{";
+  for (auto entry = header.arrays.begin(); entry != after_metadata; ++entry)
+    put_array(std::exchange(separator, ","), entry->second);
+  put_string(std::exchange(separator, ""), metadata_key);
+  put(":{");
+  for (const auto& [key, value] : header.metadata) {
+    if (key == header_key) continue;
+    put_string(std::exchange(separator, ","), key);
+    put_string(":", value);
+  }
+  put("}");
+  for (auto entry = after_metadata; entry != header.arrays.end(); ++entry) put_array(",", entry->second);
+  put("}");
+  return checksum_text(checksum);
 }
 
 /// Checks all of a file's header before anything is read.
 class SafetensorsReader {
  public:
   GRADWIRE_COLD explicit SafetensorsReader(const Path& path) : file_(File::to_read(path)) {
-    const nlohmann::json header = read_header();
-    for (const auto& item : header.items())
-      item.key() == metadata_key ? take_metadata(item.value()) : take_array(item.key(), item.value());
+    read_header();
     require_no_gaps();
-    if ((metadata(header_key) || metadata(version_key) == format_version) &&
-        metadata(header_key) != header_checksum(header))
+    for (int known = 1; known <= format_version; ++known) {
+      if (metadata(version_key) == text(known)) version_ = known;
+    }
+    if ((metadata(header_key) || version_ > 0) && metadata(header_key) != header_checksum(header_))
       refuse("its header does not match its checksum");
-    if (const auto version = metadata(version_key); version && version != format_version) {
-      throw Error(text(quoted_path(path), " has format version ", in_quotes(*version),
-                       ", and this gradwire reads ", format_version, ". Use a newer one."));
+    if (const auto version = metadata(version_key); version && version_ == 0) {
+      throw Error(text(quoted_path(path), " has format version ", in_quotes(version->substr(0, 20)),
+                       ", and this gradwire reads up to ", format_version, ". Use a newer one."));
     }
   }
 
   [[nodiscard]] const Path& path() const { return file_.path(); }
-  [[nodiscard]] const std::map<std::string, StoredArray, std::less<>>& arrays() const { return arrays_; }
+  /// The format version, or 0 for a file that is not gradwire's.
+  [[nodiscard]] int version() const { return version_; }
+  [[nodiscard]] const std::map<std::string, StoredArray, std::less<>>& arrays() const {
+    return header_.arrays;
+  }
 
   [[nodiscard]] const StoredArray* find(std::string_view name) const {
-    const auto found = arrays_.find(name);
-    return found == arrays_.end() ? nullptr : &found->second;
+    const auto found = arrays().find(name);
+    return found == arrays().end() ? nullptr : &found->second;
   }
 
   [[nodiscard]] std::optional<std::string_view> metadata(std::string_view key) const {
-    const auto found = metadata_.find(key);
-    return found == metadata_.end() ? std::nullopt : std::optional<std::string_view>(found->second);
+    const auto found = header_.metadata.find(key);
+    return found == header_.metadata.end() ? std::nullopt : std::optional<std::string_view>(found->second);
   }
 
   /// `to` has the array's type.
@@ -106,10 +121,10 @@ class SafetensorsReader {
 
   /// Compares every array with its checksum, in a file of gradwire's. Returns the checksum of those.
   GRADWIRE_COLD std::uint32_t verify() const {  // NOLINT(modernize-use-nodiscard)
-    if (!metadata(version_key)) return 0;
+    if (version_ == 0) return 0;
     const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
     std::uint32_t of_all = 0;
-    for (const auto& entry : arrays_) {
+    for (const auto& entry : arrays()) {
       const StoredArray& array = entry.second;
       std::uint32_t checksum = 0;
       for_each_chunk(array.bytes.size(), 1, [&](std::size_t first, std::size_t count) {
@@ -123,83 +138,40 @@ class SafetensorsReader {
     return of_all;
   }
 
-  [[noreturn]] void refuse(std::string_view fault) const {
-    throw DamagedFile(text(quoted_path(path()), " is damaged, or is no safetensors file: ", fault, "."));
-  }
+  [[noreturn]] void refuse(std::string_view fault) const { refuse_file(path(), fault); }
 
  private:
   [[noreturn]] void refuse(std::string_view name, std::string_view fault) const {
-    throw DamagedFile(text(quoted_path(path()), " is damaged: tensor ", in_quotes(name), " ", fault, "."));
+    refuse_tensor(path(), name, fault);
   }
 
-  nlohmann::json read_header() {
+  void read_header() {
     const std::uint64_t size = file_.size();
     std::uint64_t length = 0;
     if (size < sizeof length) refuse(text("it has only ", size, " bytes"));
     file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
-    if (length > std::min(longest_header, size - sizeof length))
+    if (length > size - sizeof length)
       refuse(text("it has ", size, " bytes and claims a header of ", length));
-    std::string words(length, ' ');
-    file_.read(sizeof length, std::as_writable_bytes(std::span(words)));
     data_start_ = sizeof length + length;
-    nlohmann::json header = nlohmann::json::parse(words, nullptr, false);
-    if (!header.is_object()) refuse("its header is not a JSON object");
-    return header;
-  }
-
-  void take_metadata(const nlohmann::json& entries) {
-    if (entries.is_null()) return;
-    for (const auto& item : entries.items()) {
-      if (!entries.is_object() || !item.value().is_string()) refuse("its metadata is not a map of strings");
-      metadata_[item.key()] = item.value().get<std::string>();
-    }
-  }
-
-  void take_array(const std::string& name, const nlohmann::json& entry) {
-    const auto numbers = [&](const char* key) {
-      if (!entry.contains(key) || !entry[key].is_array()) refuse(name, text("has no ", key));
-      std::vector<std::uint64_t> values;
-      for (const nlohmann::json& value : entry[key]) {
-        if (!value.is_number_unsigned()) refuse(name, text("has a bad number in its ", key));
-        values.push_back(value.get<std::uint64_t>());
-      }
-      return values;
-    };
-    // Copying and printing JSON recurse, so deep nesting would overrun the stack.
-    for (const nlohmann::json& field : entry) {
-      for (const nlohmann::json& value : field) {
-        if (value.is_structured()) refuse(name, "has a field that is nested too deeply");
-      }
-    }
-    const Shape shape = numbers("shape");
-    const std::vector<std::uint64_t> offsets = numbers("data_offsets");
-    if (offsets.size() != 2 || offsets[0] > offsets[1]) refuse(name, "has bad data_offsets");
-    if (!entry.contains("dtype") || !entry["dtype"].is_string()) refuse(name, "has no dtype");
-    const StoredArray array{
-        name, type_named(entry["dtype"].get<std::string>()), shape, {offsets[0], offsets[1]}};
-    const std::size_t width = size_of(array.type.value_or(DType::u8));
-    if (!element_count(shape) ||
-        (array.type && (array.bytes.size() % width != 0 || array.bytes.size() / width != array.size())))
-      refuse(name, text("has ", array.bytes.size(), " bytes, which do not fit its shape ", describe(shape)));
-    arrays_.emplace(name, array);
-  }
-
-  static std::optional<DType> type_named(std::string_view name) {
-    const auto* const found = std::ranges::find(stored_type_names, name == "BOOL" ? "U8" : name);
-    if (found == stored_type_names.end()) return std::nullopt;
-    return static_cast<DType>(found - stored_type_names.begin());
+    header_ = HeaderParser::parse(path(), length, [&](std::uint64_t offset, std::span<std::byte> bytes) {
+      file_.read(sizeof length + offset, bytes);
+    });
   }
 
   /// This also finds a name that stands twice, since the first of the two has been dropped.
   void require_no_gaps() const {
-    std::multimap<std::pair<std::size_t, std::size_t>, std::string_view> by_place;
-    for (const auto& [name, array] : arrays_)
-      by_place.emplace(std::pair(array.bytes.begin, array.bytes.end), name);
+    std::vector<std::pair<std::pair<std::size_t, std::size_t>, const StoredArray*>> by_place;
+    by_place.reserve(arrays().size());
+    for (const auto& [name, array] : arrays())
+      by_place.emplace_back(std::pair(array.bytes.begin, array.bytes.end), &array);
+    std::ranges::stable_sort(by_place, [](const auto& a, const auto& b) { return a.first < b.first; });
     const std::uint64_t size = file_.size() - data_start_;
     std::size_t end = 0;
-    for (const auto& [place, name] : by_place) {
-      if (place.first != end) refuse(name, place.first < end ? "overlaps another" : "comes after a gap");
-      if (place.second > size) refuse(name, "reaches past the end of the file, which may be cut short");
+    for (const auto& [place, array] : by_place) {
+      if (place.first != end)
+        refuse(array->name, place.first < end ? "overlaps another" : "comes after a gap");
+      if (place.second > size)
+        refuse(array->name, "reaches past the end of the file, which may be cut short");
       end = place.second;
     }
     if (end != size) refuse(text(size - end, " bytes follow its last tensor"));
@@ -207,8 +179,8 @@ class SafetensorsReader {
 
   File file_;
   std::uint64_t data_start_ = 0;
-  std::map<std::string, StoredArray, std::less<>> arrays_;
-  Metadata metadata_;
+  SafetensorsHeader header_;
+  int version_ = 0;
 };
 
 /// Takes each array from its start to its end, in pieces, and the arrays in any order.
@@ -216,26 +188,30 @@ class SafetensorsWriter {
  public:
   GRADWIRE_COLD SafetensorsWriter(const Path& path, std::span<const StoredArray> arrays,
                                   Metadata metadata = {})
-      : file_(File::to_write(path)), metadata_(std::move(metadata)) {
-    metadata_[version_key] = format_version;
-    metadata_["format"] = "pt";  // Without it, some readers refuse to take the names for PyTorch's.
+      : file_(File::to_write(path)), header_{{}, std::move(metadata)} {
+    header_.metadata[version_key] = text(format_version);
+    header_.metadata["format"] = "pt";  // Without it, some readers refuse to take the names for PyTorch's.
     std::size_t end = 0;
     for (const std::size_t width : {8U, 4U, 2U, 1U}) {  // So that each lies on a multiple of its width.
       for (StoredArray array : arrays) {
         if (size_of(array.type.value()) != width) continue;
         require_storable(array.name);
+        array.type_name = stored_type_names.at(static_cast<std::size_t>(array.type.value()));
         array.bytes = {end, end + array.size() * width};
         end = array.bytes.end;
-        arrays_.emplace(array.name, Growing{array});
+        arrays_.emplace(array.name, Growing{array.bytes});
+        header_.arrays.emplace(array.name, array);
       }
     }
-    data_start_ = header().size();
+    const std::string words = header();
+    require_readable(std::string_view(words).substr(sizeof(std::uint64_t)));
+    data_start_ = words.size();
   }
 
   void append(std::string_view name, std::span<const std::byte> bytes) {
     Growing& growing = arrays_.find(name)->second;
     growing.checksum = crc32c(bytes, growing.checksum);
-    file_.write(data_start_ + growing.array.bytes.begin + growing.written, bytes);
+    file_.write(data_start_ + growing.bytes.begin + growing.written, bytes);
     growing.written += bytes.size();
   }
 
@@ -243,7 +219,7 @@ class SafetensorsWriter {
   GRADWIRE_COLD std::uint32_t finish() {
     std::uint32_t of_all = 0;
     for (const auto& [name, growing] : arrays_) {
-      if (growing.written != growing.array.bytes.size())
+      if (growing.written != growing.bytes.size())
         throw Error(text(in_quotes(name), " changed its length while it was saved."));
       of_all = crc32c(bytes_in(checksum_text(growing.checksum)), of_all);
     }
@@ -254,7 +230,7 @@ class SafetensorsWriter {
 
  private:
   struct Growing {
-    StoredArray array;
+    Range bytes;
     std::size_t written = 0;
     std::uint32_t checksum = 0;
   };
@@ -268,29 +244,38 @@ class SafetensorsWriter {
                                ". It must be UTF-8, and not ", metadata_key, "."));
   }
 
+  /// A header beyond the reader's limits would be found only when the file is needed.
+  void require_readable(std::string_view words) const try {
+    HeaderParser::parse(file_.path(), words.size(), [&](std::uint64_t offset, std::span<std::byte> bytes) {
+      std::ranges::copy(bytes_in(words).subspan(offset, bytes.size()), bytes.begin());
+    });
+  } catch (const DamagedFile&) {
+    throw InvalidArgument(text("safetensors cannot hold ", arrays_.size(),
+                               " arrays with such names and shapes. A ",
+                               "reader would say: ", cause_of(std::current_exception())));
+  }
+
   /// With its length in front, and padded to a multiple of 8 bytes.
-  [[nodiscard]] std::string header() const {
+  [[nodiscard]] std::string header() {
+    for (const auto& [name, growing] : arrays_)
+      header_.metadata[checksum_key(name)] = checksum_text(growing.checksum);
+    const std::string checksum = header_checksum(header_);
+    header_.metadata[header_key] = checksum;
     nlohmann::json json;
-    for (const auto& [key, value] : metadata_) json[metadata_key][key] = value;
-    for (const auto& [name, growing] : arrays_) {
-      const StoredArray& array = growing.array;
-      json[name] = {{"dtype", stored_type_names.at(static_cast<std::size_t>(array.type.value()))},
+    for (const auto& [key, value] : header_.metadata) json[metadata_key][key] = value;
+    for (const auto& [name, array] : header_.arrays) {
+      json[name] = {{"dtype", array.type_name},
                     {"shape", array.shape.extents()},
                     {"data_offsets", std::array{array.bytes.begin, array.bytes.end}}};
-      json[metadata_key][checksum_key(name)] = checksum_text(growing.checksum);
     }
-    const std::string checksum = header_checksum(json);
-    json[metadata_key][header_key] = checksum;
     std::string words = json.dump();
     words.resize(round_up(words.size(), 8), ' ');
     const std::uint64_t length = words.size();
-    if (length > longest_header)
-      throw InvalidArgument(text("safetensors cannot hold ", arrays_.size(), " arrays with such names."));
     return words.insert(0, reinterpret_cast<const char*>(&length), sizeof length);
   }
 
   File file_;
-  Metadata metadata_;
+  SafetensorsHeader header_;
   std::map<std::string, Growing, std::less<>> arrays_;
   std::size_t data_start_ = 0;
 };

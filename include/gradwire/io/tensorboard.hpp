@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "gradwire/io/crc32c.hpp"
-#include "gradwire/io/file.hpp"
+#include "gradwire/io/folder.hpp"
 #include "gradwire/io/log.hpp"
 
 namespace gradwire {
@@ -48,8 +48,8 @@ inline std::string nested(unsigned field, std::string_view bytes) {
 /// replaces.
 class TensorBoardLog final : public Log {
  public:
-  explicit TensorBoardLog(std::filesystem::path folder, Count every_steps = 50)
-      : Log(std::move(folder), every_steps) {}
+  explicit TensorBoardLog(const std::filesystem::path& folder, Count every_steps = 50)
+      : Log(folder, every_steps, folder / detail::lock_suffix) {}
 
  private:
   // The numbers of the fields of Event, Summary, Summary.Value and SessionLog.
@@ -59,12 +59,28 @@ class TensorBoardLog final : public Log {
 
   static std::chrono::nanoseconds now() { return std::chrono::system_clock::now().time_since_epoch(); }
 
+  static std::string partial_suffix(const Mark& mark) { return detail::text(".partial-epoch-", mark.step); }
+
+  void open(Mark& mark) override { start_file(mark, ""); }
+
+  /// A reader can only be told to drop all of a step, so this report gets a file that can be removed.
+  void append_partial(const LogRecord& record, Mark& mark) override {
+    start_file(mark, partial_suffix(mark));
+    append(record, mark);
+  }
+
+  void drop_partial(Mark& mark) override {
+    for (const detail::Path& entry : detail::entries_of(path())) {
+      if (entry.extension() == partial_suffix(mark)) std::filesystem::remove(entry);
+    }
+  }
+
   /// Readers take files in the order of their names.
-  void open(Mark& mark) override {
+  void start_file(const Mark& mark, std::string_view suffix) {
     namespace proto = detail::proto;
     std::string time = detail::text(now().count());
     file_ = std::make_unique<detail::File>(detail::File::to_write(
-        path() / detail::text("events.out.tfevents.", time.insert(time.size() - 9, "."))));
+        path() / detail::text("events.out.tfevents.", time.insert(time.size() - 9, "."), suffix)));
     end_ = 0;
     put(proto::nested(file_version, "brain.Event:2"));
     put(proto::integer(step, mark.step + 1) + proto::nested(session_log, proto::integer(status, started)));

@@ -40,7 +40,7 @@ inline std::string csv_text(std::string_view name) {
 /// A log of lines. Each record reaches the system in one write, so a program that dies leaves whole lines.
 class LineLog : public Log {
  protected:
-  using Log::Log;
+  LineLog(const Path& path, Count every_steps) : Log(path, every_steps, Path(path) += lock_suffix) {}
 
  private:
   [[nodiscard]] virtual std::string heading() const { return ""; }
@@ -48,7 +48,8 @@ class LineLog : public Log {
 
   void open(Mark& mark) final {
     std::error_code missing;
-    if (mark.lines == 0 && file_size(path(), missing) > heading().size() && !missing)
+    const bool is_own = file_ && mark.step > 0;
+    if (mark.lines == 0 && !is_own && file_size(path(), missing) > heading().size() && !missing)
       rename_path(path(), unused_path(path().string() + ".before-"));
     file_ = std::make_unique<File>(File::to_change(path()));
     const std::int64_t wanted = std::exchange(mark.lines, 0);
@@ -89,8 +90,7 @@ class LineLog : public Log {
 /// A row of `epoch,step,name,value` for each value, so that metrics may come and go.
 class CsvLog final : public detail::LineLog {
  public:
-  explicit CsvLog(std::filesystem::path path, Count every_steps = 50)
-      : LineLog(std::move(path), every_steps) {}
+  explicit CsvLog(const std::filesystem::path& path, Count every_steps = 50) : LineLog(path, every_steps) {}
 
  private:
   [[nodiscard]] std::string heading() const override { return "epoch,step,name,value\n"; }
@@ -109,8 +109,8 @@ class CsvLog final : public detail::LineLog {
 /// One JSON object on each line, with "epoch", "step" and "values".
 class JsonLinesLog final : public detail::LineLog {
  public:
-  explicit JsonLinesLog(std::filesystem::path path, Count every_steps = 50)
-      : LineLog(std::move(path), every_steps) {}
+  explicit JsonLinesLog(const std::filesystem::path& path, Count every_steps = 50)
+      : LineLog(path, every_steps) {}
 
  private:
   [[nodiscard]] std::string lines_of(const LogRecord& record) const override {
@@ -123,8 +123,7 @@ class JsonLinesLog final : public detail::LineLog {
 /// The lines of NVIDIA's dllogger, whose step is [epoch, step].
 class DlLog final : public detail::LineLog {
  public:
-  explicit DlLog(std::filesystem::path path, Count every_steps = 50)
-      : LineLog(std::move(path), every_steps) {}
+  explicit DlLog(const std::filesystem::path& path, Count every_steps = 50) : LineLog(path, every_steps) {}
 
  private:
   using Clock = std::chrono::system_clock;

@@ -36,6 +36,7 @@ class Timeline : public Callback {
   /// Spans on one rank must nest, or follow each other.
   void add(std::string_view name, Clock::time_point begin, Clock::time_point end,
            const NamedValues& values = {}) {
+    require_started();
     // Both ends are rounded alike, so that spans which touch do not come to overlap.
     const auto micros = [&](Clock::time_point time) {
       return std::chrono::floor<std::chrono::microseconds>(time - origin_).count();
@@ -50,6 +51,7 @@ class Timeline : public Callback {
   }
 
   void write(AnyBackend& world) const {
+    require_started();
     std::vector<detail::Packet> packets = detail::gather_packets(world, "timeline", detail::Packet(events_));
     detail::on_rank_0(world, "timeline", [&] {
       std::string trace;
@@ -92,6 +94,10 @@ class Timeline : public Callback {
   }
 
  private:
+  void require_started() const {
+    if (events_.empty()) throw InvalidArgument("a Timeline without a Trainer needs a call of start first.");
+  }
+
   std::filesystem::path path_;
   Count steps_;
   Clock::time_point origin_, last_step_end_;
