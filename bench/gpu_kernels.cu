@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <functional>
 #include <gradwire/cuda.cuh>
 #include <iomanip>
@@ -111,8 +112,9 @@ int main(int argc, char** argv) try {
   std::vector<std::size_t> counts;
   for (const std::string& word : words) {
     const double count = gw::detail::parse_number(word).value_or(0);
-    if (count < 1 || count > 4e9)
-      throw gw::InvalidArgument("usage: gpu_kernels [FLOATS]..., each from 1 to 4e9, not " + word);
+    if (count < 1 || count > 4e9 || count != std::floor(count))
+      throw gw::InvalidArgument("usage: gpu_kernels [FLOATS]..., each a whole number from 1 to 4e9, not " +
+                                word);
     counts.push_back(static_cast<std::size_t>(count));
   }
   const gw::Cuda present;

@@ -3,6 +3,7 @@
 
 #include <torch/torch.h>
 
+#include <cmath>
 #include <fstream>
 #include <gradwire/mpi.hpp>
 #include <gradwire/torch.hpp>
@@ -56,8 +57,7 @@ double run_steps(gw::Mpi& world, nn::Sequential& model, const std::string& way, 
   return time_steps(world, steps, [&](const torch::Tensor& images, const torch::Tensor& labels) {
     if (way == "GradientSync+begin") sync.begin();
     backward(images, labels);
-    sync.average();
-    optimizer.step();
+    if (sync.average().applied) optimizer.step();
   });
 }
 
@@ -65,7 +65,9 @@ double run_steps(gw::Mpi& world, nn::Sequential& model, const std::string& way, 
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> arguments(argv, argv + argc);
-  if (argc != 5) throw std::invalid_argument("bench/race_torch runs this program.");
+  const double steps = argc == 5 ? gw::detail::parse_number(arguments[3]).value_or(0) : 0;
+  if (steps < 1 || steps > 1e9 || steps != std::floor(steps))
+    throw std::invalid_argument("bench/race_torch runs this program.");
   gw::Mpi world;
   torch::set_num_threads(1);
   nn::Sequential model = model_called(arguments[1]);
@@ -73,7 +75,7 @@ int main(int argc, char** argv) try {
   for (const torch::Tensor& weights : model->parameters())
     weights.detach().normal_(weights.dim() > 1 ? 0 : 0.5, 0.03);
 
-  const double seconds = run_steps(world, model, arguments[2], std::stoi(arguments[3]));
+  const double seconds = run_steps(world, model, arguments[2], static_cast<int>(steps));
   if (world.rank() > 0) return 0;
   const torch::Tensor all = nn::utils::parameters_to_vector(model->parameters());
   std::ofstream(arguments[4], std::ios::binary)

@@ -5,6 +5,7 @@
 #include <iomanip>
 #include <iostream>
 #include <span>
+#include <stdexcept>
 
 namespace gw = gradwire;
 
@@ -34,14 +35,14 @@ void train(gw::Threads& threads) {
     gpu.for_each(Backward{target}, std::span<const float>(w), grad.span());
     dp.queue_step();  // Returns while the GPU works.
   }
-  dp.wait();
+  if (!dp.wait().applied) throw std::runtime_error("training has diverged.");
 
   float first = 0;
   gpu.download(std::as_bytes(w.span().first(1)), std::as_writable_bytes(std::span(&first, 1)));
   if (world.rank() == 0) std::cout << "w = " << std::setprecision(3) << first << '\n';
 }
 
-int main() try { gw::run_threads(std::max(1, gw::gpu_count()), train); } catch (const gw::Error& error) {
+int main() try { gw::run_threads(std::max(1, gw::gpu_count()), train); } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
 }

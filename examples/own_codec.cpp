@@ -5,6 +5,7 @@
 #include <cstring>
 #include <gradwire/gradwire.hpp>
 #include <iostream>
+#include <stdexcept>
 #include <vector>
 
 namespace gw = gradwire;
@@ -35,16 +36,21 @@ struct Largest {
   }
 };
 
-int main() {
+int main() try {
   gw::run_threads(2, [](gw::Threads& world) {
     std::vector<float> w(3), grad(3);
     gw::Parameters params;
     params.add("w", w, grad);
     gw::DataParallel dp(world, params, Largest{}, gw::Sgd{.lr = 0.1f});
+    bool applied = false;
     for (int step = 0; step < 300; ++step) {
       for (std::size_t i = 0; i < 3; ++i) grad[i] = w[i] - static_cast<float>(i + 1);  // Toward 1, 2, 3.
-      dp.step();
+      applied = dp.step().applied;
     }
+    if (!applied) throw std::runtime_error("training has diverged.");
     if (world.rank() == 0) std::cout << "w = " << w[0] << ", " << w[1] << ", " << w[2] << '\n';
   });
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

@@ -3,6 +3,7 @@
 #include <array>
 #include <gradwire/gradwire.hpp>
 #include <iostream>
+#include <stdexcept>
 #include <vector>
 
 namespace gw = gradwire;
@@ -20,17 +21,22 @@ struct Qhm {
   }
 };
 
-int main() {
+int main() try {
   gw::run_threads(2, [](gw::Threads& world) {
     std::vector<float> w(1), grad(1);
     gw::Parameters params;
     params.add("w", w, grad);
     gw::DataParallel dp(world, params, gw::Dense{}, Qhm{.lr = 0.5f});
     const float target = world.rank() == 0 ? 1.0f : 5.0f;  // Together they pull toward 3.
+    bool applied = false;
     for (int step = 0; step < 300; ++step) {
       grad[0] = w[0] - target;
-      dp.step();
+      applied = dp.step().applied;
     }
+    if (!applied) throw std::runtime_error("training has diverged.");
     if (world.rank() == 0) std::cout << "w = " << w[0] << '\n';
   });
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

@@ -42,7 +42,7 @@ bool launch(Settings settings) {
   // One task of srun may be a shell on a node.
   const bool launched = launcher && (launcher->size > 1 || (launcher->name != "srun" && !wants_threads));
   if (settings.backend.empty()) settings.backend = launched ? "mpi" : "threads";
-  gw::BackendOptions options{.log = complain};
+  gw::BackendOptions options;
   if (settings.timeout) options.timeout = gw::Seconds(*settings.timeout);
 
   if (launched || settings.backend == "mpi") {

@@ -1,7 +1,10 @@
 #include "settings.hpp"
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <map>
+
+#include "../../examples/train/strict_flags.hpp"
 
 namespace perf {
 namespace {
@@ -9,6 +12,37 @@ namespace {
 using Names = std::vector<std::string>;
 
 CLI::Validator one_of(const Names& names) { return CLI::IsMember(names, CLI::ignore_case); }
+
+/// Turns a number with a unit, such as 1.5M, into the whole number that it stands for.
+CLI::Validator with_unit(const std::map<std::string, long double>& units, const std::string& description) {
+  const auto multiply = [units](std::string& typed) -> std::string {
+    const std::string plain = CLI::detail::to_lower(CLI::detail::trim_copy(typed));
+    const std::size_t split = plain.find_last_not_of("abcdefghijklmnopqrstuvwxyz") + 1;
+    const auto unit = units.find(plain.substr(split));
+    const auto number = strict_flags::real_in(CLI::detail::trim_copy(plain.substr(0, split)));
+    const long double count = number && unit != units.end() ? *number * unit->second : -1;
+    if (count < 0 || count > 1e18L || std::abs(count - std::round(count)) > count * 1e-18L)
+      return '"' + typed + "\" does not come to a whole number from 0 to 1e18";
+    typed = std::to_string(std::llround(count));
+    return "";
+  };
+  return {multiply, description};
+}
+
+/// These checks come before the others, so they are added last.
+void read_numbers_strictly(CLI::App& app, CLI::App& advise) {
+  strict_flags::apply(app);
+  strict_flags::apply(advise);
+  std::map<std::string, long double> sizes{{"", 1}, {"b", 1}};
+  long double factor = 1;
+  for (const std::string prefix : {"k", "m", "g", "t"}) {
+    factor *= 1024;
+    for (const char* ending : {"", "b", "i", "ib"}) sizes[prefix + ending] = factor;
+  }
+  for (const char* flag : {"-b", "-e", "-i"}) app.get_option(flag)->transform(with_unit(sizes, "SIZE"));
+  advise.get_option("--parameters")
+      ->transform(with_unit({{"", 1}, {"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}}, ""));
+}
 
 /// Lets "all" stand for every name.
 void add_choice(CLI::App& app, const std::string& flags, Names& chosen, const Names& names,
@@ -28,9 +62,7 @@ CLI::Option* add_sweep(CLI::App& app, Settings& settings) {
   const CLI::Validator size =
       CLI::Validator(CLI::Range(std::size_t{0}, std::size_t{1} << 40U)).description("");
   const auto add_bytes = [&](const std::string& flags, std::size_t& bytes, const std::string& help) {
-    return app.add_option(flags, bytes, help)
-        ->transform(CLI::AsSizeValue(false).description("SIZE"))
-        ->check(size);
+    return app.add_option(flags, bytes, help)->check(size);
   };
   app.add_option("collective", settings.collective, "What to time; average is GradientSync's")
       ->transform(one_of(
@@ -60,13 +92,8 @@ CLI::Option* add_sweep(CLI::App& app, Settings& settings) {
 }
 
 void add_advice(CLI::App& advise, Settings& settings) {
-  const auto set_parameters = [&settings](double count) {
-    settings.parameters = static_cast<std::uint64_t>(count);
-  };
-  advise.add_option_function<double>("--parameters", set_parameters, "Of the model, such as 25M")
+  advise.add_option("--parameters", settings.parameters, "Of the model, such as 25M")
       ->required()
-      ->transform(CLI::AsNumberWithUnit(
-          std::map<std::string, double>{{"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}}))
       ->check(CLI::Range(1.0, 1e15));
   advise.add_option("--step-ms", settings.step_ms, "Of one step on one rank alone")
       ->required()
@@ -102,6 +129,7 @@ std::variant<Settings, int> parse_settings(int argc, char** argv, std::string_vi
       ->default_str("-");
   const std::size_t common = app.get_options().size();
   const CLI::Option* greatest = add_sweep(app, settings);
+  read_numbers_strictly(app, advise);
   try {
     app.parse(argc, argv);
     if (greatest->empty()) settings.max_bytes = std::max(settings.max_bytes, settings.min_bytes);

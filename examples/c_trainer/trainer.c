@@ -32,9 +32,11 @@ int main(int argc, char** argv) {
 
   if (status > parallel_skipped) {
     fprintf(stderr, "%s\n", parallel_error(parallel));
+  } else if (status == parallel_skipped) {
+    fprintf(stderr, "training has diverged.\n");
   } else if (parallel_rank(parallel) == 0) {
     printf("weights = %.3f %.3f\n", weights[0], weights[1]);
   }
   parallel_end(parallel);
-  return status > parallel_skipped;
+  return status != parallel_ok;
 }

@@ -16,7 +16,7 @@ class Parallel {
   ~Parallel();
 
   /// Queues the mean of the ranks' gradients on the stream. Returns false if one was not finite.
-  bool average();
+  [[nodiscard]] bool average();
 
  private:
   struct Parts;

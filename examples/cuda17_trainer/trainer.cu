@@ -58,10 +58,13 @@ float train(int rank, int ranks, ncclUniqueId id) {
 
   {
     Parallel parallel(comm, stream, model.weights, model.gradient, weight_count);
+    bool applied = false;
     for (int step = 0; step < 20; ++step) {
       launch(backward, model, stream);
-      if (parallel.average()) launch(update, model, stream);
+      applied = parallel.average();
+      if (applied) launch(update, model, stream);
     }
+    if (!applied) throw std::runtime_error("training has diverged.");
   }
 
   float first = 0;

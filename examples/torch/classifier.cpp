@@ -1,12 +1,15 @@
 // A LibTorch image classifier under gradwire's Trainer: mpiexec -n 2 torch_classifier --compress topk:0.01
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <gradwire/mpi.hpp>
 #include <gradwire/torch.hpp>
 #include <iostream>
+#include <stdexcept>
 
 #include "images.hpp"
 #include "networks.hpp"
+#include "strict_flags.hpp"
 
 namespace gw = gradwire;
 
@@ -84,7 +87,9 @@ void classify(gw::Mpi& world, Job job) {
                        .schedule_unit = gw::Unit::epochs,
                        .overlap = true,
                        .on_epoch = report});
-  trainer.fit(train_set, test_set);
+  const std::vector<gw::EpochReport> epochs = trainer.fit(train_set, test_set);
+  if (!epochs.empty() && !std::isfinite(epochs.back().validation.loss))
+    throw std::runtime_error("training has diverged: the loss is not finite. Lower --lr.");
 }
 
 }  // namespace
@@ -108,6 +113,7 @@ int main(int argc, char** argv) try {
   flags.add_option("--batch-size", job.batch_size, "Per rank");
   flags.add_option("--lr", job.lr);
   flags.add_option("--seed", job.seed);
+  strict_flags::apply(flags);
   CLI11_PARSE(flags, argc, argv);
 
   gw::Mpi world;

@@ -3,10 +3,12 @@
 
 #include <torch/torch.h>
 
+#include <cmath>
 #include <gradwire/mpi.hpp>
 #include <gradwire/torch.hpp>
 #include <iostream>
 #include <random>
+#include <stdexcept>
 
 namespace gw = gradwire;
 
@@ -117,7 +119,8 @@ void detect(gw::Mpi& world) {
   gw::Trainer trainer(model, dp, {.epochs = 50, .batch_size = batch_rows, .on_epoch = report});
   gw::EarlyStopping stopping({.metric = "validation/auc", .goal = gw::Goal::higher, .min_delta = 0.002}, 3);
   trainer.add(stopping);
-  trainer.fit(Signals(world, 64, 1), Signals(world, 16, 2));
+  const std::vector<gw::EpochReport> epochs = trainer.fit(Signals(world, 64, 1), Signals(world, 16, 2));
+  if (!std::isfinite(epochs.back().validation.loss)) throw std::runtime_error("training has diverged.");
 }
 
 }  // namespace

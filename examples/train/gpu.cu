@@ -40,9 +40,10 @@ void run_on_gpu(const Job& job, gw::AnyBackend& world) {
   run_with_cudnn(job, nccl, gpu);
 }
 
-void run_on_gpu(const Job& job, const gw::Launcher& launcher, const gw::BackendOptions& options) {
+void run_on_gpu(const Job& job, const gw::Launcher& launcher) {
   const gw::Cuda gpu = choose_gpu(launcher.local_rank);
-  gw::Nccl nccl{gpu, options};
+  gw::Nccl nccl{gpu};
+  const OutputLock lock = job.join(nccl);
   run_with_cudnn(job, nccl, gpu);
 }
 

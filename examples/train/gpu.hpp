@@ -15,6 +15,6 @@ int count_gpus();
 void run_on_gpu(const Job& job, gradwire::AnyBackend& world);
 
 /// The same for a process of torchrun or srun, where NCCL is the only backend.
-void run_on_gpu(const Job& job, const gradwire::Launcher& launcher, const gradwire::BackendOptions& options);
+void run_on_gpu(const Job& job, const gradwire::Launcher& launcher);
 
 }  // namespace train

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <gradwire/io.hpp>
 #include <iostream>
 #include <memory>
@@ -29,7 +30,8 @@ gw::Checkpoints checkpoints_of(const Settings& s) {
                          {s.save_every_steps, s.save_every_epochs, s.keep, watch_of(s)});
 }
 
-/// Settings that the trainer refuses must not replace those of the run before.
+/// Settings that the trainer refuses must not replace those of the run before. It goes last, so that the
+/// checkpoints of that run have been set aside before they could pass for those of these settings.
 class SettingsWriter final : public gw::Callback {
  public:
   explicit SettingsWriter(const Settings& settings) : settings_(&settings) {}
@@ -39,16 +41,45 @@ class SettingsWriter final : public gw::Callback {
     if (run.position().step == 0) set_aside_last_run(*settings_);
     write_settings(*settings_);
   }
+  [[nodiscard]] bool goes_last() const override { return true; }
 
  private:
   const Settings* settings_;
 };
 
+/// Notes whether the gradient of this rank's latest batch was finite.
+class GradientWatch final : public gw::Callback {
+ public:
+  void on_step(gw::Run& /*run*/, const gw::StepReport& report) override {
+    if (report.samples > 0) finite_ = std::isfinite(report.result.grad_norm);
+  }
+
+  [[nodiscard]] bool finite() const { return finite_; }
+
+ private:
+  bool finite_ = true;
+};
+
+/// A loss scale makes gradients overflow in a healthy run. Without one, images cannot.
+void require_no_divergence(const Settings& s, gw::AnyBackend& world, const Summary& summary,
+                           bool gradient_is_finite) {
+  const bool scaled = trainer_options(s).loss_scale.has_value();
+  std::array diverged{
+      int{(!gradient_is_finite && !scaled) || (summary.test && !std::isfinite(summary.test->loss))}};
+  world.all_reduce(diverged, gw::Op::max);
+  if (diverged[0] == 0) return;
+  throw std::runtime_error("training has diverged: at step " + std::to_string(summary.position.step) +
+                           " the loss or its gradient is not finite. Lower --lr, or give --clip-norm.");
+}
+
+std::size_t hash_of(const std::vector<std::uint8_t>& bytes) {
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+}
+
 std::vector<std::unique_ptr<gw::Callback>> callbacks_of(const Settings& s) {
   const std::filesystem::path out = s.out;
   const auto logs = [&](const char* kind) { return std::ranges::count(s.log, kind) > 0; };
   std::vector<std::unique_ptr<gw::Callback>> all;
-  all.push_back(std::make_unique<SettingsWriter>(s));
   all.push_back(std::make_unique<gw::Progress>());
   if (s.patience) all.push_back(std::make_unique<gw::EarlyStopping>(watch_of(s), *s.patience));
   if (logs("csv")) all.push_back(std::make_unique<gw::CsvLog>(out / "log.csv", s.log_every));
@@ -61,8 +92,13 @@ std::vector<std::unique_ptr<gw::Callback>> callbacks_of(const Settings& s) {
 }
 
 /// Returns whether there was a checkpoint.
-bool resume(Worker& worker, const gw::Checkpoints& checkpoints) {
+bool resume(const Settings& s, Worker& worker, const gw::Checkpoints& checkpoints) {
   gw::Run& run = worker.run();
+  gw::detail::on_rank_0(run.world(), "resume", [&] {
+    if (!checkpoints.list().empty() || steps_of_last_run(s) == 0) return;
+    throw std::runtime_error("the run in " + s.out + " has made " + std::to_string(steps_of_last_run(s)) +
+                             " steps, but its checkpoints are not there. For a new run, leave out --resume.");
+  });
   const std::optional<std::filesystem::path> from = checkpoints.resume(run);
   worker.reset_optimizer();
   if (run.world().rank() == 0)
@@ -72,14 +108,18 @@ bool resume(Worker& worker, const gw::Checkpoints& checkpoints) {
   return from.has_value();
 }
 
-/// On rank 0.
+/// On rank 0. A job that is training there may prune a checkpoint before it has been opened here.
 void load_newest_weights(const Settings& s, gw::Run& run) {
-  for (const std::filesystem::path& path : checkpoints_of(s).list()) {
+  const gw::Checkpoints checkpoints = checkpoints_of(s);
+  const std::vector<std::filesystem::path> paths = checkpoints.list();
+  for (const std::filesystem::path& path : paths) {
     try {
       gw::load_weights(path, run.parameters());
       std::cout << "loaded " << path.string() << '\n';
       return;
-    } catch (const gw::DamagedFile& error) {
+    } catch (const gw::Error& error) {
+      if (checkpoints.list() != paths) return load_newest_weights(s, run);
+      if (dynamic_cast<const gw::DamagedFile*>(&error) == nullptr) throw;
       std::cerr << error.what() << '\n';
     }
   }
@@ -105,6 +145,8 @@ Job::Job(Settings settings) : settings_(std::move(settings)) {
       throw std::runtime_error("in " + s.data + ", training images have " + size_of(train_) +
                                " pixels and test images " + size_of(test_) + ".");
   }
+  for (const auto* bytes : {&train_.values, &train_.labels, &test_.values, &test_.labels})
+    data_hash_ = 31 * data_hash_ + hash_of(*bytes);
   for (const std::string& path : s.inputs) inputs_.push_back(read_inputs(path, test_));
   if (s.augmentation.drop_channels > 0 && test_.channels == 1)
     throw std::runtime_error("--drop-channels needs images with more than one channel.");
@@ -113,13 +155,27 @@ Job::Job(Settings settings) : settings_(std::move(settings)) {
   if (s.trains() && !s.no_checkpoints) catch_stop_signals();
 }
 
+OutputLock Job::join(gw::AnyBackend& world) const {
+  gw::detail::Agreement agreement;
+  for (const auto& [flag, value] : settings_.shared_flags)
+    agreement.add(flag, value.empty() ? "none" : gw::detail::in_quotes(value));
+  agreement.add("the files of --data", "the hash " + std::to_string(data_hash_));
+  world.channel().run("gradwire-train", [&] {
+    agreement.require(
+        world.channel(),
+        "Each host reads its own settings.toml. Where hosts do not share --out, give all flags.");
+  });
+  OutputLock lock;
+  gw::detail::on_rank_0(world, "gradwire-train", [&] { lock = claim_output(settings_, world); });
+  return lock;
+}
+
 void Job::run(Worker& worker) const {
   const Settings& s = settings_;
   gw::AnyBackend& world = worker.run().world();
   const auto parameters = worker.run().parameters();
   require_patterns_used(s, parameters.tensors());
   if (world.rank() == 0) {
-    prepare_output(s);
     if (s.trains() && s.no_checkpoints && !checkpoints_of(s).list().empty())
       throw std::runtime_error(s.out +
                                " has checkpoints, which after --no-checkpoints would pass for this run's. "
@@ -166,7 +222,11 @@ void Job::train(Worker& worker) const {
   gw::Checkpoints checkpoints = checkpoints_of(s);
   for (const auto& callback : callbacks) worker.add(*callback);
   if (!s.no_checkpoints) worker.add(checkpoints);
-  if (!s.resume || !resume(worker, checkpoints)) take_weights(worker);
+  SettingsWriter settings_writer(s);
+  GradientWatch gradients;
+  worker.add(settings_writer);
+  worker.add(gradients);
+  if (!s.resume || !resume(s, worker, checkpoints)) take_weights(worker);
 
   const auto first_bytes = static_cast<double>(worker.bytes_sent());
   const Loader test(test_);
@@ -187,6 +247,7 @@ void Job::train(Worker& worker) const {
                   {},
                   std::vector<std::uint64_t>(static_cast<std::size_t>(world.size()))};
   if (s.mode == "both") summary.test = epochs.empty() ? worker.evaluate(test) : epochs.back().validation;
+  require_no_divergence(s, world, summary, gradients.finite());
   summary.totals.bytes_sent += first_bytes;
   world.all_reduce(std::span(&summary.totals.bytes_sent, 1), gw::Op::mean);
   world.all_gather(std::array{worker.weights_hash()}, summary.weights_hash);

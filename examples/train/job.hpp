@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "images.hpp"
+#include "output.hpp"
 #include "settings.hpp"
 #include "worker.hpp"
 
@@ -18,6 +19,10 @@ class Job {
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const Images& test_images() const { return test_; }
 
+  /// All ranks call this first, servers too. It checks that they have the same settings and data, and gives
+  /// rank 0 the lock on --out, to be kept until the job ends.
+  [[nodiscard]] OutputLock join(gradwire::AnyBackend& world) const;
+
   /// One rank's part.
   void run(Worker& worker) const;
 
@@ -31,6 +36,7 @@ class Job {
   Images train_;
   Images test_;
   std::vector<Images> inputs_;
+  std::size_t data_hash_ = 0;
 };
 
 /// The spec as gradwire spells it.

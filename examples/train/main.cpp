@@ -24,6 +24,7 @@ namespace {
 void complain(std::string_view message) { std::cerr << std::string(message) + '\n'; }
 
 void run_rank(const train::Job& job, gw::AnyBackend& world) {
+  const train::OutputLock lock = job.join(world);
   gw::AnyBackend backend = job.settings().backend == "ring" ? gw::Ring{world} : world;
   if (world.rank() >= world.size() - job.settings().strategy.server_ranks())
     return train::serve(job, backend);
@@ -57,13 +58,11 @@ void launch(train::Settings settings) {
   check_launch(settings, launcher);
 
   const train::Job job(settings);
-  const gw::BackendOptions options{.log = complain};
   const bool on_nccl = settings.backend == "nccl";
-  if (on_nccl && launcher && !launcher->name.ends_with("mpiexec"))
-    return train::run_on_gpu(job, *launcher, options);
+  if (on_nccl && launcher && !launcher->name.ends_with("mpiexec")) return train::run_on_gpu(job, *launcher);
   if (settings.backend == "mpi" || (launcher && settings.backend != "threads")) {
 #if GRADWIRE_TRAIN_MPI
-    gw::Mpi world(options);
+    gw::Mpi world;
     return run_rank(job, world);
 #else
     throw std::runtime_error(
@@ -73,8 +72,7 @@ void launch(train::Settings settings) {
   const int workers =
       settings.strategy.simulate ? 1 : settings.ranks.value_or(on_nccl ? train::count_gpus() : 2);
   const std::int64_t threads = std::int64_t{workers} + settings.strategy.server_ranks();
-  gw::run_threads(
-      threads, [&](gw::Threads& world) { run_rank(job, world); }, options);
+  gw::run_threads(threads, [&](gw::Threads& world) { run_rank(job, world); });
 }
 
 }  // namespace

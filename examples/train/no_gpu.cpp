@@ -14,9 +14,6 @@ namespace {
 
 int count_gpus() { refuse(); }
 void run_on_gpu(const Job& /*job*/, gradwire::AnyBackend& /*world*/) { refuse(); }
-void run_on_gpu(const Job& /*job*/, const gradwire::Launcher& /*launcher*/,
-                const gradwire::BackendOptions& /*options*/) {
-  refuse();
-}
+void run_on_gpu(const Job& /*job*/, const gradwire::Launcher& /*launcher*/) { refuse(); }
 
 }  // namespace train

@@ -34,12 +34,11 @@ std::string hex(std::uint64_t number) {
 
 std::filesystem::path replace(const Settings& settings, const std::string& name, const std::string& text) {
   std::filesystem::path path = std::filesystem::path(settings.out) / name;
-  const std::filesystem::path draft = path.string() + ".part";
-  std::ofstream file(draft);
-  file << text;
-  file.close();
-  if (!file) refuse_output(draft, {errno, std::generic_category()});
-  std::filesystem::rename(draft, path);
+  gradwire::detail::replace_file(path, [&](const std::filesystem::path& draft) {
+    const auto file = gradwire::detail::File::to_write(draft);
+    file.write(0, gradwire::detail::bytes_in(text));
+    file.sync();
+  });
   return path;
 }
 
@@ -51,11 +50,22 @@ void write_json(const Settings& settings, const std::string& name, const Json& j
 
 }  // namespace
 
-void prepare_output(const Settings& settings) {
+OutputLock claim_output(const Settings& settings, const gradwire::AnyBackend& world) {
   std::error_code error;
   std::filesystem::create_directories(settings.out, error);
   if (!error && access(settings.out.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
   if (error) refuse_output(settings.out, error);
+  const std::string name =
+      (settings.trains() ? "" : settings.mode) + std::string(gradwire::detail::lock_suffix);
+  auto lock =
+      std::make_unique<gradwire::detail::PathLock>(settings.out, std::filesystem::path(settings.out) / name);
+  if (const auto warning = lock->acquire()) world.channel().warn(*warning);
+  return lock;
+}
+
+std::int64_t steps_of_last_run(const Settings& settings) {
+  const Json summary = Json::parse(std::ifstream(settings.out + "/summary.json"), nullptr, false);
+  return summary.contains("steps") && summary["steps"].is_number() ? summary["steps"].get<std::int64_t>() : 0;
 }
 
 void print_start(const Settings& s, int ranks, std::size_t images,

@@ -3,8 +3,11 @@
 // What gradwire-train prints and writes, beyond the library's logs. Only rank 0 calls it.
 
 #include <cstdint>
+#include <gradwire/comm/backend.hpp>
 #include <gradwire/core/tensor_table.hpp>
+#include <gradwire/io/path_lock.hpp>
 #include <gradwire/train/course.hpp>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -29,8 +32,15 @@ struct Prediction {
   std::vector<Guess> guesses;
 };
 
-/// Makes the folder now, so that a bad one is found before the work and not after.
-void prepare_output(const Settings& settings);
+using OutputLock = std::unique_ptr<gradwire::detail::PathLock>;
+
+/// Makes the folder now, so that a bad one is found before the work and not after, and refuses it if another
+/// job is writing the same files. Each mode that does not train has files of its own, and so a lock of its
+/// own.
+[[nodiscard]] OutputLock claim_output(const Settings& settings, const gradwire::AnyBackend& world);
+
+/// By the summary in the folder, or 0 if there is none.
+std::int64_t steps_of_last_run(const Settings& settings);
 
 void print_start(const Settings& settings, int ranks, std::size_t images,
                  std::span<const gradwire::Tensor> tensors);

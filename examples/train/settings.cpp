@@ -6,6 +6,8 @@
 #include <sstream>
 
 #include "config_file.hpp"
+#include "saved_settings.hpp"
+#include "strict_flags.hpp"
 
 namespace train {
 namespace {
@@ -80,8 +82,9 @@ void add_strategy(CLI::App& app, StrategySettings& s) {
   app.add_option("--lambda", s.lambda, "Of dc-asgd. Default: 0.04, and 2 for the adaptive form");
   app.add_option("--max-delay", s.max_delay, "ps-async drops a gradient that has missed more updates")
       ->check(at_least(0));
-  app.add_flag("--whole-rate", s.whole_rate,
-               "ps-async applies each gradient at --lr, and not at --lr / workers");
+  app.add_flag(
+      "--whole-rate", s.whole_rate,
+      "ps-async applies each gradient at --lr, and not at --lr / workers. Default: on with gap-aware");
   app.add_option("--simulate", s.simulate, "One rank plays so many workers of ps-sync or ps-async")
       ->check(at_least(1));
   app.add_option("--spread", s.spread,
@@ -211,6 +214,8 @@ void add_records(CLI::App& app, Settings& s) {
   app.option_defaults()->group("Checkpoints and logs");
   app.add_flag("--resume", s.resume,
                "Goes on from the newest whole checkpoint in --out, with that run's settings as defaults");
+  app.add_flag("--no-saved-settings", s.no_saved_settings,
+               "Takes no flags from the settings.toml in --out, as when that is lost");
   app.add_flag("--no-checkpoints", s.no_checkpoints, "Saves none")->excludes("--resume");
   app.add_option("--save-every-steps", s.save_every_steps, "0 for never")->check(at_least(0));
   app.add_option("--save-every-epochs", s.save_every_epochs, "0 for never")->check(at_least(0));
@@ -261,7 +266,7 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   s.data = GRADWIRE_TRAIN_DATA;
   CLI::App app("Trains an image classifier data-parallel.", "gradwire-train");
   app.set_config("--config", "", "A TOML or INI file of these flags, such as the settings.toml of a run");
-  const auto config = std::make_shared<ConfigFile>();
+  const auto config = std::make_shared<ConfigFile>(app);
   app.config_formatter(config)->allow_config_extras(CLI::config_extras_mode::error);
   app.option_defaults()->always_capture_default();
   add_job(app, s, codec_specs);
@@ -270,9 +275,11 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
   add_optimizer(app, s);
   add_data(app, s);
   add_records(app, s);
+  strict_flags::apply(app);
   try {
     app.parse(argc, argv);
     inherit(app, *config, s);
+    if (!is_given(app, "whole-rate")) s.strategy.whole_rate = s.strategy.staleness == "gap-aware";
     check_together(s);
     check_strategy(app, s);
     resolve(s);
@@ -280,6 +287,7 @@ std::variant<Settings, int> parse_settings(int argc, const char* const* argv, st
     return app.exit(error) == 0 ? 0 : 2;
   }
   s.as_config = config_of(app, s);
+  s.shared_flags = shared_flags_of(app, s);
   return s;
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -72,7 +73,7 @@ struct Settings {  // NOLINT(*.Padding)
   double min_delta = 0;
   std::optional<int> patience, auc_class;
 
-  bool resume = false, no_checkpoints = false;
+  bool resume = false, no_saved_settings = false, no_checkpoints = false;
   std::int64_t save_every_steps = 0, save_every_epochs = 1, keep = 2;
   std::vector<std::string> log{"csv", "jsonl"};
   std::int64_t log_every = 50;
@@ -81,11 +82,14 @@ struct Settings {  // NOLINT(*.Padding)
   int top = 3;
 
   std::string as_config;  ///< All of the above, as a file for --config.
+  /// The name and the value of each flag that must be the same in all processes.
+  std::vector<std::pair<std::string, std::string>> shared_flags;
 
   [[nodiscard]] bool trains() const { return mode == "both" || mode == "train"; }
 };
 
 /// The settings with their defaults filled in, or the exit status once the help or an error has been printed.
+/// It throws if it needs the settings of an earlier run and cannot have them.
 std::variant<Settings, int> parse_settings(int argc, const char* const* argv, std::string_view codec_specs);
 
 }  // namespace train

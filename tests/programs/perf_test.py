@@ -56,6 +56,15 @@ class OnTheHost(PerfCase):
         rows, _ = self.perf("-b", "1K", "-e", "1K", "-c", 0)
         self.assertEqual(rows[0][:9] + rows[0][12:], ["1024", "256", "float", "sum", "-1"] + ["N/A"] * 5)
 
+    def test_numbers_are_decimal(self):
+        self.assertEqual([row["size"] for row in self.sweep("-b", "0100", "-e", "0100")], [100])
+        self.assertEqual([row["size"] for row in self.sweep("-b", "1.5KiB", "-e", "010k", "-f", "04")], [1536, 6144])
+        _, advice = self.perf("advise", "--parameters", "12.345678M", "--step-ms", 1, "--ranks", "010", "--codec", "fp16")
+        self.assertEqual((advice["parameters"], advice["ranks"]), (12_345_678, 10))
+        for flags in (["-b", "0x10"], ["-b", "K"], ["-b", "-1"], ["-b", "1.1K"], ["-n", "0x2"], ["-z", ""], ["-T", "nan"],
+                      ["advise", "--step-ms", "nan", "--parameters", 9], ["advise", "--step-ms", 1, "--parameters", 9.5]):
+            self.assertEqual(run(self.program, *flags)[0], 2, flags)
+
     def test_every_codec_is_checked(self):
         self.assertEqual(len({row["redop"] for row in self.sweep("average", "-t", 3, "-e", "300K")}), 9)
         rows = self.sweep("--codec", "TopK:.5,threshold:0.01+bf16", "-b", 0, "-e", 4, "-i", 4)

@@ -1,6 +1,7 @@
 """gradwire-train as its users call it."""
 
 import gzip
+import re
 import unittest
 from pathlib import Path
 
@@ -120,6 +121,36 @@ class Train(TrainCase):
                              (["--out", "/dev/null/out"], "cannot write to /dev/null/out")):
             with self.subTest(words):
                 self.refuses(flags, words)
+
+    def test_numbers_are_decimal_and_keep_their_digits(self):
+        config = Path(self.folder({"run.toml": b"seed = 042\rbatch-size = 064\rsteps = +010\rfreeze = []"}), "run.toml")
+        for flags in ("--seed", "042", "--batch-size", "064", "--steps", "010"), ("--config", config):
+            summary = train("--data", self.folder(), *flags)
+            self.assertEqual((summary["seed"], summary["batch_size"], summary["steps"]), (42, 64, 10))
+        self.assertNotEqual(*(self.fit("--lr", rate, "--steps", 2)["weights_hash"] for rate in ("0.1", "0.1000004")))
+
+    def test_no_numeric_flag_takes_what_is_no_decimal_number_of_its_type(self):
+        flags = re.findall(r"--([\w-]+) (INT|FLOAT)", run(self.program, "--help")[1])
+        self.assertGreater(len(flags), 40)
+        config, data, out = Path(self.folder({}), "run.toml"), self.folder(), self.folder({})
+        for name, kind in flags:
+            for value in ("", "0x1", "9" * 20) if kind == "INT" else ("", "0x1", "nan", "1e-60"):
+                config.write_text(f'{name} = "{value}"')
+                for given in [f"--{name}", value], ["--config", config]:
+                    status, output = run(self.program, "--data", data, "--out", out, "--mode", "input", *given)
+                    self.assertEqual(status, 2, (name, value, given))
+                    self.assertRegex(output, rf"{name}\b.*(empty|decimal|too large)")
+
+    def test_an_empty_or_a_second_value_is_an_error(self):
+        for flag in "--loss-scale", "--schedule", "--weights", "--config":
+            self.refuses([flag, ""], flag, "empty")
+        for text, words in (b"overlap =", "empty"), (b"lr = []", "empty"), (b"seed = 1\nlr = 0.1\nSeed = 2", "seed twice"):
+            self.refuses(["--config", Path(self.folder({"run.toml": text}), "run.toml")], words)
+
+    def test_a_run_that_has_diverged_fails(self):
+        for flags in [], ["--mode", "train"], ["--strategy", "ps-async"], ["--strategy", "local-sgd"]:
+            with self.subTest(flags):
+                self.refuses(["--lr", 1e30, "--steps", 5, *flags], "finite")
 
     def test_help_lists_the_flags(self):
         status, output = run(EXAMPLES / "gradwire-train", "--help")

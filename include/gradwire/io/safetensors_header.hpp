@@ -1,7 +1,7 @@
 #pragma once
 
-// The JSON header of a safetensors file. It is parsed as it is read, within fixed limits, so that no file can
-// take more than about a second or a few hundred MB before it is refused.
+// The JSON header of a safetensors file. It is parsed as it is read, and within fixed limits, so that a
+// damaged file costs no more time or memory than the largest sound one.
 
 #include <algorithm>
 #include <array>
