@@ -64,10 +64,9 @@ class GradientWatch final : public gw::Callback {
 void require_no_divergence(const Settings& s, gw::AnyBackend& world, const Summary& summary,
                            bool gradient_is_finite) {
   const bool scaled = trainer_options(s).loss_scale.has_value();
-  std::array diverged{
-      int{(!gradient_is_finite && !scaled) || (summary.test && !std::isfinite(summary.test->loss))}};
-  world.all_reduce(diverged, gw::Op::max);
-  if (diverged[0] == 0) return;
+  const bool diverged =
+      (!gradient_is_finite && !scaled) || (summary.test && !std::isfinite(summary.test->loss));
+  if (!gw::detail::on_any_rank(world, "gradwire-train", diverged)) return;
   throw std::runtime_error("training has diverged: at step " + std::to_string(summary.position.step) +
                            " the loss or its gradient is not finite. Lower --lr, or give --clip-norm.");
 }

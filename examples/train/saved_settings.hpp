@@ -65,11 +65,11 @@ inline void require_same_unit(const CLI::App& app, const std::vector<CLI::Config
 /// False too if their folder cannot be read, which the search for the newest one will report.
 inline bool has_checkpoints(const std::filesystem::path& out) {
   std::error_code unread;
-  for (const auto& entry : std::filesystem::directory_iterator(out / "checkpoints", unread)) {
-    const std::string name = entry.path().filename().string();
-    if (name.starts_with("step-") || name.starts_with("best")) return true;
-  }
-  return false;
+  return std::ranges::any_of(std::filesystem::directory_iterator(out / "checkpoints", unread),
+                             [](const auto& entry) {
+                               const std::string name = entry.path().filename().string();
+                               return name.starts_with("step-") || name.starts_with("best");
+                             });
 }
 
 /// The whole text of the settings.toml in `out`, or nothing if no run has saved anything there.

@@ -230,6 +230,7 @@ void add_records(CLI::App& app, Settings& s) {
   app.add_option("--log", s.log, "The logs to write")
       ->delimiter(',')
       ->transform(one_of({"csv", "jsonl", "dllogger", "tensorboard", "timeline", "none"}));
+  // This stays the last flag of all: a settings.toml without it has been cut short.
   app.add_option("--log-every", s.log_every, "Steps between records; 0 for epochs alone")->check(at_least(0));
 }
 

@@ -58,7 +58,7 @@ class OtherJob {
   }
 
  private:
-  [[noreturn]] void run(std::unique_ptr<gw::Callback> writer) noexcept {
+  [[noreturn]] void run(std::unique_ptr<gw::Callback> writer) try {
     fit_with(writer, [&] {
       if (fork() == 0) {
         writer.reset();
@@ -69,6 +69,8 @@ class OtherJob {
       if (fork() == 0 && write(ends_[1], &byte, 1) != 1) _exit(1);
       _exit(static_cast<int>(read(ends_[1], &byte, 1)));
     });
+    _exit(1);
+  } catch (...) {
     _exit(1);
   }
 
