@@ -97,6 +97,7 @@ gw::TrainerOptions trainer_options(const Settings& s) {
   return {.epochs = s.epochs,
           .batch_size = s.batch_size,
           .seed = s.seed,
+          .drop_last = s.drop_last,
           .schedule = schedule,
           .momentum_schedule = schedule_of(s.momentum_schedule, "--momentum-schedule"),
           .decay_schedule = schedule_of(s.decay_schedule, "--decay-schedule"),

@@ -197,6 +197,8 @@ void add_data(CLI::App& app, Settings& s) {
   app.add_option("--epochs-per-run", s.epochs_per_run, "Ends after so many, for --resume to go on")
       ->check(at_least(0));
   app.add_option("--batch-size", s.batch_size, "Samples per rank and batch")->check(at_least(1));
+  app.add_flag("--drop-last", s.drop_last,
+               "Leaves out the last samples of a pass, if they do not fill a step");
   app.add_option("--eval-batch-size", s.eval_batch_size, "Default: --batch-size")->check(at_least(1));
   app.add_option("--prefetch", s.prefetch, "Steps that a thread loads ahead")->check(at_least(0));
   Augmentation& a = s.augmentation;

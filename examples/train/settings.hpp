@@ -65,6 +65,7 @@ struct Settings {  // NOLINT(*.Padding)
   std::optional<std::int64_t> epochs, steps, steps_per_epoch, epochs_per_run;
   std::int64_t min_steps_per_epoch = 0;
   int batch_size = 64;
+  bool drop_last = false;
   std::optional<int> eval_batch_size;
   int prefetch = 0;
   Augmentation augmentation;

@@ -35,6 +35,7 @@ class Train(TrainCase):
         self.assertEqual(self.fit("--patience", 1, "--min-delta", 1, epochs=9)["epochs"], 2)
         self.assertEqual(self.fit("--steps-per-epoch", 2)["steps"], 6)
         self.assertEqual(self.fit("--min-steps-per-epoch", 40, epochs=1)["steps"], 40)
+        self.assertEqual(self.fit("--drop-last", epochs=1)["steps"], 1001 // 32)
 
     def test_a_config_file_gives_the_run_of_its_flags_however_it_was_saved(self):
         expected = self.fit("--optimizer", "adam", "--clip-norm", 0.5, "--overlap", epochs=1)["weights_hash"]
