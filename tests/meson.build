@@ -56,6 +56,7 @@ on_threads_only = [
   'comm/tcp_test.cpp',
   'comm/threads_test.cpp',
   'io/formats_test.cpp',
+  'io/two_jobs_test.cpp',
   'promises/bad_steps_test.cpp',
   'promises/counts_test.cpp',
   'promises/defaults_test.cpp',
@@ -182,6 +183,7 @@ else
 endif
 
 test('scripts', python, args: files('packaging/scripts_test.py'), suite: 'scripts', timeout: long)
+test('skipped steps', python, args: files('programs/skipped_steps_test.py'), env: {'CXX': cpp.cmd_array()[-1], 'PYTHONDONTWRITEBYTECODE': '1'}, suite: 'compilers', timeout: long)
 test('misfits', python, args: files('packaging/misfits_test.py'), env: {'CXX': cpp.cmd_array()[-1]}, suite: 'long', timeout: long)
 test('packaging', python, args: mpi_dep.found() ? files('packaging/packaging_test.py') : skip + 'no MPI was found', suite: 'long', timeout: long)
 
@@ -199,6 +201,7 @@ if have_train
   with_readers = programs
   with_readers.prepend('PYTHONPATH', meson.project_source_root() / 'build/readers')
   test('gradwire-train, files', python, args: files('programs/files_test.py'), env: with_readers, depends: gradwire_train, suite: 'programs', timeout: long)
+  test('gradwire-train, --out', python, args: files('programs/out_folder_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
   test('gradwire-train, strategies', python, args: files('programs/strategies_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
   test('restart', python, args: [files('programs/restart_test.py'), 'Recipe'], env: programs, depends: gradwire_train, suite: ['long', 'launcher'], timeout: long)
   test('soak-kills', python, args: [files('programs/restart_test.py'), 'Kills'], env: programs, depends: gradwire_train, suite: 'soak', timeout: 3 * long)

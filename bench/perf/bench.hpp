@@ -17,6 +17,16 @@ namespace perf {
 
 namespace gw = gradwire;
 
+/// A `GradientSync` needs Dgc's momentum stated, and any takes the same time.
+inline std::string with_stated_momentum(const std::string& spec) {
+  const gw::AnyCodec codec = gw::parse_codec(spec);
+  std::string stated = codec.describe();
+  if (const auto correction = codec.traits().correction;
+      correction && correction->momentum == gw::Dgc::usual_momentum)
+    stated.insert(std::min(stated.find('+'), stated.size()), ":0.9");
+  return stated;
+}
+
 /// A `GradientSync` with gradients of its own.
 class Averager {
  public:
@@ -55,7 +65,7 @@ class AveragerOn final : public Averager {
         weights_(gw::detail::zeros<float>(device, tensors.count())),
         gradient_(device.template allocate<float>(tensors.count())),
         parameters_(list(tensors)),
-        sync_(world, parameters_, gw::parse_codec<D>(codec), options) {}
+        sync_(world, parameters_, gw::parse_codec<D>(with_stated_momentum(codec)), options) {}
 
   void set_gradient(std::span<const float> values) override {
     device_.upload(std::as_bytes(values), std::as_writable_bytes(gradient_.span()));

@@ -80,6 +80,13 @@ gradwire::BasicAnyOptimizer<float, D> outer_optimizer_of(const StrategySettings&
   return optimizer;
 }
 
+/// The steps of `local-sgd` have their momentum already, so Dgc gets none unless its spec states one.
+inline std::string spec_for_averages(std::string spec) {
+  const std::size_t end = std::min(spec.find('+'), spec.size());
+  if (spec.starts_with("dgc:") && spec.find(':', 4) >= end) spec.insert(end, ":0");
+  return spec;
+}
+
 template <gradwire::Device D>
 gradwire::BasicAnyStrategy<float, D> strategy_of(const Settings& settings, gradwire::AnyBackend& world,
                                                  gradwire::Parameters<float, D>& parameters) {
@@ -93,8 +100,9 @@ gradwire::BasicAnyStrategy<float, D> strategy_of(const Settings& settings, gradw
   if (s.name == "data-parallel")
     return gw::DataParallel(world, parameters, gw::parse_codec<D>(settings.compress), optimizer, sync);
   if (s.name == "local-sgd") {
-    return gw::LocalSgd(world, parameters, gw::parse_codec<D>(settings.compress), optimizer,
-                        outer_optimizer_of<D>(s), {s.period.value_or(32), s.sync_steps.value_or(0)}, sync);
+    return gw::LocalSgd(world, parameters, gw::parse_codec<D>(spec_for_averages(settings.compress)),
+                        optimizer, outer_optimizer_of<D>(s),
+                        {s.period.value_or(32), s.sync_steps.value_or(0)}, sync);
   }
   const gw::AnyCodec codec = gw::parse_codec(settings.compress);
   if (s.is_elastic())

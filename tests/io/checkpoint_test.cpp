@@ -209,10 +209,10 @@ TEST_CASE("a damaged checkpoint, or one of another model, is named on all ranks 
         };
         const auto flip_last = [](std::string& text) { text.back() = static_cast<char>(~text.back()); };
         damaged("model.safetensors", flip_last, R"(tensor "t1" does not match its checksum)");
-        damaged("state.safetensors", flip_last, R"(tensor "residual/t0" does not match its checksum)");
+        damaged("state.safetensors", flip_last, R"(tensor "optimizer_name" does not match its checksum)");
         damaged(
             "state.safetensors", [](std::string& text) { text.pop_back(); },
-            R"("residual/t0" reaches past the end)");
+            R"("optimizer_name" reaches past the end)");
         gw::save(folder / "other", target.dp);
         damaged(
             "model.safetensors",
@@ -228,8 +228,10 @@ TEST_CASE("a damaged checkpoint, or one of another model, is named on all ranks 
         unfit({world, "topk:0.1", 1, {300, 8}}, R"(tensor "t1" as [7], and the model as [8])");
         unfit({world, "topk:0.1", 1, {300, 7, 1}}, R"(has no tensor "t2")");
         unfit({world, "topk:0.1", 1, {300}}, R"("t1" that the model lacks)");
-        unfit({world, "none", 1}, R"("residual/t0" that this run does not keep)");
-        unfit({world, "topk:0.1", 1, {300, 7}, gw::Sgd{.momentum = 0.5f}}, R"(no state "momentum/t0")");
+        unfit({world, "none", 1}, "that this run does not keep");
+        unfit({world, "topk:0.1", 1, {300, 7}, gw::Sgd{.momentum = 0.5f}},
+              R"("Adam", and this run has "Sgd")");
+        unfit({world, "topk:0.1", 1, {300, 7}, gw::Adam{.amsgrad = true}}, R"(no state "max_exp_avg_sq/t0")");
         check_error([&] { gw::load(folder / "nothing", target.dp); }, {"there is no checkpoint"});
         gw::load(path, target.dp);
         CHECK((target.all() == saved.all()));

@@ -42,7 +42,8 @@ std::int64_t steps_until_stop(const Recipe& recipe, int stopping_rank) {
 TEST_CASE("an asynchronous server trains with the settings of a synchronous run") {
   for (const int workers : {4, 16}) {
     for (const gw::AnyOptimizer& optimizer :
-         {gw::AnyOptimizer(gw::Sgd{.lr = 0.1f, .momentum = 0.9f}), gw::AnyOptimizer(gw::Adam{.lr = 0.05f})}) {
+         {gw::AnyOptimizer(gw::Sgd{.lr = 0.1f, .momentum = 0.9f}), gw::AnyOptimizer(gw::Adam{.lr = 0.05f}),
+          gw::AnyOptimizer(gw::Sgd{.lr = 0.3f})}) {
       gw::run_threads(1, [&](gw::AnyBackend& world) {
         Bowl model;
         AnySimulator simulator(world, model.params, gw::Dense{}, optimizer, {.workers = workers},

@@ -155,10 +155,18 @@ inline std::string run_job(const Recipe& recipe, const std::function<void(Net&, 
   };
   gw::run_threads(recipe.workers() + (recipe.has_server() ? 1 : 0),
                   [&](gw::AnyBackend& world) {
-                    INFO(recipe.name(), ", rank ", world.rank());
-                    Net net;
-                    gw::AnyStrategy strategy = recipe.make(world, net.params);
-                    if (!served(strategy)) body(net, strategy);
+                    std::exception_ptr error;
+                    {
+                      INFO(recipe.name(), ", rank ", world.rank());
+                      try {
+                        Net net;
+                        gw::AnyStrategy strategy = recipe.make(world, net.params);
+                        if (!served(strategy)) body(net, strategy);
+                      } catch (...) {  // doctest cannot unwind an INFO on several threads at once.
+                        error = std::current_exception();
+                      }
+                    }
+                    if (error) std::rethrow_exception(error);
                   },
                   {.timeout = gw::Seconds(60), .log = log});
   return warnings;

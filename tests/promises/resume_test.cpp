@@ -9,7 +9,7 @@ namespace {
 /// What one worker has at the end of a run.
 struct Ending {
   Floats weights, statistic;
-  std::vector<std::byte> state;
+  std::map<std::string, std::vector<std::byte>> state;
   gw::NamedValues metrics;  ///< Of the last epoch, without its times.
 };
 
@@ -40,8 +40,7 @@ std::vector<Ending> run_until(const Recipe& recipe, const Folder& folder, Break 
     };
     if (kind == Break::step_limit) options.steps = at;
     gw::Trainer trainer(net, strategy, options);
-    net.forgets_in_evaluation =
-        kind != Break::none && at % 7 != 0 && (kind == Break::step_limit || !recipe.steps_alone()) && at < 7;
+    net.forgets_in_evaluation = kind == Break::step_limit && at < 7;  // Only where no epoch ends.
     if (fs::exists(folder / "run")) gw::load(folder / "run", trainer);
     const std::vector<gw::EpochReport> reports = trainer.fit(data, data);
     if (kind != Break::none) {
@@ -49,7 +48,11 @@ std::vector<Ending> run_until(const Recipe& recipe, const Folder& folder, Break 
       return gw::save(folder / "run", trainer);
     }
     Ending& ending = endings[rank_of(strategy.world())];
-    ending = {net.weights(), net.statistic, all_state(strategy), reports.back().values()};
+    ending = {net.weights(), net.statistic, {}, reports.back().values()};
+    strategy.visit_state([&](const gw::State& piece) {
+      ending.state[std::string(piece.name) + "/" + std::string(piece.tensor)].assign(
+          piece.values.bytes().begin(), piece.values.bytes().end());
+    });
     std::erase_if(ending.metrics, [&](const auto& metric) {
       // A server hears of a write at a save, if that comes before the next step, and a save's bytes do not
       // count.
@@ -64,7 +67,8 @@ void check_same(const std::vector<Ending>& resumed, const std::vector<Ending>& u
   for (std::size_t rank = 0; rank < unbroken.size(); ++rank) {
     CHECK(same_bits(resumed[rank].weights, unbroken[rank].weights));
     CHECK(same_bits(resumed[rank].statistic, unbroken[rank].statistic));
-    CHECK((resumed[rank].state == unbroken[rank].state));
+    for (const auto& piece : unbroken[rank].state)
+      CHECK_MESSAGE((resumed[rank].state.at(piece.first) == piece.second), piece.first);
     CHECK(resumed[rank].metrics.size() == unbroken[rank].metrics.size());
     for (const auto& metric : unbroken[rank].metrics) {
       const auto found = resumed[rank].metrics.find(metric.first);

@@ -29,7 +29,7 @@ inline std::vector<Exchange> known_exchanges(std::size_t rank) {
                             {"threshold:1+fp16", Floats(50, rank == 0 ? 4.0f : 0.25f), Floats(50, 1)}};
   // With these, every value travels.
   for (const std::string spec : {"none", "fp16", "bf16", "quantize:8", "quantize:4", "quantize:2", "sign",
-                                 "topk:1+quantize:8", "threshold:0", "dgc:1", "powersgd:2"}) {
+                                 "topk:1+quantize:8", "threshold:0", "dgc:1:0.9", "powersgd:2"}) {
     const double tolerance = spec == "bf16" ? 0x1p-7 : 1e-5;
     // One value, fewer than ranks, a prime number of them, and a matrix.
     for (const auto& [count, value] : {std::pair{1U, 30'000.0f}, {3U, 100.0f}, {97U, 0.0f}, {400U, 3.5f}})

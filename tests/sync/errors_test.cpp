@@ -167,7 +167,7 @@ TEST_CASE("check_every names the first tensor in which a replica has drifted, be
         Model model({5, 300, 7});
         const auto make = [&](int every) {
           return AnyParallel(world, model.params, gw::Dense{}, gw::Sgd{},
-                             {.shard = false, .check_every = every});
+                             {.shard = false, .check_every = every, .check_weights = false});
         };
         check_error<gw::InvalidArgument>([&] { make(-1); }, {"check_every"});
         check_error<gw::Mismatch>([&] { make(world.rank()); }, {"check_every"});

@@ -70,17 +70,20 @@ TEST_CASE("overlap gives the same bits, in any order of ready, and if only some 
       {.sizes = {1, 3, 4}});
 }
 
-TEST_CASE("ranks on several hosts stop sharding at the first begin, unless told otherwise") {
+TEST_CASE("ranks on several hosts do not shard if their first step overlaps, and never stop sharding later") {
   on_every_backend(
       [](gw::AnyBackend& world) {
         for (const std::optional<bool> shard : {std::optional<bool>(), {true}, {false}}) {
-          Model model({3 * 1600});
-          Parallel dp(world, model.params, gw::Dense{}, gw::AdamW{}, {.shard = shard});
-          dp.step();
-          CHECK(state_length(dp) == (shard == false ? 4800 : 1600));
-          dp.begin();
-          dp.step();
-          CHECK(state_length(dp) == (shard.value_or(world.local_size() == world.size()) ? 1600 : 4800));
+          for (const bool at_once : {false, true}) {
+            Model model({3 * 1600});
+            Parallel dp(world, model.params, gw::Dense{}, gw::AdamW{}, {.shard = shard});
+            const bool shards = shard.value_or(!at_once || world.local_size() == world.size());
+            for (const bool overlaps : {at_once, true, false}) {
+              if (overlaps) dp.begin();
+              dp.step();
+              CHECK(state_length(dp) == (shards ? 1600 : 4800));
+            }
+          }
         }
       },
       {.sizes = {3}});

@@ -95,7 +95,7 @@ TEST_CASE("under a Trainer, rounds are DataParallel, with its schedule and clipp
         for (const char* name :
              {"validation/loss", "train/loss", "train/lr", "train/grad_norm", "train/samples", "train/steps"})
           CHECK_MESSAGE(report[name] == doctest::Approx(expected[name]), name);
-        CHECK(report["train/delay/0"] == 8 * 3 + 2);
+        CHECK(report["train/delay/0"] == 8 * 3 + 1);
         CHECK(report["train/dropped_gradients"] == 0);
       },
       {.sizes = {4}});

@@ -48,13 +48,16 @@ class Checkpoints : public Callback {
   /// Newest first, as this process sees them, whether whole or damaged. Throws if the folder cannot be read.
   [[nodiscard]] std::vector<std::filesystem::path> list() const { return store_.list(); }
 
-  /// Saves, and then prunes. If it cannot save, it changes nothing.
+  /// Saves, and then prunes. If it cannot save, it changes nothing. While gradients are not finite it does
+  /// not prune, so the last checkpoints from before a divergence stay.
   void save(const detail::Replica& replica, Count step) const {
     detail::require_at_least("a checkpoint's step", step, 0);
     save_as(detail::CheckpointStore::name_of(step), replica);
+    const bool failing =
+        detail::on_any_rank(replica.world, "checkpoints", replica.parameters.status().failed_steps > 0);
     detail::on_rank_0(replica.world, "checkpoints", [&] {
       set_aside(replica.world, store_.later_than(step));
-      store_.prune(static_cast<std::size_t>(options_.keep));
+      store_.prune(failing ? 0 : static_cast<std::size_t>(options_.keep));
     });
   }
 

@@ -56,9 +56,9 @@ class Log : public Callback {
   void on_step(Run& run, const StepReport& report) final {
     if (!talks_at(report.step)) return;
     const Totals totals = run.totals();
-    const auto samples = static_cast<double>(report.samples);
-    std::array sums{report.loss * samples, totals.bytes_sent, samples,
-                    samples > 0 ? report.result.grad_norm * samples : 0};
+    const auto count = static_cast<double>(report.count);
+    std::array sums{report.loss * count, totals.bytes_sent, count,
+                    count > 0 ? report.result.grad_norm * count : 0};
     run.world().all_reduce(sums);
     write_for_all(run, {report.epoch,
                         report.step,

@@ -18,8 +18,9 @@ class GradientSync {
       : world_(&world),
         parameters_(parameters),
         pipeline_(std::make_unique<detail::Pipeline<T, D>>(
-            "GradientSync", world, parameters, detail::Compression<T, D>(checked(codec), world.size()),
-            detail::Ownership::replicated, options)) {}
+            "GradientSync", world, parameters,
+            detail::Compression<T, D>(checked(codec, options), world.size()), detail::Ownership::replicated,
+            options)) {}
 
   /// The same with `Dense`.
   template <std::same_as<SyncOptions> Options = SyncOptions>
@@ -77,9 +78,10 @@ class GradientSync {
  private:
   static constexpr std::uint8_t all_ones = 0xff;  // A NaN in every floating type.
 
-  static const C& checked(const C& codec) {
-    const auto correction = detail::traits_of(codec).correction;
-    if (!correction || correction->stated) return codec;
+  static const C& checked(const C& codec, const SyncOptions& options) {
+    const detail::CodecTraits traits = detail::traits_of(codec);
+    detail::validate(options, traits);
+    if (!traits.correction || traits.correction->stated) return codec;
     throw InvalidArgument(
         "Dgc gives the mean momentum, and a GradientSync cannot see whether your optimizer adds its own. "
         "State "

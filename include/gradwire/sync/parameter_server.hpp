@@ -28,8 +28,10 @@ class RemoteOptimizer {
     if (options.staleness == Staleness::dana && knobs_of(settings).momentum > 0)
       require_no_second_momentum<T>(settings, "DANA");
     Charter charter{name, options, sync, codec};
-    charter.sgd_with_momentum =
-        layout().name() == "Sgd" && knobs_of(settings).momentum > 0 && !adds_momentum<T>(settings, true);
+    const bool own_momentum = adds_momentum<T>(settings, false);
+    charter.has_momentum = own_momentum || codec.traits().adds_momentum();
+    charter.suits_dana = own_momentum && layout().name() == "Sgd" && !codec.traits().correction &&
+                         !adds_momentum<T>(settings, true);
     return charter;
   }
 

@@ -27,7 +27,8 @@ struct ScoreSums {
   /// What a batch of `rows` samples says is ignored if its `count` is 0.
   void add(std::size_t rows, std::int64_t count, const Outcome& outcome) {
     const auto more = static_cast<double>(rows), weight = static_cast<double>(count);
-    merge({more, count > 0 ? weight * outcome.loss : 0, outcome.correct ? weight : 0,
+    merge({more, count > 0 ? weight * outcome.loss : 0,
+           outcome.correct && count > 0 ? static_cast<double>(outcome.count.value_or(rows)) : 0,
            count > 0 ? outcome.correct.value_or(0) : 0, weight - more});
   }
 
@@ -39,13 +40,14 @@ struct ScoreSums {
   /// With what else `tally` holds. All ranks call this together.
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, Tally tally) const {
     tally.count("samples", samples);
-    tally.count("count", count());
+    tally.count("scored", scored);
     if (count() > 0) tally.add("loss", loss / count(), static_cast<std::int64_t>(count()));
     if (scored > 0) tally.count("accuracy", correct);  // A whole number, until it is divided below.
     Metrics metrics = tally.over_all_ranks(world);
-    const double all = metrics.values.extract("count").mapped();
-    if (metrics.values.contains("accuracy")) metrics.values["accuracy"] = metrics.accuracy /= all;
-    if (metrics.samples > 0 && all == 0) metrics.values["loss"] = metrics.loss = not_a_number();
+    const double all_scored = metrics.values.extract("scored").mapped();
+    if (all_scored > 0) metrics.values["accuracy"] = metrics.accuracy /= all_scored;
+    if (metrics.samples > 0 && !metrics.values.contains("loss"))
+      metrics.values["loss"] = metrics.loss = not_a_number();
     return metrics;
   }
 

@@ -21,7 +21,7 @@ using Batch = std::span<const std::size_t>;
 /// A model's result on one batch.
 struct Score {
   double loss = 0;    ///< The mean over the batch, without the loss scale.
-  Count correct = 0;  ///< How many of its samples, or of its `count`, it got right.
+  Count correct = 0;  ///< How many it got right: of `count` if that is set, or else of the samples.
   /// What the loss and the gradients are the mean over, such as tokens. It weighs the batch against others,
   /// and may be 0. Unset, it is the batch's size.
   std::optional<Count> count{};

@@ -105,15 +105,17 @@ class Stepper {
       Tally ignored;
       const bool counts = batches[i] > 0, learns = training && counts;
       auto count = static_cast<std::int64_t>(data.count_of(i));
+      std::optional<Count> stated;
       const auto set_count = [&](Count given) {
         require_at_least("a batch's count", given, 0);
         if (learns && options_->overlap && given != count) strategy().set_samples(given);
-        count = given;
+        stated = count = given;
       };
       BatchContext context{learns ? loss_scale_.value() : 1, derive(seed, i),
                            counts ? marks.metrics : ignored, ready, set_count};
-      const Outcome outcome = learns ? data.train(i, context) : data.evaluate(i, context);
+      Outcome outcome = learns ? data.train(i, context) : data.evaluate(i, context);
       if (outcome.count) set_count(*outcome.count);
+      outcome.count = stated;
       if (counts) marks.scores.add(batches[i], count, outcome);
       if (learns && options_->accumulate > 1) learner_->accumulate(static_cast<std::size_t>(count));
     }

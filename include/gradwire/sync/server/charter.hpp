@@ -23,7 +23,8 @@ struct Charter {
   std::int64_t period = 1;
   std::string pull_strength{};  ///< Of elastic workers, in words.
   bool simulated = false;
-  bool sgd_with_momentum = false;
+  bool has_momentum = false;  ///< From the optimizer or from the codec.
+  bool suits_dana = false;
   int workers = 0;
   double rate_factor = 1;
   FlatLayout layout{};
@@ -46,10 +47,10 @@ struct Charter {
   void resolve_staleness() {
     if (options.staleness != Staleness::automatic) return;
     const bool stale = options.asynchronous && !elastic && workers > 1;
-    if (stale) rate_factor = 1.0 / workers;
-    options.staleness =
-        stale && sgd_with_momentum && !codec.traits().correction ? Staleness::dana : Staleness::none;
+    if (stale) rate_factor = std::min(1.0, (has_momentum ? 1.0 : 4.0) / workers);
+    options.staleness = stale && suits_dana ? Staleness::dana : Staleness::none;
   }
+
   /// Whether the server keeps a running mean of squares for each weight.
   [[nodiscard]] bool keeps_mean_square() const {
     return options.staleness == Staleness::dc_asgd_adaptive || options.staleness == Staleness::gap_aware;

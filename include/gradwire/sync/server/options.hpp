@@ -17,8 +17,9 @@ enum class Staleness : std::uint8_t {
   dc_asgd_adaptive,  ///< The same, with lambda divided by the root of a running mean of g^2.
   dana,              ///< Each worker keeps its own Nesterov momentum (Hakimi et al., 2019).
   gap_aware,         ///< g is divided by 1 + |w - w_pulled| in usual steps (Barkai et al., 2020).
-  /// Takes the settings of a synchronous run: it divides the rate by the number of workers, and uses `dana`
-  /// for an `Sgd` with momentum.
+  /// For the settings of a synchronous run. With momentum it divides the rate by the number of workers, and
+  /// gives `Sgd` DANA. Without, a delay does less harm, and only more than four workers lower the rate, to 4
+  /// / workers of it.
   automatic
 };
 

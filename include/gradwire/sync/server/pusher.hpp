@@ -105,7 +105,7 @@ class Pusher {
       visit(stored_as(waits ? Storage::plain : Storage::blank, state));
     };
     if (!waits) box.request = request_ = {};
-    StoredPush push(box.request, norm_);
+    StoredPush push(box.request, waits ? norm_ : 0);
     Host::zero(box.room.span().subspan(box.request.bytes));
     for (const Carry* carry : {&feedback_.residual, &feedback_.velocity}) {
       if (!request_.gives()) carry->keep(bench_->host, {0, carry->current().size()});
