@@ -15,11 +15,17 @@ void check_strategy(OnHost& on_host, test::Model<>& host_model, OnGpu& on_gpu, t
   for (std::size_t step = 0; step < 4; ++step) {
     host_model.set_gradient(test::gradient_of(test::rank_of(on_host.world()), step, start.size()));
     gpu_model.g.set(host_model.g);
+    if (step == 2) {  // The user writes to a weight.
+      test::Floats weights = gpu_model.w.get();
+      weights[7] = host_model.w[7] = 9;
+      gpu_model.w.set(weights);
+    }
     CHECK(on_gpu.step().grad_norm == doctest::Approx(on_host.step().grad_norm));
   }
   on_host.settle();
   on_gpu.settle();
   CHECK(test::distance(host_model.w, start) > 0.1);
+  CHECK(host_model.w[7] > 3);
   CHECK(test::distance(gpu_model.w.get(), host_model.w) < 1e-5);
   CHECK(test::same_on_all_ranks(on_host.world(), gpu_model.w.get()));
 }

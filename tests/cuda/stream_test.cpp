@@ -6,6 +6,7 @@
 #include <gradwire/nccl.cuh>
 
 #include "emulator/emulator.hpp"
+#include "support/files.hpp"
 #include "support/gpu_model.cuh"
 
 using test::Floats;
@@ -209,6 +210,23 @@ TEST_CASE("an asynchronous error of NCCL reaches all ranks with its cause, befor
     test::GpuStep dp(nccl, model.params, gpu_codec("fp16"), gw::Sgd{});
     if (nccl.rank() == 2) emulator::break_next_group();
     test::check_error([&] { dp.step(); }, {"rank 2", "the link was cut"});
+  });
+}
+
+TEST_CASE("after NCCL has failed, the weights cannot be saved, also once the sync is gone") {
+  on_nccl(2, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    const test::Folder folder;
+    GpuModel model(gpu, {96});
+    const auto save = [&] { gw::save_weights(folder / "weights", model.params); };
+    {
+      test::GpuStep dp(nccl, model.params, gw::Dense{}, gw::Sgd{});
+      dp.step();
+      save();
+      if (nccl.rank() == 1) emulator::break_next_group();
+      test::check_error([&] { dp.step(); }, {"the link was cut"});
+      test::check_error(save, {"partly written"});
+    }
+    test::check_error(save, {"partly written"});
   });
 }
 

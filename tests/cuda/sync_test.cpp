@@ -236,3 +236,29 @@ TEST_CASE("tensors that are not on the GPU, or on another stream than the backen
         {"different GPUs or streams"});
   });
 }
+
+TEST_CASE(
+    "on a GPU, a write to 16-bit weights holds, a queued bad step rolls buffers back, and drift is noticed") {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    test::GpuModel<gw::BFloat16> model(gpu, {40, 3});
+    const test::OnGpu statistic(gpu, test::Floats(100, 1));
+    model.params.add_buffer("statistic", statistic.span());
+    test::GpuStep dp(world, model.params, test::gpu_codec("none"), gw::Sgd{.lr = 1});
+    const auto all = [](float value) { return std::vector(43, gw::BFloat16(value)); };
+    const auto step = [&](float gradient, float seen) {
+      model.g.set(all(gradient));
+      statistic.set(test::Floats(100, seen));
+      dp.queue_step();
+    };
+    model.w.set(all(4));
+    step(1, 2);
+    step(world.rank() == 1 ? test::infinity() : 1, test::infinity());
+    CHECK(statistic.get() == test::Floats(100, 2));
+    CHECK(dp.steps() == 1);
+    CHECK(test::same_bits(model.w.get(), all(3)));
+
+    if (world.rank() == 1) model.w.set(all(5));
+    step(1, 2);
+    test::check_error<gw::Mismatch>([&] { dp.wait(); }, {R"(the weights of "t0")"});
+  });
+}

@@ -106,3 +106,58 @@ TEST_CASE("a TorchScore gives the accuracy, and a module's optional members are 
     CHECK(line.evaluations == 2);
   });
 }
+
+TEST_CASE("a TorchScore's count weighs its batch, under overlap too") {
+  for (const bool overlap : {false, true}) {
+    gw::run_threads(3, [&](gw::Threads& world) {
+      torch::nn::Linear line(torch::nn::LinearOptions(1, 1).bias(false));
+      torch::nn::init::zeros_(line->weight);
+      auto params = gw::parameters(*line);
+      gw::DataParallel dp(world, params, gw::Dense{}, gw::Sgd{.lr = 1});
+      gw::TorchModel model(*line, [&](const Batches& /*data*/, gw::Batch batch) {
+        const at::Tensor tokens =
+            torch::full({std::array{0, 10, 100}.at(batch[0]), 1}, static_cast<float>(batch[0]));
+        return gw::TorchScore{.loss = line(tokens).mean(), .count = torch::tensor(tokens.size(0))};
+      });
+      gw::Trainer(model, dp, {.batch_size = 1, .overlap = overlap}).fit(Batches{3});
+      CHECK(line->weight.item<double>() == doctest::Approx(-210.0 / 110));
+    });
+  }
+}
+
+TEST_CASE("batch norm takes a short last step, and keeps nothing of a bad one") {
+  gw::run_threads(4, [](gw::Threads& world) {
+    torch::nn::BatchNorm1d norm(2);
+    auto params = gw::parameters(*norm);
+    gw::DataParallel dp(world, params, gw::Dense{}, gw::Sgd{});
+    gw::TorchModel model(*norm, [&](const Batches& /*data*/, gw::Batch batch) {
+      const at::Tensor x = test::noise({std::ssize(batch), 2}, 1);
+      return norm(batch[0] == 16 && norm->is_training() ? x * test::infinity() : x).square().mean();
+    });
+    gw::Trainer trainer(model, dp, {.batch_size = 16, .shuffle = false});
+    CHECK(trainer.fit(Batches{71}, Batches{8}).at(0).train["skipped_steps"] == 1);
+    CHECK(norm->running_var.isfinite().all().item<bool>());
+    CHECK(norm->num_batches_tracked.item<int>() == (world.rank() == 0 ? 1 : 0));
+  });
+}
+
+TEST_CASE("dropout repeats in a run that is stopped and scored on the way") {
+  const auto train = [](bool breaks) {
+    at::Tensor weights;
+    gw::run_threads(1, [&](gw::Threads& world) {
+      Net net;
+      auto params = gw::parameters(net);
+      gw::DataParallel dp(world, params, gw::Dense{}, test::our_sgd);
+      gw::TorchModel model(net, [&](const Batches& /*data*/, gw::Batch /*batch*/) {
+        return torch::dropout(net.sometimes, 0.5, true).sum();
+      });
+      gw::Trainer trainer(model, dp, {.epochs = 2, .batch_size = 1, .epochs_per_run = breaks ? 1 : 2});
+      trainer.fit(Batches{3});
+      if (breaks) trainer.evaluate(Batches{2});
+      if (breaks) trainer.fit(Batches{3});
+      weights = flat(net);
+    });
+    return weights;
+  };
+  CHECK(distance(train(true), train(false)) == 0);
+}

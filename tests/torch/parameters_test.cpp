@@ -354,3 +354,42 @@ TEST_CASE("files hold channels-last weights in their logical order") {
     CHECK(flat(resumed.net).equal(flat(first.net)));
   });
 }
+
+TEST_CASE("a backward through a graph from before a step is LibTorch's own error") {
+  gw::run_threads(1, [](gw::Threads& world) {
+    const auto check = [](Net& net, const std::function<void()>& overwrite) {
+      const at::Tensor loss = net.loss(0);
+      loss.backward({}, true);
+      overwrite();
+      test::check_error<c10::Error>([&] { loss.backward(); }, {"modified by an inplace operation"});
+    };
+    Net net, other;
+    auto params = gw::parameters(net), other_params = gw::parameters(other);
+    gw::DataParallel dp(world, params, gw::Dense{}, test::our_sgd);
+    gw::LocalSgd local(world, other_params, gw::Dense{}, test::our_sgd);
+    const test::Folder folder;
+    gw::save(folder / "run", dp);
+    check(net, [&] { dp.step(); });
+    check(net, [&] { gw::load(folder / "run", dp); });
+    check(net, [&] { gw::load_weights(folder / "run", params); });
+    check(other, [&] { local.step(); });
+  });
+}
+
+TEST_CASE("a parameter that the module gains is noticed within 100 steps, and before a save") {
+  gw::run_threads(2, [](gw::Threads& world) {
+    const test::Folder folder(world.rank());
+    Net net;
+    auto params = gw::parameters(net);
+    gw::GradientSync sync(world, params);
+    sync.average();
+    net.head->register_parameter("late", torch::ones(2));
+    test::check_error<gw::InvalidArgument>([&] { gw::save(folder / "run", sync); },
+                                           {R"(gained the parameter "head.late")"});
+    test::check_error<gw::InvalidArgument>(
+        [&] {
+          for (int step = 0; step < 100; ++step) sync.average();
+        },
+        {R"("head.late")"});
+  });
+}
