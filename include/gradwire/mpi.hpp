@@ -29,7 +29,8 @@ class Mpi : public AnyBackend {
   Mpi& operator=(const Mpi&) = delete;
 
   /// After a failure, or while an exception unwinds, it neither finalizes, which would hang, nor aborts,
-  /// which would cut off the report. The program exits non-zero, and the launcher ends the other ranks.
+  /// which would cut off the report. The program exits non-zero, and the launcher ends the other ranks. In a
+  /// child of `fork` it does nothing.
   ~Mpi() {
     try {
       const bool unwinding = std::uncaught_exceptions() > exceptions_;

@@ -23,7 +23,8 @@ class Nccl : public AnyBackend {
   /// The ranks of a host backend, with its options. `world` must outlive it.
   Nccl(AnyBackend& world, const Cuda& gpu) : AnyBackend(world.channel().open("Nccl", 0, 0)) { start(gpu); }
 
-  /// The processes that torchrun or srun started, which meet over TCP. Without a launcher, it is one rank.
+  /// The processes of torchrun, srun, or RANK and WORLD_SIZE, which meet over TCP. Without a launcher, it is
+  /// one rank.
   explicit Nccl(const Cuda& gpu, const BackendOptions& options = {})
       : AnyBackend(detail::tcp_world(detail::meeting_point(), detail::Patience(options))) {
     start(gpu);

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <new>
@@ -15,8 +14,7 @@ namespace gradwire::detail {
 
 /// Waits for what takes another rank a moment, unless that rank is a process that has been killed.
 GRADWIRE_COLD inline void yield_until(FunctionRef<bool()> done, Seconds longest) {
-  const auto start = std::chrono::steady_clock::now();
-  while (!done() && std::chrono::steady_clock::now() - start < longest) std::this_thread::yield();
+  for (RunningClock clock(longest); !done() && clock.now() < longest;) std::this_thread::yield();
 }
 
 /// A piece of news that is set once and can be polled cheaply, also by another process.

@@ -20,7 +20,9 @@ class BoardWire : public Wire {
  public:
   BoardWire(const BoardWire&) = delete;
   BoardWire& operator=(const BoardWire&) = delete;
-  ~BoardWire() override { board_.leave(); }
+  ~BoardWire() override {
+    if (!maker_.in_forked_child()) board_.leave();
+  }
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) final {
@@ -64,7 +66,7 @@ class BoardWire : public Wire {
   }
 
   void fail(const std::string& cause) final {
-    if (!cause.empty()) board_.fail(cause, terms_.wait_for_readers);
+    if (!cause.empty() && !maker_.in_forked_child()) board_.fail(cause, terms_.wait_for_readers);
   }
 
  protected:
@@ -188,6 +190,7 @@ class BoardWire : public Wire {
   int rank_;
   bool bypass_cache_ = false;
   Awaited awaited_;
+  ForkDetector maker_;
   std::vector<std::size_t> seats_;  ///< On the board, by rank in the world.
 };
 

@@ -33,6 +33,7 @@ class Channel {
         deadline_(patience_, link_->rank(), "the opening of a channel"),
         host_({members, link_->rank(), link_->open(id, members, deadline_), host_memory_, deadline_},
               std::move(route)),
+        monitor_(*link_, link_->rank(), id, host_.group().members()),
         envelopes_(members.size()) {}
 
   Channel(const Channel&) = delete;
@@ -81,12 +82,14 @@ class Channel {
   /// Runs one operation. All that follows is called from inside this. If `body` throws, the other ranks are
   /// told, and every later operation throws the same error.
   void run(std::string_view operation, FunctionRef<void()> body) {
+    const ExclusiveUse use = claim(operation);
     if (error_) std::rethrow_exception(error_);
-    deadline_ = Deadline(patience_, link_->rank(), operation, &cancelled_, &host_.group().wire());
+    deadline_ = Deadline(patience_, link_->rank(), operation, &cancelled_, &host_.group().wire(), &monitor_);
     try {
       heed_accelerator();
       body();
       heed_accelerator();
+      monitor_.end();
     } catch (...) {
       fail(std::current_exception());
     }
@@ -107,10 +110,7 @@ class Channel {
     cancelled_.set = true;
   }
   /// For a thread whose waits another one watches, and cancels.
-  void lift_deadline() {
-    patience_.timeout = Seconds::max();
-    patience_.log = nullptr;
-  }
+  void lift_deadline() { patience_.endless = true; }
   void heed_cancellation() const { deadline_.heed_cancellation(); }
 
   [[nodiscard]] bool spans_hosts() const {
@@ -118,9 +118,10 @@ class Channel {
     return std::ranges::any_of(group().members(), far);
   }
 
-  void warn(std::string_view message) const {
-    if (patience_.log) patience_.log(text(Error::prefix, message));
-  }
+  /// For what this rank alone knows.
+  void warn(std::string_view message) const { patience_.warn(link_->rank(), message); }
+  /// For what all ranks of the channel say alike. Only its rank 0 prints it, but every rank's `log` gets it.
+  void warn_once(std::string_view message) const { patience_.warn(link_->rank(), message, rank() == 0); }
 
   /// Throws an error that every rank is throwing too.
   GRADWIRE_COLD [[noreturn]] void disagree(std::string_view message) {
@@ -153,6 +154,7 @@ class Channel {
     struct Wish {
       int id, color, key;
     };
+    const ExclusiveUse use(link_->opener, purpose, "Make syncs, rings and splits on one thread at a time.");
     std::unique_ptr<Channel> opened;
     run(purpose, [&] {
       meet(Call(purpose), Wish{link_->next_channel, color, key});
@@ -190,6 +192,13 @@ class Channel {
 
   Envelope& envelope(int rank) { return envelopes_[static_cast<std::size_t>(rank)]; }
 
+  ExclusiveUse claim(std::string_view operation) {
+    if (sole_user_ == nullptr)
+      return {user_, operation, "Use each world and each sync from one thread at a time."};
+    return {*sole_user_, operation,
+            "For that, start MPI with MPI_THREAD_MULTIPLE, or let gradwire::Mpi start it."};
+  }
+
   [[nodiscard]] std::exception_ptr accelerator_failure() const {
     return accelerator_ ? accelerator_->failure() : nullptr;
   }
@@ -206,6 +215,7 @@ class Channel {
         known_to_all_ ? "" : text("rank ", link_->rank(), " failed: ", cause_of(error_));
     host_.group().wire().fail(cause);
     if (device_) device_->group().wire().fail(cause);
+    monitor_.end();
     std::rethrow_exception(error_);
   }
 
@@ -228,12 +238,15 @@ class Channel {
   Deadline deadline_;
   HostMemory host_memory_;
   Collectives host_;
+  WaitMonitor monitor_;
   std::unique_ptr<Accelerator> accelerator_;
   std::unique_ptr<Collectives> device_;
   std::vector<Envelope> envelopes_;
   std::exception_ptr error_;
   bool known_to_all_ = false;
   Cancellation cancelled_;
+  ThreadInUse user_{};
+  ThreadInUse* sole_user_ = link_->sole_user();
 };
 
 }  // namespace gradwire::detail

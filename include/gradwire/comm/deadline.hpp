@@ -6,9 +6,12 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "gradwire/comm/options.hpp"
+#include "gradwire/comm/running_clock.hpp"
+#include "gradwire/comm/waits.hpp"
 
 namespace gradwire {
 namespace detail {
@@ -27,47 +30,34 @@ class Roll {
   virtual void add_absent(std::vector<int>& /*ranks*/) {}
 };
 
-/// Such as "rank 1, rank 2 and rank 5".
-GRADWIRE_COLD inline std::string list_of_ranks(const std::vector<int>& ranks) {
-  constexpr std::size_t most = 16;
-  std::string words;
-  for (std::size_t i = 0; i < std::min(ranks.size(), most); ++i) {
-    if (i > 0) words += i + 1 == ranks.size() ? " and " : ", ";
-    words += text("rank ", ranks[i]);
-  }
-  return ranks.size() > most ? text(words, " and ", ranks.size() - most, " more") : words;
-}
-
 }  // namespace detail
 
 /// The clock of one rank's wait in one operation. A backend polls, and calls `wait_for` whenever nothing
-/// has moved.
+/// has moved. Time in which the waiting thread is stopped does not count.
 class Deadline {
  public:
-  /// Lets a moment pass: it spins at first, then yields, then sleeps. Logs a warning when half of the time
+  /// Lets a moment pass: it spins at first, then yields, then sleeps. Warns when half of the time
   /// is gone, and throws a `Timeout` that names `peer` when all of it is.
   void wait_for(int peer) {
     if (polls_ < spins) {
-      if (++polls_ == spins) since_ = Clock::now();
+      if (++polls_ == spins) clock_ = detail::RunningClock(patience_->timeout);
       return relax();
     }
     heed_cancellation();
-    const Seconds idle = waited();
-    if (idle >= patience_->timeout) expire(peer);
-    if (!warned_ && idle >= patience_->timeout / 2 && patience_->log) {
-      warned_ = true;
-      patience_->log(
-          detail::text(Error::prefix, waiting(peer), " for half of its ", patience_->timeout.count(), " s."));
-    }
+    waited_ = clock_.now();
+    if (waited_ >= std::max(long_wait(), next_look_)) look_around(peer);
+    if (waited_ >= patience_->timeout / 2 && !patience_->endless) warn_or_expire(peer);
     // A sleep is a small share of the time already waited, so it adds little to any wait.
-    idle < yield_time ? std::this_thread::yield()
-                      : std::this_thread::sleep_for(std::min(idle / 32, longest_sleep));
+    waited_ < yield_time ? std::this_thread::yield()
+                         : std::this_thread::sleep_for(std::min(waited_ / 32, longest_sleep));
   }
 
   /// Starts the clock again, because something moved.
   void renew() {
     polls_ = 0;
-    warned_ = false;
+    waited_ = next_look_ = {};
+    warned_ = warned_early_ = false;
+    if (monitor_ != nullptr) monitor_->end();
   }
 
   // For gradwire's own use.
@@ -77,8 +67,15 @@ class Deadline {
 
   /// Another thread may set `cancelled`, which ends the wait with an error.
   Deadline(const detail::Patience& patience, int rank, std::string_view operation,
-           const detail::Cancellation* cancelled = nullptr, detail::Roll* roll = nullptr)
-      : patience_(&patience), rank_(rank), operation_(operation), cancelled_(cancelled), roll_(roll) {}
+           const detail::Cancellation* cancelled = nullptr, detail::Roll* roll = nullptr,
+           detail::WaitMonitor* monitor = nullptr)
+      : patience_(&patience),
+        rank_(rank),
+        operation_(operation),
+        cancelled_(cancelled),
+        roll_(roll),
+        monitor_(monitor),
+        clock_(patience.timeout) {}
 
   void heed_cancellation() const {
     if (cancelled_ == nullptr || !cancelled_->set) return;
@@ -86,44 +83,76 @@ class Deadline {
     throw Error(detail::text("rank ", rank_, " destroyed its sync in the middle of a ", operation_, "."));
   }
 
-  /// The time since something last moved, to within a few microseconds.
-  [[nodiscard]] Seconds waited() const {
-    return polls_ < spins ? Seconds(0) : Seconds(Clock::now() - since_);
-  }
+  /// The time from when something last moved to the last `wait_for`, to within a few microseconds.
+  [[nodiscard]] Seconds waited() const { return waited_; }
 
   [[nodiscard]] std::string_view operation() const { return operation_; }
 
   /// Such as "rank 0 waited in all_reduce for rank 2".
   GRADWIRE_COLD [[nodiscard]] std::string waiting(int peer) const {
     std::string whom = peer == gpu ? "its GPU, or a rank that its GPU waits for," : "any rank";
-    if (peer >= 0) {
-      std::vector<int> absent{peer};
-      if (roll_ != nullptr) roll_->add_absent(absent);
-      std::ranges::sort(absent);
-      absent.erase(std::unique(absent.begin(), absent.end()), absent.end());
-      whom = detail::list_of_ranks(absent);
-    }
+    if (peer >= 0) whom = detail::list_of_ranks(absent(peer));
     return detail::text("rank ", rank_, " waited in ", operation_, " for ", whom);
   }
 
   /// Throws the `Timeout`.
   GRADWIRE_COLD [[noreturn]] void expire(int peer) const {
-    throw Timeout(
-        detail::text(waiting(peer), " for ", patience_->timeout.count(),
-                     " s and gave up. A rank is stuck, dead or in another call. If it is only slow, "
-                     "raise GRADWIRE_TIMEOUT_S."));
+    throw Timeout(detail::text(
+        waiting(peer), " for ", patience_->timeout.count(), " s and gave up.", others(),
+        " A rank is stuck, dead or in another call. If it is only slow, raise GRADWIRE_TIMEOUT_S."));
   }
 
   /// Throws because of what another rank reported.
   GRADWIRE_COLD [[noreturn]] void abandon(std::string_view cause) const {
-    throw PeerFailure(detail::text("rank ", rank_, " stopped in ", operation_, " because ", cause));
+    const bool told = cause.find(detail::WaitMonitor::meanwhile) != std::string_view::npos;
+    throw PeerFailure(
+        detail::text("rank ", rank_, " stopped in ", operation_, " because ", cause, told ? "" : others()));
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
   static constexpr int spins = 48;
   static constexpr Seconds yield_time{2e-3};
   static constexpr Seconds longest_sleep{1e-3};
+
+  /// From then on, other ranks hear of a wait.
+  [[nodiscard]] Seconds long_wait() const { return std::min(patience_->timeout / 8, Seconds(10)); }
+  [[nodiscard]] std::string_view others() const {
+    return monitor_ != nullptr ? monitor_->others() : std::string_view();
+  }
+
+  GRADWIRE_COLD [[nodiscard]] std::vector<int> absent(int peer) const {
+    if (peer < 0) return {};
+    std::vector<int> ranks{peer};
+    if (roll_ != nullptr) roll_->add_absent(ranks);
+    std::ranges::sort(ranks);
+    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+    return ranks;
+  }
+
+  /// A rank that only waits for one at work says nothing yet. Where it cannot know, it says what it waits in.
+  GRADWIRE_COLD void look_around(int peer) {
+    using Finding = detail::WaitMonitor::Finding;
+    next_look_ = waited_ + long_wait() / 10;
+    if (monitor_ == nullptr || peer == gpu) return;
+    const Finding finding = monitor_->look(operation_, absent(peer));
+    if (warned_early_ || patience_->endless) return;
+    if (finding == Finding::deadlock) {
+      warned_early_ = true;
+      patience_->warn(rank_, detail::text(waiting(peer), ", which may be a deadlock.", others(),
+                                          " Make the same calls in the same order on every rank."));
+    } else if (finding == Finding::cannot_know && waited_ >= Seconds(20) && !warned_) {
+      warned_early_ = true;
+      patience_->warn(rank_,
+                      detail::text(waiting(peer), " for 20 of its ", patience_->timeout.count(), " s."));
+    }
+  }
+
+  GRADWIRE_COLD void warn_or_expire(int peer) {
+    if (waited_ >= patience_->timeout) expire(peer);
+    if (std::exchange(warned_, true)) return;
+    patience_->warn(
+        rank_, detail::text(waiting(peer), " for half of its ", patience_->timeout.count(), " s.", others()));
+  }
 
   static void relax() {
 #if defined(__x86_64__)
@@ -138,9 +167,11 @@ class Deadline {
   std::string_view operation_;
   const detail::Cancellation* cancelled_;
   detail::Roll* roll_;
+  detail::WaitMonitor* monitor_;
+  detail::RunningClock clock_;
   int polls_ = 0;
-  bool warned_ = false;
-  Clock::time_point since_;
+  bool warned_ = false, warned_early_ = false;
+  Seconds waited_{}, next_look_{};
 };
 
 }  // namespace gradwire

@@ -77,7 +77,10 @@ class Group {
     clear();
     return ticket;
   }
-  void finish(Ticket ticket) { wire_->finish(ticket, *deadline_); }
+  void finish(Ticket ticket) {
+    wire_->finish(ticket, *deadline_);
+    deadline_->renew();
+  }
 
   /// `use` gets the messages in the order of the `receive` calls, wherever they lie. See `Wire::borrow`.
   void borrow(FunctionRef<void(std::span<const Receive>)> use) {
@@ -91,7 +94,9 @@ class Group {
   }
 
  private:
+  /// Ends a round. Ranks that have heard of its wait hear that it is over.
   void clear() {
+    deadline_->renew();
     sends_.clear();
     receives_.clear();
   }

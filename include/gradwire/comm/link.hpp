@@ -10,8 +10,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
+#include "gradwire/comm/fork_detector.hpp"
 #include "gradwire/comm/transport.hpp"
 #include "gradwire/core/buffer.hpp"
 #include "gradwire/core/function_ref.hpp"
@@ -79,11 +81,35 @@ class Wire : public Roll {
   virtual void fail(const std::string& cause) = 0;
 };
 
-/// One rank's connection to its world.
-class Link {
- public:
-  virtual ~Link() = default;
+/// The thread that is using something, if any.
+using ThreadInUse = std::atomic<std::thread::id>;
 
+/// Marks something as used by this thread, which may do so again further in.
+class ExclusiveUse {
+ public:
+  /// If another thread is using it, this throws an error that names `operation` and gives the `rule`.
+  ExclusiveUse(ThreadInUse& user, std::string_view operation, std::string_view rule) {
+    const std::thread::id own = std::this_thread::get_id();
+    std::thread::id found;
+    if (user.compare_exchange_strong(found, own, std::memory_order_acquire)) {
+      taken_ = &user;
+    } else if (found != own) {
+      throw InvalidArgument(text(operation, " was called while another thread was in a call. ", rule));
+    }
+  }
+  ExclusiveUse(const ExclusiveUse&) = delete;
+  ExclusiveUse& operator=(const ExclusiveUse&) = delete;
+  ~ExclusiveUse() {
+    if (taken_ != nullptr) taken_->store({}, std::memory_order_release);
+  }
+
+ private:
+  ThreadInUse* taken_ = nullptr;
+};
+
+/// One rank's connection to its world.
+class Link : public WaitExchange {
+ public:
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
   /// A number that ranks share just if they are on one host.
@@ -100,8 +126,19 @@ class Link {
   /// Throws unless different threads may drive different channels.
   virtual void require_threads(std::string_view /*for_what*/) const {}
 
+  /// Not null if the library below takes one thread at a time, whatever its channel.
+  [[nodiscard]] virtual ThreadInUse* sole_user() { return nullptr; }
+
+  /// For destructors, which must leave the job alone in a child of `fork`. It is too slow for a step.
+  [[nodiscard]] bool in_forked_child() const { return maker_.in_forked_child(); }
+
   /// The lowest channel id that this rank has not used. Channel 0 is the world's own.
   std::atomic<int> next_channel = 1;
+  /// Two threads that opened channels at once would give them the same id.
+  ThreadInUse opener{};
+
+ private:
+  ForkDetector maker_;
 };
 
 }  // namespace gradwire::detail

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <chrono>
+#include <cstdio>
 #include <cstdlib>
 #include <functional>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "gradwire/core/error.hpp"
@@ -17,7 +19,7 @@ struct BackendOptions {
   /// How long a rank waits for a peer that makes no progress. Unset, it is GRADWIRE_TIMEOUT_S, or else ten
   /// minutes.
   std::optional<Seconds> timeout{};
-  /// Takes warnings. It may be called from several threads at once.
+  /// Takes warnings, which without it go to stderr. It may be called from several threads at once.
   std::function<void(std::string_view)> log{};
 };
 
@@ -44,12 +46,35 @@ GRADWIRE_COLD inline Seconds timeout_of(const BackendOptions& options) {
       text("GRADWIRE_TIMEOUT_S is ", in_quotes(*typed), ". It must be a number of seconds above 0."));
 }
 
+/// Prints one line that names `rank`. It is one write, so that the lines of several ranks do not mix.
+GRADWIRE_COLD inline void print_warning(int rank, std::string_view message) {
+  const std::string name = text("rank ", rank);
+  std::string line = text(Error::prefix, message.starts_with(name + " ") ? "" : name + ": ");
+  for (const char c : message) {
+    if (const auto code = static_cast<unsigned char>(c); code >= 0x20 && code != 0x7f) {
+      line += c;
+    } else {
+      line += c == '\n' ? " " : in_quotes({&c, 1}).substr(1, 4);
+    }
+  }
+  line += '\n';
+  static_cast<void>(std::fwrite(line.data(), 1, line.size(), stderr));
+  static_cast<void>(std::fflush(stderr));
+}
+
 /// Options with their defaults filled in.
 struct Patience {
   Seconds timeout;
   std::function<void(std::string_view)> log;
+  bool endless = false;  ///< Waits neither warn nor time out.
 
   explicit Patience(const BackendOptions& options) : timeout(timeout_of(options)), log(options.log) {}
+
+  /// Of several ranks that say the same, only one `prints`. Each tells its own `log`.
+  GRADWIRE_COLD void warn(int rank, std::string_view message, bool prints = true) const {
+    if (log) return log(text(Error::prefix, message));
+    if (prints) print_warning(rank, message);
+  }
 };
 
 }  // namespace detail

@@ -25,6 +25,8 @@ class Hub {
   /// Says why a rank will send nothing more.
   Notice& ending(int rank) { return endings_[static_cast<std::size_t>(rank)]; }
 
+  WaitTable& waits() { return waits_; }
+
   /// The groups of a `split` have one id, and are told apart by a member.
   GRADWIRE_COLD Board board(int id, std::span<const int> members) {
     const std::scoped_lock lock(mutex_);
@@ -48,6 +50,7 @@ class Hub {
   };
 
   std::vector<Notice> endings_;
+  WaitTable waits_;
   std::mutex mutex_;
   std::vector<Entry> boards_;
 };
@@ -103,6 +106,9 @@ class ThreadLink final : public Link {
                                            Deadline& /*deadline*/) override {
     return std::make_unique<ThreadWire>(hub_, id, members, rank_);
   }
+
+  void announce(const Wait& wait) override { hub_->waits().update(wait); }
+  std::optional<std::vector<Wait>> announced() override { return hub_->waits().all(); }
 
  private:
   std::shared_ptr<Hub> hub_;

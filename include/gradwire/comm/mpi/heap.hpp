@@ -21,6 +21,7 @@
 #include <system_error>
 #include <utility>
 
+#include "gradwire/comm/posix/after_fork.hpp"
 #include "gradwire/core/error.hpp"
 #include "gradwire/core/range.hpp"
 
@@ -60,9 +61,14 @@ class MappedFile {
     void* const first = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
     check_system(first != MAP_FAILED, "map shared memory");
     bytes_ = {static_cast<std::byte*>(first), length};
-#ifdef __linux__
-    madvise(first, length, MADV_DONTDUMP);  // A core dump would fill all its holes.
-#endif
+    keep_out_of_core_dumps();
+  }
+
+  /// From now on, what this process writes stays its own.
+  void stop_sharing() const {
+    static_cast<void>(mmap(bytes_.data(), bytes_.size(), PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, descriptor_, 0));
+    keep_out_of_core_dumps();
   }
 
   [[nodiscard]] int descriptor() const { return descriptor_; }
@@ -78,6 +84,13 @@ class MappedFile {
     const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
     check_system(descriptor >= 0, text("open ", path));
     return descriptor;
+  }
+
+  /// A core dump would fill all its holes.
+  void keep_out_of_core_dumps() const {
+#ifdef __linux__
+    madvise(bytes_.data(), bytes_.size(), MADV_DONTDUMP);
+#endif
   }
 
   void close_descriptor() {
@@ -100,6 +113,10 @@ class Heap {
       throw Error(text("ulimit -f or -v leaves only ", length, " bytes for shared memory."));
     check_system(ftruncate(file_.descriptor(), static_cast<off_t>(length)) == 0, "size shared memory");
     file_.map(length);
+    after_fork_.emplace([this] {
+      // In a grandchild it is private already, and holds what the child has written.
+      if (!std::exchange(forked_, true)) file_.stop_sharing();
+    });
   }
 
   GRADWIRE_COLD [[nodiscard]] HeapAddress address() const {
@@ -117,6 +134,7 @@ class Heap {
 
   /// Returns the offset of the first gap that is long enough.
   GRADWIRE_COLD std::size_t reserve(std::size_t bytes) {
+    if (forked_) throw Error("a child of fork has no shared memory of its own.");
     const std::size_t length = round_up(std::max<std::size_t>(bytes, 1), page());
     const std::scoped_lock lock(mutex_);
     std::size_t offset = 0;
@@ -138,7 +156,7 @@ class Heap {
   }
 
   GRADWIRE_COLD void release(std::size_t offset) {
-    if (getpid() != owner_) return;  // A child of fork would clear its parent's memory.
+    if (forked_) return;  // A child of fork would clear its parent's memory.
     const std::scoped_lock lock(mutex_);
     provide_pages(offset, reserved_.extract(offset).mapped(), false);
   }
@@ -182,7 +200,8 @@ class Heap {
 #endif
 
   MappedFile file_;
-  pid_t owner_ = getpid();
+  bool forked_ = false;
+  std::optional<AfterFork> after_fork_;
   std::mutex mutex_;
   std::map<std::size_t, std::size_t> reserved_;  ///< Lengths by offset.
 };

@@ -83,12 +83,7 @@ class MpiWire final : public Wire {
     sort(receives, near_receives_, far_receives_);
     const bool all_near = far_sends_.empty() && far_receives_.empty();
     const Ticket ticket = all_near ? 0 : far_.start(lane, far_sends_, far_receives_, deadline);
-    try {
-      near_.transfer(lane, near_sends_, near_receives_, deadline);
-    } catch (...) {
-      far_.fail("");  // Before unwinding frees what MPI is about to write.
-      throw;
-    }
+    near_.transfer(lane, near_sends_, near_receives_, deadline);
     return ticket;
   }
 
@@ -182,29 +177,39 @@ class MpiLink final : public Link {
   GRADWIRE_COLD std::shared_ptr<std::byte> allocate(std::size_t bytes) override try {
     return neighbours_ ? Neighbours::allocate(neighbours_, bytes) : Link::allocate(bytes);
   } catch (const Error&) {
-    if (patience_.log) {
-      patience_.log(
-          text(Error::prefix, "rank ", rank(),
-               " allocates private memory, which is slower to send: ", cause_of(std::current_exception())));
-    }
+    patience_.warn(rank(), text("rank ", rank(), " allocates private memory, which is slower to send: ",
+                                cause_of(std::current_exception())));
     return Link::allocate(bytes);
   }
 
   void require_threads(std::string_view for_what) const override {
-    int granted = 0;
-    check_mpi(MPI_Query_thread(&granted), "MPI_Query_thread");
-    if (granted == MPI_THREAD_MULTIPLE) return;
+    if (takes_threads()) return;
     throw InvalidArgument(text(for_what,
                                " calls MPI from a second thread. Start MPI with MPI_Init_thread and "
                                "MPI_THREAD_MULTIPLE, or let gradwire::Mpi start it."));
   }
 
+  [[nodiscard]] ThreadInUse* sole_user() override { return takes_threads() ? nullptr : &user_; }
+
+  void announce(const Wait& wait) override { world_->announce(wait); }
+  std::optional<std::vector<Wait>> announced() override {
+    world_->require_open();
+    return world_->notices().announced();
+  }
+
  private:
+  static bool takes_threads() {
+    int granted = 0;
+    check_mpi(MPI_Query_thread(&granted), "MPI_Query_thread");
+    return granted == MPI_THREAD_MULTIPLE;
+  }
+
   [[nodiscard]] bool is_neighbour(int other) const { return host_of(other) == host_of(rank()); }
 
   std::shared_ptr<MpiWorld> world_;
   Patience patience_;
   std::shared_ptr<Neighbours> neighbours_;  ///< None if this rank shares no memory.
+  ThreadInUse user_{};
 };
 
 }  // namespace gradwire::detail

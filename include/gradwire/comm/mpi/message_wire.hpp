@@ -3,13 +3,15 @@
 #include <mpi.h>
 
 #include <algorithm>
-#include <chrono>
 #include <memory>
+#include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "gradwire/comm/link.hpp"
+#include "gradwire/comm/mpi/message_queue.hpp"
 #include "gradwire/comm/mpi/world.hpp"
 
 namespace gradwire::detail {
@@ -20,7 +22,20 @@ class MessageWire final : public Wire {
   GRADWIRE_COLD MessageWire(std::shared_ptr<MpiWorld> world, int id, std::span<const int> members)
       : world_(std::move(world)), id_(id), peers_(members.begin(), members.end()) {
     std::erase(peers_, world_->rank());
+    std::ranges::sort(peers_);
+    // With many peers the pieces are shorter, so that all buffers together stay small.
+    const std::size_t piece_bytes = round_up(
+        std::clamp<std::size_t>((2 << 20) / std::max<std::size_t>(peers_.size(), 1), 64 << 10, 1 << 20),
+        cache_line);
+    for (const int peer : peers_) {
+      outgoing_.emplace_back(peer, piece_bytes);
+      incoming_.emplace_back(peer, piece_bytes);
+    }
   }
+
+  MessageWire(const MessageWire&) = delete;
+  MessageWire& operator=(const MessageWire&) = delete;
+  ~MessageWire() override { withdraw(); }
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {
@@ -28,16 +43,14 @@ class MessageWire final : public Wire {
   }
 
   Ticket start(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
-               Deadline& deadline) override try {
+               Deadline& /*deadline*/) override try {
     MPI_Comm comm = world_->comm();
-    // MPI fetches a long message from the sender's memory, which a sender that gave up may have freed.
-    const auto is_long = [](const Receive& in) { return in.bytes.size() > short_message_bytes; };
-    if (std::ranges::any_of(receives, is_long)) heed_failure(deadline);
+    ++started_;
     // Sends come first. A receive lets the peer's data flow, and over TCP the peer's leave to send this
     // rank's would then queue behind that data, so that the two directions take turns.
-    for (const Send& send : sends) post(MPI_Isend, send.bytes, send.peer, lane, comm);
-    for (const Receive& receive : receives) post(MPI_Irecv, receive.bytes, receive.peer, lane, comm);
-    return finished_ + pending_.size();
+    for (const Send& send : sends) outgoing_[seat_of(send.peer)].add(send.bytes, tag(lane), started_, comm);
+    for (const Receive& in : receives) incoming_[seat_of(in.peer)].add(in.bytes, tag(lane), started_, comm);
+    return started_;
   } catch (...) {
     withdraw();
     throw;
@@ -45,15 +58,14 @@ class MessageWire final : public Wire {
 
   void finish(Ticket ticket, Deadline& deadline) override try {
     if (ticket <= finished_) return;
-    const std::span<Pending> due = std::span(pending_).first(ticket - finished_);
-    bool fetched = false;
-    for (Pending& piece : due) {
-      for (deadline.renew(); !done(piece);) idle(piece.peer, deadline);
-      fetched = fetched || piece.fetches;
+    MPI_Comm comm = world_->comm();
+    for (deadline.renew(); const std::optional<int> late = first_late(ticket);) {
+      // All queues move together, since a peer may need a later piece of one before it serves another.
+      bool moved = false;
+      for_each_queue([&](auto& queue) { moved = queue.advance(comm) || moved; });
+      moved ? deadline.renew() : idle(*late, deadline);
     }
-    pending_.erase(pending_.begin(), pending_.begin() + std::ssize(due));
     finished_ = ticket;
-    if (fetched) heed_failure(deadline);
   } catch (...) {
     withdraw();
     throw;
@@ -74,8 +86,8 @@ class MessageWire final : public Wire {
   }
 
   GRADWIRE_COLD void add_absent(std::vector<int>& ranks) override {
-    for (Pending& piece : pending_) {
-      if (piece.receives && !done(piece)) ranks.push_back(piece.peer);
+    for (const auto& queue : incoming_) {
+      if (queue.owes(started_)) ranks.push_back(queue.peer());
     }
   }
 
@@ -83,12 +95,12 @@ class MessageWire final : public Wire {
   void idle(int peer, Deadline& deadline) {
     const Seconds waited = deadline.waited();
     if (waited > Seconds(1e-3)) heed_failure(deadline);
-    if (waited > grace) {
-      const auto ended = [&](int other) { return world_->notices().ending_of(other, grace).has_value(); };
-      const bool hopeless = peer == Deadline::any_rank ? std::ranges::all_of(peers_, ended) : ended(peer);
-      if (hopeless)
-        deadline.abandon(
-            world_->notices().ending_of(peer == Deadline::any_rank ? peers_.front() : peer).value_or(""));
+    const auto ended = [&](int other) { return world_->notices().ending_of(other).has_value(); };
+    const bool any = peer == Deadline::any_rank;
+    if (waited <= Seconds(1e-3) || !(any ? std::ranges::all_of(peers_, ended) : ended(peer))) {
+      hopeful_at_ = waited;
+    } else if (waited - hopeful_at_ > grace) {
+      deadline.abandon(world_->notices().ending_of(any ? peers_.front() : peer).value_or(""));
     }
     deadline.wait_for(peer);
   }
@@ -103,67 +115,52 @@ class MessageWire final : public Wire {
   }
 
  private:
-  /// MPI counts in `int`, and each piece that ends shows that the peer is alive.
-  static constexpr std::size_t piece_bytes = 4 << 20;
   /// A goodbye can overtake data, so it counts only when nothing has come for this long after it.
   static constexpr Seconds grace{0.25};
-
-  struct Pending {
-    MPI_Request request = MPI_REQUEST_NULL;
-    int peer = 0;
-    bool receives = true;
-    bool fetches = false;
-  };
 
   [[nodiscard]] int tag(Lane lane) const {
     return MpiNotices::tag + 1 + id_ * lane_count + static_cast<int>(lane);
   }
 
-  template <class Begin, class Byte>
-  void post(Begin begin, std::span<Byte> bytes, int peer, Lane lane, MPI_Comm comm) {
-    for (std::size_t at = 0; at < bytes.size(); at += piece_bytes) {
-      const auto length = static_cast<int>(std::min(piece_bytes, bytes.size() - at));
-      constexpr bool receives = !std::is_const_v<Byte>;
-      Pending& piece = pending_.emplace_back(
-          Pending{MPI_REQUEST_NULL, peer, receives, receives && bytes.size() > short_message_bytes});
-      check(begin(&bytes[at], length, MPI_BYTE, peer, tag(lane), comm, &piece.request), peer);
-    }
+  [[nodiscard]] std::size_t seat_of(int peer) const {
+    return static_cast<std::size_t>(std::ranges::lower_bound(peers_, peer) - peers_.begin());
   }
 
-  static void check(int code, int peer) {
-    if (code != MPI_SUCCESS) check_mpi(code, text("a message to or from rank ", peer));
+  template <class Use>
+  void for_each_queue(Use use) {
+    for (auto& queue : outgoing_) use(queue);
+    for (auto& queue : incoming_) use(queue);
   }
 
-  static bool done(Pending& piece) {
-    int finished = 0;
-    check(MPI_Test(&piece.request, &finished, MPI_STATUS_IGNORE), piece.peer);
-    return finished != 0;
+  [[nodiscard]] std::optional<int> first_late(Ticket ticket) {
+    std::optional<int> late;
+    for_each_queue([&](const auto& queue) {
+      if (!late && queue.owes(ticket)) late = queue.peer();
+    });
+    return late;
   }
 
-  /// Gets the caller's memory back from MPI. Receives are cancelled. MPI cannot cancel a send, or a receive
-  /// that has begun, so those get a moment to end; a peer that comes later hears of the failure first.
-  void withdraw() {
-    for (Pending& piece : pending_) {
-      if (piece.receives && piece.request != MPI_REQUEST_NULL) MPI_Cancel(&piece.request);
+  /// Gives up all messages. Those that are under way get a moment to end, so that their buffers can be freed.
+  GRADWIRE_COLD void withdraw() {
+    const bool open = world_->is_open();
+    if (open) {
+      RunningClock clock(grace);
+      for_each_queue([](auto& queue) { queue.cancel(); });
+      for_each_queue([&](auto& queue) {
+        while (!queue.drained() && clock.now() < grace) std::this_thread::yield();
+      });
     }
-    const auto until = std::chrono::steady_clock::now() + grace;
-    for (Pending& piece : pending_) {
-      int finished = 0;
-      while (MPI_Test(&piece.request, &finished, MPI_STATUS_IGNORE) == MPI_SUCCESS && finished == 0 &&
-             std::chrono::steady_clock::now() < until) {
-        std::this_thread::yield();
-      }
-      if (piece.request != MPI_REQUEST_NULL) MPI_Request_free(&piece.request);
-    }
-    finished_ += pending_.size();
-    pending_.clear();
+    for_each_queue([&](auto& queue) { queue.abandon(open); });
+    finished_ = started_;
   }
 
   std::shared_ptr<MpiWorld> world_;
   int id_;
   std::vector<int> peers_;
-  std::vector<Pending> pending_;
-  Ticket finished_ = 0;  ///< Counts pieces.
+  std::vector<MessageQueue<const std::byte>> outgoing_;  ///< In the order of the peers.
+  std::vector<MessageQueue<std::byte>> incoming_;
+  Ticket started_ = 0, finished_ = 0;
+  Seconds hopeful_at_{};  ///< The last moment of this wait at which no goodbye had been heard.
 };
 
 }  // namespace gradwire::detail

@@ -37,12 +37,13 @@ GRADWIRE_COLD std::vector<T> swap_values(MessageWire& wire, std::span<const int>
 /// The heaps of the ranks on this host, all mapped into this process.
 class Neighbours {
  public:
-  /// All `ranks` call this together. Unless it works for every one, all get nothing, and the log says why.
+  /// All `ranks` call this together. Unless it works for every one, all get nothing, and a warning says why.
   GRADWIRE_COLD static std::shared_ptr<Neighbours> meet(MessageWire& wire, std::span<const int> ranks,
                                                         int own_rank, const Patience& patience) {
     Deadline deadline(patience, own_rank, "the start of Mpi");
     std::shared_ptr<Neighbours> met;
     std::string obstacle;
+    bool first_to_fail = false;
     const auto all_manage = [&](FunctionRef<void()> step) {
       try {
         step();
@@ -50,16 +51,20 @@ class Neighbours {
         obstacle = cause_of(std::current_exception());
       }
       const std::vector<int> failed = swap_values(wire, ranks, own_rank, obstacle.empty() ? 0 : 1, deadline);
-      return std::ranges::count(failed, 1) == 0;
+      const auto first = static_cast<std::size_t>(std::ranges::find(failed, 1) - failed.begin());
+      first_to_fail = first < ranks.size() && ranks[first] == own_rank;
+      return first == ranks.size();
     };
     if (all_manage([&] { met = std::make_shared<Neighbours>(own_rank, ranks.size()); })) {
       const std::vector<HeapAddress> heaps =
           swap_values(wire, ranks, own_rank, met->own_.address(), deadline);
       if (all_manage([&] { met->map(ranks, heaps); })) return met;
     }
-    if (!obstacle.empty() && patience.log) {
-      patience.log(text(Error::prefix, "the ranks on the host of rank ", own_rank,
-                        " use MPI messages, which are slower than shared memory: ", obstacle));
+    if (!obstacle.empty()) {
+      patience.warn(own_rank,
+                    text("the ranks on the host of rank ", own_rank,
+                         " use MPI messages, which are slower than shared memory: ", obstacle),
+                    first_to_fail);
     }
     return nullptr;
   }

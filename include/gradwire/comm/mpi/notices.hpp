@@ -3,7 +3,7 @@
 #include <mpi.h>
 
 #include <array>
-#include <chrono>
+#include <cstring>
 #include <list>
 #include <map>
 #include <memory>
@@ -11,14 +11,15 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "gradwire/comm/deadline.hpp"
 #include "gradwire/comm/mpi/session.hpp"
 
 namespace gradwire::detail {
 
-/// News between the ranks of an MPI world, outside all channels: that a channel failed, or that a rank is
-/// done. MPI itself tells a waiting rank neither.
+/// News between the ranks of an MPI world, outside all channels: that a channel failed, that a rank is
+/// done, or what it waits for. MPI itself tells a waiting rank none of these.
 class MpiNotices {
  public:
   static constexpr int tag = 0;
@@ -27,16 +28,34 @@ class MpiNotices {
   static constexpr int dying = -2;
 
   explicit MpiNotices(MPI_Comm comm) : comm_(comm) {}
+  MpiNotices(const MpiNotices&) = delete;
+  MpiNotices& operator=(const MpiNotices&) = delete;
+
+  /// MPI may still read the notices that have not left, so their memory is never freed.
+  ~MpiNotices() {
+    if (!outgoing_->empty()) static_cast<void>(outgoing_.release());
+  }
 
   /// Does not wait.
   void tell(std::span<const int> peers, int channel, const std::string& cause) {
+    Body body{.channel = channel};
+    cause.copy(body.cause.data(), body.cause.size() - 1);
+    post(peers, body);
+  }
+
+  void announce(std::span<const int> peers, const Wait& wait) {
+    waits_.update(wait);
+    Body body{.channel = waiting};
+    static_assert(sizeof wait <= sizeof body.cause);
+    std::memcpy(body.cause.data(), &wait, sizeof wait);
+    post(peers, body);
+    flushed();
+  }
+
+  std::vector<Wait> announced() {
     const std::scoped_lock lock(mutex_);
-    for (const int peer : peers) {
-      Outgoing& notice = outgoing_->emplace_back();
-      notice.body.channel = channel;
-      cause.copy(notice.body.cause.data(), notice.body.cause.size() - 1);
-      MPI_Isend(&notice.body, sizeof(Body), MPI_BYTE, peer, tag, comm_, &notice.request);
-    }
+    listen();
+    return waits_.all();
   }
 
   /// Whether all that `tell` posted has left this rank.
@@ -49,11 +68,6 @@ class MpiNotices {
     return outgoing_->empty();
   }
 
-  /// MPI may still read the notices that have not left, so their memory must never be freed.
-  void abandon() {
-    if (!flushed()) static_cast<void>(outgoing_.release());
-  }
-
   /// Why `channel` has failed, if a rank has said so.
   std::optional<std::string> failure_of(int channel) {
     const std::scoped_lock lock(mutex_);
@@ -62,13 +76,12 @@ class MpiNotices {
     return found == failures_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  /// Why `peer` will send nothing more, if it has said so and that has been known for so long.
-  std::optional<std::string> ending_of(int peer, Seconds known_for = {}) {
+  /// Why `peer` will send nothing more, if it has said so.
+  std::optional<std::string> ending_of(int peer) {
     const std::scoped_lock lock(mutex_);
     listen();
     const auto found = endings_.find(peer);
-    if (found == endings_.end() || Clock::now() - found->second.heard < known_for) return std::nullopt;
-    return found->second.cause;
+    return found == endings_.end() ? std::nullopt : std::optional(found->second);
   }
 
   /// Whether any rank has reported an error.
@@ -79,12 +92,9 @@ class MpiNotices {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
+  /// In place of a channel: the cause holds a `Wait`.
+  static constexpr int waiting = -3;
 
-  struct Ending {
-    std::string cause;
-    Clock::time_point heard;
-  };
   struct Body {
     int channel = 0;
     std::array<char, 1020> cause{};
@@ -93,6 +103,24 @@ class MpiNotices {
     Body body;
     MPI_Request request = MPI_REQUEST_NULL;
   };
+
+  void post(std::span<const int> peers, const Body& body) {
+    const std::scoped_lock lock(mutex_);
+    for (const int peer : peers) {
+      Outgoing& notice = outgoing_->emplace_back(Outgoing{body});
+      MPI_Isend(&notice.body, sizeof(Body), MPI_BYTE, peer, tag, comm_, &notice.request);
+    }
+  }
+
+  void take_in(int sender, const Body& body) {
+    if (body.channel == waiting) {
+      Wait wait;
+      std::memcpy(static_cast<void*>(&wait), body.cause.data(), sizeof wait);
+      return waits_.update(wait);
+    }
+    if (body.channel < 0) endings_.emplace(sender, body.cause.data());
+    if (body.channel != leaving) failures_.emplace(body.channel, body.cause.data());
+  }
 
   /// It takes two misses to be sure: a probe may only make the progress by which the next one finds a
   /// message.
@@ -107,8 +135,7 @@ class MpiNotices {
       // A message this short has arrived whole, so the receive does not wait.
       check_mpi(MPI_Recv(&body, sizeof body, MPI_BYTE, status.MPI_SOURCE, tag, comm_, MPI_STATUS_IGNORE),
                 "MPI_Recv");
-      if (body.channel < 0) endings_.emplace(status.MPI_SOURCE, Ending{body.cause.data(), Clock::now()});
-      if (body.channel != leaving) failures_.emplace(body.channel, body.cause.data());
+      take_in(status.MPI_SOURCE, body);
     }
   }
 
@@ -116,7 +143,8 @@ class MpiNotices {
   std::mutex mutex_;
   std::unique_ptr<std::list<Outgoing>> outgoing_ = std::make_unique<std::list<Outgoing>>();
   std::map<int, std::string> failures_;
-  std::map<int, Ending> endings_;
+  std::map<int, std::string> endings_;
+  WaitTable waits_;
 };
 
 }  // namespace gradwire::detail

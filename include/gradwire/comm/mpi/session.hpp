@@ -13,7 +13,9 @@
 #include <utility>
 
 #include "gradwire/comm/deadline.hpp"
+#include "gradwire/comm/fork_detector.hpp"
 #include "gradwire/comm/launcher.hpp"
+#include "gradwire/comm/posix/after_fork.hpp"
 
 namespace gradwire::detail {
 
@@ -39,12 +41,31 @@ inline bool mpi_running() {
   return initialized != 0 && !mpi_finalized();
 }
 
-/// Under another MPI's launcher every process would be rank 0 of 1, and train alone without a word.
+GRADWIRE_COLD [[noreturn]] inline void refuse_launcher(const Launcher& launcher) {
+  throw Mismatch(text("launcher and MPI library do not match: ", launcher.name, " started ", launcher.size,
+                      " ranks, which Mpi cannot join. Start them with mpiexec alone, or use Nccl{gpu}."));
+}
+
+/// Inside an MPI launcher, several processes of another would each claim the same MPI rank, and hang or
+/// abort.
+GRADWIRE_COLD inline void refuse_nested_launcher() {
+  const std::vector<LauncherKind> present = launchers_present();
+  if (present.size() < 2 || innermost_of(present).starts_mpi) return;
+  const Launcher inner = innermost_of(present).read();
+  const auto same_ranks = [&](const LauncherKind& kind) {
+    return kind.starts_mpi && count_in(kind.size) == inner.size;
+  };
+  if (inner.size > 1 && std::ranges::none_of(present, same_ranks)) refuse_launcher(inner);
+}
+
+/// Under a launcher that its MPI does not speak to, every process would be rank 0 of 1, and train alone
+/// without a word.
 inline void require_matching_launcher() {
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  const auto launcher = find_launcher();
-  if (size > 1 || !launcher || launcher->size == 1) return;
+  const auto launcher = size > 1 ? std::nullopt : find_launcher();
+  if (!launcher || launcher->size == 1) return;
+  if (!innermost_of(launchers_present()).starts_mpi) refuse_launcher(*launcher);
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> version{};
   int length = 0;
   MPI_Get_library_version(version.data(), &length);
@@ -67,6 +88,7 @@ class MpiSession {
           "MPI has been finalized and cannot start again. Keep one gradwire::Mpi for the whole program.");
     }
     if (mpi_running()) return nullptr;
+    refuse_nested_launcher();
     auto session = std::make_unique<MpiSession>(patience);
     session->await(Stage::running, "MPI_Init_thread");
     check_mpi(session->shared_->code, "MPI_Init_thread");
@@ -81,6 +103,7 @@ class MpiSession {
 
   /// Without `finalize`, MPI is left running.
   ~MpiSession() {
+    if (!thread_.joinable()) return;
     give(Order::leave);
     shared_->stage == Stage::starting || finalizing_ ? thread_.detach() : thread_.join();
   }
@@ -90,8 +113,8 @@ class MpiSession {
     give(Order::finalize);
     await(Stage::ended, "MPI_Finalize");
     finalizing_ = false;
-  } catch (const Timeout& error) {
-    if (patience_.log) patience_.log(error.what());
+  } catch (const Timeout&) {
+    patience_.warn(rank_, cause_of(std::current_exception()));
   }
 
  private:
@@ -119,14 +142,16 @@ class MpiSession {
   }
 
   void await(Stage stage, std::string_view call) const {
-    Deadline deadline(patience_, find_launcher().value_or(Launcher()).rank, call);
+    Deadline deadline(patience_, rank_, call);
     while (shared_->stage < stage) deadline.wait_for(Deadline::any_rank);
   }
 
   Patience patience_;
+  int rank_ = find_launcher().value_or(Launcher()).rank;
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   std::thread thread_;
   bool finalizing_ = false;
+  AfterFork after_fork_{[this] { reset_after_fork(thread_); }};
 };
 
 }  // namespace gradwire::detail

@@ -83,6 +83,10 @@ class Communicator {
   /// Lets queued work end, up to the deadline. While an exception unwinds it aborts, since peers may be
   /// waiting for calls that will not come.
   GRADWIRE_COLD ~Communicator() {
+    if (maker_.in_forked_child()) {
+      reset_after_fork(watchdog_, wake_, mutex_);
+      return;
+    }
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
@@ -139,8 +143,6 @@ class Communicator {
   [[nodiscard]] std::exception_ptr failure() const { return failed_ ? failure_ : nullptr; }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   GRADWIRE_COLD [[noreturn]] static void refuse(std::string_view operation) {
     throw InvalidArgument(
         text(operation, " needs NCCL, which a sync has to itself from its begin to its step."));
@@ -163,24 +165,26 @@ class Communicator {
     // Outside the lock, since it blocks while a stuck kernel keeps the stream full.
     spare_.record(stream.handle());
     const std::scoped_lock lock(mutex_);
-    if (!watched_call_) since_ = Clock::now();
+    if (!watched_call_) restart_clock();
     std::swap(spare_, watched_call_ ? latest_ : watched_);
     (watched_call_ ? latest_call_ : watched_call_) = Call(operation);
   }
+
+  void restart_clock() { clock_ = RunningClock(patience_.timeout); }
 
   /// Returns whether queued work is left, and throws if that has failed or is overdue.
   bool poll() {
     while (watched_call_ && !watched_.pending()) {
       std::swap(watched_, latest_);
       watched_call_ = std::exchange(latest_call_, std::nullopt);
-      since_ = Clock::now();
+      restart_clock();
     }
     if (!watched_call_) return false;
     ncclResult_t state = ncclSuccess;
     check_nccl(ncclCommGetAsyncError(comm_, &state), "report its state");
     if (state != ncclSuccess)
       check_nccl(state, text("run ", watched_call_->name(), " on rank ", world_rank_));
-    if (Clock::now() - since_ >= patience_.timeout)
+    if (clock_.now() >= patience_.timeout)
       Deadline(patience_, world_rank_, watched_call_->name()).expire(Deadline::gpu);
     return true;
   }
@@ -215,8 +219,7 @@ class Communicator {
     failure_ = std::move(cause);
     failed_ = true;
     // An abort waits for the caller's own kernels ahead of NCCL's, and those may be stuck too.
-    if (patience_.log)
-      patience_.log(text(Error::prefix, "rank ", world_rank_, " aborts NCCL: ", cause_of(failure_)));
+    patience_.warn(world_rank_, text("rank ", world_rank_, " aborts NCCL: ", cause_of(failure_)));
     if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
   }
 
@@ -225,13 +228,14 @@ class Communicator {
   int world_rank_;
   Patience patience_;
   int exceptions_ = std::uncaught_exceptions();
+  ForkDetector maker_;
 
   Event watched_, latest_;
   Event spare_;       ///< The watchdog never touches it.
   std::mutex mutex_;  ///< NCCL takes one thread at a time. It also guards the events and all that follows.
   ncclComm_t comm_ = nullptr;
   std::optional<Call> watched_call_, latest_call_;
-  Clock::time_point since_;
+  RunningClock clock_{patience_.timeout};  ///< Of the watched call.
   bool stopping_ = false;
   std::exception_ptr failure_;  ///< Set once, before `failed_`.
   std::atomic<bool> failed_ = false;

@@ -36,22 +36,25 @@ class Connection {
     return outbox_.empty();
   }
 
-  /// Sorts what has arrived by tag, and returns whether there was anything.
+  /// Sorts what has arrived by tag, and returns whether there was data. Frames with negative tags are news
+  /// about the job, which is no progress for a transfer.
   bool collect() {
     if (ended_) return false;
     if (arrived_.empty()) arrived_.resize(sizeof(Header) + frame_bytes);
     const std::optional<std::size_t> got = socket_.read(std::span(arrived_).subspan(filled_));
     ended_ = !got;
+    bool data = false;
     std::span<const std::byte> rest = std::span(arrived_).first(filled_ + got.value_or(0));
     for (Header header{}; rest.size() >= sizeof header; rest = rest.subspan(sizeof header + header.length)) {
       std::memcpy(&header, rest.data(), sizeof header);
       if (header.length > frame_bytes) throw Error("a rank sent something that is not a frame.");
       if (rest.size() < sizeof header + header.length) break;
       append(inboxes_[header.tag], rest.subspan(sizeof header, header.length));
+      data = data || header.tag >= 0;
     }
     std::memmove(arrived_.data(), rest.data(), rest.size());
     filled_ = rest.size();
-    return got.value_or(0) > 0;
+    return data;
   }
 
   [[nodiscard]] std::span<const std::byte> waiting(int tag) const {

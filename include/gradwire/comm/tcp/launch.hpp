@@ -1,6 +1,6 @@
 #pragma once
 
-// A world of the processes that torchrun or srun started, found through the environment.
+// A world of the processes that a launcher started, found through the environment.
 
 #include <memory>
 #include <string>
@@ -46,9 +46,6 @@ GRADWIRE_COLD inline int meeting_port() {
 GRADWIRE_COLD inline MeetingPoint meeting_point() {
   const std::optional<Launcher> launcher = find_launcher();
   if (!launcher || launcher->size <= 1) return {};
-  if (launcher->rank >= launcher->size)
-    throw InvalidArgument(
-        text(launcher->name, " says that this is rank ", launcher->rank, " of ", launcher->size, "."));
   const auto setting = [](const char* variable) { return trimmed(environment(variable).value_or("")); };
   MeetingPoint point{std::string(setting("MASTER_ADDR")), meeting_port(), "", launcher->rank, launcher->size};
   if (launcher->name == "srun") {

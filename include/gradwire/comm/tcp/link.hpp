@@ -23,10 +23,26 @@ namespace gradwire::detail {
 struct Connections {
   /// A rank that hangs up without this frame has been killed, or has thrown.
   static constexpr int goodbye = std::numeric_limits<int>::min();
+  static constexpr int wait_tag = goodbye + 1;
 
   std::mutex mutex;
   std::vector<Connection> by_rank;
+  WaitTable waits;
   int exceptions = std::uncaught_exceptions();
+  AfterFork after_fork{[this] { reset_after_fork(mutex); }};
+
+  /// As `Connection::collect`. It also takes in the waits that `peer` has announced.
+  bool collect(int peer) {
+    Connection& connection = by_rank[static_cast<std::size_t>(peer)];
+    const bool data = connection.collect();
+    while (connection.waiting(wait_tag).size() >= sizeof(Wait)) {
+      Wait wait;
+      connection.take(wait_tag, std::as_writable_bytes(std::span(&wait, 1)));
+      wait.operation.back() = '\0';
+      waits.update(wait);
+    }
+    return data;
+  }
 
   ~Connections() {
     if (std::uncaught_exceptions() > exceptions) return;
@@ -67,7 +83,7 @@ class TcpWire final : public Wire {
     for (;; deadline.wait_for(Deadline::any_rank)) {
       const std::scoped_lock lock(connections_->mutex);
       for (const int peer : peers) {
-        to(peer).collect();
+        connections_->collect(peer);
         if (!to(peer).waiting(tag(lane)).empty()) return peer;
       }
       heed_news(deadline);
@@ -116,7 +132,7 @@ class TcpWire final : public Wire {
     }
     std::erase_if(sends_, [&](const Send& send) { return to(send.peer).flush() && send.bytes.empty(); });
     for (Receive& receive : receives_) {
-      const bool arrived = to(receive.peer).collect();
+      const bool arrived = connections_->collect(receive.peer);
       const std::size_t taken = to(receive.peer).take(tag(lane), receive.bytes);
       receive.bytes = receive.bytes.subspan(taken);
       moved = moved || arrived || taken > 0;
@@ -135,7 +151,7 @@ class TcpWire final : public Wire {
 
   void heed_news(const Deadline& deadline) {
     for (const int peer : peers_) {
-      to(peer).collect();
+      connections_->collect(peer);
       const std::span<const char> news = elements_in<const char>(to(peer).waiting(news_tag()));
       if (!news.empty()) deadline.abandon({news.data(), news.size()});
     }
@@ -172,7 +188,29 @@ class TcpLink final : public Link {
     return std::make_unique<TcpWire>(connections_, id, std::move(peers));
   }
 
+  GRADWIRE_COLD void announce(const Wait& wait) override {
+    connections_->waits.update(wait);
+    for_each_peer([&](int /*peer*/, Connection& connection) {
+      connection.post(Connections::wait_tag, std::as_bytes(std::span(&wait, 1)));
+    });
+  }
+
+  GRADWIRE_COLD std::optional<std::vector<Wait>> announced() override {
+    for_each_peer([&](int peer, Connection& /*connection*/) { connections_->collect(peer); });
+    return connections_->waits.all();
+  }
+
  private:
+  void for_each_peer(FunctionRef<void(int, Connection&)> use) {
+    const std::scoped_lock lock(connections_->mutex);
+    for (int peer = 0; peer < size(); ++peer) {
+      Connection& connection = connections_->by_rank[static_cast<std::size_t>(peer)];
+      if (peer == rank_ || connection.ended()) continue;
+      use(peer, connection);
+      connection.flush();
+    }
+  }
+
   int rank_;
   std::vector<int> hosts_;
   std::shared_ptr<Connections> connections_ = std::make_shared<Connections>();

@@ -1,6 +1,6 @@
 #pragma once
 
-// TCP sockets that never block.
+// TCP sockets that never block, and that a child of `fork` does not inherit.
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -22,6 +22,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/posix/after_fork.hpp"
 #include "gradwire/core/error.hpp"
 
 namespace gradwire::detail {
@@ -88,12 +89,15 @@ class Address {
 class Socket {
  public:
   Socket() = default;
-  Socket(Socket&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Socket(Socket&& other) noexcept
+      : fd_(std::exchange(other.fd_, -1)), after_fork_(std::move(other.after_fork_)) {}
   Socket& operator=(Socket&& other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(after_fork_, other.after_fork_);
     return *this;
   }
   ~Socket() {
+    after_fork_.reset();
     if (fd_ >= 0) ::close(fd_);
   }
 
@@ -141,7 +145,9 @@ class Socket {
       " Each rank needs a socket for every other; raise ulimit -n.";
 
   explicit Socket(int fd) : fd_(fd) {
-    if (is_open()) turn_on(IPPROTO_TCP, TCP_NODELAY);
+    if (!is_open()) return;
+    after_fork_ = disconnect_after_fork(fd_);
+    turn_on(IPPROTO_TCP, TCP_NODELAY);
   }
 
   /// Closed for a family that this host has turned off.
@@ -177,6 +183,7 @@ class Socket {
   }
 
   int fd_ = -1;
+  std::unique_ptr<AfterFork> after_fork_;
 };
 
 }  // namespace gradwire::detail

@@ -27,7 +27,11 @@ class Switchboard {
   /// A line's ranks are the servers and then its worker.
   GRADWIRE_COLD Switchboard(Channel& servers, std::span<const std::unique_ptr<Channel>> lines,
                             std::span<Box> boxes, const Referee& referee, Seconds silence)
-      : servers_(&servers), referee_(&referee), silence_(silence), workers_(lines.size()) {
+      : servers_(&servers),
+        referee_(&referee),
+        silence_(silence),
+        workers_(lines.size()),
+        clock_(std::min(silence, servers.patience().timeout)) {
     events_.reserve(3 * lines.size());
     for (std::size_t i = 0; i < lines.size(); ++i) {
       workers_[i].line = lines[i].get();
@@ -58,7 +62,7 @@ class Switchboard {
     Channel* line = nullptr;
     Box* box = nullptr;
     std::thread thread;
-    Clock::time_point heard = Clock::now();  ///< Or answered.
+    Seconds heard{};  ///< Or answered.
     // These are guarded by the mutex.
     std::condition_variable changed;
     bool answered = false, cut_off = false;
@@ -79,20 +83,25 @@ class Switchboard {
     lock.unlock();
 
     const bool news = event.kind == ServerEvent::loss && referee_->present(event.worker);
-    if (!referee_->awaits_workers()) awaited_since_ = Clock::now();
+    if (!referee_->awaits_workers()) awaited_since_ = clock_.now();
     const std::span<const int> answered = handle(event);
     if (news) lose(event.worker, fate.empty() ? text("rank ", rank_of(event.worker), " was lost.") : fate);
-    if (event.kind != ServerEvent::tick) last_heard_ = at(event.worker).heard = Clock::now();
+    const Seconds now = clock_.now();
+    if (event.kind != ServerEvent::tick) last_heard_ = at(event.worker).heard = now;
     for (const int worker : answered) {
-      at(worker).heard = Clock::now();
+      at(worker).heard = now;
       change(at(worker), &Worker::answered);
     }
   }
 
   ServerEvent next_event() {
     std::unique_lock lock(mutex_);
-    const auto has_event = [&] { return !events_.empty(); };
-    if (Clock::now() >= next_tick_ || !posted_.wait_until(lock, next_tick_, has_event)) {
+    // It sleeps in short spells, so that the clock can tell a quiet job from one that was stopped.
+    while (events_.empty() && Clock::now() < next_tick_) {
+      posted_.wait_for(lock, std::min<Seconds>(clock_.longest_sleep(), next_tick_ - Clock::now()));
+      clock_.now();
+    }
+    if (Clock::now() >= next_tick_) {
       next_tick_ = Clock::now() + std::chrono::ceil<Clock::duration>(std::min(silence_ / 8, Seconds(60)));
       if (events_.empty()) require_some_sign_of_life();
       dismiss_silent();
@@ -105,7 +114,7 @@ class Switchboard {
 
   void require_some_sign_of_life() {
     const Patience& patience = servers_->patience();
-    for (int worker = 0; worker < std::ssize(workers_) && Clock::now() - last_heard_ >= patience.timeout;
+    for (int worker = 0; worker < std::ssize(workers_) && clock_.now() - last_heard_ >= patience.timeout;
          ++worker) {
       if (referee_->working(worker))
         Deadline(patience, servers_->link().rank(), "serve").expire(rank_of(worker));
@@ -114,7 +123,7 @@ class Switchboard {
 
   void dismiss_silent() {
     for (int worker = 0; worker < std::ssize(workers_) && referee_->awaits_workers(); ++worker) {
-      const bool silent = Clock::now() - std::max(awaited_since_, at(worker).heard) >= silence_;
+      const bool silent = clock_.now() - std::max(awaited_since_, at(worker).heard) >= silence_;
       if (!silent || !referee_->working(worker) ||
           std::ranges::count(events_, worker, &ServerEvent::worker) > 0)
         continue;
@@ -204,7 +213,9 @@ class Switchboard {
   const Referee* referee_;
   Seconds silence_;
   std::vector<Worker> workers_;
-  Clock::time_point last_heard_ = Clock::now(), awaited_since_ = last_heard_, next_tick_ = last_heard_;
+  RunningClock clock_;  ///< For the server's own thread, and for all times in `Seconds`.
+  Seconds last_heard_{}, awaited_since_{};
+  Clock::time_point next_tick_ = Clock::now();
   std::mutex mutex_;
   std::condition_variable posted_;
   std::vector<ServerEvent> events_;  ///< At most a request and two losses for each worker.
