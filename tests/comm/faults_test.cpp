@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <ctime>
+#include <mutex>
 #include <thread>
 
 #include "support/worlds.hpp"
@@ -39,6 +40,26 @@ test::Body reduce(std::size_t count, gw::Op op = gw::Op::sum) {
 test::Body broadcast_from(int root) {
   return [=](gw::AnyBackend& world) { world.broadcast(Floats(5), root); };
 }
+
+class Warnings {
+ public:
+  gw::BackendOptions options(double timeout) {
+    return {.timeout = gw::Seconds(timeout), .log = [this](std::string_view line) {
+              const std::scoped_lock lock(mutex_);
+              lines_.emplace_back(line);
+            }};
+  }
+
+  int count(const std::string& part) {
+    const std::scoped_lock lock(mutex_);
+    const auto has_part = [&](const std::string& line) { return line.find(part) != std::string::npos; };
+    return static_cast<int>(std::ranges::count_if(lines_, has_part));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::string> lines_;
+};
 
 }  // namespace
 
@@ -124,6 +145,64 @@ TEST_CASE("a warning names all the ranks that have not arrived, and none that ha
       },
       {.sizes = {4}, .options = {.timeout = gw::Seconds(1.1), .log = log}, .built_in_only = true});
   CHECK(gw::detail::list_of_ranks(std::vector(20, 5)).ends_with("rank 5, rank 5 and 4 more"));
+}
+
+TEST_CASE("ranks that wait for each other on two channels each name both calls, early and in the error") {
+  static Warnings warnings;
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        gw::AnyBackend other = world.split(0);
+        const bool first = world.rank() == 0;
+        const std::string zero = "rank 0 waited in barrier for rank 1 and rank 2";
+        const std::string rest = " waited in all_reduce for rank 0";
+        const std::string own = first ? zero : "rank " + std::to_string(world.rank()) + rest;
+        const std::string theirs = first ? "rank 1 and rank 2" + rest : zero;
+        const std::string early = own + ", which may be a deadlock. Meanwhile ";
+        const int before = warnings.count(early);
+        // The first to give up may end the others' waits with its own message, which names both calls too.
+        check_error([&] { first ? world.barrier() : other.all_reduce(Floats(5)); },
+                    {"in barrier", "in all_reduce", "Meanwhile"});
+        CHECK(warnings.count(early) == before + 1);
+        CHECK(warnings.count(first ? rest + ". Make" : early + theirs) > 0);
+      },
+      {.sizes = {3}, .options = warnings.options(1.2), .built_in_only = true});
+}
+
+TEST_CASE("a circle of waits through several ranks is named, also in recv_any") {
+  static Warnings warnings;
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const std::string early =
+            "rank 2 waited in recv for rank 0, which may be a deadlock. Meanwhile rank 0 waited in recv_any "
+            "for any rank.";
+        const int before = warnings.count(early);
+        check_error(
+            [&] {
+              world.rank() == 0 ? void(world.recv_any(Floats(1)))
+                                : world.recv(Floats(1), (world.rank() + 1) % 3);
+            },
+            {"Meanwhile"});
+        if (world.rank() == 2) CHECK(warnings.count(early) == before + 1);
+      },
+      {.sizes = {3}, .options = warnings.options(1), .built_in_only = true});
+}
+
+TEST_CASE("ranks that wait on several channels for one at work, and then the other way round, say nothing") {
+  static Warnings warnings;
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        gw::AnyBackend other = world.split(0);
+        // Each wait is long enough for the other ranks to hear of it.
+        const auto work = [] { std::this_thread::sleep_for(std::chrono::milliseconds(600)); };
+        if (world.rank() == 2) work();
+        if (world.rank() == 2) other.send(Floats(1), 1);
+        if (world.rank() == 1) other.recv(Floats(1), 2);
+        world.barrier();
+        if (world.rank() == 1) work();
+        world.barrier();
+        CHECK(warnings.count("") == 0);
+      },
+      {.sizes = {3}, .options = warnings.options(4), .built_in_only = true});
 }
 
 TEST_CASE("a rank that comes after the others gave up gets their error, and none of their memory") {

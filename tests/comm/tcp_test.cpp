@@ -48,6 +48,15 @@ TEST_CASE("the launcher's environment says where ranks meet") {
   check_error<gw::InvalidArgument>([] { under_torchrun("GRADWIRE_PORT", "http"); },
                                    {"GRADWIRE_PORT is \"http\""});
 
+  const MeetingPoint plain =
+      point_under({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}, {"MASTER_PORT", "29500"}});
+  CHECK((plain.host == "a" && plain.port == 29501 && plain.rank == 1 && plain.size == 2));
+  check_error<gw::InvalidArgument>(
+      [] {
+        point_under({{"RANK", "1"}, {"WORLD_SIZE", "2"}});
+      },
+      {"MASTER_ADDR"});
+
   const auto under_srun = [](const char* step) {
     return point_under({{"SLURM_STEP_NUM_TASKS", "8"},
                         {"SLURM_PROCID", "5"},

@@ -1,28 +1,13 @@
-#include <cstdlib>
+#include <atomic>
 #include <ctime>
-#include <gradwire/comm/launcher.hpp>
+#include <future>
 #include <gradwire/comm/threads.hpp>
 
 #include "support/checks.hpp"
+#include "support/processes.hpp"
 
 using test::check_error;
-
-namespace {
-
-// NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs while these change
-class Variable {
- public:
-  Variable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
-  Variable(const Variable&) = delete;
-  Variable& operator=(const Variable&) = delete;
-  ~Variable() { unsetenv(name_); }
-
- private:
-  const char* name_;
-};
-// NOLINTEND(concurrency-mt-unsafe)
-
-}  // namespace
+using test::Variable;
 
 TEST_CASE("run_threads rethrows the first cause, not its echoes") {
   for (int round = 0; round < 20; ++round) {
@@ -79,10 +64,25 @@ TEST_CASE("the deadline is the option, else GRADWIRE_TIMEOUT_S, else ten minutes
   check_error<gw::InvalidArgument>([] { timeout_of({.timeout = gw::Seconds(-1)}); }, {"timeout is -1"});
 }
 
-TEST_CASE("a launcher inside Slurm is found before Slurm") {
-  const auto found = [] { return gw::find_launcher().value_or(gw::Launcher{"none"}); };
-  const Variable tasks("SLURM_STEP_NUM_TASKS", "8"), task("SLURM_PROCID", "5");
-  CHECK((found().name == "srun" && found().rank == 5 && found().size == 8));
-  const Variable size("OMPI_COMM_WORLD_SIZE", "3"), rank("OMPI_COMM_WORLD_RANK", "2");
-  CHECK((found().name == "Open MPI's mpiexec" && found().rank == 2 && found().size == 3));
+TEST_CASE("a call that would mix with another thread's is refused, and the world goes on") {
+  std::atomic<bool> waiting = false, refused = false;
+  const auto rank = [&](gw::Threads& world) {
+    gw::AnyBackend other = world.split(0);
+    const std::future<void> second = std::async(std::launch::async, [&] {
+      if (world.rank() == 1) return;
+      test::wait_until([&] { return waiting.load(); });
+      check_error<gw::InvalidArgument>([&] { world.barrier(); }, {"barrier", "another thread"});
+      // Two new channels would get one id, and so each other's messages.
+      check_error<gw::InvalidArgument>([&] { static_cast<void>(other.split(0)); },
+                                       {"split", "another thread"});
+      refused = true;
+    });
+    if (world.rank() == 1) test::wait_until([&] { return refused.load(); });
+    world.split(0).barrier();
+    other.barrier();
+  };
+  gw::run_threads(2, rank, {.timeout = gw::Seconds(2), .log = [&](std::string_view /*half is gone*/) {
+                              waiting = true;
+                            }});
+  CHECK(refused);
 }

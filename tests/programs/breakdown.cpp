@@ -26,6 +26,8 @@ class Plan {
  public:
   Plan(std::string fault, std::string moment) : fault_(std::move(fault)), moment_(std::move(moment)) {}
 
+  [[nodiscard]] bool saves_alone() const { return fault_ == "lone-save"; }
+
   void reach(std::string_view moment) const {
     if (gw::find_launcher().value_or(gw::Launcher()).rank != 1 || moment != moment_) return;
     if (fault_ == "throw") throw std::runtime_error("the data loader broke");
@@ -57,6 +59,7 @@ void train(gw::Mpi& world, const Plan& plan, const std::string& folder) try {
   if (std::filesystem::exists(folder)) gw::load(folder, dp);
   dp.step();
   gw::save(folder, dp);
+  if (plan.saves_alone() && world.rank() == 0) gw::save(folder, dp);
   dp.begin();
   plan.reach("step");
   dp.step();

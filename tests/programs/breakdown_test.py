@@ -52,6 +52,17 @@ class Breakdowns(unittest.TestCase):
             with self.subTest(fault=fault):
                 self.check(fault, "launch", cause, MPIEXEC, "-n", 3)
 
+    def test_a_save_on_rank_0_alone_is_named_by_both_sides(self):
+        saving, stepping = "rank 0 waited in save for rank 1", "rank 1 waited in step for rank 0"
+        for hosts in {}, {"MPIR_CVAR_NOLOCAL": "1"}:
+            with self.subTest(hosts=hosts), tempfile.TemporaryDirectory() as scratch:
+                status, output = run(JOB, "lone-save", "never", Path(scratch, "latest"), processes=2, timeout=60,
+                                     GRADWIRE_TIMEOUT_S=str(DEADLINE_S), **hosts)
+                self.assertNotEqual(status, 0, output)
+                self.assertIn(f"{saving}, which may be a deadlock. Meanwhile {stepping}.", output)
+                self.assertIn(f"{stepping}, which may be a deadlock. Meanwhile {saving}.", output)
+                self.assertRegex(output, f"gave up. Meanwhile ({saving}|{stepping})")
+
     @unittest.skipUnless(can_make_hosts(), "it needs MPICH, iproute2 and the right to make network namespaces")
     def test_so_it_does_when_the_link_between_two_hosts_is_cut(self):
         for moment in MOMENTS:

@@ -1,0 +1,82 @@
+// frozen_peer sender|receiver: rank 1 freezes in the middle of a long message, and goes on after rank 0 has
+// given up and put its buffer to another use. mpi_job_test.py checks that MPI neither reads nor writes that
+// buffer then.
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <gradwire/mpi.hpp>
+#include <iostream>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace gw = gradwire;
+
+namespace {
+
+constexpr int sent = 1, reused = 2;
+
+void freeze_once(int bytes) {
+  static bool frozen = false;
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  if (rank == 1 && bytes > 100'000 && !std::exchange(frozen, true))
+    std::this_thread::sleep_for(std::chrono::seconds(2));
+}
+
+/// Whatever MPI still means to do, it does in here.
+void let_mpi_work() {
+  for (int round = 0; round < 20; ++round) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+}
+
+}  // namespace
+
+// MPI's profiling interface lets a program stand between a library and MPI.
+// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
+                         MPI_Request* request) {
+  const int code = PMPI_Isend(data, count, type, to, tag, comm, request);
+  freeze_once(count);
+  return code;
+}
+
+extern "C" int MPI_Irecv(void* data, int count, MPI_Datatype type, int from, int tag, MPI_Comm comm,
+                         MPI_Request* request) {
+  freeze_once(count);
+  return PMPI_Irecv(data, count, type, from, tag, comm, request);
+}
+// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+
+int main(int argc, char** argv) try {
+  const int sender = argc > 1 && std::string(argv[1]) == "sender" ? 1 : 0;
+  MPI_Init(nullptr, nullptr);
+  const rlimit no_shared_memory{1 << 20, 1 << 20};
+  setrlimit(RLIMIT_FSIZE, &no_shared_memory);
+  {
+    gw::Mpi world({.timeout = gw::Seconds(1)});
+    std::vector<int> data(1 << 20, world.rank() == sender ? sent : 0);
+    bool gave_up = false;
+    try {
+      world.rank() == sender ? world.send(data, 1 - sender) : world.recv(data, sender);
+    } catch (const gw::Error&) {
+      gave_up = true;
+    }
+    if (world.rank() == 0) std::ranges::fill(data, reused);
+    let_mpi_work();
+    const std::ptrdiff_t marks = std::ranges::count(data, reused);
+    const bool untouched = world.rank() == 0 ? gave_up && marks == std::ssize(data) : marks == 0;
+    std::cout << (untouched ? "untouched\n" : "a buffer was used too late\n") << std::flush;
+  }
+  // Over TCP, MPICH 4.0 hangs in MPI_Finalize unless all ranks have stopped polling before it.
+  MPI_Barrier(MPI_COMM_WORLD);
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  MPI_Finalize();
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << std::string(error.what()) + '\n';
+  return 1;
+}
