@@ -9,6 +9,7 @@
 #include <iostream>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace gw = gradwire;
@@ -17,12 +18,18 @@ namespace {
 
 constexpr int sent = 1, reused = 2;
 
-void freeze_once(int bytes) {
+/// Before rank 1 freezes, its MPI gets the time to offer a message. Rank 0 takes that up only afterwards.
+void freeze_once(int bytes, bool receives) {
   static bool frozen = false;
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  if (rank == 1 && bytes > 100'000 && !std::exchange(frozen, true))
-    std::this_thread::sleep_for(std::chrono::seconds(2));
+  if (bytes < 100'000 || std::exchange(frozen, true)) return;
+  if (rank == 0) return std::this_thread::sleep_for(std::chrono::milliseconds(receives ? 300 : 0));
+  for (int round = 0, found = 0; round < 20; ++round) {
+    MPI_Iprobe(0, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  std::this_thread::sleep_for(std::chrono::milliseconds(2500));
 }
 
 /// Whatever MPI still means to do, it does in here.
@@ -40,13 +47,13 @@ void let_mpi_work() {
 extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
                          MPI_Request* request) {
   const int code = PMPI_Isend(data, count, type, to, tag, comm, request);
-  freeze_once(count);
+  freeze_once(count, false);
   return code;
 }
 
 extern "C" int MPI_Irecv(void* data, int count, MPI_Datatype type, int from, int tag, MPI_Comm comm,
                          MPI_Request* request) {
-  freeze_once(count);
+  freeze_once(count, true);
   return PMPI_Irecv(data, count, type, from, tag, comm, request);
 }
 // NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
@@ -58,7 +65,7 @@ int main(int argc, char** argv) try {
   setrlimit(RLIMIT_FSIZE, &no_shared_memory);
   {
     gw::Mpi world({.timeout = gw::Seconds(1)});
-    std::vector<int> data(1 << 20, world.rank() == sender ? sent : 0);
+    std::vector<int> data(1 << 22, world.rank() == sender ? sent : 0);
     bool gave_up = false;
     try {
       world.rank() == sender ? world.send(data, 1 - sender) : world.recv(data, sender);

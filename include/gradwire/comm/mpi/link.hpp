@@ -94,6 +94,9 @@ class MpiWire final : public Wire {
     const auto is_near = [&](const auto& message) { return near_.reaches(message.peer); };
     if (std::ranges::all_of(sends, is_near) && std::ranges::all_of(receives, is_near))
       return near_.borrow(lane, sends, receives, deadline, use);
+    for (Receive& receive : receives) {
+      if (!is_near(receive)) far_.read_in_place(receive);
+    }
     Wire::borrow(lane, sends, receives, deadline, use);
   }
 

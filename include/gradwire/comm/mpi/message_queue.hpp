@@ -31,12 +31,15 @@ class MessageQueue {
     return done_ < pieces_.size() && pieces_[done_].ticket <= ticket;
   }
 
+  /// Where the next message will arrive, so that a receive into there needs no copy. Empty if it will not lie
+  /// in one place.
+  [[nodiscard]] std::span<std::byte> place_of_next(std::size_t bytes) {
+    provide_buffers();
+    return posted_ == 0 && bytes <= buffers_->size() ? buffers_->span().first(bytes) : std::span<std::byte>();
+  }
+
   void add(std::span<Byte> message, int tag, Ticket ticket, MPI_Comm comm) {
-    if (!buffers_) {
-      // Pages that stay unused cost nothing.
-      buffers_ = std::make_unique<Buffer<std::byte>>(allocate_on_host<std::byte>(window * piece_bytes_));
-      pieces_.reserve(4 * window);
-    }
+    provide_buffers();
     pieces_.erase(pieces_.begin(), pieces_.begin() + static_cast<std::ptrdiff_t>(done_));
     done_ = 0;
     for (std::size_t at = 0; at < message.size(); at += piece_bytes_)
@@ -49,8 +52,10 @@ class MessageQueue {
     const std::size_t before = done_;
     while (posted_ > 0 && ended(requests_[oldest_])) {
       const std::span<Byte> bytes = pieces_[done_++].bytes;
-      if constexpr (!sends) std::memcpy(bytes.data(), buffer(oldest_), bytes.size());
-      // Starting over at the first buffer keeps short exchanges in the cache.
+      if constexpr (!sends) {
+        if (bytes.data() != buffer(oldest_)) std::memcpy(bytes.data(), buffer(oldest_), bytes.size());
+      }
+      // An empty queue starts over at the first buffer, as `place_of_next` promises.
       oldest_ = --posted_ == 0 ? 0 : (oldest_ + 1) % window;
       post(comm);
     }
@@ -99,6 +104,13 @@ class MessageQueue {
   };
 
   [[nodiscard]] std::byte* buffer(std::size_t slot) const { return buffers_->data() + slot * piece_bytes_; }
+
+  /// Pages that stay unused cost nothing.
+  void provide_buffers() {
+    if (buffers_) return;
+    buffers_ = std::make_unique<Buffer<std::byte>>(allocate_on_host<std::byte>(window * piece_bytes_));
+    pieces_.reserve(4 * window);
+  }
 
   void post(MPI_Comm comm) {
     for (; posted_ < window && done_ + posted_ < pieces_.size(); ++posted_) {

@@ -71,6 +71,18 @@ class MessageWire final : public Wire {
     throw;
   }
 
+  void borrow(Lane lane, std::span<const Send> sends, std::span<Receive> receives, Deadline& deadline,
+              FunctionRef<void()> use) override {
+    for (Receive& receive : receives) read_in_place(receive);
+    Wire::borrow(lane, sends, receives, deadline, use);
+  }
+
+  /// Points a receive at this wire's own buffers, if it fits there. They hold it until the next transfer.
+  void read_in_place(Receive& receive) {
+    const std::span<std::byte> place = incoming_[seat_of(receive.peer)].place_of_next(receive.bytes.size());
+    if (!place.empty()) receive.bytes = place;
+  }
+
   int probe(Lane lane, std::span<const int> peers, Deadline& deadline) override {
     for (;; idle(Deadline::any_rank, deadline)) {
       for (const int peer : peers) {
