@@ -32,6 +32,13 @@ void freeze_once(int bytes, bool receives) {
   std::this_thread::sleep_for(std::chrono::milliseconds(2500));
 }
 
+/// MPI may set up its way for long messages only when it first needs it, and that takes both ranks.
+void warm_up(int rank) {
+  std::vector<int> data(1 << 20);
+  MPI_Sendrecv_replace(data.data(), 1 << 20, MPI_INT, 1 - rank, 0, 1 - rank, 0, MPI_COMM_WORLD,
+                       MPI_STATUS_IGNORE);
+}
+
 /// Whatever MPI still means to do, it does in here.
 void let_mpi_work() {
   for (int round = 0; round < 20; ++round) {
@@ -66,6 +73,7 @@ int main(int argc, char** argv) try {
   {
     gw::Mpi world({.timeout = gw::Seconds(1)});
     std::vector<int> data(1 << 22, world.rank() == sender ? sent : 0);
+    warm_up(world.rank());
     bool gave_up = false;
     try {
       world.rank() == sender ? world.send(data, 1 - sender) : world.recv(data, sender);

@@ -55,6 +55,7 @@ inline std::string stderr_of(gw::detail::FunctionRef<void()> action) {
 
 /// Runs `body` in a child, which exits with 1 if it throws. The child lives for a minute at most.
 inline pid_t start_process(gw::detail::FunctionRef<void()> body) {
+  std::cout << std::flush;
   const pid_t child = fork();
   if (child != 0) return child;
   alarm(60);
