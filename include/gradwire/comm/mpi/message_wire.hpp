@@ -98,7 +98,8 @@ class MessageWire final : public Wire {
   }
 
   GRADWIRE_COLD void add_absent(std::vector<int>& ranks) override {
-    for (const auto& queue : incoming_) {
+    for (auto& queue : incoming_) {
+      queue.advance(world_->comm());  // The wait may be on shared memory, which does not move these.
       if (queue.owes(started_)) ranks.push_back(queue.peer());
     }
   }
