@@ -75,6 +75,7 @@ class WaitTable {
   GRADWIRE_COLD [[nodiscard]] std::vector<Wait> all() {
     const std::scoped_lock lock(mutex_);
     std::vector<Wait> waits;
+    waits.reserve(waits_.size());
     for (const auto& entry : waits_) waits.push_back(entry.second);
     return waits;
   }
