@@ -53,8 +53,11 @@ on_threads_and_mpi = [
   'train/trainer_test.cpp',
 ]
 on_threads_only = [
+  'comm/launcher_test.cpp',
+  'comm/processes_test.cpp',
   'comm/tcp_test.cpp',
   'comm/threads_test.cpp',
+  'comm/warnings_test.cpp',
   'io/formats_test.cpp',
   'io/two_jobs_test.cpp',
   'promises/bad_steps_test.cpp',
@@ -63,6 +66,7 @@ on_threads_only = [
   'promises/resume_test.cpp',
   'promises/writes_test.cpp',
   'sync/buckets_test.cpp',
+  'sync/fork_test.cpp',
   'sync/traffic_test.cpp',
   'train/sampler_test.cpp',
 ]
@@ -156,11 +160,12 @@ if mpi_dep.found()
   test('mpi, 2 GB', mpiexec, args: [on_mpi, '--test-suite=huge'], env: programs, suite: 'huge', timeout: long)
 
   mpi_job = executable('mpi_job', 'programs/mpi_job.cpp', dependencies: gradwire_mpi_dep, override_options: ['optimization=0'])
+  frozen_peer = executable('frozen_peer', 'programs/frozen_peer.cpp', dependencies: gradwire_mpi_dep, override_options: ['optimization=0'])
   programs.set('MPI_JOB', mpi_job.full_path())
   breakdown = executable('breakdown', 'programs/breakdown.cpp', dependencies: [gradwire_mpi_dep, json_dep],
     override_options: ['optimization=0'], build_by_default: false)
   test('breakdowns', python, args: files('programs/breakdown_test.py'), env: programs, depends: breakdown, suite: ['long', 'launcher'], timeout: long)
-  test('mpi jobs', python, args: files('programs/mpi_job_test.py'), env: programs, depends: mpi_job, suite: 'mpi', timeout: long)
+  test('mpi jobs', python, args: files('programs/mpi_job_test.py'), env: programs, depends: [mpi_job, frozen_peer], suite: 'mpi', timeout: long)
 else
   test('mpi', python, args: skip + 'no MPI was found', suite: 'mpi')
 endif

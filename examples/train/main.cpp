@@ -33,9 +33,9 @@ void run_rank(const train::Job& job, gw::AnyBackend& world) {
 
 void check_launch(const train::Settings& settings, const std::optional<gw::Launcher>& launcher) {
   if (launcher && launcher->size > 1 && settings.backend == "threads") {
-    throw std::runtime_error(
-        std::string(launcher->name) + " started " + std::to_string(launcher->size) +
-        " processes, and with --backend threads each would train alone. Use --backend mpi.");
+    throw std::runtime_error(std::string(launcher->name) + " started " + std::to_string(launcher->size) +
+                             " processes, and with --backend threads each would train alone. Use --backend "
+                             "mpi under mpiexec, or else nccl.");
   }
   const int gpus = settings.device == "cuda" ? train::count_gpus() : 0, ranks = settings.ranks.value_or(1);
   if (launcher) return;

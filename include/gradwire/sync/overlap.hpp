@@ -44,6 +44,7 @@ class Overlap {
 
   /// Ends the thread. An exchange that is under way fails, and the other ranks hear of it.
   GRADWIRE_COLD void stop() {
+    if (channel_->link().in_forked_child()) reset_after_fork(thread_, mutex_, changed_);
     if (!thread_.joinable()) return;
     channel_->cancel();
     change([&] { ending_ = true; });

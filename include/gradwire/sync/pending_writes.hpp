@@ -64,10 +64,10 @@ class PendingWrites {
       const FlatTensor& tensor = layout.tensors[i];
       if (hashes[2 * i] == ~hashes[2 * i + 1]) {
         apply_patch(parameters_.device(), tensor.range.of(patch()), tensor.range.of(common));
-      } else if (!std::exchange(warned_, true) && channel.rank() == 0) {
-        channel.warn(text("ranks have written different values to tensor ",
-                          in_quotes(parameters_[{tensor.slot}].name),
-                          ". Those count as each rank's own progress, and are averaged."));
+      } else if (!std::exchange(warned_, true)) {
+        channel.warn_once(text("ranks have written different values to tensor ",
+                               in_quotes(parameters_[{tensor.slot}].name),
+                               ". Those count as each rank's own progress, and are averaged."));
       }
     }
   }

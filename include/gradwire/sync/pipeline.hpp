@@ -56,7 +56,7 @@ class Pipeline {
         compare_architectures(*channel_, device_.architecture());
       }
       if (codec.traits.low_rank && std::ranges::none_of(means_.buckets(), &Bucket::compressed))
-        channel_->warn("PowerSgd has no matrix that is large enough to compress. Give add the shapes.");
+        channel_->warn_once("PowerSgd has no matrix that is large enough to compress. Give add the shapes.");
       means_.provide_feedback(device_, options);
       if (options.broadcast) broadcast_tensors(*channel_, *table_);
     });
@@ -68,6 +68,7 @@ class Pipeline {
   Pipeline& operator=(const Pipeline&) = delete;
   GRADWIRE_COLD ~Pipeline() {
     if (overlap_) overlap_->stop();
+    if (channel_->link().in_forked_child()) return;
     if (update_failed_) note_last_update();
     if (!open_) return;
     stop_announcing();

@@ -13,18 +13,30 @@
 
 namespace gradwire::detail {
 
-/// A hash that keeps up with memory, since no word waits for the one before it. Pieces of an array that each
-/// give their `place` in it add up to a hash of the whole.
+/// A hash that keeps up with memory, since no cache line waits for the one before it. Pieces of an array that
+/// each give their `place` in it add up to a hash of the whole.
 GRADWIRE_INLINE std::uint64_t checksum(const std::byte* bytes, std::size_t size, std::size_t place = 0) {
   constexpr std::uint64_t odd = 0x9e37'79b9'7f4a'7c15;
   std::uint64_t sum = 0, key = place * odd;
   std::size_t at = 0;
-  for (; at + sizeof sum <= size; at += sizeof sum) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, bytes + at, sizeof word);
-    word += key += sizeof word * odd;
-    word = (word ^ (word >> 29U)) * odd;
-    sum += word ^ (word >> 32U);
+  for (; at + cache_line <= size; at += cache_line) {
+#if !defined(__CUDA_ARCH__)
+    prefetch_ahead(bytes, at);
+#endif
+    // Each word of a line is turned by another amount, so that equal changes to several do not cancel.
+    std::uint64_t line = key += cache_line * odd;
+    GRADWIRE_UNROLL
+    for (unsigned i = 0; i < cache_line / sizeof line; ++i) {
+      std::uint64_t word = 0;
+      std::memcpy(&word, bytes + at + i * sizeof word, sizeof word);
+      line += word << (7 * i + 1) | word >> (63 - 7 * i);
+    }
+    sum += mix64(line);
+  }
+  for (; at + 2 <= size; at += 2) {
+    std::uint16_t half = 0;
+    std::memcpy(&half, bytes + at, sizeof half);
+    sum += mix64((key += 2 * odd) + half);
   }
   for (; at < size; ++at) sum += mix64((key += odd) + static_cast<std::uint8_t>(bytes[at]));
   return sum;

@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/fork_detector.hpp"
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/train/early_stopping.hpp"
 
@@ -47,6 +48,10 @@ class Evaluator : public Callback {
 
   /// It waits for a call of `score` that is under way.
   ~Evaluator() override {
+    if (maker_.in_forked_child()) {
+      detail::reset_after_fork(thread_, mutex_, changed_);
+      return;
+    }
     change([&] { ending_ = true; });
     thread_.join();
   }
@@ -206,6 +211,7 @@ class Evaluator : public Callback {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   bool busy_ = false, ending_ = false;
+  detail::ForkDetector maker_;
   std::thread thread_;
 };
 

@@ -12,6 +12,7 @@
 #include <thread>
 #include <utility>
 
+#include "gradwire/comm/fork_detector.hpp"
 #include "gradwire/core/checks.hpp"
 #include "gradwire/core/integer.hpp"
 
@@ -33,6 +34,7 @@ class Prefetch {
 
   /// It waits for a call of `produce` that is under way.
   ~Prefetch() {
+    if (maker_.in_forked_child()) detail::reset_after_fork(thread_, mutex_, changed_);
     if (!thread_.joinable()) return;
     {
       const std::scoped_lock lock(mutex_);
@@ -92,6 +94,7 @@ class Prefetch {
   std::list<T> ready_;
   bool ended_ = false;
   std::exception_ptr error_;
+  detail::ForkDetector maker_;
   std::thread thread_;
 };
 

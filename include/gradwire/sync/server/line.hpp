@@ -48,6 +48,7 @@ class ChannelLine final : public Line, public Dealer {
   ChannelLine& operator=(const ChannelLine&) = delete;
 
   GRADWIRE_COLD ~ChannelLine() override {
+    if (channel_->link().in_forked_child()) return;
     try {
       if (std::uncaught_exceptions() > exceptions_ && !left_)
         channel_->run("step", [] { throw Error("an exception ended its work."); });
