@@ -188,7 +188,8 @@ else
 endif
 
 test('scripts', python, args: files('packaging/scripts_test.py'), suite: 'scripts', timeout: long)
-test('skipped steps', python, args: files('programs/skipped_steps_test.py'), env: {'CXX': cpp.cmd_array()[-1], 'PYTHONDONTWRITEBYTECODE': '1'}, suite: 'compilers', timeout: long)
+programs.set('CXX', cpp.cmd_array()[-1])
+test('skipped steps', python, args: files('programs/skipped_steps_test.py'), env: programs, suite: 'compilers', timeout: long)
 test('misfits', python, args: files('packaging/misfits_test.py'), env: {'CXX': cpp.cmd_array()[-1]}, suite: 'long', timeout: long)
 test('packaging', python, args: mpi_dep.found() ? files('packaging/packaging_test.py') : skip + 'no MPI was found', suite: 'long', timeout: long)
 

@@ -133,8 +133,17 @@ TEST_CASE("a checkpoint of each format version and strategy opens whole, and its
       const Floats resumed = train_stored(run, fixture, folder / "again");
       for (const char* file : {"model.safetensors", "state.safetensors"}) {
         auto kept = arrays_in(folder / "again" / file);
-        for (const auto& array : arrays_in(fixture / file))
-          CHECK_MESSAGE((kept[array.first] == array.second), array.first);
+        auto stored = arrays_in(fixture / file);
+        // Format 1 says whether an epoch has had an exchange, which decides nothing any more. Its
+        // asynchronous server has the rate of one gradient, which becomes that of all workers.
+        stored.erase("trainer/shared");
+        if (version == 1 && run.first_exact_version == no_version && stored.contains("optimizer")) {
+          const auto rate = [](const std::string& bytes) {
+            return std::bit_cast<double>(*reinterpret_cast<const std::array<char, 8>*>(bytes.data()));
+          };
+          CHECK(rate(kept["optimizer"]) == 2 * rate(stored.extract("optimizer").mapped()));
+        }
+        for (const auto& array : stored) CHECK_MESSAGE((kept[array.first] == array.second), array.first);
       }
       CHECK(distance(resumed, unbroken) < (version >= run.first_exact_version ? 1e-4 : 5));
     }

@@ -29,7 +29,7 @@ class PerfCase(unittest.TestCase):
         status, output = run(self.program, *flags, "-J", self.json, processes=processes)
         self.assertEqual(status, 0, output)
         self.output = output
-        return [line.split() for line in output.splitlines() if not line.startswith(("#", "gradwire: PowerSgd has no matrix"))], json.loads(self.json.read_text())
+        return [line.split() for line in output.splitlines() if not line.startswith(("#", "gradwire: "))], json.loads(self.json.read_text())
 
     def sweep(self, *flags, processes=None):
         rows, document = self.perf(*flags, "-n", 2, processes=processes)

@@ -35,7 +35,7 @@ TEST_CASE("a step that is not applied leaves weights and buffers as they were") 
     if (recipe.kind == Kind::simulator) continue;  // Its next step shows another worker's weights.
     for (const bool skips : {false, true}) {
       run_job(recipe, [&](Net& net, gw::AnyStrategy& strategy) {
-        train(net, strategy, 3);
+        take_steps(net, strategy, 3);
         const auto before = std::tuple(net.statistic, net.batches);
         const Floats weights = net.weights();
         const bool at_fault = strategy.world().rank() == 1;
@@ -169,59 +169,128 @@ TEST_CASE("a period that is lost says so, and several in a row are an error") {
   }
 }
 
+namespace {
+
+/// The weights that `save_weights` stores, or nothing if it refuses them as torn.
+std::optional<Floats> saved_weights(Net& net) {
+  const Folder folder;
+  try {
+    gw::save_weights(folder / "weights", net.params);
+  } catch (const gw::Error& error) {
+    CHECK(std::string(error.what()).find("partly written") != std::string::npos);
+    return std::nullopt;
+  }
+  return weights_in(folder / "weights");
+}
+
+/// What the two workers of a job went through.
+struct Sabotaged {
+  std::array<std::vector<Floats>, 2> between_steps;
+  std::array<std::optional<Floats>, 2> saved;
+  int transfers = 0;
+};
+
+/// Takes three steps, during which a transfer of rank 1 fails, or none if `transfer` is negative.
+Sabotaged run_sabotaged(const Recipe& recipe, int transfer) {
+  Sabotaged job;
+  const auto on_each_rank = [&](gw::AnyBackend& world) {
+    Saboteur saboteur{world.rank() == 1 && transfer >= 0 ? Fault::failure : Fault::none, transfer};
+    Net net;
+    try {
+      gw::AnyBackend faulty = faulty_backend(world, saboteur);
+      gw::AnyStrategy strategy = recipe.make(faulty, net.params);
+      if (served(strategy)) return;
+      job.between_steps.at(rank_of(world)).push_back(net.weights());
+      for (int step = 0; step < 3; ++step) {
+        take_steps(net, strategy, 1);
+        job.between_steps.at(rank_of(world)).push_back(net.weights());
+      }
+    } catch (const gw::Error&) {  // NOLINT(bugprone-empty-catch): the weights are what is tested
+    }
+    if (world.rank() == 1) job.transfers = saboteur.transfers;
+    if (world.rank() < 2) job.saved.at(rank_of(world)) = saved_weights(net);
+  };
+  gw::run_threads(recipe.has_server() ? 3 : 2, on_each_rank, {.log = [](std::string_view /*line*/) {}});
+  return job;
+}
+
+/// Returns how many saves were refused.
+int check_faults_leave_whole_steps(const Recipe& recipe) {
+  Sabotaged sound = run_sabotaged(recipe, -1);
+  // Ranks that step alone also have the weights from before they share.
+  Recipe never_shares = recipe;
+  never_shares.period = 100;
+  run_job(never_shares, [&](Net& net, gw::AnyStrategy& strategy) {
+    take_steps(net, strategy, 3);
+    sound.between_steps.at(rank_of(strategy.world())).push_back(net.weights());
+  });
+  int refused = 0;
+  for (int transfer = 0; transfer < sound.transfers; ++transfer) {
+    const Sabotaged job = run_sabotaged(recipe, transfer);
+    for (const std::size_t rank : {0U, 1U}) {
+      const std::optional<Floats>& saved = job.saved.at(rank);
+      refused += !saved;
+      if (!saved) continue;
+      CHECK_MESSAGE(std::ranges::count(sound.between_steps.at(rank), *saved) > 0, "transfer ", transfer,
+                    ", rank ", rank);
+    }
+  }
+  return refused;
+}
+
+}  // namespace
+
 TEST_CASE("after a fault in any transfer, the weights are those of a whole step, or cannot be saved") {
   for (const Recipe& recipe : recipes) {
     if (recipe.depends_on_timing() || recipe.kind == Kind::simulator ||
         (recipe.is_lossy() && recipe.has_server()))
       continue;
     INFO(recipe.name());
-    // By rank, all weights that a step can leave. Ranks that step alone also have those from before they
-    // share.
-    std::array<std::vector<Floats>, 2> whole;
-    Recipe never_shares = recipe;
-    never_shares.period = 100;
-    run_job(never_shares, [&](Net& net, gw::AnyStrategy& strategy) {
-      for (int step = 0; step < 3; ++step) train(net, strategy, 1);
-      whole.at(rank_of(strategy.world())).push_back(net.weights());
-    });
-    int refused = 0;
-    for (int transfer = -1, transfers = 0; transfer < transfers; ++transfer) {
-      const Folder folder;
-      std::array<bool, 2> saved{};
-      gw::run_threads(
-          recipe.has_server() ? 3 : 2,
-          [&](gw::AnyBackend& world) {
-            Saboteur saboteur{world.rank() == 1 && transfer >= 0 ? Fault::failure : Fault::none, transfer};
-            Net net;
-
-            try {
-              gw::AnyBackend faulty = faulty_backend(world, saboteur);
-              gw::AnyStrategy strategy = recipe.make(faulty, net.params);
-              if (served(strategy)) return;
-              for (int step = 0; step < 4; ++step) {
-                if (transfer < 0) whole.at(rank_of(world)).push_back(net.weights());
-                if (step < 3) train(net, strategy, 1);
-              }
-            } catch (const gw::Error&) {  // NOLINT(bugprone-empty-catch): the weights are what is tested
-            }
-            if (world.rank() > 1) return;
-            if (transfer < 0 && world.rank() == 1) transfers = saboteur.transfers;
-            try {
-              gw::save_weights(folder / std::to_string(world.rank()), net.params);
-              saved.at(rank_of(world)) = true;
-            } catch (const gw::Error& error) {
-              CHECK(std::string(error.what()).find("partly written") != std::string::npos);
-            }
-          },
-          {.log = [](std::string_view /*line*/) {}});
-      for (const std::size_t rank : {0U, 1U}) {
-        refused += !saved.at(rank);
-        if (!saved.at(rank)) continue;
-        const Floats weights = weights_in(folder / std::to_string(rank));
-        CHECK_MESSAGE(std::ranges::count(whole.at(rank), weights) > 0, "transfer ", transfer, ", rank ",
-                      rank);
-      }
-    }
+    const int refused = check_faults_leave_whole_steps(recipe);
     if (recipe.kind == Kind::data_parallel && !recipe.is_lossy()) CHECK(refused > 0);
   }
+}
+
+TEST_CASE("an overflow of the loss scale, or a gradient that came late, keeps what is sound in the buffers") {
+  run_job({Kind::data_parallel}, [](Net& net, gw::AnyStrategy& strategy) {
+    net.statistic = {7, 7};
+    net.statistic[1] = infinity();
+    net.fill_gradient(infinity());
+    CHECK(!strategy.step({.loss_scale = 65536}).applied);
+    CHECK(net.statistic == Floats{7, 0});
+  });
+  gw::run_threads(3, [](gw::AnyBackend& world) {
+    Net net;
+    AnyServer ps(world, net.params, gw::Dense{}, gw::Sgd{}, {.backup_workers = 1});
+    if (served(ps)) return;
+    net.backward(4);
+    if (world.rank() == 0) ps.step();
+    signal(ps.world(), 0, 1);
+    if (world.rank() == 1) CHECK(ps.step().drift.value().dropped);
+    CHECK(net.statistic[0] == 1);
+  });
+}
+
+TEST_CASE("a Trainer guards a strategy of the user's as it does its own") {
+  struct Alone {
+    gw::AnyBackend* backend;
+    Net* net;
+    gw::Sgd sgd{};
+
+    [[nodiscard]] gw::StepResult step(const gw::StepOptions& options) const {
+      return {!is_nan(net->gradient[1]), net->gradient[1], options.samples};
+    }
+    static bool stopping() { return false; }
+    static void visit_state(gw::StateVisitor /*visit*/) {}
+    gw::Sgd& optimizer() { return sgd; }
+    [[nodiscard]] gw::AnyBackend& world() const { return *backend; }
+    [[nodiscard]] const gw::Parameters<>& parameters() const { return net->params; }
+  };
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    Net net;
+    Alone alone{&world, &net};
+    check_error([&] { gw::Trainer(net, alone, {.batch_size = 1}).fit(Floats(20, nan())); },
+                {"10 steps in a row"});
+    CHECK((net.statistic[0] == 0 && net.batches[0] == 0));
+  });
 }

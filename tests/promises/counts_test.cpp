@@ -128,7 +128,7 @@ TEST_CASE("steps() counts applied steps, or every call where ranks step alone, t
     for (const int resumed : {0, 1}) {
       run_job(recipe, [&](Net& net, gw::AnyStrategy& strategy) {
         if (resumed == 1) gw::load(folder / "run", strategy);
-        train(net, strategy, 4);
+        take_steps(net, strategy, 4);
         strategy.step({.skip = strategy.world().rank() == 0});
         CHECK(strategy.steps() == (1 + resumed) * (counts_calls ? 5 : 4));
         gw::save(folder / "run", strategy);

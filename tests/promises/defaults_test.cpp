@@ -76,7 +76,7 @@ TEST_CASE("with Dgc, momentum acts once, or the pairing is refused") {
   for (const Kind kind : {Kind::data_parallel, Kind::server, Kind::simulator}) {
     const auto with_dgc = [&](const gw::AnyOptimizer& optimizer) {
       run_job(Recipe{kind, "dgc:0.5"}.with(optimizer),
-              [](Net& net, gw::AnyStrategy& strategy) { train(net, strategy, 1); });
+              [](Net& net, gw::AnyStrategy& strategy) { take_steps(net, strategy, 1); });
     };
     check_error<gw::InvalidArgument>([&] { with_dgc(Heedless{}); }, {"Heedless would add its own"});
     with_dgc(Heedless{.momentum = 0});
@@ -114,10 +114,10 @@ TEST_CASE("a tensor that rests does not move, whatever momentum there is") {
     if (recipe.asynchronous || recipe.kind == Kind::simulator || (recipe.has_server() && recipe.is_lossy()))
       continue;
     run_job(recipe, [&](Net& net, gw::AnyStrategy& strategy) {
-      train(net, strategy, 6);
+      take_steps(net, strategy, 6);
       net.params.rebind({1}, net.bias, {});
       const Floats bias = net.bias, matrix = net.matrix;
-      train(net, strategy, 9);
+      take_steps(net, strategy, 9);
       CHECK(net.bias == bias);
       CHECK(net.matrix != matrix);
     });

@@ -173,7 +173,7 @@ inline std::string run_job(const Recipe& recipe, const std::function<void(Net&, 
 }
 
 /// Takes steps in which ranks see different data.
-inline void train(Net& net, gw::AnyStrategy& strategy, int steps) {
+inline void take_steps(Net& net, gw::AnyStrategy& strategy, int steps) {
   for (int step = 0; step < steps; ++step) {
     net.backward(static_cast<float>(1 + strategy.world().rank() + step));
     strategy.step();

@@ -144,8 +144,15 @@ TEST_CASE("a run that ends within a period is scored and saved with all its step
         loss = trainer.evaluate(twenty).loss;
         gw::save(folder / "run", trainer);
         CHECK(weights_in(folder / "run") == net.weights());
+        trainer.unsettle();
+        CHECK(trainer.evaluate(twenty).loss == loss);
       });
     }
+    run_job(recipe, [&](Net& net, gw::AnyStrategy& strategy) {
+      gw::load(folder / "run", strategy);
+      strategy.settle();
+      CHECK(net.weights() == weights_in(folder / "run"));
+    });
   }
 }
 
@@ -160,7 +167,7 @@ TEST_CASE("a checkpoint of another optimizer is refused under each strategy, and
     for (std::size_t i = 0; i < pairs.size() && !recipe.is_lossy(); ++i) {
       const Folder folder;
       run_job(recipe.with(pairs.at(i).first), [&](Net& net, gw::AnyStrategy& strategy) {
-        train(net, strategy, 2);
+        take_steps(net, strategy, 2);
         gw::save(folder / "run", strategy);
       });
       run_job(recipe.with(pairs.at(i).second), [&](Net& net, gw::AnyStrategy& strategy) {
@@ -211,5 +218,71 @@ TEST_CASE("a callback that comes after the checkpoint with its state is refused"
     gw::save(folder / "run", first.trainer);
     gw::load(folder / "run", second.trainer);
     check_error<gw::InvalidArgument>([&] { second.trainer.add(stopping); }, {"Add callbacks first"});
+  });
+}
+
+TEST_CASE("an epoch has the same score and metrics whether or not the run ends with it") {
+  for (const Recipe& recipe : recipes) {
+    if (recipe.depends_on_timing()) continue;
+
+    std::array<gw::NamedValues, 2> first;
+    for (const std::size_t epochs : {1U, 2U}) {
+      run_job(recipe, [&](Net& net, gw::AnyStrategy& strategy) {
+        gw::NamedValues values = gw::Trainer(net, strategy, {.epochs = epochs, .batch_size = 1})
+                                     .fit(twenty, twenty)
+                                     .at(0)
+                                     .values();
+        std::erase_if(values, [](const auto& metric) { return is_time(metric.first); });
+        if (strategy.world().rank() == 0) first.at(epochs - 1) = values;
+      });
+    }
+    CHECK_MESSAGE((first[0] == first[1]), recipe.name());
+  }
+}
+
+TEST_CASE("a server with a pull codec resumes exactly on streams of unequal length") {
+  const auto end_of = [](std::size_t pause_at) {
+    Floats weights;
+    gw::run_threads(3, [&](gw::AnyBackend& world) {
+      std::size_t pause = pause_at;
+      MeanModel model;
+      gw::AnyStrategy strategy = Recipe{Kind::server, "fp16"}.make(world, model.params);
+      if (served(strategy)) return;
+      Trickle stream{counting(world.rank() == 0 ? 9 : 2, 0.3f)};
+      gw::Trainer trainer(model, strategy, {.epochs = 2, .batch_size = 1, .stop_when = [&] {
+                                              return model.seen.size() == pause;
+                                            }});
+      while (trainer.position().epoch < 2) {
+        trainer.fit(stream);
+        pause = 99;
+      }
+      if (world.rank() == 0) weights = model.w;
+    });
+    return weights;
+  };
+  CHECK(same_bits(end_of(5), end_of(99)));
+}
+
+TEST_CASE("an asynchronous server with default settings resumes on any number of workers") {
+  const Folder folder;
+  for (const int ranks : {3, 2, 4}) {
+    gw::run_threads(ranks, [&](gw::AnyBackend& world) {
+      Net net;
+      gw::AnyStrategy strategy = Recipe{Kind::server, "none", true}.make(world, net.params);
+      if (served(strategy)) return;
+      if (ranks != 3) gw::load(folder / "run", strategy);
+      CHECK(strategy.optimizer().lr == 0.125f);
+      take_steps(net, strategy, 2);
+      gw::save(folder / "run", strategy);
+    });
+  }
+}
+
+TEST_CASE("a Trainer's state has one length throughout, for a file format of the user's") {
+  run_job({Kind::local}, [](Net& net, gw::AnyStrategy& strategy) {
+    gw::Trainer trainer(net, strategy, {.batch_size = 1, .steps = 4});
+    const std::size_t fresh = all_state(trainer).size();
+    trainer.fit(twenty, twenty);
+    CHECK(all_state(trainer).size() == fresh);
   });
 }

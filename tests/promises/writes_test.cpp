@@ -60,24 +60,37 @@ TEST_CASE("a clamp of one 16-bit weight leaves the others their precision, also 
   }
 }
 
+namespace {
+
+/// Gives `net` the weights of `best` in one of the ways that users have.
+void restore(const std::string& way, Net& best, Net& net, int rank) {
+  if (way == "by hand") {
+    net.fill_weights(3);
+  } else if (way == "load_weights") {
+    const Folder folder;
+    gw::save_weights(folder / "best", best.params);
+    gw::load_weights(folder / "best", net.params);
+  } else if (way == "restore_best" || rank == 0) {
+    Net twin;
+    gw::Evaluator evaluator(twin.params, [] { return 1.0; });
+    evaluator.offer(best.params, 1);
+    evaluator.restore_best(net.params);
+  }
+}
+
+}  // namespace
+
 TEST_CASE("weights that are restored after a fit are those that are scored, saved and trained on") {
   for (const Recipe& recipe : recipes) {
     for (const std::string way : {"load_weights", "by hand", "restore_best", "restore_best on rank 0"}) {
       INFO(way);
       const Folder folder;
-      Net best;
-      best.fill_weights(3);
-      gw::save_weights(folder / "best", best.params);
       run_job(recipe.with(plain_sgd), [&](Net& net, gw::AnyStrategy& strategy) {
         gw::Trainer trainer(net, strategy, {.batch_size = 1, .steps = 7});
-        Net twin;
-        gw::Evaluator evaluator(twin.params, [&] { return twin.matrix[0] == 3 ? 1.0 : 0.0; });
         trainer.fit(twenty);
-        evaluator.offer(best.params, 1);
-        if (way == "load_weights") gw::load_weights(folder / "best", net.params);
-        if (way == "by hand") net.fill_weights(3);
-        if (way == "restore_best" || (way == "restore_best on rank 0" && strategy.world().rank() == 0))
-          evaluator.restore_best(net.params);
+        Net best;
+        best.fill_weights(3);
+        restore(way, best, net, strategy.world().rank());
         CHECK(trainer.evaluate(twenty).loss == 3);
         gw::save(folder / "run", trainer);
         CHECK(weights_in(folder / "run") == best.weights());
@@ -99,7 +112,7 @@ TEST_CASE("weights that a loop of the user's loads in the middle of a period are
     const Folder folder;
     gw::save_weights(folder / "first", Net().params);
     run_job(recipe, [&](Net& net, gw::AnyStrategy& strategy) {
-      train(net, strategy, 4);
+      take_steps(net, strategy, 4);
       gw::load_weights(folder / "first", net.params);
       gw::save(folder / "run", strategy);
       CHECK(weights_in(folder / "run") == Net().weights());
@@ -168,10 +181,10 @@ TEST_CASE("a write on one rank alone is noticed by default, and names its tensor
   }
   SUBCASE("before a sharded update overwrites a whole tensor") {
     run_job({Kind::data_parallel}, [&](Net& net, gw::AnyStrategy& strategy) {
-      train(net, strategy, 5);
+      take_steps(net, strategy, 5);
       if (strategy.world().rank() == 1) std::ranges::fill(net.matrix, 2);
       const Floats before = net.weights();
-      check_error<gw::Mismatch>([&] { train(net, strategy, 1); }, {R"(the weights of "matrix")"});
+      check_error<gw::Mismatch>([&] { take_steps(net, strategy, 1); }, {R"(the weights of "matrix")"});
       CHECK(net.weights() == before);
     });
   }
@@ -204,4 +217,34 @@ TEST_CASE("a write on one rank alone is noticed by default, and names its tensor
         });
     CHECK(warnings.find(R"(different values to tensor "matrix")") != std::string::npos);
   }
+}
+
+TEST_CASE("a slow asynchronous worker that has loaded the same weights does not undo the others' updates") {
+  const Folder folder;
+  Net ones;
+  ones.fill_weights(1);
+  gw::save_weights(folder / "ones", ones.params);
+  for (const bool broadcasts : {false, true}) {
+    run_job(Recipe{Kind::server, "none", true}.with(gw::Sgd{.lr = 1}),
+            [&](Net& net, gw::AnyStrategy& strategy) {
+              gw::load_weights(folder / "ones", net.params);
+              if (broadcasts) strategy.broadcast_weights();
+              net.fill_gradient(-1);
+              for (int step = 0; step < 5 && strategy.world().rank() == 0; ++step) strategy.step();
+              signal(strategy.world(), 0, 1);
+              if (strategy.world().rank() == 1) strategy.step();
+              strategy.settle();
+              CHECK(net.matrix[0] == 7);
+            });
+  }
+}
+
+TEST_CASE("what is written to a tensor that rests stays, whatever outer momentum it has") {
+  run_job({Kind::local}, [](Net& net, gw::AnyStrategy& strategy) {
+    take_steps(net, strategy, 6);
+    net.params.rebind({1}, net.bias, {});
+    net.bias[0] = 1.25f;
+    take_steps(net, strategy, 6);
+    CHECK(net.bias[0] == 1.25f);
+  });
 }

@@ -159,5 +159,11 @@ TEST_CASE("dropout repeats in a run that is stopped and scored on the way") {
     });
     return weights;
   };
-  CHECK(distance(train(true), train(false)) == 0);
+  torch::manual_seed(1);
+  const Net drawn;
+  const at::Tensor next_draw = torch::rand(3);
+  torch::manual_seed(1);
+  const at::Tensor broken = train(true);
+  CHECK(torch::rand(3).equal(next_draw));  // Only making the module has drawn from the user's generator.
+  CHECK(distance(broken, train(false)) == 0);
 }

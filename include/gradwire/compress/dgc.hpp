@@ -37,7 +37,7 @@ struct Dgc {
     const std::int64_t steps = warm_up_steps;
     detail::require_at_least("Dgc's warm_up_steps", steps, 0);
     std::string description = detail::text("dgc:", ratio);
-    if (used != usual_momentum) description += detail::text(":", used);
+    if (momentum) description += detail::text(":", used);
     if (nesterov) description += " after Nesterov";
     if (steps > 0) description += detail::text(" warming up for ", steps, " steps");
     return {.description = description,

@@ -17,9 +17,12 @@ class BufferBackup {
 
   /// Takes the buffers as they are now.
   virtual void keep() = 0;
-  virtual void roll_back() = 0;
-  /// One of those two, as a verdict in the device's memory says.
-  virtual void follow(const Verdict* verdict) = 0;
+  /// The same when forward is next, so that all changes until the step are known to be forward's.
+  virtual void keep_before_forward() = 0;
+
+  /// Keeps the buffers if the step was applied, and else rolls them back. `verdict` is in the device's
+  /// memory; if it is null, `applied` decides. `scaled` says that the step had a loss scale.
+  virtual void conclude(const Verdict* verdict, bool applied, bool scaled) = 0;
 };
 
 /// What the syncs, files and callbacks that work on one model's tensors must know of each other's work.
@@ -32,6 +35,8 @@ struct WeightStatus {
   bool restored_best = false;
   /// The steps since the last applied one whose gradients were not finite.
   std::int64_t failed_steps = 0;
+  /// All steps that were counted, by which a `Trainer` sees whether its strategy counts them.
+  std::int64_t counted_steps = 0;
   /// By slot: 1 if all of that tensor was loaded, and no strategy has taken that over yet.
   std::vector<std::uint8_t> replaced;
   std::size_t backed_up_buffers = 0;
@@ -50,6 +55,7 @@ struct WeightStatus {
   }
 
   void count_step(bool applied, double norm) {
+    ++counted_steps;
     if (applied) failed_steps = 0;
     if (!is_finite(norm)) ++failed_steps;
   }

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/sync/options.hpp"
@@ -12,15 +13,29 @@ namespace gradwire::detail {
 struct KeepOrRollBack {
   const ByteRun* runs;
   std::byte* backup;
-  const Verdict* verdict;  ///< If it is null, `keeps` decides.
-  bool keeps;
+  const Verdict* verdict;  ///< If it is null, `applied` decides.
+  bool applied;
+  bool spares_finite;  ///< It rolls back only what is an inf or a NaN.
 
   GRADWIRE_INLINE void operator()(std::size_t index) const {
     const ByteRun run = runs[index];
-    if (verdict != nullptr ? verdict->applied : keeps) {
-      std::memcpy(backup + run.offset, run.first, run.size);
-    } else {
-      std::memcpy(run.first, backup + run.offset, run.size);
+    std::byte* const kept = backup + run.offset;
+    const bool keeps = verdict != nullptr ? verdict->applied : applied;
+    if (!keeps && !spares_finite) return void(std::memcpy(run.first, kept, run.size));
+    if (!keeps && run.type == DType::f16) mend<std::uint16_t>(run, kept, 0x7c00);
+    if (!keeps && run.type == DType::bf16) mend<std::uint16_t>(run, kept, 0x7f80);
+    if (!keeps && run.type == DType::f32) mend<std::uint32_t>(run, kept, infinity_bits);
+    if (!keeps && run.type == DType::f64) mend<std::uint64_t>(run, kept, std::uint64_t{0x7ff} << 52U);
+    std::memcpy(kept, run.first, run.size);
+  }
+
+ private:
+  template <class Word>
+  GRADWIRE_INLINE static void mend(const ByteRun& run, const std::byte* kept, Word exponent) {
+    for (std::size_t at = 0; at < run.size; at += sizeof(Word)) {
+      Word word = 0;
+      std::memcpy(&word, run.first + at, sizeof word);
+      if ((word & exponent) == exponent) std::memcpy(run.first + at, kept + at, sizeof word);
     }
   }
 };
@@ -34,22 +49,31 @@ class BufferBackupOn final : public BufferBackup {
         runs_(device_, table_->buffers(), bytes_per_thread<D>, false),
         backup_(device_.template allocate<std::byte>(runs_.bytes())) {}
 
-  void keep() override { copy(nullptr, true); }
-  void roll_back() override { copy(nullptr, false); }
-  void follow(const Verdict* verdict) override { copy(verdict, false); }
+  void keep() override { conclude(nullptr, true, false); }
 
- private:
-  void copy(const Verdict* verdict, bool keeps) {
-    if (runs_.size() == 0) return;
-    table_->follow_buffers();
-    device_.for_indices(runs_.size(), KeepOrRollBack{runs_.follow(device_, table_->buffers()), backup_.data(),
-                                                     verdict, keeps});
+  void keep_before_forward() override {
+    keep();
+    before_forward_ = true;
   }
 
+  /// In a loop of the user's, the backup is from the step before, and the user may have loaded buffers since.
+  /// So finite values stay if the buffers have moved, as LibTorch's do in a load, and under a loss scale,
+  /// whose overflows are routine and say nothing against forward.
+  void conclude(const Verdict* verdict, bool applied, bool scaled) override {
+    if (runs_.size() == 0) return;
+    table_->follow_buffers();
+    const bool spares_finite =
+        !std::exchange(before_forward_, false) && (scaled || runs_.have_moved(table_->buffers()));
+    device_.for_indices(runs_.size(), KeepOrRollBack{runs_.follow(device_, table_->buffers()), backup_.data(),
+                                                     verdict, applied, spares_finite});
+  }
+
+ private:
   std::shared_ptr<TensorTable> table_;
   D device_;
   TensorRuns<D> runs_;
   Buffer<std::byte> backup_;
+  bool before_forward_ = false;
 };
 
 /// What a step leaves behind in the model beside its weights: buffers, and the count of failed steps.
@@ -67,9 +91,11 @@ class StepTraces {
     backup_->keep();
   }
 
-  /// After a step whose result the host knows. Without samples there was no forward to undo.
-  void conclude(const StepResult& result) const {
-    result.applied || result.samples == 0 ? backup_->keep() : backup_->roll_back();
+  /// After a step whose result the host knows. Without samples there was no forward to undo, and a gradient
+  /// that only came too late had a sound one.
+  void conclude(const StepOptions& options, const StepResult& result) const {
+    const bool sound = result.applied || result.samples == 0 || (result.drift && result.drift->dropped);
+    backup_->conclude(nullptr, sound, options.loss_scale != 1);
     status_->count_step(result.applied, result.grad_norm);
   }
 

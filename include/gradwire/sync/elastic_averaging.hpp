@@ -174,11 +174,8 @@ class ElasticAveraging {
   void settle() {
     service_->settle([&] { take_writes(); },
                      [&] {
-                       if (settled()) return;
-                       local().show_common([&](std::span<T> common) {
-                         read_centre(common);
-                         local().apply_agreed_writes(world().channel(), "settle", common);
-                       });
+                       if (!settled())
+                         local().settle(world(), [&](std::span<T> common) { read_centre(common); });
                      });
   }
 
@@ -233,9 +230,7 @@ class ElasticAveraging {
     if (settled()) return use();
     if (samples_ > 0) return;  // The centre has not heard of this worker's last steps.
     take_writes();
-    local().show_common([&](std::span<T> common) { read_centre(common); });
-    use();
-    local().show_own();
+    local().peek([&](std::span<T> common) { read_centre(common); }, use);
   }
   void visit_own_state(StateVisitor visit) {
     take_writes();

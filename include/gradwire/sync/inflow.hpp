@@ -17,8 +17,9 @@ struct Inflow {
     squares += norm * norm;
   }
 
-  /// It is right for gradients that are independent, and for any others at most 2.5 times too small.
-  [[nodiscard]] GRADWIRE_INLINE double norm() const { return max(sqrt(squares), sum / 2.5); }
+  /// It is never 3 times too small, as for an outlier that all ranks share. Independent gradients get their
+  /// true norm on up to 8 ranks, and on more a larger one, which the ceiling follows within a few steps.
+  [[nodiscard]] GRADWIRE_INLINE double norm() const { return max(sqrt(squares), sum / 2.9); }
 
   /// Limits the update of a step that is applied, and says how much of its gradients feedback may keep.
   GRADWIRE_INLINE void limit(Verdict& verdict, double ceiling) const {

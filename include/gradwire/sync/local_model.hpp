@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/packets.hpp"
 #include "gradwire/sync/data_parallel.hpp"
 #include "gradwire/sync/flat_layout.hpp"
 #include "gradwire/sync/pending_writes.hpp"
@@ -41,7 +42,7 @@ class LocalModel {
         pending_(parameters, layout_.count),
         write_counts_(device().template allocate<double>(layout_.tensors.size())),
         written_(layout_.tensors.size()),
-        resting_(layout_.tensors.size(), 1),
+        activity_(layout_.tensors.size(), resting),
         mirror_(tensors_over(weights(), {})),
         alone_(std::make_unique<AnyBackend>(world.split(world.rank()))),
         stepper_(*alone_, mirror_, Dense{}, std::move(optimizer),
@@ -63,11 +64,12 @@ class LocalModel {
         mirror_.table()->rebind({i}, mirror_[{i}].weights, gradient);
     }
     const StepResult result = stepper_.step(options);
-    traces_.conclude(result);
-    for (std::size_t i = 0; i < resting_.size() && result.applied; ++i) {
-      if (!mirror_[{i}].gradient.empty()) resting_[i] = 0;
+    traces_.conclude(options, result);
+    for (std::size_t i = 0; i < activity_.size() && result.applied; ++i) {
+      if (!mirror_[{i}].gradient.empty()) activity_[i] = trained;
     }
     if (result.applied || settled()) show_own();
+    common_ = {};
     return result;
   }
 
@@ -81,7 +83,8 @@ class LocalModel {
       const ShownTensor<T> tensor{parameters_[{slot}].weights, range.of(shown()), replaced};
       const bool common = settled() || replaced;
       if (common) write_common(range, tensor);
-      if (!common) resting_[i] = 0;
+      if (!common && activity_[i] == resting) activity_[i] = only_written;
+      if (replaced && !settled() && !common_.empty()) tensor.copy_writes(device(), range.of(common_.span()));
       if (!common || pending_.any()) tensor.copy_writes(device(), range.of(pending_.patch()));
       if (settled()) tensor.copy_writes(device(), range.of(weights()));
       tensor.take_writes(device());
@@ -99,42 +102,59 @@ class LocalModel {
   /// After `weights` have been replaced with the common ones, whatever the tensors held.
   void start_anew() {
     std::ranges::fill(parameters_.table()->status().replaced, std::uint8_t{0});
-    common_ = {};
+    settled_ = false;
     start_period();
   }
 
   /// After this rank has shared its progress.
   void start_period() {
     pending_.clear();
-    std::ranges::fill(resting_, std::uint8_t{1});
-  }
-
-  /// Whether a tensor of the layout has had no gradient in this period.
-  [[nodiscard]] bool rests(std::size_t index) const { return resting_[index] != 0; }
-
-  /// See `PendingWrites`.
-  void apply_agreed_writes(Channel& channel, std::string_view operation, std::span<T> common) {
-    pending_.apply_agreed(channel, operation, layout_, common);
-  }
-
-  /// These two overwrite the tensors, so `take_writes` comes first.
-  void show_own() {
+    std::ranges::fill(activity_, resting);
     common_ = {};
-    show();
-  }
-  void show_common(FunctionRef<void(std::span<T>)> fill) {
-    Buffer<T> common = device().template allocate<T>(std::max<std::size_t>(layout_.count, 1));
-    fill(common.span().first(layout_.count));
-    common_ = std::move(common);
-    show();
   }
 
-  [[nodiscard]] bool settled() const { return !common_.empty(); }
+  /// Whether a tensor of the layout has made no progress in this period.
+  [[nodiscard]] bool rests(std::size_t index) const { return activity_[index] == resting; }
+
+  /// Moves the writes on which all ranks agree from this rank's progress into `common`; see `PendingWrites`.
+  void share_agreed_writes(Channel& channel, std::span<T> common) {
+    pending_.apply_agreed(channel, "step", layout_, common, [&](std::size_t index) {
+      if (activity_[index] == only_written) activity_[index] = resting;
+    });
+  }
+
+  // The next three overwrite the tensors, so `take_writes` comes first.
+
+  void show_own() {
+    settled_ = false;
+    show(weights());
+  }
+
+  /// Shows the common weights, which `read` gives. Until a rank steps, they stay those that were last shown,
+  /// which a `Trainer` or a checkpoint may have put ahead of `read`'s. All ranks call this together.
+  void settle(AnyBackend& world, FunctionRef<void(std::span<T>)> read) {
+    if (on_any_rank(world, "settle", common_.empty())) {
+      common_ = device().template allocate<T>(layout_.count);
+      read(common_.span());
+    }
+    pending_.apply_agreed(world.channel(), "settle", layout_, common_.span(), [](std::size_t /*index*/) {});
+    settled_ = true;
+    show(common_.span());
+  }
+
+  /// Calls `use` while the tensors hold what `read` gives, on this rank alone.
+  void peek(FunctionRef<void(std::span<T>)> read, FunctionRef<void()> use) {
+    const Buffer<T> other = device().template allocate<T>(layout_.count);
+    read(other.span());
+    show(other.span());
+    use();
+    show_own();
+  }
+
+  [[nodiscard]] bool settled() const { return settled_; }
 
   /// The values that the tensors hold, in full precision.
-  [[nodiscard]] std::span<T> shown() const {
-    return settled() ? common_.span().first(layout_.count) : weights();
-  }
+  [[nodiscard]] std::span<T> shown() const { return settled() ? common_.span() : weights(); }
 
   /// Tensors with the model's names and shapes, in arrays that are laid out like `weights`.
   GRADWIRE_COLD [[nodiscard]] Parameters<T, D> tensors_over(std::span<T> values, std::span<T> gradients,
@@ -159,7 +179,7 @@ class LocalModel {
   /// Call `take_writes` first. Tensors that show the common weights keep them, whatever `visit` writes.
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
     visit_array(visit, "local", weights(), Spread::averaged);
-    visit(stored_as(Storage::zero_if_absent, loose_state("resting", resting_, Spread::own)));
+    visit(stored_as(Storage::zero_if_absent, loose_state("activity", activity_, Spread::own)));
     pending_.visit_state(visit, [&](std::span<T> patch, Storage storage) {
       visit_array([&](const State& state) { visit(stored_as(storage, state)); }, "written", patch,
                   Spread::own);
@@ -168,7 +188,7 @@ class LocalModel {
       if (!state.name.starts_with("optimizer")) state.spread = Spread::averaged;
       visit(state);
     });
-    if (!settled()) show();
+    if (!settled()) show_own();
   }
 
   [[nodiscard]] std::span<T> weights() const { return weights_.span(); }
@@ -177,6 +197,9 @@ class LocalModel {
   [[nodiscard]] O& optimizer() { return stepper_.optimizer(); }
 
  private:
+  /// What has happened to a tensor in this period. Checkpoints store these numbers.
+  static constexpr std::uint8_t trained = 0, resting = 1, only_written = 2;
+
   void count_writes() {
     parameters_.table()->follow_weights();
     guard_.check_as_bound(*parameters_.table(), device());
@@ -190,10 +213,10 @@ class LocalModel {
     device().download(std::as_bytes(write_counts_.span()), std::as_writable_bytes(std::span(written_)));
   }
 
-  void show() const {
+  void show(std::span<T> flat) const {
     parameters_.table()->follow_weights();
     for (const FlatTensor& tensor : layout_.tensors) {
-      narrow(device(), tensor.range.of(shown()), parameters_[{tensor.slot}].weights);
+      narrow(device(), tensor.range.of(flat), parameters_[{tensor.slot}].weights);
       parameters_.table()->note_write(tensor.slot);
     }
   }
@@ -203,11 +226,12 @@ class LocalModel {
   StepTraces traces_;
   FlatLayout layout_;
   Buffer<T> weights_;
-  Buffer<T> common_;  ///< Empty unless the tensors show it.
+  Buffer<T> common_;  ///< From a `settle` to the next step.
+  bool settled_ = false;
   PendingWrites<T, D> pending_;
   Buffer<double> write_counts_;  ///< By tensor of the layout, as are the next two.
   std::vector<double> written_;  ///< The same on the host.
-  std::vector<std::uint8_t> resting_;
+  std::vector<std::uint8_t> activity_;
   Parameters<T, D> mirror_;
   std::unique_ptr<AnyBackend> alone_;
   DataParallel<AnyBackend, Dense, O, T, D> stepper_;

@@ -103,11 +103,9 @@ class LocalSgd {
   /// All ranks call this together. Neither changes the run.
   void settle() {
     take_writes();
-    if (settled()) return;
-    local_.show_common([&](std::span<T> common) {
-      detail::convert<T>(device(), anchor_.span(), common);
-      local_.apply_agreed_writes(world_->channel(), "settle", common);
-    });
+    if (!settled())
+      local_.settle(*world_,
+                    [&](std::span<T> common) { detail::convert<T>(device(), anchor_.span(), common); });
   }
   void unsettle() {
     take_writes();
@@ -243,7 +241,7 @@ class LocalSgd {
   /// Ranks weigh by the samples that they have learnt from. If a delta is not finite, all go back to the
   /// anchor.
   StepResult average(bool stop) {
-    local_.apply_agreed_writes(together_->channel(), "step", anchor_.span());
+    local_.share_agreed_writes(together_->channel(), anchor_.span());
     StepResult result;
     try {
       result = move_anchor(stop);

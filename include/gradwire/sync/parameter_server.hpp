@@ -40,6 +40,16 @@ class RemoteOptimizer {
     pusher.prepare(options, knobs_of(settings), fingerprint<T>(settings, Isa::portable));
   }
 
+  /// A checkpoint whose server did not lower the rate itself has the rate at which gradients were applied, so
+  /// that is what goes on.
+  GRADWIRE_COLD void visit_state(StateVisitor visit, const Charter& charter) {
+    visit_settings(settings, visit);
+    if (!charter.options.asynchronous) return;
+    std::uint8_t automatic = charter.automatic ? 1 : 0;
+    visit(stored_as(Storage::zero_if_absent, loose_state("automatic_rate", std::span(&automatic, 1))));
+    if (charter.automatic && automatic == 0) turn(settings.lr, knobs_of(settings).lr / charter.rate_factor);
+  }
+
   /// With all states that its settings have ever needed. It also checks them.
   const Layout& layout() {
     updater(settings).validate();
@@ -95,7 +105,7 @@ class ParameterServer {
     line.call("step");
     show_if(service_->centre().take_weights());
     StepResult result = pusher_->conclude(service_->centre());
-    traces_->conclude(result);
+    traces_->conclude(options, result);
     result.bytes_sent = line.bytes() - before;
     return result;
   }
@@ -172,7 +182,7 @@ class ParameterServer {
   [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
   void visit_own_state(StateVisitor visit) {
     pusher_->visit_state(visit);
-    detail::visit_settings(optimizer(), visit);
+    optimizer_.visit_state(visit, service_->charter());
   }
   void peek(detail::FunctionRef<void()> use) {
     if (settled_ || !pulls_lossily()) return use();

@@ -28,15 +28,16 @@ class PendingWrites {
     return patch_.span();
   }
 
-  /// Puts the writes on which all ranks agree into `common`. All ranks call this together.
+  /// Puts the writes on which all ranks agree into `common`, and tells `on_agreed` the index of each such
+  /// tensor. All ranks call this together.
   void apply_agreed(Channel& channel, std::string_view operation, const FlatLayout& layout,
-                    std::span<T> common) {
+                    std::span<T> common, FunctionRef<void(std::size_t)> on_agreed) {
     channel.run(operation, [&] {
       channel.meet(Call(operation), any_);
       bool anywhere = false;
       for (int rank = 0; rank < channel.size(); ++rank)
         anywhere = anywhere || channel.note_of<std::uint8_t>(rank) != 0;
-      if (anywhere) compare_and_apply(channel, layout, common);
+      if (anywhere) compare_and_apply(channel, layout, common, on_agreed);
     });
   }
 
@@ -51,7 +52,8 @@ class PendingWrites {
   }
 
  private:
-  GRADWIRE_COLD void compare_and_apply(Channel& channel, const FlatLayout& layout, std::span<T> common) {
+  GRADWIRE_COLD void compare_and_apply(Channel& channel, const FlatLayout& layout, std::span<T> common,
+                                       FunctionRef<void(std::size_t)> on_agreed) {
     // The maximum of a hash and that of its complement say whether it is the same everywhere.
     std::vector<std::uint64_t> hashes;
     for (const FlatTensor& tensor : layout.tensors) {
@@ -64,6 +66,7 @@ class PendingWrites {
       const FlatTensor& tensor = layout.tensors[i];
       if (hashes[2 * i] == ~hashes[2 * i + 1]) {
         apply_patch(parameters_.device(), tensor.range.of(patch()), tensor.range.of(common));
+        on_agreed(i);
       } else if (!std::exchange(warned_, true)) {
         channel.warn_once(text("ranks have written different values to tensor ",
                                in_quotes(parameters_[{tensor.slot}].name),

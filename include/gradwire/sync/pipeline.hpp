@@ -124,6 +124,7 @@ class Pipeline {
   /// in the device's memory where the verdict will be. The step before must have been finished.
   void start(const StepOptions& options, OptimizerPrint optimizer, FunctionRef<void(const Verdict*)> follow) {
     validate(options);
+    const StepOptions weighed = open_ ? begun_with_ : options;
     if (open_) {
       require_as_begun(options);
       if (table_->framework() != nullptr && !options.skip) table_->framework()->require_untouched();
@@ -145,11 +146,11 @@ class Pipeline {
       guard_.check_as_bound(*table_, device_);
       if (check_every_ > 0 && calls_++ % check_every_ == 0) require_same_weights(*channel_, parameters_);
       undecided_ = exchanged_ && round_.close(*channel_, options, optimizer);
-      if (!undecided_) return traces_.conclude({false, 0, round_.samples()});
+      if (!undecided_) return traces_.conclude(weighed, {false, 0, round_.samples()});
       if (checksum_) checksum_->add_next(device_, tensors(), &judge_.findings()->checksum);
       judge_.decide(*channel_, device_, round_.weights()[static_cast<std::size_t>(channel_->rank())],
                     means_.inflow_ceiling());
-      traces_.buffers().follow(judge_.verdict());
+      traces_.buffers().conclude(judge_.verdict(), false, weighed.loss_scale != 1);
       follow(judge_.verdict());
     });
     // nvcc 13.0 drops the designators of a bare braced list that a template assigns.
@@ -177,7 +178,9 @@ class Pipeline {
     Verdict verdict;
     channel_->run("step", [&] {
       verdict = judge_.wait(*channel_);
-      if (verdict.drifted) require_same_weights(*channel_, parameters_);
+      if (!verdict.drifted) return;
+      table_->status().torn |= !std::same_as<D, Host>;  // A GPU gathers the shards whatever the verdict.
+      checksum_->report(*channel_, device_, tensors());
     });
     undecided_ = false;
     result_.grad_norm = verdict.norm;

@@ -34,7 +34,7 @@ concept Settles = requires(S& holder) {
 };
 
 template <class S>
-concept HearsOfLoads = requires(S& holder, std::vector<std::string> keys) { holder.note_load(keys); };
+concept IsRun = requires(S& holder, std::vector<std::string> keys) { holder.note_load(keys); };
 
 /// One rank's model and all that it remembers: a sync, a strategy or a `Trainer`, without its types.
 struct Replica {
@@ -52,8 +52,13 @@ struct Replica {
       unsettle = [&holder] { holder.unsettle(); };
       settled = [&holder] { return holder.settled(); };
     }
-    if constexpr (HearsOfLoads<S>)
+    if constexpr (IsRun<S>) {
+      visit_state = [&holder](StateVisitor visit) {
+        holder.visit_state(visit);
+        holder.visit_records(visit);
+      };
       note_load = [&holder](const std::vector<std::string>& unused) { holder.note_load(unused); };
+    }
   }
 
   /// Throws unless all ranks hold the weights of one whole step. They call this together, while settled.

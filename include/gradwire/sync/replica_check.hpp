@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 #include <span>
+#include <vector>
 
 #include "gradwire/comm/agreement.hpp"
 #include "gradwire/device/arithmetic.hpp"
@@ -59,16 +60,21 @@ GRADWIRE_COLD inline std::uint64_t checksum_of(const AnyParameters& parameters, 
   return sum;
 }
 
-/// Part of an operation of `channel`. It throws a `Mismatch` that names the first tensor that differs.
+/// Part of an operation of `channel`. It throws a `Mismatch` that names the first tensor whose hash differs.
+GRADWIRE_COLD inline void require_same_hashes(Channel& channel, std::span<const Tensor> tensors,
+                                              FunctionRef<std::uint64_t(const Tensor&)> hash_of) {
+  Agreement agreement;
+  for (const Tensor& tensor : tensors)
+    agreement.add(text("the weights of ", in_quotes(tensor.name)), text("hash ", hash_of(tensor)));
+  agreement.require(channel,
+                    "Change weights in the same way on every rank, or call broadcast_weights after it.");
+}
+
 GRADWIRE_COLD inline void require_same_weights(Channel& channel, const AnyParameters& parameters) {
   if (channel.size() == 1) return;
   parameters.follow_weights();
-  Agreement agreement;
-  for (const Tensor& tensor : parameters.tensors())
-    agreement.add(text("the weights of ", in_quotes(tensor.name)),
-                  text("hash ", checksum_of(parameters, tensor.weights)));
-  agreement.require(channel,
-                    "Change weights in the same way on every rank, or call broadcast_weights after it.");
+  require_same_hashes(channel, parameters.tensors(),
+                      [&](const Tensor& tensor) { return checksum_of(parameters, tensor.weights); });
 }
 
 /// The first tensor that trains and holds a NaN or positive infinity, if any. Negative infinity may be a
@@ -114,6 +120,7 @@ GRADWIRE_COLD inline void broadcast_through_host(Channel& channel, const AnyPara
                         : parameters.store(tensor.weights, room.span(), broadcast);
   });
   parameters.status().restored_best = false;
+  std::ranges::fill(parameters.status().replaced, std::uint8_t{0});
   parameters.table().note_rewrite();
 }
 
@@ -148,8 +155,7 @@ template <Device D>
 class RollingChecksum {
  public:
   GRADWIRE_COLD RollingChecksum(const D& device, std::span<const Tensor> tensors)
-      : runs_(device, tensors, checksum_turns * bytes_per_thread<D>, true),
-        hashes_(device.template allocate<double>(runs_.size())) {}
+      : runs_(device, tensors, run_bytes, true), hashes_(device.template allocate<double>(runs_.size())) {}
 
   /// Adds a whole number to `total`, in the device's memory. The sum is exact, so its order does not matter.
   void add_next(const D& device, std::span<const Tensor> tensors, double* total) {
@@ -158,7 +164,23 @@ class RollingChecksum {
     device.template accumulate<double>(total, Itself{}, read_only(hashes_.span()));
   }
 
+  /// After totals that differed: throws the `Mismatch` that names the tensor. It goes by the last hashes,
+  /// because a GPU has by now gathered the ranks' shards over the weights.
+  GRADWIRE_COLD void report(Channel& channel, const D& device, std::span<const Tensor> tensors) const {
+    std::vector<double> hashes(hashes_.size());
+    device.download(std::as_bytes(hashes_.span()), std::as_writable_bytes(std::span(hashes)));
+    auto next = hashes.begin();
+    require_same_hashes(channel, tensors, [&](const Tensor& tensor) {
+      std::uint64_t sum = 0;
+      for (std::size_t at = 0; at < tensor.weights.bytes().size(); at += run_bytes)
+        sum += static_cast<std::uint64_t>(*next++);
+      return sum;
+    });
+  }
+
  private:
+  static constexpr std::size_t run_bytes = checksum_turns * bytes_per_thread<D>;
+
   TensorRuns<D> runs_;
   Buffer<double> hashes_;
   std::size_t turn_ = 0;

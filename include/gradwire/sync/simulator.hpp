@@ -42,7 +42,7 @@ class Simulator {
     optimizer_.prepare(simulation_->pusher(), options);
     settled_ = false;
     const StepResult result = simulation_->push();
-    traces_.conclude(result);
+    traces_.conclude(options, result);
     return result;
   }
 
@@ -72,7 +72,7 @@ class Simulator {
   void visit_state(StateVisitor visit) {
     simulation_->take_writes(false);
     simulation_->visit_state(visit, optimizer_.layout());
-    detail::visit_settings(optimizer(), visit);
+    optimizer_.visit_state(visit, simulation_->charter());
     if (!settled_) simulation_->show_worker();
   }
 

@@ -14,6 +14,7 @@ struct ByteRun {
   std::byte* first;
   std::size_t size;
   std::size_t offset;  ///< The bytes of all runs before it.
+  DType type;
 };
 
 /// Tensors of any types cut into runs of bytes, as a table in the device's memory. One launch then covers
@@ -29,11 +30,14 @@ class TensorRuns {
     upload(device);
   }
 
+  [[nodiscard]] bool have_moved(std::span<const Tensor> tensors) const {
+    return !std::ranges::equal(tensors.first(places_.size()), places_, {}, place_of);
+  }
+
   /// The table for the tensors where they lie now. It waits for a GPU only if one has moved.
   const ByteRun* follow(const D& device, std::span<const Tensor> tensors) {
-    tensors = tensors.first(places_.size());
-    if (!std::ranges::equal(tensors, places_, {}, place_of)) {
-      cut(tensors);
+    if (have_moved(tensors)) {
+      cut(tensors.first(places_.size()));
       upload(device);
     }
     return elements_in<ByteRun>(table_.span()).data();
@@ -53,7 +57,7 @@ class TensorRuns {
     for (const Tensor& tensor : tensors) {
       const std::span<std::byte> all = tensor.weights.bytes();
       for (std::size_t at = 0; at < all.size() && (with_frozen_ || !tensor.options.frozen); at += run_bytes_)
-        runs_.push_back({&all[at], std::min(run_bytes_, all.size() - at), bytes()});
+        runs_.push_back({&all[at], std::min(run_bytes_, all.size() - at), bytes(), tensor.weights.type()});
     }
   }
 

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <torch/nn/module.h>
 #include <torch/types.h>
+#include <mutex>
 #include <optional>
 
 #include <concepts>
@@ -39,6 +40,31 @@ concept GivesLossOn = GivesLoss<F, Input...> || GivesLoss<F, Input..., BatchCont
 
 template <class M>
 concept ResetsState = requires(M& module, std::size_t row) { module.reset_state(row); };
+
+/// Seeds a device's generator, and afterwards gives it its state back, so that the user's own draws go on.
+class SeededGenerator {
+ public:
+  SeededGenerator(std::optional<at::Device> device, std::uint64_t seed) {
+    if (!device) return;
+    generator_ = at::globalContext().defaultGenerator(*device);
+    const std::scoped_lock lock(generator_.mutex());
+    state_ = generator_.get_state();
+    generator_.set_current_seed(seed);
+  }
+
+  SeededGenerator(const SeededGenerator&) = delete;
+  SeededGenerator& operator=(const SeededGenerator&) = delete;
+
+  ~SeededGenerator() {  // NOLINT(bugprone-exception-escape): a generator takes its own state
+    if (!generator_.defined()) return;
+    const std::scoped_lock lock(generator_.mutex());
+    generator_.set_state(state_);
+  }
+
+ private:
+  at::Generator generator_;
+  at::Tensor state_;
+};
 
 /// Afterwards each submodule has its own mode again, so a part that the user keeps out of training stays so.
 class EvaluationMode {
@@ -111,6 +137,7 @@ class TorchModel {
  private:
   template <class... Input>
   auto train(BatchContext& context, Input&... input) {
+    const detail::SeededGenerator on_host(at::Device(at::kCPU), context.seed), on_gpu(gpu(), context.seed);
     module_->zero_grad();
     if (!module_->is_training()) module_->train();
     const auto result = run(context, input...);
@@ -129,12 +156,19 @@ class TorchModel {
 
   template <class... Input>
   auto run(BatchContext& context, Input&... input) {
-    at::manual_seed(context.seed);
     if constexpr (detail::GivesLoss<Forward, Input..., BatchContext>) {
       return forward_(input..., context);
     } else {
       return forward_(input...);
     }
+  }
+
+  [[nodiscard]] std::optional<at::Device> gpu() {
+    if (!device_) {
+      const std::vector<at::Tensor> all = module_->parameters();
+      device_ = all.empty() ? at::Device(at::kCPU) : all[0].device();
+    }
+    return device_->is_cpu() ? std::nullopt : device_;
   }
 
   static const at::Tensor& loss_in(const at::Tensor& loss) { return loss; }
@@ -151,6 +185,7 @@ class TorchModel {
 
   M* module_;
   Forward forward_;
+  std::optional<at::Device> device_;
 };
 
 }  // namespace gradwire

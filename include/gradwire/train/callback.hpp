@@ -39,6 +39,8 @@ class Run {
 
   /// Calls `use` while the tensors hold the ranks' common weights, if this rank alone can show current ones.
   virtual void peek(detail::FunctionRef<void()> use) = 0;
+  /// The state whose length varies, which `visit_state` leaves out.
+  virtual void visit_records(StateVisitor visit) = 0;
   /// A checkpoint has been loaded, of which these keys were not asked for.
   virtual void note_load(const std::vector<std::string>& unused) = 0;
 };

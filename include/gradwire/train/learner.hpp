@@ -7,6 +7,7 @@
 
 #include "gradwire/sync/accumulator.hpp"
 #include "gradwire/sync/any_strategy.hpp"
+#include "gradwire/sync/buffer_backup.hpp"
 
 namespace gradwire::detail {
 
@@ -15,6 +16,7 @@ class Learner {
   virtual ~Learner() = default;
 
   [[nodiscard]] virtual Steering& strategy() = 0;
+  [[nodiscard]] virtual const StepTraces& traces() const = 0;
   virtual void visit_model_state(StateVisitor visit) = 0;
   virtual void accumulate(std::size_t samples) = 0;
   virtual void finish_accumulating() = 0;
@@ -29,7 +31,7 @@ template <class M, Strategy S, Real T, Device D>
 class LearnerOf final : public Learner {
  public:
   LearnerOf(M& model, S& strategy, const Parameters<T, D>& parameters)
-      : model_(&model), accumulator_(parameters) {
+      : model_(&model), accumulator_(parameters), traces_(parameters) {
     if constexpr (ErasedStrategy<S>) {
       strategy_ = &strategy.steering();
     } else {
@@ -39,6 +41,7 @@ class LearnerOf final : public Learner {
   }
 
   [[nodiscard]] Steering& strategy() override { return *strategy_; }
+  [[nodiscard]] const StepTraces& traces() const override { return traces_; }
 
   void visit_model_state([[maybe_unused]] StateVisitor visit) override {
     if constexpr (Stateful<M>) model_->visit_state(visit);
@@ -58,6 +61,7 @@ class LearnerOf final : public Learner {
   std::unique_ptr<Steering> own_steering_;
   Steering* strategy_ = nullptr;
   Accumulator<T, D> accumulator_;
+  StepTraces traces_;
 };
 
 }  // namespace gradwire::detail

@@ -140,13 +140,16 @@ class Ledger {
     return with_own(world, std::move(metrics), own_metrics_);
   }
 
-  /// `results` is how the ranks' results of a step relate.
-  GRADWIRE_COLD void visit_state(StateVisitor visit, const AnyBackend& world, Spread results) {
-    scores_.visit_state(visit);
+  GRADWIRE_COLD void visit_records(StateVisitor visit, const AnyBackend& world) {
     const std::string own = record(world.rank());
     std::string records = own;
-    visit(records_state("metrics", records));
+    visit(records_state("trainer/metrics", records));
     if (records != own) take_records(Packet(std::move(records)), world);
+  }
+
+  /// `results` is how the ranks' results of a step relate.
+  void visit_state(StateVisitor visit, Spread results) {
+    scores_.visit_state(visit);
     visit(state_of_fields<double>("applied", applied_, results));
     visit(state_of_fields<double>("times", times_, Spread::averaged));
     visit(state_of_fields<double>("costs", costs_, Spread::averaged));

@@ -36,7 +36,7 @@ class TrainingLoop : public Run {
   [[nodiscard]] const Position& position() const final { return at_; }
   [[nodiscard]] Totals totals() const final {
     Totals totals = ledger_.totals();
-    if (ending_) totals.bytes_sent += static_cast<double>(ending_->bytes_sent);
+    totals.bytes_sent += static_cast<double>(ending_bytes_);
     return totals;
   }
   [[nodiscard]] std::int64_t epochs() const final { return Course(options_, 0, 1).epochs(); }
@@ -55,9 +55,11 @@ class TrainingLoop : public Run {
 
   void peek(FunctionRef<void()> use) final { strategy().peek(use); }
 
+  void visit_records(StateVisitor visit) final { ledger_.visit_records(visit, world()); }
+
   void note_load(const std::vector<std::string>& unused) final {
     unused_state_ = {unused.begin(), unused.end()};
-    ending_.reset();
+    ending_bytes_ = 0;
   }
 
   GRADWIRE_COLD void visit_state(StateVisitor visit) final {
@@ -70,9 +72,9 @@ class TrainingLoop : public Run {
     own(loose_state("order", std::span(&order_, 1)));
     own(loose_state("trained", std::span(&trained_, 1), Spread::own));
     if (strategy().dealer() != nullptr) own(loose_state("turns", std::span(&turns_in_pass_, 1), Spread::own));
-    if (!strategy().in_lock_step()) own(loose_state("shared", std::span(&shared_, 1), Spread::own));
+
     const Spread results = strategy().in_lock_step() ? Spread::same : Spread::own;
-    ledger_.visit_state(own, world(), results);
+    ledger_.visit_state(own, results);
     stepper_.clock().visit_state(own);
     scorer_.visit_state(own);
     own(stored_as(
@@ -114,7 +116,7 @@ class TrainingLoop : public Run {
     while (!course.run_over(at_) && std::ssize(reports) != options_.epochs_per_run.value_or(-1)) {
       if (on_any_rank(world(), "Trainer", wants_to_stop())) break;
       if (!train_epoch(course, train)) {
-        ending_ = settle_with_all_steps();
+        ending_bytes_ = settle_with_all_steps().bytes_sent;
         break;
       }
       reports.push_back(end_epoch(course, validation));
@@ -175,7 +177,7 @@ class TrainingLoop : public Run {
     if (std::exchange(finished_, false)) {
       at_ = {};
       ledger_ = Ledger(options_.untimed_steps);
-      ending_.reset();
+      ending_bytes_ = 0;
     }
     agree_on(train);
     if (train.size() == 0) throw InvalidArgument("the training set is empty.");
@@ -211,7 +213,7 @@ class TrainingLoop : public Run {
                                       BatchMarks& marks) {
     unsettle();
     scorer_.resume_training();
-    ending_.reset();
+    ending_bytes_ = 0;
     return stepper_.train(
         place, train, fetch, [&] { return wants_to_stop(); }, marks);
   }
@@ -291,7 +293,7 @@ class TrainingLoop : public Run {
 
   void note(const StepReport& report, const BatchMarks& marks) {
     if (report.samples > 0) trained_ = 1;
-    if (report.result.drift) shared_ = 1;
+
     ledger_.add(report, marks.scores, marks.metrics);
   }
 
@@ -308,27 +310,15 @@ class TrainingLoop : public Run {
 
   /// An epoch that the limit on steps has cut short is reported too, but stays open for a longer run.
   GRADWIRE_COLD EpochReport end_epoch(const Course& course, Feed* validation) {
-    Position after = at_;
-    if (course.epoch_over(after)) Course::end_epoch(after);
-    // An epoch that is shorter than a period would otherwise be scored by the weights of the one before. Any
-    // run pays for that, while only this one ends here.
     const bool whole = course.epoch_over(at_);
-    if (whole && !strategy().in_lock_step() && !on_any_rank(world(), "Trainer", shared_ != 0)) {
-      ledger_.add_traffic(settle_with_all_steps());
-    } else if (course.run_over(after)) {
-      ending_ = settle_with_all_steps();
-    }
-    if (whole) shared_ = 0;
-    settle();
-    Ledger ledger = ledger_;
-    if (ending_) ledger.add_traffic(*ending_);
+    ending_bytes_ = settle_with_all_steps().bytes_sent;
     std::size_t elements = 0;
     for (const Tensor& tensor : replica_.parameters.tensors())
       elements += tensor.options.frozen ? 0 : tensor.weights.size();
     const double dense_bytes =
         static_cast<double>(2 * elements * learner_->element_bytes()) * (1 - 1.0 / world().size());
     EpochReport report{at_.epoch + 1, at_.step,
-                       ledger.over_all_ranks(world(), dense_bytes, strategy().residual_norm()),
+                       ledger_.over_all_ranks(world(), dense_bytes, strategy().residual_norm()),
                        validation != nullptr ? score(*validation) : Metrics(), whole};
     if (report.whole) {
       Course::end_epoch(at_);
@@ -349,15 +339,13 @@ class TrainingLoop : public Run {
   Position at_;
   std::uint64_t order_ = 0;  ///< A hash of what decides the order of the samples.
   Ledger ledger_;
-  /// Of sharing the last steps when the run ended or stopped. A run that goes on from there does not count
-  /// it.
-  std::optional<StepResult> ending_;
+  /// Of sharing the steps of an open period for a score. They count only if the run takes no further step.
+  std::uint64_t ending_bytes_ = 0;
   std::set<std::string> unused_state_;  ///< The keys of the last checkpoint that nobody has asked for.
   std::int64_t last_step_ = -1;
   std::int64_t turns_in_pass_ = 0;  ///< This rank's, where they are dealt. So far it has read its stream.
   bool settled_ = false;
   std::uint8_t trained_ = 0;  ///< 1 if this rank has had a batch in the latest epoch.
-  std::uint8_t shared_ = 0;   ///< 1 if it has spoken to a centre in this epoch.
   bool finished_ = false;     ///< A `fit` of this object has ended the run, so the next one starts another.
   std::atomic<bool> stop_ = false;
 };

@@ -79,7 +79,8 @@ class Stepper {
     for (std::size_t i = 0; i < batches.size(); ++i) options.samples += data.count_of(i);
     report.seconds.loading = watch.lap();
 
-    status_->keep_buffers();  // A callback may have written them since the last step.
+    learner_->traces().buffers().keep_before_forward();
+    const std::int64_t counted = status_->counted_steps;
     if (options_->overlap) strategy().begin(options);
     run_batches(data, batches, derive(options_->seed, place.at.step, place.seat), true, marks);
     if (options_->accumulate > 1) learner_->finish_accumulating();
@@ -88,6 +89,8 @@ class Stepper {
     options.samples = report.count = static_cast<std::int64_t>(marks.scores.count());
     options.stop = wants_to_stop();
     report.result = scheduled_step(place, options, report.lr);
+    if (status_->counted_steps == counted)
+      learner_->traces().conclude(options, report.result);  // A user's strategy.
     loss_scale_.update(report.result);
     if (!is_finite(report.result.grad_norm) && has_failed(most_failed_steps))
       report_divergence(text("the gradients of ", status_->failed_steps, " steps in a row, up to step ",

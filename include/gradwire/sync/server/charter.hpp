@@ -26,6 +26,7 @@ struct Charter {
   bool has_momentum = false;  ///< From the optimizer or from the codec.
   bool suits_dana = false;
   int workers = 0;
+  bool automatic = false;  ///< It is asynchronous, and has chosen its staleness and `rate_factor` itself.
   double rate_factor = 1;
   FlatLayout layout{};
   Isa isa = best_isa();
@@ -46,7 +47,8 @@ struct Charter {
   /// Once the number of workers is known.
   void resolve_staleness() {
     if (options.staleness != Staleness::automatic) return;
-    const bool stale = options.asynchronous && !elastic && workers > 1;
+    automatic = options.asynchronous && !elastic;
+    const bool stale = automatic && workers > 1;
     if (stale) rate_factor = std::min(1.0, (has_momentum ? 1.0 : 4.0) / workers);
     options.staleness = stale && suits_dana ? Staleness::dana : Staleness::none;
   }

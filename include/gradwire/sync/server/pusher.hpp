@@ -88,13 +88,19 @@ class Pusher {
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
     visit(loose_state("pushes", std::span(&pushes_, 1), Spread::averaged));
     visit(stored_as(Storage::zero_if_absent, loose_state("steps", std::span(&steps_, 1), Spread::own)));
-    if (has_feedback()) inflow_limit_.visit_state(visit, Spread::own);
+    if (has_feedback() && !charter().options.asynchronous) inflow_limit_.visit_state(visit, Spread::own);
     visit_array(visit, "residual", feedback_.residual.current());
-    // In format 1, a server with the default staleness has the momentum, and its workers have none.
-    const bool by_default = charter().rate_factor != 1;
+    if (!charter().automatic || !charter().suits_dana)
+      return visit_array(visit, "velocity", feedback_.velocity.current());
+    // A lone worker leaves the momentum to the server, as all did in format 1. Either's checkpoint suits
+    // both.
+    const bool alone = !feedback_.velocity.enabled();
+    const Buffer<float> unused = zeros<float>(bench_->host, alone ? charter().layout.count : 0);
     visit_array(
-        [&](const State& state) { visit(by_default ? stored_as(Storage::zero_if_absent, state) : state); },
-        "velocity", feedback_.velocity.current());
+        [&](const State& state) {
+          visit(stored_as(alone ? Storage::blank : Storage::zero_if_absent, state));
+        },
+        "velocity", alone ? unused.span() : feedback_.velocity.current());
   }
 
   /// The push that waits for its round, if `waits`: the request, its payload, and the feedback that it

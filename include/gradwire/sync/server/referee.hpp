@@ -54,6 +54,8 @@ class Referee {
   [[nodiscard]] bool awaits_workers() const {
     return count(Status::in_round) > 0 || std::ranges::any_of(workers_, &Worker::waits);
   }
+  [[nodiscard]] std::int64_t version() const { return version_; }
+
   /// The updates that a worker has missed.
   [[nodiscard]] std::int64_t delay_of(int worker) const { return version_ - at(worker).version; }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -81,7 +82,15 @@ class Server {
     if (request.ask == Ask::write && request.patches) {
       const Range part = shard_.within(request.range);
       const std::span<T> patch = elements_in<T>(box(worker).payload(part.size() * sizeof(T)));
-      apply_patch(host_, patch, part.of(shard_.weights()));
+      // Workers make the same writes, each in its own time. A late one must not undo the updates since the
+      // first.
+      const std::int64_t version = referee_.version();
+      const bool made_before = last_patch_.worker != worker && last_patch_.version < version &&
+                               last_patch_.version >= version - referee_.delay_of(worker);
+      if (!made_before) {
+        apply_patch(host_, patch, part.of(shard_.weights()));
+        last_patch_ = {worker, version};
+      }
       if (!copies_.of(worker).empty()) apply_patch(host_, patch, part.of(copies_.of(worker)));
       copies_.weights_have_changed();
     } else if (request.ask == Ask::write) {
@@ -99,6 +108,11 @@ class Server {
       copies_.probe_what_was_sent(worker);
   }
 
+  /// How often a worker that has run dry is woken depends on timing, and each lossy pull changes its weights.
+  [[nodiscard]] bool only_wakes(const Reply& reply) const {
+    return charter_->options.pull_codec && reply.turn.seat == Turn::no_seat && !reply.turn.over;
+  }
+
   void fill_reply(int worker) {
     Box& own = box(worker);
     const Ask ask = own.request.ask;
@@ -110,7 +124,7 @@ class Server {
     } else if (ask == Ask::meet || ask == Ask::deal) {
       for (int other = 0; other < charter_->workers; ++other)
         own.room[own.reply.bytes++] = referee_.present(other) ? std::byte{1} : std::byte{0};
-    } else if (ask == Ask::pull || (ask == Ask::push && !charter_->elastic)) {
+    } else if (ask == Ask::pull || (ask == Ask::push && !charter_->elastic && !only_wakes(own.reply))) {
       copies_.send(
           host_, worker, own,
           derive(~charter_->sync.seed, static_cast<std::int64_t>(shard_.updates()), worker, number_));
@@ -254,6 +268,10 @@ class Server {
   std::vector<Box> boxes_;
   Referee referee_;
   Copies<T> copies_;
+  struct {
+    int worker = -1;
+    std::int64_t version = std::numeric_limits<std::int64_t>::min();
+  } last_patch_;
   Dissent dissent_;                 ///< The last that a round has had.
   std::vector<std::uint8_t> used_;  ///< By tensor.
 };

@@ -63,6 +63,7 @@ class Simulation {
 
   /// The one whose weights the tensors hold.
   [[nodiscard]] Pusher<T>& pusher() { return current().pusher; }
+  [[nodiscard]] const Charter& charter() const { return charter_; }
   [[nodiscard]] int worker() const { return current_; }
   [[nodiscard]] double time() const { return now_; }
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
