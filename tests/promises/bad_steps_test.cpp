@@ -221,7 +221,7 @@ int check_faults_leave_whole_steps(const Recipe& recipe) {
   Recipe never_shares = recipe;
   never_shares.period = 100;
   run_job(never_shares, [&](Net& net, gw::AnyStrategy& strategy) {
-    take_steps(net, strategy, 3);
+    for (int step = 0; step < 3; ++step) take_steps(net, strategy, 1);
     sound.between_steps.at(rank_of(strategy.world())).push_back(net.weights());
   });
   int refused = 0;
