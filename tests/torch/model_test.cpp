@@ -149,7 +149,7 @@ TEST_CASE("dropout repeats in a run that is stopped and scored on the way") {
       auto params = gw::parameters(net);
       gw::DataParallel dp(world, params, gw::Dense{}, test::our_sgd);
       gw::TorchModel model(net, [&](const Batches& /*data*/, gw::Batch /*batch*/) {
-        return torch::dropout(net.sometimes, 0.5, true).sum();
+        return torch::dropout(net.sometimes, 0.5, net.is_training()).sum();
       });
       gw::Trainer trainer(model, dp, {.epochs = 2, .batch_size = 1, .epochs_per_run = breaks ? 1 : 2});
       trainer.fit(Batches{3});
