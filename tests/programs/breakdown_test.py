@@ -13,7 +13,8 @@ JOB = EXAMPLES.parent / "tests/breakdown"
 TWO_HOSTS = Path(__file__).resolve().parents[2] / "bench/two-hosts"
 DEADLINE_S, LAUNCHER_S = 2, 8
 MOMENTS = "start", "step", "save"
-CAUSES = {"kill": "(?i)killed", "stop": "waited in .* for rank 1 for 2 s", "throw": "the data loader broke", "return": "because .*rank 1"}
+# Before MPI has started, Open MPI sometimes tells of a SIGKILL only by its exit status.
+CAUSES = {"kill": "(?i)killed|exit status 137$", "stop": "waited in .* for rank 1 for 2 s", "throw": "the data loader broke", "return": "because .*rank 1"}
 
 
 def can_make_hosts():
@@ -31,7 +32,7 @@ class Breakdowns(unittest.TestCase):
             status, output = run(*launcher, JOB, fault, moment, folder, timeout=60, GRADWIRE_TIMEOUT_S=str(DEADLINE_S), LIMIT_S="30")
             self.assertLess(time.monotonic() - start, DEADLINE_S + LAUNCHER_S, output)
             self.assertNotEqual(status, 0, output)
-            self.assertRegex(output, cause)
+            self.assertRegex(f"{output}exit status {status}", cause)
             self.assertNotIn("finished", output)
             while processes_with(folder) and time.monotonic() - start < DEADLINE_S + LAUNCHER_S:
                 time.sleep(0.05)
