@@ -30,7 +30,7 @@ cudnn_dep = cuda_dep
 want_cuda = get_option('cuda').disable_auto_if(meson.is_cross_build() or get_option('b_sanitize') != 'none')
 nvcc_program = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: want_cuda)
 if nvcc_program.found()
-  subdir('cuda')
+  subdir('tools/nvcc')
 endif
 
 foreach name, part : {'': gradwire_dep, '-mpi': gradwire_mpi_dep, '-io': gradwire_io_dep, '-cuda': cuda_dep, '-nccl': nccl_dep}
@@ -54,7 +54,7 @@ endif
 native_args = meson.is_cross_build() ? [] : cpp.get_supported_arguments('-march=native')
 summary({'MPI': mpi_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found(), 'LibTorch': torch_dep.found()}, bool_yn: true)
 
-subdir('packaging')
+subdir('cmake')
 subdir('examples')
 subdir('bench')
 subdir('tests')

@@ -32,20 +32,20 @@ on_threads_and_mpi = [
   'io/checkpoints_test.cpp',
   'io/logs_test.cpp',
   'io/weights_test.cpp',
-  'sync/compression_test.cpp',
-  'sync/data_parallel_test.cpp',
-  'sync/departures_test.cpp',
-  'sync/endurance_test.cpp',
-  'sync/errors_test.cpp',
-  'sync/gradient_sync_test.cpp',
-  'sync/injected_faults_test.cpp',
-  'sync/layerwise_test.cpp',
-  'sync/overlap_test.cpp',
-  'sync/parameter_server_test.cpp',
-  'sync/periodic_test.cpp',
-  'sync/precision_test.cpp',
-  'sync/properties_test.cpp',
-  'sync/simulator_test.cpp',
+  'step/compression_test.cpp',
+  'strategy/data_parallel_test.cpp',
+  'strategy/departures_test.cpp',
+  'strategy/endurance_test.cpp',
+  'step/errors_test.cpp',
+  'strategy/gradient_sync_test.cpp',
+  'step/injected_faults_test.cpp',
+  'step/layerwise_test.cpp',
+  'step/overlap_test.cpp',
+  'strategy/parameter_server_test.cpp',
+  'strategy/periodic_test.cpp',
+  'step/precision_test.cpp',
+  'step/properties_test.cpp',
+  'strategy/simulator_test.cpp',
   'train/evaluator_test.cpp',
   'train/metrics_test.cpp',
   'train/strategies_test.cpp',
@@ -65,9 +65,9 @@ on_threads_only = [
   'promises/defaults_test.cpp',
   'promises/resume_test.cpp',
   'promises/writes_test.cpp',
-  'sync/buckets_test.cpp',
-  'sync/fork_test.cpp',
-  'sync/traffic_test.cpp',
+  'step/buckets_test.cpp',
+  'step/fork_test.cpp',
+  'step/traffic_test.cpp',
   'train/sampler_test.cpp',
 ]
 
@@ -75,7 +75,7 @@ on_threads_only = [
 counted_new = []
 if get_option('b_sanitize') == 'none'
   counted_new = files('support/allocations.cpp')
-  on_threads_only += 'sync/allocation_test.cpp'
+  on_threads_only += 'step/allocation_test.cpp'
 endif
 
 # Headers and templates take most of a test's compile time, and a bundle compiles them once for all of its
@@ -112,7 +112,7 @@ if get_option('b_sanitize') != 'none'
   foreach name, group : {
     'collectives': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'comm/threads_test.cpp', 'comm/tcp_test.cpp',
       'compress/conformance_test.cpp', 'support/thread_worlds.cpp'),
-    'threaded': files('sync/overlap_test.cpp', 'sync/departures_test.cpp', 'train/evaluator_test.cpp'),
+    'threaded': files('step/overlap_test.cpp', 'strategy/departures_test.cpp', 'train/evaluator_test.cpp'),
   }
     conformance += custom_target(input: group, output: name + '_bundle.cpp', command: bundle)
   endforeach

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <functional>
 #include <gradwire/compress/spec.hpp>
-#include <gradwire/sync/gradient_sync.hpp>
+#include <gradwire/strategy/gradient_sync.hpp>
 #include <memory>
 #include <span>
 #include <string>

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <gradwire/compress/any_codec.hpp>
-#include <gradwire/sync/owner_sum.hpp>
+#include <gradwire/step/owner_sum.hpp>
 
 namespace perf {
 

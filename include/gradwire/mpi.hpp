@@ -10,7 +10,7 @@
 
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/comm/host_route.hpp"
-#include "gradwire/comm/mpi/link.hpp"
+#include "gradwire/comm/transport/mpi/link.hpp"
 
 namespace gradwire {
 
@@ -19,11 +19,11 @@ namespace gradwire {
 class Mpi : public AnyBackend {
  public:
   /// All processes of the job. Starts MPI if nobody has, and then also finalizes it.
-  explicit Mpi(const BackendOptions& options = {}) : Mpi(start(detail::Patience(options))) {}
+  explicit Mpi(const BackendOptions& options = {}) : Mpi(start(detail::WaitPolicy(options))) {}
 
   /// Works on a duplicate of `comm`, so that its messages never meet the caller's.
   explicit Mpi(MPI_Comm comm, const BackendOptions& options = {})
-      : Mpi(adopt(comm, detail::Patience(options))) {}
+      : Mpi(adopt(comm, detail::WaitPolicy(options))) {}
 
   Mpi(const Mpi&) = delete;
   Mpi& operator=(const Mpi&) = delete;
@@ -42,30 +42,30 @@ class Mpi : public AnyBackend {
  private:
   struct Connection {
     std::shared_ptr<detail::MpiWorld> world;
-    detail::Patience patience;
+    detail::WaitPolicy wait_policy;
     std::unique_ptr<detail::MpiSession> session{};
   };
 
   explicit Mpi(Connection connection)
       : AnyBackend(detail::Channel::of_world(
-            std::make_shared<detail::MpiLink>(connection.world, connection.patience),
-            std::make_unique<detail::HostRoute>(connection.world->hosts()), connection.patience)),
+            std::make_shared<detail::MpiLink>(connection.world, connection.wait_policy),
+            std::make_unique<detail::HostRoute>(connection.world->hosts()), connection.wait_policy)),
         world_(connection.world),
         session_(std::move(connection.session)) {}
 
-  static Connection start(const detail::Patience& patience) {
-    std::unique_ptr<detail::MpiSession> session = detail::MpiSession::start(patience);
-    Connection connection = adopt(MPI_COMM_WORLD, patience);
+  static Connection start(const detail::WaitPolicy& wait_policy) {
+    std::unique_ptr<detail::MpiSession> session = detail::MpiSession::start(wait_policy);
+    Connection connection = adopt(MPI_COMM_WORLD, wait_policy);
     connection.session = std::move(session);
     return connection;
   }
 
-  static Connection adopt(MPI_Comm comm, const detail::Patience& patience) {
+  static Connection adopt(MPI_Comm comm, const detail::WaitPolicy& wait_policy) {
     if (!detail::mpi_running())
       throw InvalidArgument("Mpi got a communicator while MPI is not running. Call MPI_Init first.");
     if (comm == MPI_COMM_NULL) throw InvalidArgument("Mpi got MPI_COMM_NULL.");
     detail::require_matching_launcher();
-    return {std::make_shared<detail::MpiWorld>(comm, patience), patience};
+    return {std::make_shared<detail::MpiWorld>(comm, wait_policy), wait_policy};
   }
 
   std::shared_ptr<detail::MpiWorld> world_;

@@ -7,9 +7,9 @@
 #include <memory>
 #include <span>
 
-#include "gradwire/comm/nccl/accelerator.cuh"
-#include "gradwire/comm/nccl/adopted.cuh"
-#include "gradwire/comm/tcp/launch.hpp"
+#include "gradwire/comm/transport/nccl/accelerator.cuh"
+#include "gradwire/comm/transport/nccl/adopted.cuh"
+#include "gradwire/comm/transport/tcp/launch.hpp"
 #include "gradwire/cuda.cuh"
 
 namespace gradwire {
@@ -26,19 +26,20 @@ class Nccl : public AnyBackend {
   /// The processes of torchrun, srun, or RANK and WORLD_SIZE, which meet over TCP. Without a launcher, it is
   /// one rank.
   explicit Nccl(const Cuda& gpu, const BackendOptions& options = {})
-      : AnyBackend(detail::tcp_world(detail::meeting_point(), detail::Patience(options))) {
+      : AnyBackend(detail::tcp_world(detail::meeting_point(), detail::WaitPolicy(options))) {
     start(gpu);
   }
 
   /// The ranks of `comm`, which stays the caller's: it works on a duplicate. With no other way to reach them,
   /// ranks agree through NCCL too, so every call waits for the stream.
   Nccl(ncclComm_t comm, const Cuda& gpu, const BackendOptions& options = {})
-      : Nccl(detail::duplicate(comm, gpu, detail::Patience(options)), gpu, detail::Patience(options)) {}
+      : Nccl(detail::duplicate(comm, gpu, detail::WaitPolicy(options)), gpu, detail::WaitPolicy(options)) {}
 
  private:
-  Nccl(const std::shared_ptr<detail::Communicator>& nccl, const Cuda& gpu, const detail::Patience& patience)
+  Nccl(const std::shared_ptr<detail::Communicator>& nccl, const Cuda& gpu,
+       const detail::WaitPolicy& wait_policy)
       : AnyBackend(detail::Channel::of_world(std::make_shared<detail::HostOverNcclLink>(nccl, gpu),
-                                             std::make_unique<detail::DirectRoute>(), patience)) {
+                                             std::make_unique<detail::DirectRoute>(), wait_policy)) {
     channel().attach(std::make_unique<detail::NcclAccelerator>(gpu, nccl));
   }
 
@@ -51,7 +52,7 @@ class Nccl : public AnyBackend {
       own.host().broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
       const auto nccl =
           std::make_shared<detail::Communicator>(gpu.queue(), id, own.group().members(), own.link().rank(),
-                                                 own.patience(), &own.host().group().wire());
+                                                 own.wait_policy(), &own.host().group().wire());
       own.attach(std::make_unique<detail::NcclAccelerator>(gpu, nccl));
     });
   }

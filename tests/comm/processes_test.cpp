@@ -14,7 +14,7 @@ namespace {
 
 gw::AnyBackend join(int port, int rank, double seconds) {
   return gw::AnyBackend(gw::detail::tcp_world({"127.0.0.1", port, "", rank, 2},
-                                              gw::detail::Patience({.timeout = gw::Seconds(seconds)})));
+                                              gw::detail::WaitPolicy({.timeout = gw::Seconds(seconds)})));
 }
 
 /// Rank 0 of two, whose peer never answers. Each of its polls blocks for a while.

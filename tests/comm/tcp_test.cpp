@@ -15,7 +15,7 @@ namespace {
 
 gw::AnyBackend join(const MeetingPoint& point, double seconds = 20) {
   return gw::AnyBackend(
-      gw::detail::tcp_world(point, gw::detail::Patience({.timeout = gw::Seconds(seconds)})));
+      gw::detail::tcp_world(point, gw::detail::WaitPolicy({.timeout = gw::Seconds(seconds)})));
 }
 
 // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs

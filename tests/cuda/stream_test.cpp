@@ -76,9 +76,9 @@ void run_raw(RawCalls calls) {
   gw::run_threads(2, [&](gw::Threads& world) {
     const test::Gpu gpu(world.rank());
     const OnGpu data(gpu.cuda, Floats(4));
-    const gw::detail::Patience patience(impatient);
-    gw::detail::Communicator nccl(gpu.cuda.queue(), id, {0, 1}, world.rank(), patience, nullptr);
-    gw::Deadline deadline(patience, world.rank(), "test");
+    const gw::detail::WaitPolicy policy(impatient);
+    gw::detail::Communicator nccl(gpu.cuda.queue(), id, {0, 1}, world.rank(), policy, nullptr);
+    gw::Deadline deadline(policy, world.rank(), "test");
     nccl.queue(gpu.cuda.queue(), deadline, nullptr, [&](ncclComm_t comm, cudaStream_t stream) {
       calls(world.rank(), data.span().data(), comm, stream);
     });

@@ -95,7 +95,7 @@ class FaultyLink final : public gw::detail::Link {
  public:
   FaultyLink(gw::detail::Channel& world, int first_channel, Saboteur& saboteur)
       : inner_(&world.link()),
-        patient_(world.patience(), rank(), "the start of a trial"),
+        patient_(world.wait_policy(), rank(), "the start of a trial"),
         first_channel_(first_channel),
         saboteur_(&saboteur) {
     inner_->next_channel = next_channel = first_channel + 1;
@@ -129,7 +129,7 @@ inline gw::AnyBackend faulty_backend(gw::AnyBackend& world, Saboteur& saboteur) 
   world.all_reduce(id, gw::Op::max);
   gw::AnyBackend faulty(std::make_shared<gw::detail::Channel>(
       std::make_shared<FaultyLink>(sound, id[0], saboteur), id[0], sound.group().members(),
-      sound.host().route().another(), gw::detail::Patience({.timeout = saboteur.timeout})));
+      sound.host().route().another(), gw::detail::WaitPolicy({.timeout = saboteur.timeout})));
   world.barrier();
   return faulty;
 }

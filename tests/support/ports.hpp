@@ -2,7 +2,7 @@
 
 #include <arpa/inet.h>
 
-#include <gradwire/comm/tcp/launch.hpp>
+#include <gradwire/comm/transport/tcp/launch.hpp>
 
 namespace test {
 

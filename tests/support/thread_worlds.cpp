@@ -22,7 +22,7 @@ void test::on_every_backend(const Body& body, const Worlds& worlds) {
       const int port = free_port();
       launch([&](gw::Threads& world) {
         gw::AnyBackend tcp(gw::detail::tcp_world({"127.0.0.1", port, "", world.rank(), size},
-                                                 gw::detail::Patience(worlds.options)));
+                                                 gw::detail::WaitPolicy(worlds.options)));
         run_labelled(body, tcp, "TCP");
       });
     }

@@ -27,10 +27,10 @@ concept Note = std::is_trivially_copyable_v<T> && sizeof(T) <= note_bytes;
 class Channel {
  public:
   GRADWIRE_COLD Channel(std::shared_ptr<Link> link, int id, const std::vector<int>& members,
-                        std::unique_ptr<Route> route, Patience patience)
+                        std::unique_ptr<Route> route, WaitPolicy wait_policy)
       : link_(std::move(link)),
-        patience_(std::move(patience)),
-        deadline_(patience_, link_->rank(), "the opening of a channel"),
+        wait_policy_(std::move(wait_policy)),
+        deadline_(wait_policy_, link_->rank(), "the opening of a channel"),
         host_({members, link_->rank(), link_->open(id, members, deadline_), host_memory_, deadline_},
               std::move(route)),
         monitor_(*link_, link_->rank(), id, host_.group().members()),
@@ -42,10 +42,11 @@ class Channel {
 
   /// Channel 0, of all ranks.
   GRADWIRE_COLD static std::unique_ptr<Channel> of_world(const std::shared_ptr<Link>& link,
-                                                         std::unique_ptr<Route> route, Patience patience) {
+                                                         std::unique_ptr<Route> route,
+                                                         WaitPolicy wait_policy) {
     std::vector<int> everyone(static_cast<std::size_t>(link->size()));
     std::iota(everyone.begin(), everyone.end(), 0);
-    return std::make_unique<Channel>(link, 0, everyone, std::move(route), std::move(patience));
+    return std::make_unique<Channel>(link, 0, everyone, std::move(route), std::move(wait_policy));
   }
 
   /// From now on it also moves data in that accelerator's memory. Null leaves it to the host's.
@@ -61,7 +62,7 @@ class Channel {
   [[nodiscard]] int size() const { return group().size(); }
   [[nodiscard]] const Group& group() const { return host_.group(); }
   [[nodiscard]] Link& link() const { return *link_; }
-  [[nodiscard]] const Patience& patience() const { return patience_; }
+  [[nodiscard]] const WaitPolicy& wait_policy() const { return wait_policy_; }
   [[nodiscard]] Accelerator* accelerator() const { return accelerator_.get(); }
   [[nodiscard]] std::uint64_t bytes_sent() const {
     return group().bytes_sent() + (device_ ? device_->group().bytes_sent() : 0);
@@ -84,7 +85,8 @@ class Channel {
   void run(std::string_view operation, FunctionRef<void()> body) {
     const ExclusiveUse use = claim(operation);
     if (error_) std::rethrow_exception(error_);
-    deadline_ = Deadline(patience_, link_->rank(), operation, &cancelled_, &host_.group().wire(), &monitor_);
+    deadline_ =
+        Deadline(wait_policy_, link_->rank(), operation, &cancelled_, &host_.group().wire(), &monitor_);
     try {
       heed_accelerator();
       body();
@@ -110,7 +112,7 @@ class Channel {
     cancelled_.set = true;
   }
   /// For a thread whose waits another one watches, and cancels.
-  void lift_deadline() { patience_.endless = true; }
+  void lift_deadline() { wait_policy_.endless = true; }
   void heed_cancellation() const { deadline_.heed_cancellation(); }
 
   [[nodiscard]] bool spans_hosts() const {
@@ -119,9 +121,9 @@ class Channel {
   }
 
   /// For what this rank alone knows.
-  void warn(std::string_view message) const { patience_.warn(link_->rank(), message); }
+  void warn(std::string_view message) const { wait_policy_.warn(link_->rank(), message); }
   /// For what all ranks of the channel say alike. Only its rank 0 prints it, but every rank's `log` gets it.
-  void warn_once(std::string_view message) const { patience_.warn(link_->rank(), message, rank() == 0); }
+  void warn_once(std::string_view message) const { wait_policy_.warn(link_->rank(), message, rank() == 0); }
 
   /// Throws an error that every rank is throwing too.
   GRADWIRE_COLD [[noreturn]] void disagree(std::string_view message) {
@@ -179,7 +181,7 @@ class Channel {
                                                     std::unique_ptr<Route> route = nullptr) {
     link_->next_channel = id + 1;
     auto opened = std::make_unique<Channel>(link_, id, members,
-                                            route ? std::move(route) : host_.route().another(), patience_);
+                                            route ? std::move(route) : host_.route().another(), wait_policy_);
     if (accelerator_) opened->attach(accelerator_->another());
     return opened;
   }
@@ -234,7 +236,7 @@ class Channel {
   }
 
   std::shared_ptr<Link> link_;
-  Patience patience_;
+  WaitPolicy wait_policy_;
   Deadline deadline_;
   HostMemory host_memory_;
   Collectives host_;

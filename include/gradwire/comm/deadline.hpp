@@ -40,13 +40,13 @@ class Deadline {
   /// is gone, and throws a `Timeout` that names `peer` when all of it is.
   void wait_for(int peer) {
     if (polls_ < spins) {
-      if (++polls_ == spins) clock_ = detail::RunningClock(patience_->timeout);
+      if (++polls_ == spins) clock_ = detail::RunningClock(wait_policy_->timeout);
       return relax();
     }
     heed_cancellation();
     waited_ = clock_.now();
     if (waited_ >= std::max(long_wait(), next_look_)) look_around(peer);
-    if (waited_ >= patience_->timeout / 2 && !patience_->endless) warn_or_expire(peer);
+    if (waited_ >= wait_policy_->timeout / 2 && !wait_policy_->endless) warn_or_expire(peer);
     // A sleep is a small share of the time already waited, so it adds little to any wait.
     waited_ < yield_time ? std::this_thread::yield()
                          : std::this_thread::sleep_for(std::min(waited_ / 32, longest_sleep));
@@ -66,16 +66,16 @@ class Deadline {
   static constexpr int gpu = -2;
 
   /// Another thread may set `cancelled`, which ends the wait with an error.
-  Deadline(const detail::Patience& patience, int rank, std::string_view operation,
+  Deadline(const detail::WaitPolicy& wait_policy, int rank, std::string_view operation,
            const detail::Cancellation* cancelled = nullptr, detail::Roll* roll = nullptr,
            detail::WaitMonitor* monitor = nullptr)
-      : patience_(&patience),
+      : wait_policy_(&wait_policy),
         rank_(rank),
         operation_(operation),
         cancelled_(cancelled),
         roll_(roll),
         monitor_(monitor),
-        clock_(patience.timeout) {}
+        clock_(wait_policy.timeout) {}
 
   void heed_cancellation() const {
     if (cancelled_ == nullptr || !cancelled_->set) return;
@@ -98,7 +98,7 @@ class Deadline {
   /// Throws the `Timeout`.
   GRADWIRE_COLD [[noreturn]] void expire(int peer) const {
     throw Timeout(detail::text(
-        waiting(peer), " for ", patience_->timeout.count(), " s and gave up.", others(),
+        waiting(peer), " for ", wait_policy_->timeout.count(), " s and gave up.", others(),
         " A rank is stuck, dead or in another call. If it is only slow, raise GRADWIRE_TIMEOUT_S."));
   }
 
@@ -115,7 +115,7 @@ class Deadline {
   static constexpr Seconds longest_sleep{1e-3};
 
   /// From then on, other ranks hear of a wait.
-  [[nodiscard]] Seconds long_wait() const { return std::min(patience_->timeout / 8, Seconds(10)); }
+  [[nodiscard]] Seconds long_wait() const { return std::min(wait_policy_->timeout / 8, Seconds(10)); }
   [[nodiscard]] std::string_view others() const {
     return monitor_ != nullptr ? monitor_->others() : std::string_view();
   }
@@ -135,23 +135,23 @@ class Deadline {
     next_look_ = waited_ + long_wait() / 10;
     if (monitor_ == nullptr || peer == gpu) return;
     const Finding finding = monitor_->look(operation_, absent(peer));
-    if (warned_early_ || patience_->endless) return;
+    if (warned_early_ || wait_policy_->endless) return;
     if (finding == Finding::deadlock) {
       warned_early_ = true;
-      patience_->warn(rank_, detail::text(waiting(peer), ", which may be a deadlock.", others(),
-                                          " Make the same calls in the same order on every rank."));
+      wait_policy_->warn(rank_, detail::text(waiting(peer), ", which may be a deadlock.", others(),
+                                             " Make the same calls in the same order on every rank."));
     } else if (finding == Finding::cannot_know && waited_ >= Seconds(20) && !warned_) {
       warned_early_ = true;
-      patience_->warn(rank_,
-                      detail::text(waiting(peer), " for 20 of its ", patience_->timeout.count(), " s."));
+      wait_policy_->warn(
+          rank_, detail::text(waiting(peer), " for 20 of its ", wait_policy_->timeout.count(), " s."));
     }
   }
 
   GRADWIRE_COLD void warn_or_expire(int peer) {
-    if (waited_ >= patience_->timeout) expire(peer);
+    if (waited_ >= wait_policy_->timeout) expire(peer);
     if (std::exchange(warned_, true)) return;
-    patience_->warn(
-        rank_, detail::text(waiting(peer), " for half of its ", patience_->timeout.count(), " s.", others()));
+    wait_policy_->warn(rank_, detail::text(waiting(peer), " for half of its ", wait_policy_->timeout.count(),
+                                           " s.", others()));
   }
 
   static void relax() {
@@ -162,7 +162,7 @@ class Deadline {
 #endif
   }
 
-  const detail::Patience* patience_;
+  const detail::WaitPolicy* wait_policy_;
   int rank_;
   std::string_view operation_;
   const detail::Cancellation* cancelled_;

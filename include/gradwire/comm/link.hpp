@@ -13,9 +13,9 @@
 #include <thread>
 #include <vector>
 
-#include "gradwire/comm/fork_detector.hpp"
 #include "gradwire/comm/transport.hpp"
 #include "gradwire/core/buffer.hpp"
+#include "gradwire/core/fork_detector.hpp"
 #include "gradwire/core/function_ref.hpp"
 
 namespace gradwire::detail {

@@ -63,12 +63,12 @@ GRADWIRE_COLD inline void print_warning(int rank, std::string_view message) {
 }
 
 /// Options with their defaults filled in.
-struct Patience {
+struct WaitPolicy {
   Seconds timeout;
   std::function<void(std::string_view)> log;
   bool endless = false;  ///< Waits neither warn nor time out.
 
-  explicit Patience(const BackendOptions& options) : timeout(timeout_of(options)), log(options.log) {}
+  explicit WaitPolicy(const BackendOptions& options) : timeout(timeout_of(options)), log(options.log) {}
 
   /// Of several ranks that say the same, only one `prints`. Each tells its own `log`.
   GRADWIRE_COLD void warn(int rank, std::string_view message, bool prints = true) const {

@@ -63,7 +63,7 @@ class Ring : public AnyBackend {
   explicit Ring(T& transport, const BackendOptions& options = {})
       : AnyBackend(detail::Channel::of_world(std::make_shared<detail::TransportLink<T>>(transport),
                                              std::make_unique<detail::RingRoute>(),
-                                             detail::Patience(options))) {}
+                                             detail::WaitPolicy(options))) {}
 };
 
 }  // namespace gradwire

@@ -10,7 +10,7 @@
 
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/comm/launcher.hpp"
-#include "gradwire/comm/thread_link.hpp"
+#include "gradwire/comm/transport/shm/thread_link.hpp"
 
 namespace gradwire {
 
@@ -60,29 +60,30 @@ GRADWIRE_COLD inline void run_rank(Threads& world, FunctionRef<void(Threads&)> b
 }
 
 /// Each process of a launcher may be meant to run a job of its own, as in a sweep, so this is no error.
-GRADWIRE_COLD inline void warn_if_launched(const Patience& patience) {
+GRADWIRE_COLD inline void warn_if_launched(const WaitPolicy& wait_policy) {
   const std::string_view alone =
       " The ranks of run_threads are in this process alone, and do not join other processes.";
   try {
     const std::optional<Launcher> launcher = find_launcher();
     if (launcher && launcher->size > 1) {
-      patience.warn(launcher->rank, text(launcher->name, " started ", launcher->size, " processes.", alone));
+      wait_policy.warn(launcher->rank,
+                       text(launcher->name, " started ", launcher->size, " processes.", alone));
     }
   } catch (const InvalidArgument&) {
-    patience.warn(0, text(cause_of(std::current_exception()), alone));
+    wait_policy.warn(0, text(cause_of(std::current_exception()), alone));
   }
 }
 
 GRADWIRE_COLD inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body,
                                     const BackendOptions& options) {
-  const Patience patience(options);
-  warn_if_launched(patience);
+  const WaitPolicy wait_policy(options);
+  warn_if_launched(wait_policy);
   const auto hub = std::make_shared<Hub>(ranks);
   std::vector<Threads> worlds;
   worlds.reserve(static_cast<std::size_t>(ranks));
   for (int rank = 0; rank < ranks; ++rank) {
     worlds.emplace_back(Channel::of_world(std::make_shared<ThreadLink>(hub, rank),
-                                          std::make_unique<DirectRoute>(), patience));
+                                          std::make_unique<DirectRoute>(), wait_policy));
   }
 
   FirstError first;

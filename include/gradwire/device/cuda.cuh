@@ -16,7 +16,7 @@
 #include "gradwire/device/cuda/low_rank.cuh"
 #include "gradwire/device/cuda/map.cuh"
 #include "gradwire/device/cuda/select.cuh"
-#include "gradwire/device/cuda/sidetrack.cuh"
+#include "gradwire/device/cuda/side_stream.cuh"
 #include "gradwire/device/cuda/table.cuh"
 #include "gradwire/device/loop_checks.hpp"
 
@@ -271,8 +271,8 @@ class Cuda {
     return copy;
   }
 
-  struct Sidetrack : detail::SideStream {
-    Sidetrack(const Cuda& gpu, std::size_t marks) : SideStream(gpu.stream_, marks) {}
+  struct SideStream : detail::SideStream {
+    SideStream(const Cuda& gpu, std::size_t marks) : detail::SideStream(gpu.stream_, marks) {}
   };
 
   template <class T>

@@ -183,13 +183,13 @@ class Host {
     const Host& host_;
   };
 
-  /// A copy that may have a `Sidetrack`.
+  /// A copy that may have a `SideStream`.
   [[nodiscard]] Host for_one_sync() const { return *this; }
 
   /// Between `enter` and `leave`, the device's work may overtake the caller's, but what follows `await`
   /// comes after all that the caller queued before the `mark` of that number. The host queues nothing.
-  struct Sidetrack {
-    Sidetrack(const Host& /*host*/, std::size_t /*marks*/) {}
+  struct SideStream {
+    SideStream(const Host& /*host*/, std::size_t /*marks*/) {}
     void enter() {}
     void mark(std::size_t /*number*/) {}
     void await(std::size_t /*number*/) {}

@@ -13,7 +13,7 @@
 #include "gradwire/io/folder.hpp"
 #include "gradwire/io/safetensors.hpp"
 #include "gradwire/io/strides.hpp"
-#include "gradwire/sync/replica.hpp"
+#include "gradwire/strategy/replica.hpp"
 
 namespace gradwire {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "gradwire/sync/replica.hpp"
+#include "gradwire/strategy/replica.hpp"
 #include "gradwire/train/course.hpp"
 
 namespace gradwire {

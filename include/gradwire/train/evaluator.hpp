@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/comm/fork_detector.hpp"
+#include "gradwire/core/fork_detector.hpp"
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/train/early_stopping.hpp"
 

@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <memory>
 
-#include "gradwire/sync/accumulator.hpp"
-#include "gradwire/sync/any_strategy.hpp"
-#include "gradwire/sync/buffer_backup.hpp"
+#include "gradwire/step/accumulator.hpp"
+#include "gradwire/step/buffer_backup.hpp"
+#include "gradwire/strategy/any_strategy.hpp"
 
 namespace gradwire::detail {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "gradwire/optim/schedule.hpp"
-#include "gradwire/sync/loss_scale.hpp"
+#include "gradwire/step/loss_scale.hpp"
 #include "gradwire/train/reports.hpp"
 
 namespace gradwire {

@@ -12,8 +12,8 @@
 #include <thread>
 #include <utility>
 
-#include "gradwire/comm/fork_detector.hpp"
 #include "gradwire/core/checks.hpp"
+#include "gradwire/core/fork_detector.hpp"
 #include "gradwire/core/integer.hpp"
 
 namespace gradwire {

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "gradwire/core/error.hpp"
-#include "gradwire/sync/options.hpp"
+#include "gradwire/step/options.hpp"
 
 namespace gradwire {
 

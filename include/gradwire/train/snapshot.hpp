@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "gradwire/sync/replica.hpp"
+#include "gradwire/strategy/replica.hpp"
 
 namespace gradwire::detail {
 

@@ -6,7 +6,7 @@
 #include <deque>
 #include <utility>
 
-#include "gradwire/sync/dealer.hpp"
+#include "gradwire/strategy/dealer.hpp"
 #include "gradwire/train/course.hpp"
 
 namespace gradwire::detail {

@@ -1,0 +1,189 @@
+// Notices weights that differ between ranks, as they do after one rank alone has written to its own.
+
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "gradwire/comm/agreement.hpp"
+#include "gradwire/device/arithmetic.hpp"
+#include "gradwire/step/any_parameters.hpp"
+#include "gradwire/step/tensor_runs.hpp"
+
+namespace gradwire::detail {
+
+/// A hash that keeps up with memory, since no cache line waits for the one before it. Pieces of an array that
+/// each give their `place` in it add up to a hash of the whole.
+GRADWIRE_INLINE std::uint64_t checksum(const std::byte* bytes, std::size_t size, std::size_t place = 0) {
+  constexpr std::uint64_t odd = 0x9e37'79b9'7f4a'7c15;
+  std::uint64_t sum = 0, key = place * odd;
+  std::size_t at = 0;
+  for (; at + cache_line <= size; at += cache_line) {
+#if !defined(__CUDA_ARCH__)
+    prefetch_ahead(bytes, at);
+#endif
+    // Each word of a line is turned by another amount, so that equal changes to several do not cancel.
+    std::uint64_t line = key += cache_line * odd;
+    GRADWIRE_UNROLL
+    for (unsigned i = 0; i < cache_line / sizeof line; ++i) {
+      std::uint64_t word = 0;
+      std::memcpy(&word, bytes + at + i * sizeof word, sizeof word);
+      line += word << (7 * i + 1) | word >> (63 - 7 * i);
+    }
+    sum += mix64(line);
+  }
+  for (; at + 2 <= size; at += 2) {
+    std::uint16_t half = 0;
+    std::memcpy(&half, bytes + at, sizeof half);
+    sum += mix64((key += 2 * odd) + half);
+  }
+  for (; at < size; ++at) sum += mix64((key += odd) + static_cast<std::uint8_t>(bytes[at]));
+  return sum;
+}
+
+/// Calls `use(chunk, place)` on an array on any device, piece by piece in host memory.
+inline void read_in_chunks(const AnyParameters& parameters, View values,
+                           FunctionRef<void(View, std::size_t)> use) {
+  const std::size_t width = size_of(values.type()), length = std::min(values.size(), (4 << 20) / width);
+  const Buffer<std::byte> room = allocate_on_host<std::byte>(length * width);
+  for (std::size_t at = 0; at < values.size(); at += length)
+    use(parameters.fetch(values.subview(at, std::min(length, values.size() - at)), room.span()), at * width);
+}
+
+GRADWIRE_COLD inline std::uint64_t checksum_of(const AnyParameters& parameters, View values) {
+  std::uint64_t sum = 0;
+  read_in_chunks(parameters, values, [&](View chunk, std::size_t place) {
+    sum += checksum(chunk.bytes().data(), chunk.bytes().size(), place);
+  });
+  return sum;
+}
+
+/// Part of an operation of `channel`. It throws a `Mismatch` that names the first tensor whose hash differs.
+GRADWIRE_COLD inline void require_same_hashes(Channel& channel, std::span<const Tensor> tensors,
+                                              FunctionRef<std::uint64_t(const Tensor&)> hash_of) {
+  Agreement agreement;
+  for (const Tensor& tensor : tensors)
+    agreement.add(text("the weights of ", in_quotes(tensor.name)), text("hash ", hash_of(tensor)));
+  agreement.require(channel,
+                    "Change weights in the same way on every rank, or call broadcast_weights after it.");
+}
+
+GRADWIRE_COLD inline void require_same_weights(Channel& channel, const AnyParameters& parameters) {
+  if (channel.size() == 1) return;
+  parameters.follow_weights();
+  require_same_hashes(channel, parameters.tensors(),
+                      [&](const Tensor& tensor) { return checksum_of(parameters, tensor.weights); });
+}
+
+/// The first tensor that trains and holds a NaN or positive infinity, if any. Negative infinity may be a
+/// mask.
+GRADWIRE_COLD inline const Tensor* first_diverged(const AnyParameters& parameters) {
+  parameters.follow_weights();
+  for (const Tensor& tensor : parameters.tensors()) {
+    bool diverged = false;
+    const auto scan = [&]<class Word>(View chunk, Word infinity) {
+      for (std::size_t at = 0; at < chunk.bytes().size(); at += sizeof(Word)) {
+        Word word = 0;
+        std::memcpy(&word, &chunk.bytes()[at], sizeof word);
+        diverged |= word == infinity || (word & (std::numeric_limits<Word>::max() >> 1U)) > infinity;
+      }
+    };
+    read_in_chunks(parameters, tensor.options.frozen ? View() : tensor.weights,
+                   [&](View chunk, std::size_t /*place*/) {
+                     switch (chunk.type()) {
+                       case DType::f16: return scan(chunk, std::uint16_t{0x7c00});
+                       case DType::bf16: return scan(chunk, std::uint16_t{0x7f80});
+                       case DType::f32: return scan(chunk, infinity_bits);
+                       default: return scan(chunk, std::uint64_t{0x7ff} << 52U);
+                     }
+                   });
+    if (diverged) return &tensor;
+  }
+  return nullptr;
+}
+
+GRADWIRE_COLD [[noreturn]] inline void refuse_torn_weights(std::string_view where = "") {
+  throw Error(text("a failure has left the weights", where,
+                   " partly written, so they are those of no step. Load a checkpoint."));
+}
+
+/// Gives all ranks rank 0's weights and buffers, also if `channel` does not reach their GPUs. It is part of
+/// an operation.
+GRADWIRE_COLD inline void broadcast_through_host(Channel& channel, const AnyParameters& parameters) {
+  const Buffer<std::byte> room = parameters.room_for_one();
+  const auto broadcast = [&](View values) { channel.host().broadcast(values.bytes(), 0); };
+  if (channel.rank() != 0) parameters.status().torn = true;
+  parameters.for_each([&](const Tensor& tensor) {
+    channel.rank() == 0 ? broadcast(parameters.fetch(tensor.weights, room.span()))
+                        : parameters.store(tensor.weights, room.span(), broadcast);
+  });
+  parameters.status().restored_best = false;
+  std::ranges::fill(parameters.status().replaced, std::uint8_t{0});
+  parameters.table().note_rewrite();
+}
+
+/// The number of steps in which a `RollingChecksum` covers every weight.
+inline constexpr std::size_t checksum_turns = 96;
+
+/// Hashes the slice of each run whose turn it is.
+struct HashSlice {
+  const ByteRun* runs;
+  double* hashes;
+  std::size_t turn;
+
+  GRADWIRE_INLINE void operator()(std::size_t index) const {
+    const ByteRun run = runs[index];
+    const std::size_t length = ceil_div(run.size, checksum_turns * cache_line) * cache_line;
+    const std::size_t at = turn % ceil_div(run.size, length) * length;
+    const std::size_t size = run.size - at < length ? run.size - at : length;
+    hashes[index] = static_cast<std::uint32_t>(checksum(run.first + at, size, run.offset + at));
+  }
+};
+
+struct Itself {
+  template <Value V>
+  GRADWIRE_INLINE V operator()(const V& x) const {
+    return x;
+  }
+};
+
+/// Hashes another slice of every tensor at each step. Ranks thus notice a change to a whole tensor at once,
+/// before a sharded update overwrites it, and any lasting change within `checksum_turns` steps.
+template <Device D>
+class RollingChecksum {
+ public:
+  GRADWIRE_COLD RollingChecksum(const D& device, std::span<const Tensor> tensors)
+      : runs_(device, tensors, run_bytes, true), hashes_(device.template allocate<double>(runs_.size())) {}
+
+  /// Adds a whole number to `total`, in the device's memory. The sum is exact, so its order does not matter.
+  void add_next(const D& device, std::span<const Tensor> tensors, double* total) {
+    if (runs_.size() == 0) return;
+    device.for_indices(runs_.size(), HashSlice{runs_.follow(device, tensors), hashes_.data(), turn_++});
+    device.template accumulate<double>(total, Itself{}, read_only(hashes_.span()));
+  }
+
+  /// After totals that differed: throws the `Mismatch` that names the tensor. It goes by the last hashes,
+  /// because a GPU has by now gathered the ranks' shards over the weights.
+  GRADWIRE_COLD void report(Channel& channel, const D& device, std::span<const Tensor> tensors) const {
+    std::vector<double> hashes(hashes_.size());
+    device.download(std::as_bytes(hashes_.span()), std::as_writable_bytes(std::span(hashes)));
+    auto next = hashes.begin();
+    require_same_hashes(channel, tensors, [&](const Tensor& tensor) {
+      std::uint64_t sum = 0;
+      for (std::size_t at = 0; at < tensor.weights.bytes().size(); at += run_bytes)
+        sum += static_cast<std::uint64_t>(*next++);
+      return sum;
+    });
+  }
+
+ private:
+  static constexpr std::size_t run_bytes = checksum_turns * bytes_per_thread<D>;
+
+  TensorRuns<D> runs_;
+  Buffer<double> hashes_;
+  std::size_t turn_ = 0;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,103 @@
+#pragma once
+
+// What happens once, when a sync is made: checks of this rank's settings, then of all ranks against each
+// other.
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "gradwire/comm/agreement.hpp"
+#include "gradwire/compress/codec.hpp"
+#include "gradwire/core/checks.hpp"
+#include "gradwire/core/tensor_table.hpp"
+#include "gradwire/step/options.hpp"
+
+namespace gradwire::detail {
+
+GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits& codec) {
+  if (codec.correction && options.feedback == false)
+    throw InvalidArgument("Dgc is a kind of feedback, which cannot be turned off. Use TopK without it.");
+  require_not_negative("clip_norm", options.clip_norm);
+  require_not_negative("local_clip_norm", options.local_clip_norm);
+  require_at_least("check_every", options.check_every, 0);
+  require_at_least("bucket_bytes", options.bucket_bytes, 1);
+  require_at_least("dense_below", options.dense_below, 0);
+}
+
+GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
+  std::string words = text(in_quotes(tensor.name), " ", describe(tensor.shape));
+  if (tensor.weights.type() != DType::f32) words += text(" of ", name_of(tensor.weights.type()));
+  if (!tensor.strides.empty()) words += text(" with strides ", describe(Shape(tensor.strides)));
+  if (tensor.options.lr_scale != 1) words += text(" with lr_scale ", tensor.options.lr_scale);
+  if (!tensor.options.decay) words += " without decay";
+  if (!tensor.options.compress) words += " uncompressed";
+  if (tensor.options.frozen) words += " frozen";
+  return words;
+}
+
+GRADWIRE_COLD inline void require_same_tensors(Channel& channel, std::string_view kind,
+                                               std::span<const Tensor> tensors) {
+  Agreement agreement;
+  for (std::size_t i = 0; i < tensors.size(); ++i) agreement.add(text(kind, " ", i), describe(tensors[i]));
+  agreement.require(channel, text("Add the same ", kind, "s in the same order on every rank."));
+}
+
+/// `sample_bytes` is the codec's bound for some fixed count, which tells apart codecs without a description.
+GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_view device, DType sums,
+                                                const CodecTraits& codec, std::size_t sample_bytes,
+                                                const SyncOptions& options, Agreement agreement = {}) {
+  agreement.add("where their Parameters are", text("them on ", device));
+  agreement.add("the type of their Parameters", name_of(sums));
+  agreement.add("the codec", in_quotes(codec.description));
+  agreement.add("the size of the codec's messages", text(sample_bytes, " bytes in blocks of ", codec.block));
+  agreement.add("feedback", options.feedback.value_or(codec.feedback) ? "it on" : "it off");
+  agreement.add("clip_norm", text(options.clip_norm));
+  agreement.add("local_clip_norm", text(options.local_clip_norm));
+  agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));
+  agreement.add("dense_below", text(std::int64_t{options.dense_below}));
+  agreement.add("check_every", text(std::int64_t{options.check_every}));
+  agreement.add("check_weights", options.check_weights ? "it on" : "it off");
+  agreement.add("broadcast", options.broadcast ? "it on" : "it off");
+  agreement.add("shard", options.shard ? (*options.shard ? "it on" : "it off") : "it unset");
+  agreement.require(channel, "Use the same codec and options on every rank.");
+}
+
+/// The instruction set that all ranks run. Sets round differently, so replicas that used two would drift.
+GRADWIRE_COLD inline Isa common_isa(Channel& channel, Isa own) {
+  channel.meet(Call("set-up check"), own);
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    const Isa other = channel.note_of<Isa>(rank);
+    if (other == own) continue;
+    if (own != Isa::portable) {
+      channel.warn(text("rank ", channel.group().world_rank(channel.rank()), " gives up ", to_string(own),
+                        " for the portable loops, because rank ", channel.group().world_rank(rank), " runs ",
+                        to_string(other), "."));
+    }
+    return Isa::portable;
+  }
+  return own;
+}
+
+/// A GPU has no portable form to fall back on.
+GRADWIRE_COLD inline void compare_architectures(Channel& channel, int own) {
+  channel.meet(Call("set-up check"), own);
+  if (const int first = channel.note_of<int>(0); first != own) {
+    channel.warn(text(
+        "rank ", channel.group().world_rank(channel.rank()), " has a GPU of sm_", own, " and rank ",
+        channel.group().world_rank(0), " one of sm_", first,
+        ". If the two round differently, replicas with a codec drift apart; compile with --fmad=false."));
+  }
+}
+
+GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, TensorTable& table) {
+  channel.meet(Call("broadcast_weights"));
+  if (channel.rank() != 0) table.status().torn = true;
+  for (const Tensor& tensor : table.parameters()) channel.device().broadcast(tensor.weights.bytes(), 0);
+  for (const Tensor& tensor : table.buffers()) channel.device().broadcast(tensor.weights.bytes(), 0);
+  table.status().restored_best = false;
+  table.note_rewrite();
+}
+
+}  // namespace gradwire::detail

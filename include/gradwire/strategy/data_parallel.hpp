@@ -1,0 +1,133 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "gradwire/optim/probe.hpp"
+#include "gradwire/step/owned_weights.hpp"
+
+namespace gradwire {
+
+/// Synchronous data parallelism: the exchange of gradients and the optimizer's update as one step, after
+/// which all ranks hold the same bits.
+template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
+  requires Codec<C, D>
+class DataParallel {
+ public:
+  /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` must outlive it.
+  DataParallel(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
+               const SyncOptions& options = {})
+      : world_(&world),
+        parameters_(parameters),
+        optimizer_(checked(std::move(optimizer), detail::traits_of(codec))),
+        pipeline_(std::make_unique<detail::Pipeline<T, D>>(
+            "DataParallel", world, parameters, detail::Compression<T, D>(codec, world.size()),
+            options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered,
+            options)),
+        owned_(*pipeline_) {
+    owned_.provide_states(detail::updater(optimizer_).layout().state_names);
+  }
+
+  /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The
+  /// bits are the same. `step` ends the step, and needs no `options` again, though it may still skip.
+  void begin(const StepOptions& options = {}) {
+    wait();
+    pipeline_->begin(options);
+  }
+
+  /// Changes the samples that `begin` was told, until the first `ready`.
+  void set_samples(Count samples) { pipeline_->set_samples(samples); }
+
+  /// Says that a gradient is final and free to be overwritten. Any thread may call it, in any order. Tensors
+  /// that nobody names are ready at `step`. Without `begin`, it does nothing.
+  void ready(Slot slot) { pipeline_->ready(slot); }
+
+  /// Call it after backward. The gradients are scratch afterwards. A step that is not applied changes no
+  /// weight and no state, and rolls the buffers back. On a GPU it waits for the verdict alone, while the
+  /// update runs on.
+  StepResult step(const StepOptions& options = {}) {
+    queue_step(options);
+    return wait();
+  }
+
+  /// The same step, with the same bits, but it does not wait for the verdict. It waits for that of the step
+  /// before, on which step counts and residuals depend, so the host runs at most one step ahead.
+  void queue_step(const StepOptions& options = {}) {
+    wait();
+    const auto& updater = detail::updater(optimizer_);
+    updater.validate();
+    detail::OptimizerPrint print;  // A rank alone has nobody to compare it with.
+    if (world_->size() > 1)
+      print = {detail::fingerprint<T>(optimizer_, host_isa()), static_cast<float>(optimizer_.lr)};
+    const detail::Layout layout = updater.layout();
+    owned_.provide_states(layout.state_names);
+    pipeline_->start(options, print, [&](const detail::Verdict* verdict) {
+      const auto run = [&](const detail::UpdateJob<T>& job) { updater.update(pipeline_->device(), job); };
+      owned_.template advance<may_measure>(
+          {run, layout, verdict, detail::knobs_of(optimizer_).momentum.value_or(0)});
+    });
+  }
+
+  /// The result of the last step, once its verdict is known.
+  StepResult wait() {
+    if (pipeline_->finish()) owned_.count_applied_step();
+    return pipeline_->result();
+  }
+
+  /// Any setting may change between steps, in the same way on every rank.
+  [[nodiscard]] O& optimizer() { return optimizer_; }
+  [[nodiscard]] const O& optimizer() const { return optimizer_; }
+
+  /// Copies rank 0's weights and buffers to all ranks, as after a change that only rank 0 has made.
+  void broadcast_weights() {
+    wait();
+    pipeline_->broadcast_weights();
+    owned_.broadcast_masters();
+  }
+
+  /// Calls `visit(const State&)` on each piece of this rank's state.
+  void visit_state(StateVisitor visit) {
+    wait();
+    pipeline_->visit_state(visit);
+    owned_.visit_state(visit, detail::updater(optimizer_).layout());
+    detail::visit_settings(optimizer_, visit);
+  }
+
+  /// The steps that were applied, through every resume. It is the same on all ranks.
+  [[nodiscard]] std::int64_t steps() const { return pipeline_->steps(); }
+
+  /// Whether any rank gave `stop` to the last step.
+  [[nodiscard]] bool stopping() const { return pipeline_->stopping(); }
+  [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
+  [[nodiscard]] B& world() const { return *world_; }
+  /// By this rank, since construction.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_->traffic().bytes; }
+  [[nodiscard]] std::uint64_t messages_sent() const { return pipeline_->traffic().messages; }
+
+ private:
+  static constexpr bool may_measure = detail::ChosenAtRunTime<O> || detail::Layerwise<O>;
+
+  static O checked(O optimizer, const detail::CodecTraits& codec) {
+    detail::updater(optimizer).validate();
+    if (codec.adds_momentum()) detail::require_no_second_momentum<T>(optimizer, "Dgc");
+    return optimizer;
+  }
+
+  [[nodiscard]] Isa host_isa() const {
+    if constexpr (std::same_as<D, Host>) {
+      return pipeline_->device().isa();
+    } else {
+      return Isa::portable;
+    }
+  }
+
+  B* world_;
+  Parameters<T, D> parameters_;
+  O optimizer_;
+  std::unique_ptr<detail::Pipeline<T, D>> pipeline_;
+  detail::OwnedWeights<T, D> owned_;
+};
+
+}  // namespace gradwire

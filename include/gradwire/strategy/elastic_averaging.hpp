@@ -1,0 +1,316 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "gradwire/strategy/local_model.hpp"
+#include "gradwire/strategy/server/service.hpp"
+
+namespace gradwire {
+
+struct ElasticOptions {
+  /// So many last ranks of the world hold the centre. The others are the workers.
+  Count servers = 1;
+  /// Whether a worker goes on at once after it has moved the centre, and does not wait for the others to do
+  /// so.
+  bool asynchronous = false;
+  /// The steps from one exchange to the next.
+  Count period = 4;
+  /// The share of their distance by which a worker and the centre each move. Unset, it is the present rate
+  /// times `rho`, or without that 0.9 / workers.
+  std::optional<double> alpha{};
+  std::optional<double> rho{};
+  /// As in `ServerOptions`.
+  std::optional<AnyCodec> pull_codec{};
+  std::optional<Seconds> silence{};
+};
+
+namespace detail {
+
+/// A round multiplies the distance from the workers' mean to the centre by 1 - (workers + 1) alpha.
+inline void require_stable(const Charter& charter, std::int64_t workers, double alpha,
+                           std::string_view origin = "") {
+  const double bound = 2 / static_cast<double>(std::max<std::int64_t>(workers, 1) + 1);
+  if (alpha > 1) charter.refuse(text("got an alpha of ", alpha, origin, ". It must be at most 1."));
+  if (!charter.options.asynchronous && alpha >= bound)
+    charter.refuse(text("got an alpha of ", alpha, origin, ". With ", workers,
+                        " workers, rounds diverge from ", bound, " on."));
+}
+
+GRADWIRE_COLD inline Charter elastic_charter(int ranks, const ElasticOptions& options,
+                                             const SyncOptions& sync, const AnyCodec& codec) {
+  Charter charter{"ElasticAveraging",
+                  {.servers = options.servers,
+                   .asynchronous = options.asynchronous,
+                   .pull_codec = options.pull_codec,
+                   .silence = options.silence},
+                  sync,
+                  codec,
+                  true,
+                  options.period};
+  charter.pull_strength = options.rho
+                              ? text(*options.rho, " times the rate")
+                              : text(options.alpha.value_or(0.9 / std::max(1, ranks - charter.servers())));
+  require_not_negative("rho", options.rho.value_or(0));
+  require_not_negative("alpha", options.alpha.value_or(0));
+  require_stable(charter, ranks - options.servers, options.alpha.value_or(0));
+  if (options.alpha && options.rho)
+    charter.refuse("takes either alpha or rho, which is alpha over the rate.");
+  return charter;
+}
+
+/// Moves the centre by `alpha` times its distance to `own`, and `own` back by just what the centre has got,
+/// so that nothing is lost to the codec. Tensors that `rest` stay as they are. Weights that are not finite
+/// are replaced by the centre. Returns whether they were finite.
+template <Real T>
+bool exchange_elastically(Service<T>& service, std::span<T> own, FunctionRef<bool(std::size_t)> rests,
+                          double alpha, Request request, std::uint64_t seed) {
+  Workbench<T>& bench = service.bench();
+  Centre<T>& centre = service.centre();
+  const std::span<T> move = bench.values.span();
+  if (request.gives()) {
+    centre.pull(false);
+    bench.host.template for_each<T>(Difference{}, read_only(own), read_only(centre.weights()), move);
+    convert<T>(bench.host, move, move, static_cast<T>(alpha));
+    for (std::size_t i = 0; i < bench.charter.layout.tensors.size(); ++i) {
+      if (rests(i)) Host::zero(std::as_writable_bytes(bench.charter.layout.tensors[i].range.of(move)));
+    }
+    const double squares = sum_of_squares<T>(bench.host, move);
+    request.fault = !is_finite(squares) || squares >= 1e76;  // Below that, each also fits a float.
+    if (request.fault) convert<T>(bench.host, centre.weights(), own);
+  } else if (!service.line().dry()) {
+    centre.pull(false);  // Or it would count as late.
+  }
+  service.line().address(request);
+  centre.each_server([&](const Freight<T>& freight, Box& box) {
+    if (!request.gives()) return;
+    const Parcel parcel = freight.parcel_in(box.room.span());
+    freight.take_probe(freight.range.of(own), parcel.probe);
+    const std::size_t bytes =
+        freight.push
+            .encode(bench.host, freight.range.of(move), {parcel.message, derive(seed, freight.range.begin)})
+            .value();
+    freight.push.decode_add(bench.host, parcel.message.first(bytes), never, -1, freight.range.of(own));
+    box.request.bytes = parcel.head_bytes + bytes;
+  });
+  service.line().call("step");
+  return !request.fault;
+}
+
+}  // namespace detail
+
+/// Elastic averaging (Zhang, Choromanska and LeCun, 2015): each worker steps its own weights, and every so
+/// often it and a centre move toward each other. The centre is the model, and lies on the last ranks of the
+/// world, as with a `ParameterServer`. With a Nesterov optimizer this is EAMSGD. The codec runs on the host.
+template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
+  requires Codec<C, Host>
+class ElasticAveraging {
+ public:
+  /// All ranks call this together, though a server's `parameters` may be empty. The centre and all workers
+  /// start with rank 0's weights. `world` must outlive it. The limits on norms act on each worker's gradient.
+  ElasticAveraging(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
+                   const ElasticOptions& options = {}, const SyncOptions& sync = {})
+      : parameters_(parameters),
+        rho_(options.rho),
+        worker_(world.rank()),
+        service_(std::make_unique<detail::Service<T>>(
+            world, parameters, detail::elastic_charter(world.size(), options, sync, codec), nullptr)),
+        alpha_(options.alpha.value_or(0.9 / service_->charter().workers)) {
+    if (!is_server()) local_.emplace(service_->peers(), parameters, std::move(optimizer), sync);
+  }
+
+  [[nodiscard]] bool is_server() const { return service_->is_server(); }
+  /// All that a server does. It returns when every worker has left or is lost.
+  void serve() { service_->serve(); }
+
+  /// Call it after backward. The gradients are scratch afterwards, and the result is this worker's own.
+  StepResult step(const StepOptions& options = {}) {
+    detail::ChannelLine& line = service_->line();
+    const std::uint64_t before = line.bytes();
+    rate_ = detail::knobs_of(optimizer()).lr;
+    if (rho_)
+      detail::require_stable(service_->charter(), service_->charter().workers, alpha(),
+                             ", as rho times the rate");
+    take_writes();
+    StepResult result = local().step(options);
+    ++steps_;
+    samples_ += result.samples;
+    wants_to_stop_ = wants_to_stop_ || options.stop;
+    if (line.dry() || (line.turn().step + 1) % service_->charter().period == 0) {
+      exchange(result);
+    } else {
+      line.advance();
+      line.check_in(wants_to_stop_);
+    }
+    result.bytes_sent = line.bytes() - before;
+    return result;
+  }
+
+  /// Gives the centre its share of the steps since the last exchange. All workers call this together, as at
+  /// the end of a run.
+  StepResult flush() {
+    detail::ChannelLine& line = service_->line();
+    const std::uint64_t before = line.bytes();
+    unsettle();
+    line.run_dry();
+    StepResult result{.applied = samples_ > 0};
+    exchange(result);
+    result.bytes_sent = line.bytes() - before;
+    return result;
+  }
+
+  /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
+  void leave() { service_->line().leave(); }
+
+  /// Waits for all workers. Their tensors then hold the centre, until `unsettle` gives each its own weights
+  /// back, and `world()` is that of those who came.
+  void settle() {
+    service_->settle([&] { take_writes(); },
+                     [&] {
+                       if (!settled())
+                         local().settle(world(), [&](std::span<T> common) { read_centre(common); });
+                     });
+  }
+
+  void unsettle() {
+    take_writes();
+    if (settled()) local().show_own();
+  }
+
+  [[nodiscard]] bool settled() const { return local_ && local_->settled(); }
+
+  /// Any setting may change between steps.
+  [[nodiscard]] O& optimizer() { return local().optimizer(); }
+
+  /// Makes the first worker's weights the centre and every worker's own, and copies its buffers. All call
+  /// this.
+  void broadcast_weights() {
+    const auto read_shown = [&](std::span<T> to) {
+      local().device().download(std::as_bytes(local().shown()), std::as_writable_bytes(to));
+    };
+    service_->broadcast_weights(read_shown);
+    local().device().upload(std::as_bytes(service_->centre().weights()),
+                            std::as_writable_bytes(local().weights()));
+    local().start_anew();
+  }
+
+  /// Calls `visit(const State&)` on each piece of this worker's state, and on the first worker also on the
+  /// centre. No worker may step meanwhile.
+  void visit_state(StateVisitor visit) {
+    take_writes();
+    service_->visit_state(visit, {});
+    visit_own_state(visit);
+  }
+
+  /// This worker's calls of `step`, through every resume.
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+
+  /// Whether any worker has given `stop`. Workers learn that within seconds, and in rounds all at one step.
+  [[nodiscard]] bool stopping() const {
+    const detail::Turn turn = service_->line().turn();
+    return service_->charter().options.asynchronous ? turn.stop != detail::never : turn.step >= turn.stop;
+  }
+  [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
+  /// Of the workers alone.
+  [[nodiscard]] AnyBackend& world() const { return service_->peers(); }
+  /// By this worker and to it, since construction.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return service_->bytes_sent(); }
+
+  // For gradwire's own use.
+  [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
+  void forget_stop() { wants_to_stop_ = false; }
+  void peek(detail::FunctionRef<void()> use) {
+    if (settled()) return use();
+    if (samples_ > 0) return;  // The centre has not heard of this worker's last steps.
+    take_writes();
+    local().peek([&](std::span<T> common) { read_centre(common); }, use);
+  }
+  void visit_own_state(StateVisitor visit) {
+    take_writes();
+    visit(detail::loose_state("last_rate", std::span(&rate_, 1), Spread::own));
+    std::array counts{exchanges_, samples_, service_->line().turn().step};
+    visit(detail::loose_state("counts", counts, Spread::own));
+    exchanges_ = counts[0];
+    samples_ = counts[1];
+    service_->line().advance(counts[2] - service_->line().turn().step);
+    visit(detail::stored_as(detail::Storage::zero_if_absent,
+                            detail::loose_state("steps", std::span(&steps_, 1), Spread::own)));
+    if (steps_ == 0) steps_ = counts[2];  // A checkpoint of format 1 has only the step of the worker's turn.
+    local().visit_state(visit);
+  }
+
+ private:
+  detail::LocalModel<O, T, D>& local() {
+    service_->require_worker();
+    return *local_;
+  }
+
+  [[nodiscard]] double alpha() const { return rho_ ? *rho_ * rate_ : alpha_; }
+
+  void read_centre(std::span<T> to) {
+    const std::span<T> centre = service_->bench().values.span();
+    service_->centre().read_exact(centre);
+    local().device().upload(std::as_bytes(centre), std::as_writable_bytes(to));
+  }
+
+  void take_writes() {
+    local().take_writes([&](detail::Range range, const detail::ShownTensor<T>& tensor) {
+      const D& device = local().device();
+      const Buffer<T> patch = device.template allocate<T>(range.size());
+      detail::clear_patch(device, patch.span());
+      tensor.copy_writes(device, patch.span());
+      device.download(std::as_bytes(patch.span()),
+                      std::as_writable_bytes(range.of(service_->bench().values.span())));
+      service_->centre().patch(range);
+    });
+  }
+
+  /// Adds what comes of it to the result of a step.
+  void exchange(StepResult& result) {
+    const detail::Request request{.ask = detail::Ask::push,
+                                  .stop = std::exchange(wants_to_stop_, false),
+                                  .samples = std::exchange(samples_, 0)};
+    const std::uint64_t seed = detail::derive(service_->charter().sync.seed, exchanges_, worker_);
+    exchanges_ += request.samples > 0 ? 1 : 0;
+    const auto rests = [&](std::size_t index) { return local().rests(index); };
+    bool finite = false;
+    if constexpr (std::same_as<D, Host>) {
+      finite = detail::exchange_elastically(*service_, local().weights(), rests, alpha(), request, seed);
+    } else {
+      const auto own = service_->bench().host.template scratch<T>(local().weights().size());
+      local().device().download(std::as_bytes(local().weights()), std::as_writable_bytes(own.span()));
+      finite = detail::exchange_elastically(*service_, own.span(), rests, alpha(), request, seed);
+      local().device().upload(std::as_bytes(own.span()), std::as_writable_bytes(local().weights()));
+    }
+    if (request.samples > 0) local().start_period();
+    local().show_own();
+    if (request.samples > 0 && finite) result.drift = service_->centre().drift(worker_);
+    failed_exchanges_ = finite ? 0 : failed_exchanges_ + 1;
+    if (finite) return;
+    result = StepResult{false, detail::not_a_number(), result.samples};
+    detail::report_lost_period(world().channel(), parameters_.table()->status(),
+                               detail::text("the weights of worker ", worker_), failed_exchanges_, true);
+  }
+
+  Parameters<T, D> parameters_;
+  std::optional<double> rho_;
+  int worker_;
+  std::unique_ptr<detail::Service<T>> service_;
+  double alpha_;
+  double rate_ = 0;  ///< Of the last step.
+  std::optional<detail::LocalModel<O, T, D>> local_;
+  std::int64_t exchanges_ = 0;
+  std::int64_t samples_ = 0;  ///< Since the last one.
+  std::int64_t steps_ = 0;
+  int failed_exchanges_ = 0;  ///< In a row.
+  bool wants_to_stop_ = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,218 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "gradwire/step/buffer_backup.hpp"
+#include "gradwire/step/table_guard.hpp"
+#include "gradwire/strategy/server/pusher.hpp"
+#include "gradwire/strategy/server/service.hpp"
+
+namespace gradwire {
+namespace detail {
+
+/// A worker's optimizer, of which only the settings are used: they go to the servers with each push.
+template <Optimizer O, Real T>
+class RemoteOptimizer {
+ public:
+  explicit RemoteOptimizer(O given) : settings(std::move(given)) { layout(); }
+
+  /// The charter of servers that are to run this optimizer.
+  GRADWIRE_COLD [[nodiscard]] Charter charter(std::string_view name, const ServerOptions& options,
+                                              const SyncOptions& sync, const AnyCodec& codec) {
+    if (codec.traits().adds_momentum()) require_no_second_momentum<T>(settings, "Dgc");
+    if (options.staleness == Staleness::dana && knobs_of(settings).momentum > 0)
+      require_no_second_momentum<T>(settings, "DANA");
+    Charter charter{name, options, sync, codec};
+    const bool own_momentum = adds_momentum<T>(settings, false);
+    charter.has_momentum = own_momentum || codec.traits().adds_momentum();
+    charter.suits_dana = own_momentum && layout().name() == "Sgd" && !codec.traits().correction &&
+                         !adds_momentum<T>(settings, true);
+    return charter;
+  }
+
+  void prepare(Pusher<T>& pusher, const StepOptions& options) {
+    layout();
+    pusher.prepare(options, knobs_of(settings), fingerprint<T>(settings, Isa::portable));
+  }
+
+  /// A checkpoint whose server did not lower the rate itself has the rate at which gradients were applied, so
+  /// that is what goes on.
+  GRADWIRE_COLD void visit_state(StateVisitor visit, const Charter& charter) {
+    visit_settings(settings, visit);
+    if (!charter.options.asynchronous) return;
+    std::uint8_t automatic = charter.automatic ? 1 : 0;
+    visit(stored_as(Storage::zero_if_absent, loose_state("automatic_rate", std::span(&automatic, 1))));
+    if (charter.automatic && automatic == 0) turn(settings.lr, knobs_of(settings).lr / charter.rate_factor);
+  }
+
+  /// With all states that its settings have ever needed. It also checks them.
+  const Layout& layout() {
+    updater(settings).validate();
+    if (const Layout now = updater(settings).layout(); now.state_names.size() >= layout_.state_names.size())
+      layout_ = now;
+    return layout_;
+  }
+
+  O settings;
+
+ private:
+  Layout layout_;
+};
+
+}  // namespace detail
+
+/// The last ranks of a world hold the weights and the optimizer's state, and the others push gradients to
+/// them and get weights back (Li et al., 2014). The codec runs on the host, also for tensors on a GPU.
+///
+///     ParameterServer ps(world, params, codec, optimizer, {.asynchronous = true});
+///     if (ps.is_server()) return ps.serve();
+template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
+  requires Codec<C, Host>
+class ParameterServer {
+ public:
+  /// All ranks call this together, though a server's `parameters` may be empty. Servers and workers start
+  /// with rank 0's weights. `world` must outlive it.
+  ParameterServer(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
+                  const ServerOptions& options = {}, const SyncOptions& sync = {})
+      : parameters_(parameters),
+        guard_(*parameters.table(), parameters.device()),
+        optimizer_(optimizer),
+        service_(std::make_unique<detail::Service<T>>(
+            world, parameters, optimizer_.charter("ParameterServer", options, sync, codec),
+            std::make_unique<detail::ServerOptimizerOf<T, O>>(std::move(optimizer)))) {
+    if (is_server()) return;
+    pusher_.emplace(service_->bench(), service_->line(), world.rank());
+    traces_.emplace(parameters);
+  }
+
+  [[nodiscard]] bool is_server() const { return service_->is_server(); }
+  /// All that a server does. It returns when every worker has left or is lost.
+  void serve() { service_->serve(); }
+
+  /// Call it after backward. It pushes the gradients, and the tensors then hold the servers' weights. In a
+  /// round, the result is the round's. Otherwise, and for a gradient that was dropped, it is this worker's
+  /// own.
+  StepResult step(const StepOptions& options = {}) {
+    detail::ChannelLine& line = checked_line();
+    const std::uint64_t before = line.bytes();
+    service_->centre().take_writes(!settled_);
+    optimizer_.prepare(*pusher_, options);
+    line.call("step");
+    show_if(service_->centre().take_weights());
+    StepResult result = pusher_->conclude(service_->centre());
+    traces_->conclude(options, result);
+    result.bytes_sent = line.bytes() - before;
+    return result;
+  }
+
+  /// Fetches the servers' weights without a step. Returns false if this worker had them, which costs no
+  /// payload. Under a `pull_codec`, each call brings more of what that has dropped.
+  bool pull() {
+    checked_line();
+    service_->centre().take_writes(!settled_);
+    return show_if(service_->centre().pull(false));
+  }
+
+  /// Replaces the servers' weights with this worker's. For the others' delays, that is an update.
+  void publish() {
+    checked_line();
+    service_->centre().publish();
+  }
+
+  /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
+  void leave() { service_->line().leave(); }
+
+  /// Waits until all workers have come or are gone, and gives each the servers' exact weights. `world()` is
+  /// then that of those who came.
+  void settle() {
+    checked_line();
+    detail::Centre<T>& centre = service_->centre();
+    service_->settle([&] { centre.take_writes(false); },
+                     [&] { pulls_lossily() ? centre.show_exact() : void(show_if(centre.pull(true))); });
+    pusher_->catch_up();
+    settled_ = true;
+  }
+  /// Under a `pull_codec`, the tensors again hold what has come through that. Otherwise they are brought up
+  /// to date.
+  void unsettle() {
+    service_->centre().take_writes(false);
+    show_if(pulls_lossily() || service_->centre().pull(true));
+  }
+  [[nodiscard]] bool settled() const { return settled_; }
+
+  /// Its rate, momentum and weight decay may change between steps. All workers of a round must
+  /// have the same, but with backup workers it takes those of its first.
+  [[nodiscard]] O& optimizer() { return optimizer_.settings; }
+
+  /// Copies the first worker's weights to the servers, and with its buffers to all workers, which all call
+  /// this.
+  void broadcast_weights() {
+    checked_line();
+    service_->broadcast_weights();
+    service_->centre().show_copy();
+  }
+
+  /// Calls `visit(const State&)` on each piece of this worker's state, and on the first worker also of the
+  /// servers'. No worker may step meanwhile.
+  void visit_state(StateVisitor visit) {
+    service_->centre().take_writes(false);
+    service_->visit_state(visit, optimizer_.layout());
+    visit_own_state(visit);
+    if (!settled_ && pulls_lossily()) service_->centre().show_copy();
+  }
+
+  /// Under rounds, the updates that were applied, and otherwise this worker's calls of `step`, through every
+  /// resume.
+  [[nodiscard]] std::int64_t steps() const { return pusher_ ? pusher_->steps() : 0; }
+
+  /// Whether any worker has given `stop`.
+  [[nodiscard]] bool stopping() const { return service_->line().turn().stop != detail::never; }
+  [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
+  /// Of the workers alone.
+  [[nodiscard]] AnyBackend& world() const { return service_->peers(); }
+  /// By this worker and to it, since construction.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return service_->bytes_sent(); }
+
+  // For gradwire's own use.
+  [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
+  void visit_own_state(StateVisitor visit) {
+    pusher_->visit_state(visit);
+    optimizer_.visit_state(visit, service_->charter());
+  }
+  void peek(detail::FunctionRef<void()> use) {
+    if (settled_ || !pulls_lossily()) return use();
+    service_->centre().take_writes(true);
+    service_->centre().show_exact();
+    use();
+    service_->centre().show_copy();
+  }
+
+ private:
+  detail::ChannelLine& checked_line() {
+    guard_.check(*parameters_.table(), parameters_.device());
+    return service_->line();
+  }
+
+  [[nodiscard]] bool pulls_lossily() const { return service_->charter().options.pull_codec.has_value(); }
+
+  bool show_if(bool changed) {
+    if (changed) service_->centre().show_copy();
+    settled_ = false;
+    return changed;
+  }
+
+  Parameters<T, D> parameters_;
+  detail::TableGuard guard_;
+  detail::RemoteOptimizer<O, T> optimizer_;
+  std::unique_ptr<detail::Service<T>> service_;
+  std::optional<detail::Pusher<T>> pusher_;
+  std::optional<detail::StepTraces> traces_;
+  bool settled_ = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "gradwire/step/replica_check.hpp"
+#include "gradwire/step/user_writes.hpp"
+#include "gradwire/strategy/flat_layout.hpp"
+
+namespace gradwire::detail {
+
+/// What the user has written to one rank's own weights since it last shared them. Where all ranks have
+/// written the same to a tensor, that is a change of the model, and belongs in the common weights as it is.
+/// Otherwise it is a part of each rank's progress.
+template <Real T, Device D>
+class PendingWrites {
+ public:
+  PendingWrites(const Parameters<T, D>& parameters, std::size_t count)
+      : parameters_(parameters), count_(count) {}
+
+  [[nodiscard]] bool any() const { return any_ != 0; }
+  void clear() { any_ = 0; }
+
+  /// Laid out like the flat weights. It takes memory from the first write on.
+  std::span<T> patch() {
+    if (patch_.empty()) patch_ = parameters_.device().template allocate<T>(count_);
+    if (std::exchange(any_, std::uint8_t{1}) == 0) clear_patch(parameters_.device(), patch_.span());
+    return patch_.span();
+  }
+
+  /// Puts the writes on which all ranks agree into `common`, and tells `on_agreed` the index of each such
+  /// tensor. All ranks call this together.
+  void apply_agreed(Channel& channel, std::string_view operation, const FlatLayout& layout,
+                    std::span<T> common, FunctionRef<void(std::size_t)> on_agreed) {
+    channel.run(operation, [&] {
+      channel.meet(Call(operation), any_);
+      bool anywhere = false;
+      for (int rank = 0; rank < channel.size(); ++rank)
+        anywhere = anywhere || channel.note_of<std::uint8_t>(rank) != 0;
+      if (anywhere) compare_and_apply(channel, layout, common, on_agreed);
+    });
+  }
+
+  /// `show` is given the patch, and how checkpoints are to treat it.
+  GRADWIRE_COLD void visit_state(StateVisitor visit, FunctionRef<void(std::span<T>, Storage)> show) {
+    const bool had_memory = !patch_.empty();
+    std::uint8_t any = any_;
+    show(patch(), any != 0 ? Storage::plain : Storage::blank);
+    visit(stored_as(Storage::zero_if_absent, loose_state("has_writes", std::span(&any, 1), Spread::own)));
+    any_ = any;
+    if (!had_memory && any_ == 0) patch_ = {};
+  }
+
+ private:
+  GRADWIRE_COLD void compare_and_apply(Channel& channel, const FlatLayout& layout, std::span<T> common,
+                                       FunctionRef<void(std::size_t)> on_agreed) {
+    // The maximum of a hash and that of its complement say whether it is the same everywhere.
+    std::vector<std::uint64_t> hashes;
+    for (const FlatTensor& tensor : layout.tensors) {
+      hashes.push_back(checksum_of(parameters_, tensor.range.of(patch())));
+      hashes.push_back(~hashes.back());
+    }
+    channel.host().all_reduce(std::as_writable_bytes(std::span(hashes)),
+                              reduction_of<std::uint64_t, Op::max>());
+    for (std::size_t i = 0; i < layout.tensors.size(); ++i) {
+      const FlatTensor& tensor = layout.tensors[i];
+      if (hashes[2 * i] == ~hashes[2 * i + 1]) {
+        apply_patch(parameters_.device(), tensor.range.of(patch()), tensor.range.of(common));
+        on_agreed(i);
+      } else if (!std::exchange(warned_, true)) {
+        channel.warn_once(text("ranks have written different values to tensor ",
+                               in_quotes(parameters_[{tensor.slot}].name),
+                               ". Those count as each rank's own progress, and are averaged."));
+      }
+    }
+  }
+
+  Parameters<T, D> parameters_;
+  std::size_t count_;
+  Buffer<T> patch_;
+  std::uint8_t any_ = 0;
+  bool warned_ = false;
+};
+
+}  // namespace gradwire::detail

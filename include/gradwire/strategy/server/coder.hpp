@@ -1,0 +1,119 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <span>
+
+#include "gradwire/compress/dense.hpp"
+#include "gradwire/compress/feedback.hpp"
+#include "gradwire/compress/stages.hpp"
+#include "gradwire/strategy/dealer.hpp"
+#include "gradwire/strategy/server/charter.hpp"
+
+namespace gradwire::detail {
+
+/// Maps one shard's values to a message and back. The first `lossy()` of them go through the codec, in chunks
+/// that each follow their length, and the rest go as they are.
+template <Real T>
+class Coder {
+ public:
+  /// Where a message goes.
+  struct Target {
+    std::span<std::byte> room;
+    std::uint64_t seed = 0;
+    std::int64_t step = never;    ///< For the codec's warm-up.
+    bool leaves_rest = false;     ///< The lossy values become what the message does not carry.
+    std::span<float> velocity{};  ///< Of `Dgc`, which loses what is sent.
+  };
+
+  GRADWIRE_COLD Coder(const AnyCodec& codec, const Charter& charter, Range shard)
+      : stages_(codec),
+        count_(shard.size()),
+        lossy_(codec.traits().identity ? 0 : shard.intersect({0, charter.layout.compressible}).size()),
+        chunk_length_(
+            std::max<std::size_t>(static_cast<std::size_t>(charter.sync.bucket_bytes) / sizeof(T), 1)) {}
+
+  [[nodiscard]] std::size_t lossy() const { return lossy_; }
+
+  GRADWIRE_COLD [[nodiscard]] std::size_t max_bytes() const {
+    std::size_t bytes = (count_ - lossy_) * sizeof(T);
+    for (std::size_t i = 0; i < chunks(); ++i) {
+      const std::size_t count = chunk(i).size();
+      bytes += framed(std::max(stages_.at(0).max_bytes(count), stages_.at(never).max_bytes(count)));
+    }
+    return bytes;
+  }
+
+  /// `lossy` are finite, and `plain` are the values after them. Returns the bytes that it used.
+  std::size_t encode(Host& host, std::span<float> lossy, std::span<const T> plain,
+                     const Target& target) const {
+    const AnyCodec& codec = stages_.at(target.step);
+    std::size_t at = 0;
+    for (std::size_t i = 0; i < chunks(); ++i) {
+      const std::span<float> values = chunk(i).of(lossy);
+      const std::span<std::byte> room = target.room.subspan(at + sizeof(Length));
+      const Length length = codec.encode(host, values, room, derive(target.seed, i));
+      std::memcpy(&target.room[at], &length, sizeof length);
+      Host::zero(room.subspan(length, framed(length) - sizeof length - length));
+      at += framed(length);
+      if (target.leaves_rest) codec.decode_add(host, room.first(length), -1, values);
+      if (!target.velocity.empty()) codec.zero_kept(host, room.first(length), chunk(i).of(target.velocity));
+    }
+    Host::copy(std::as_bytes(plain), target.room.subspan(at));
+    return at + plain.size_bytes();
+  }
+
+  /// The same for all values, which stay as they are. It gives nothing if the codec would see an inf or a
+  /// NaN.
+  std::optional<std::size_t> encode(Host& host, std::span<T> values, const Target& target) const {
+    const auto lossy = host.scratch<float>(lossy_);
+    double faults = 0;
+    weigh(host, values.first(lossy_), 1, {}, lossy.span(), &faults);
+    if (faults > 0) return std::nullopt;
+    return encode(host, lossy.span(), values.subspan(lossy_), target);
+  }
+
+  /// Adds `factor` times a message's values to `sums`.
+  void decode_add(Host& host, std::span<const std::byte> message, std::int64_t step, T factor,
+                  std::span<T> sums) const {
+    for (std::size_t i = 0; i < chunks(); ++i) {
+      Length length = never;
+      if (message.size() >= sizeof length) std::memcpy(&length, message.data(), sizeof length);
+      if (length > message.size() || framed(length) > message.size()) refuse_message(message, count_);
+      add_chunk(host, stages_.at(step), message.subspan(sizeof length, length), factor, chunk(i).of(sums));
+      message = message.subspan(framed(length));
+    }
+    if (message.size() != (count_ - lossy_) * sizeof(T)) refuse_message(message, count_);
+    host.for_each<T>(AddScaled<T>{factor}, elements_in<const T>(message), sums.subspan(lossy_));
+  }
+
+ private:
+  using Length = std::uint64_t;
+
+  static std::size_t framed(std::size_t bytes) { return sizeof(Length) + round_up(bytes, sizeof(Length)); }
+  [[nodiscard]] std::size_t chunks() const { return ceil_div(lossy_, chunk_length_); }
+  [[nodiscard]] Range chunk(std::size_t index) const { return Range{0, lossy_}.chunk(index, chunk_length_); }
+
+  static void add_chunk(Host& host, const AnyCodec& codec, std::span<const std::byte> message, T factor,
+                        std::span<T> sums) {
+    if constexpr (std::same_as<T, float>) {
+      codec.decode_add(host, message, factor, sums);
+    } else {
+      const auto values = host.scratch<float>(sums.size());
+      Host::zero(std::as_writable_bytes(values.span()));
+      codec.decode_add(host, message, 1, values.span());
+      host.for_each<T>(AddScaled<T>{factor}, read_only(values.span()), sums);
+    }
+  }
+
+  Stages<Host> stages_;
+  std::size_t count_;
+  std::size_t lossy_;
+  std::size_t chunk_length_;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,132 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "gradwire/strategy/server/parcel.hpp"
+#include "gradwire/strategy/server/referee.hpp"
+
+namespace gradwire::detail {
+
+/// What a server knows of the weights that its workers hold, and how it brings them up to date.
+template <Real T>
+class Copies {
+ public:
+  /// All workers start with `weights`, which stays the server's own array.
+  GRADWIRE_COLD Copies(const Charter& charter, const Freight<T>& freight, std::span<const T> weights)
+      : freight_(&freight),
+        weights_(weights),
+        copies_(static_cast<std::size_t>(charter.workers)),
+        centre_(freight.probe_count()) {
+    for (int worker = 0; worker < charter.workers; ++worker) {
+      Copy& copy = at(worker);
+      if (charter.tracks_workers()) copy.whole = allocate_on_host<T>(weights.size());
+      copy.probe.resize(centre_.size());
+      note_exact(worker);
+      freight.take_probe(weights, copy.probe);
+      // So that an elastic worker's first exchange is like any other, and costs the same after a resume.
+      copy.current = !charter.elastic;
+    }
+  }
+
+  void weights_have_changed() {
+    for (Copy& copy : copies_) copy.current = false;
+  }
+
+  /// Empty unless the charter tracks workers.
+  [[nodiscard]] std::span<T> of(int worker) { return at(worker).whole.span(); }
+  [[nodiscard]] std::span<float> probe_of(int worker) { return at(worker).probe; }
+
+  /// Puts into the reply what the worker lacks.
+  void send(Host& host, int worker, Box& box, std::uint64_t seed) {
+    Copy& copy = at(worker);
+    if (copy.current) return;
+    const bool compresses = freight_->pull.lossy() > 0 && !box.request.exact;
+    if (const auto bytes = compresses ? encode_change(host, copy, box.room.span(), seed) : std::nullopt) {
+      box.reply.weights = Weights::change;
+      box.reply.bytes = *bytes;
+      return;
+    }
+    Host::copy(std::as_bytes(weights_), box.room.span());
+    box.reply.weights = Weights::exact;
+    box.reply.bytes = weights_.size_bytes();
+    note_exact(worker);
+  }
+
+  /// The worker holds the server's weights.
+  void note_exact(int worker) {
+    Copy& copy = at(worker);
+    if (!copy.whole.empty()) Host::copy(std::as_bytes(weights_), std::as_writable_bytes(copy.whole.span()));
+    copy.current = true;
+  }
+
+  [[nodiscard]] bool is_current(int worker) { return at(worker).current; }
+
+  /// For a simulation that is resumed: the worker holds `weights`.
+  void restore(int worker, std::span<const T> weights, bool current) {
+    Copy& copy = at(worker);
+    if (!copy.whole.empty()) Host::copy(std::as_bytes(weights), std::as_writable_bytes(copy.whole.span()));
+    freight_->take_probe(weights, copy.probe);
+    copy.current = current;
+  }
+
+  /// For a worker that computes with what it was sent.
+  void probe_what_was_sent(int worker) {
+    Copy& copy = at(worker);
+    freight_->take_probe(copy.whole.empty() ? weights_ : copy.whole.span(), copy.probe);
+  }
+
+  void measure(int worker, const Referee& referee, Reply& reply) {
+    if (centre_.empty()) return;
+    const std::span<const float> own = at(worker).probe;
+    const auto squares_to = [&](std::span<const float> other, double factor) {
+      double sum = 0;
+      for (std::size_t i = 0; i < own.size(); ++i)
+        sum += std::pow(double{own[i]} - factor * double{other[i]}, 2);
+      return sum * static_cast<double>(weights_.size()) / static_cast<double>(own.size());
+    };
+    freight_->take_probe(weights_, centre_);
+    reply.to_centre = squares_to(centre_, 1);
+
+    std::ranges::fill(centre_, 0.0f);
+    double present = 0;
+    for (int other = 0; other < std::ssize(copies_); ++other) {
+      if (!referee.present(other)) continue;
+      ++present;
+      std::ranges::transform(centre_, at(other).probe, centre_.begin(), std::plus());
+    }
+    reply.to_mean = squares_to(centre_, 1 / present);
+  }
+
+ private:
+  struct Copy {
+    Buffer<T> whole;
+    std::vector<float> probe;
+    bool current = true;
+  };
+
+  Copy& at(int worker) { return copies_[static_cast<std::size_t>(worker)]; }
+
+  /// The worker adds the same message to the same values, so what the codec drops is part of the next change.
+  std::optional<std::size_t> encode_change(Host& host, const Copy& copy, std::span<std::byte> room,
+                                           std::uint64_t seed) const {
+    const auto change = host.scratch<T>(weights_.size());
+    host.for_each<T>(Difference{}, weights_, read_only(copy.whole.span()), change.span());
+    const std::optional<std::size_t> bytes = freight_->pull.encode(host, change.span(), {room, seed});
+    if (bytes) freight_->pull.decode_add(host, room.first(*bytes), never, 1, copy.whole.span());
+    return bytes;
+  }
+
+  const Freight<T>* freight_;
+  std::span<const T> weights_;
+  std::vector<Copy> copies_;
+  std::vector<float> centre_;  ///< Room for a probe.
+};
+
+}  // namespace gradwire::detail

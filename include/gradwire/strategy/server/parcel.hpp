@@ -1,0 +1,77 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "gradwire/strategy/server/coder.hpp"
+
+namespace gradwire::detail {
+
+/// The payload of a push, in its parts.
+struct Parcel {
+  std::span<std::uint8_t> used;  ///< 1 for each tensor that has a gradient.
+  std::span<float> probe;        ///< Of an elastic worker's own weights.
+  std::span<std::byte> message;
+  std::size_t head_bytes;  ///< Before the message.
+};
+
+/// What both sides know about the payloads that concern one shard.
+template <Real T>
+class Freight {
+ public:
+  GRADWIRE_COLD Freight(const Charter& charter, int server)
+      : range(charter.shard(server)),
+        push(charter.codec, charter, range),
+        pull(charter.options.pull_codec.value_or(Dense{}), charter, range),
+        tensors_(charter.layout.tensors.size()),
+        sends_probe_(charter.elastic),
+        workers_(static_cast<std::size_t>(charter.workers)) {
+    // One from each of so many equal stretches, at a place that no stride of a matrix falls in with.
+    const std::size_t count =
+        std::min(range.size(), ceil_div(probe_length, static_cast<std::size_t>(charter.servers())));
+    for (std::size_t i = 0; i < count; ++i) {
+      const Range stretch = Partition{range.size(), static_cast<int>(count)}[static_cast<int>(i)];
+      probed_.push_back(stretch.begin + mix64(i) % stretch.size());
+    }
+  }
+
+  /// Of a server's counts: its updates, its largest rate, each tensor's updates, and each one's product of
+  /// momenta.
+  [[nodiscard]] std::size_t count_of_counts() const { return 2 + 2 * tensors_; }
+
+  GRADWIRE_COLD [[nodiscard]] std::size_t box_bytes() const {
+    return std::max({head_bytes() + push.max_bytes(), pull.max_bytes(), range.size() * sizeof(T),
+                     count_of_counts() * sizeof(double), workers_});
+  }
+
+  [[nodiscard]] Parcel parcel_in(std::span<std::byte> payload) const {
+    if (payload.size() < head_bytes()) refuse_message(payload, range.size());
+    return {elements_in<std::uint8_t>(payload.subspan(probe_bytes(), tensors_)),
+            elements_in<float>(payload.first(probe_bytes())), payload.subspan(head_bytes()), head_bytes()};
+  }
+
+  /// Distances between workers are estimated from a few of the shard's weights, so that no server needs all.
+  [[nodiscard]] std::size_t probe_count() const { return probed_.size(); }
+  void take_probe(std::span<const T> weights, std::span<float> probe) const {
+    for (std::size_t i = 0; i < probed_.size(); ++i) probe[i] = static_cast<float>(weights[probed_[i]]);
+  }
+
+  Range range;
+  Coder<T> push, pull;
+
+ private:
+  static constexpr std::size_t probe_length = 1024;
+
+  [[nodiscard]] std::size_t probe_bytes() const { return sends_probe_ ? probed_.size() * sizeof(float) : 0; }
+  [[nodiscard]] std::size_t head_bytes() const { return round_up(probe_bytes() + tensors_, cache_line); }
+
+  std::size_t tensors_;
+  bool sends_probe_;
+  std::size_t workers_;
+  std::vector<std::size_t> probed_;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,136 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradwire/optim/probe.hpp"
+#include "gradwire/optim/update.hpp"
+#include "gradwire/strategy/server/parcel.hpp"
+#include "gradwire/strategy/server/protocol.hpp"
+
+namespace gradwire::detail {
+
+/// A server's optimizer. This is all of a server that is instantiated per optimizer.
+template <Real T>
+class ServerOptimizer {
+ public:
+  virtual ~ServerOptimizer() = default;
+
+  /// Returns the fingerprint that it then has.
+  virtual std::uint64_t set_knobs(const Knobs& knobs) = 0;
+  [[nodiscard]] virtual Layout layout() const = 0;
+  virtual void update(const Host& host, double rate_factor, const UpdateJob<T>& job) = 0;
+};
+
+template <Real T, Optimizer O>
+class ServerOptimizerOf final : public ServerOptimizer<T> {
+ public:
+  explicit ServerOptimizerOf(O optimizer) : optimizer_(std::move(optimizer)) {
+    updater(optimizer_).validate();
+  }
+
+  std::uint64_t set_knobs(const Knobs& knobs) override {
+    detail::set_knobs(optimizer_, knobs);
+    rate_ = knobs.lr;
+    return fingerprint<T>(optimizer_, Isa::portable);
+  }
+  [[nodiscard]] Layout layout() const override { return updater(optimizer_).layout(); }
+  void update(const Host& host, double rate_factor, const UpdateJob<T>& job) override {
+    turn(optimizer_.lr, rate_ * rate_factor);
+    updater(optimizer_).update(host, job);
+  }
+
+ private:
+  O optimizer_;
+  double rate_ = 0;
+};
+
+/// Adds up some numbers over all servers.
+using SumOverServers = FunctionRef<void(std::span<double>)>;
+
+/// One server's share of the weights, with what its optimizer remembers of them.
+template <Real T>
+class Shard {
+ public:
+  struct Update {
+    ServerOptimizer<T>& optimizer;
+    std::span<const T> gradient;
+    std::span<const std::uint8_t> used;  ///< By tensor.
+    Verdict verdict;
+    double rate_factor;
+    double momentum;  ///< Or 0, if the optimizer has none.
+  };
+
+  GRADWIRE_COLD Shard(const Charter& charter, const Freight<T>& freight)
+      : charter_(&charter),
+        range_(freight.range),
+        counts_(freight.count_of_counts()),
+        squares_(2 * charter.layout.tensors.size()) {
+    ranges_.reserve(charter.layout.tensors.size());
+  }
+
+  /// An array is allocated, as zeros, when it is first needed.
+  std::span<T> array(int number) {
+    const auto index = static_cast<std::size_t>(number);
+    if (arrays_.size() <= index) arrays_.resize(index + 1);
+    if (arrays_[index].empty()) arrays_[index] = zeros<T>(Host(), range_.size());
+    return arrays_[index].span();
+  }
+  std::span<T> weights() { return array(weights_array); }
+
+  /// What this server has of a request to read or write.
+  std::span<std::byte> bytes_of(const Request& request) {
+    if (request.array == counts_array) return std::as_writable_bytes(std::span(counts_));
+    return std::as_writable_bytes(within(request.range).of(array(request.array)));
+  }
+
+  double& updates() { return counts_[0]; }
+  double& largest_rate() { return counts_[1]; }
+
+  void update(const Host& host, const Update& update, SumOverServers sum) {
+    const Layout layout = update.optimizer.layout();
+    states_.clear();
+    for (std::size_t i = 0; i < layout.state_names.size(); ++i)
+      states_.push_back(array(first_state_array + static_cast<int>(i)));
+    ranges_.clear();
+    for (std::size_t i = 0; i < update.used.size(); ++i) {
+      if (update.used[i] == 0) continue;
+      const FlatTensor& tensor = charter_->layout.tensors[i];
+      const auto t = static_cast<std::int64_t>(++counts_[2 + i]);
+      double& product = counts_[2 + update.used.size() + i];
+      if (const Range part = within(tensor.range); !part.empty())
+        ranges_.push_back({part.of(weights()), part.of(update.gradient), part.begin, t, tensor.options,
+                           &squares_[2 * i], product});
+      if (layout.needs_momentum_product) product = next_momentum_product(product, update.momentum, t - 1);
+    }
+    UpdateJob<T> job{ranges_, states_, &update.verdict, charter_->workers_keep_momentum(), layout.layerwise};
+    if (layout.layerwise) {
+      std::ranges::fill(squares_, 0);
+      update.optimizer.update(host, update.rate_factor, job);
+      sum(squares_);
+      job.measures = false;
+    }
+    update.optimizer.update(host, update.rate_factor, job);
+  }
+
+  /// The part of a range of the flat layout that lies in this shard, counted from the shard's start.
+  [[nodiscard]] Range within(Range flat) const {
+    const Range part = range_.intersect(flat);
+    return part.empty() ? Range{} : Range{part.begin - range_.begin, part.end - range_.begin};
+  }
+
+ private:
+  const Charter* charter_;
+  Range range_;
+  std::vector<Buffer<T>> arrays_;
+  std::vector<double> counts_;
+  std::vector<double> squares_;  ///< Two for each tensor, if the optimizer is layerwise.
+  std::vector<std::span<T>> states_;
+  std::vector<UpdateRange<T>> ranges_;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradwire/step/user_writes.hpp"
+#include "gradwire/strategy/replica.hpp"
+#include "gradwire/strategy/server/parcel.hpp"
+
+namespace gradwire::detail {
+
+/// Moves a model's tensors, wherever they lie, to and from flat arrays on the host. Simulated workers share
+/// one.
+template <Real T>
+class Workbench {
+ public:
+  GRADWIRE_COLD Workbench(const Charter& agreed, AnyParameters tensors)
+      : charter(agreed),
+        parameters(std::move(tensors)),
+        host(agreed.isa),
+        values(allocate_on_host<T>(agreed.layout.count)),
+        used(agreed.layout.tensors.size(), 1),
+        room_(parameters.room_for_one()) {
+    for (int server = 0; server < agreed.servers(); ++server) freights.emplace_back(agreed, server);
+  }
+
+  [[nodiscard]] const Tensor& tensor(const FlatTensor& flat) const { return parameters.tensors()[flat.slot]; }
+
+  /// The tensors count as showing `to` afterwards. With `keeps_precision`, it holds earlier weights, and
+  /// those stay whose rounding the tensors still hold.
+  void read_weights(std::span<T> to, bool keeps_precision = false) {
+    parameters.follow_weights();
+    shown_ = to;
+    for (const FlatTensor& flat : charter.layout.tensors) {
+      parameters.status().replaced[flat.slot] = 0;
+      ShownTensor<T>{parameters.fetch(tensor(flat).weights, room_.span()), flat.range.of(to),
+                     !keeps_precision}
+          .take_writes(host);
+    }
+  }
+
+  /// `from` must stay as it is until the next call, since it tells what the user writes meanwhile.
+  void write_weights(std::span<T> from) {
+    parameters.follow_weights();
+    shown_ = from;
+    for (const FlatTensor& flat : charter.layout.tensors) {
+      parameters.store(tensor(flat).weights, room_.span(),
+                       [&](View to) { narrow(host, flat.range.of(from), to); });
+      parameters.table().note_write(flat.slot);
+    }
+  }
+
+  /// Leaves what the user has written to the tensors in `values`, as a patch, and returns the range of that.
+  /// With `may_refuse`, any write but the loading of a tensor is an error.
+  Range take_writes(bool may_refuse) {
+    parameters.follow_weights();
+    Range all;
+    for (const FlatTensor& flat : charter.layout.tensors) {
+      const ShownTensor<T> shown{parameters.fetch(tensor(flat).weights, room_.span()), flat.range.of(shown_),
+                                 parameters.status().replaced[flat.slot] != 0};
+      double writes = 0;
+      shown.count_writes(host, &writes);
+      if (writes == 0 && !shown.replaced) continue;
+      if (may_refuse && !shown.replaced && is_finite(sum_of_squares<T>(host, shown.shown)))
+        refuse_write(tensor(flat));
+      const Range more{all.empty() ? flat.range.begin : all.end, flat.range.end};
+      all = {all.empty() ? more.begin : all.begin, more.end};
+      clear_patch(host, more.of(values.span()));
+      shown.copy_writes(host, flat.range.of(values.span()));
+    }
+    std::ranges::fill(parameters.status().replaced, std::uint8_t{0});
+    apply_patch(host, all.of(values.span()), all.of(shown_));
+    return all;
+  }
+
+  /// Room for the servers' exact weights, beside a worker's copy. It takes memory from its first use on.
+  std::span<T> exact() {
+    if (exact_.empty()) exact_ = allocate_on_host<T>(values.size());
+    return exact_.span();
+  }
+
+  /// Into `values` and `used`.
+  void read_gradient(T factor) {
+    for (std::size_t i = 0; i < used.size(); ++i) {
+      const FlatTensor& flat = charter.layout.tensors[i];
+      const std::span<T> to = flat.range.of(values.span());
+      used[i] = tensor(flat).gradient.empty() ? 0 : 1;
+      if (used[i] == 0) {
+        Host::zero(std::as_writable_bytes(to));
+      } else {
+        visit_tensor<T>(parameters.fetch(tensor(flat).gradient, room_.span()),
+                        [&](auto from) { convert<T>(host, from, to, factor); });
+      }
+    }
+  }
+
+  const Charter& charter;
+  AnyParameters parameters;
+  Host host;
+  std::vector<Freight<T>> freights;  ///< By server.
+  Buffer<T> values;
+  std::vector<std::uint8_t> used;  ///< By tensor of the layout.
+
+ private:
+  GRADWIRE_COLD [[noreturn]] void refuse_write(const Tensor& written) const {
+    charter.refuse(
+        text("cannot take over what was written to tensor ", in_quotes(written.name),
+             ", since that would undo the updates which this worker has missed. Write between settle and "
+             "unsettle, or replace all weights with broadcast_weights or publish."));
+  }
+
+  Buffer<std::byte> room_;
+  Buffer<T> exact_;
+  std::span<T> shown_;  ///< The weights that the tensors were last given.
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,115 @@
+// A program of its own, because it replaces operator new.
+
+#include <gradwire/comm/transport/tcp/connection.hpp>
+
+#include "support/allocations.hpp"
+#include "support/codecs.hpp"
+#include "support/model.hpp"
+#include "support/ports.hpp"
+#include "support/strategies.hpp"
+
+TEST_CASE("after the first step, no step allocates") {
+  test::on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const std::string& spec : test::codecs_of_syncs()) {
+          const std::size_t at_start = test::allocations;
+          test::Model model({70'000, 5, 3000});
+          gw::DataParallel dp(world, model.params, gw::parse_codec(spec), gw::AnyOptimizer(gw::AdamW{}),
+                              {.clip_norm = 1, .bucket_bytes = 200'000});
+          gw::GradientSync sync(world, model.params, gw::parse_codec(spec));
+          CHECK(test::allocations > at_start);
+          for (std::size_t step = 0; step < 4; ++step) {
+            // Growing gradients make sparse messages grow.
+            model.set_gradient(test::normal(model.g.size(), step, 0.2f * static_cast<float>(step)));
+            const std::size_t before = test::allocations;
+            sync.average();
+            dp.step({.samples = step + 1});
+            dp.begin();
+            dp.ready({0});
+            dp.step();
+            const std::size_t made = test::allocations - before;
+            if (step > 0) CHECK_MESSAGE(made == 0, spec);
+          }
+        }
+      },
+      {.sizes = {1, 3}, .built_in_only = true, .over_tcp = false});
+}
+
+namespace {
+
+gw::AnyStrategy strategy_of_kind(int kind, gw::AnyBackend& world, gw::Parameters<>& params,
+                                 const gw::AnyCodec& codec) {
+  const gw::AnyOptimizer adam = gw::Adam{};
+  const gw::ServerOptions demanding{
+      .asynchronous = true, .staleness = gw::Staleness::gap_aware, .pull_codec = codec};
+  if (kind == 0) return test::AnyServer(world, params, codec, adam, {.servers = 2});
+  if (kind == 1) return test::AnyServer(world, params, codec, adam, demanding);
+  if (kind == 2) return test::AnyLocal(world, params, codec, adam, adam, {.period = 2});
+  return test::AnyElastic(world, params, codec, adam, {.asynchronous = kind == 3, .period = 2});
+}
+
+/// What all threads allocate while each worker makes 100 steps as fast as it can, after a few to warm up.
+std::size_t allocations_in_steady_steps(gw::AnyStrategy& strategy, test::Bowl& model) {
+  const auto make_steps = [&](std::size_t steps) {
+    for (std::size_t step = 0; step < steps; ++step) {
+      std::ranges::copy(model.w, model.g.begin());
+      strategy.step();
+    }
+    strategy.world().barrier();
+    const std::size_t count = test::allocations_of_all_threads;
+    strategy.world().barrier();
+    return count;
+  };
+  const std::size_t before = make_steps(8);
+  return make_steps(100) - before;
+}
+
+}  // namespace
+
+TEST_CASE("no steady step of the other strategies allocates, on a worker or on a server") {
+  for (const char* spec : {"none", "topk:0.1+fp16"}) {
+    for (int kind = 0; kind < 5; ++kind) {
+      std::size_t made = 1;
+      gw::run_threads(4, [&](gw::AnyBackend& world) {
+        test::Bowl model;
+        gw::AnyStrategy strategy = strategy_of_kind(kind, world, model.params, gw::parse_codec(spec));
+        if (test::served(strategy)) return;
+        const std::size_t count = allocations_in_steady_steps(strategy, model);
+        if (world.rank() == 0) made = count;
+      });
+      CHECK_MESSAGE(made == 0, std::string(spec), ", strategy ", kind);
+    }
+  }
+}
+
+TEST_CASE("a server holds its shard, its optimizer's state and one message for each worker") {
+  constexpr std::size_t workers = 3, shard = 500'000, adam_states = 2;
+  std::size_t bytes = 0;
+  gw::run_threads(workers + 2, [&](gw::AnyBackend& world) {
+    test::Model model({2 * shard});
+    const std::size_t before = test::allocated_bytes;
+    test::AnyServer server(world, model.params, gw::Dense{}, gw::Adam{},
+                           {.servers = 2, .asynchronous = true});
+    for (int step = 0; step < 20 && !server.is_server(); ++step) server.step();
+    if (test::served(server) && test::rank_of(world) == workers) bytes = test::allocated_bytes - before;
+  });
+  const double shards = static_cast<double>(bytes) / (shard * sizeof(float));
+  CHECK(shards == doctest::Approx(1 + adam_states + workers).epsilon(0.05));
+}
+
+TEST_CASE("short messages that pile up on a TCP connection allocate nothing") {
+  using gw::detail::Socket;
+  const Socket listener = Socket::listen(test::loopback(0), "");
+  gw::detail::Connection sender(Socket::connect(listener.own_address())), receiver(listener.accept());
+  const std::array<std::byte, 64> message{};
+  const auto pile_up_to = [&](std::size_t messages) {
+    for (std::size_t i = receiver.waiting(0).size() / message.size(); i < messages; ++i)
+      sender.post(0, message);
+    REQUIRE(sender.flush());
+    while (receiver.waiting(0).size() < messages * message.size()) receiver.collect();
+  };
+  pile_up_to(1);
+  const std::size_t before = test::allocations;
+  pile_up_to(100);
+  CHECK(test::allocations == before);
+}
