@@ -66,7 +66,9 @@ on_threads_only = [
   'promises/resume_test.cpp',
   'promises/writes_test.cpp',
   'step/buckets_test.cpp',
+  'step/flights_test.cpp',
   'step/fork_test.cpp',
+  'step/tiles_test.cpp',
   'step/traffic_test.cpp',
   'train/sampler_test.cpp',
 ]
@@ -112,7 +114,7 @@ if get_option('b_sanitize') != 'none'
   foreach name, group : {
     'collectives': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'comm/threads_test.cpp', 'comm/tcp_test.cpp',
       'compress/conformance_test.cpp', 'support/thread_worlds.cpp'),
-    'threaded': files('step/overlap_test.cpp', 'strategy/departures_test.cpp', 'train/evaluator_test.cpp'),
+    'threaded': files('step/overlap_test.cpp', 'step/tiles_test.cpp', 'strategy/departures_test.cpp', 'train/evaluator_test.cpp'),
   }
     conformance += custom_target(input: group, output: name + '_bundle.cpp', command: bundle)
   endforeach

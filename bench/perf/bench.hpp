@@ -21,8 +21,7 @@ namespace gw = gradwire;
 inline std::string with_stated_momentum(const std::string& spec) {
   const gw::AnyCodec codec = gw::parse_codec(spec);
   std::string stated = codec.describe();
-  if (const auto correction = codec.traits().correction;
-      correction && correction->momentum == gw::Dgc::usual_momentum)
+  if (const auto correction = codec.traits().correction; correction && !correction->momentum)
     stated.insert(std::min(stated.find('+'), stated.size()), ":0.9");
   return stated;
 }

@@ -31,12 +31,10 @@ class TrafficModel {
                                std::size_t message_bytes) const {
     const auto& traits = codec.traits();
     const std::size_t count = side * side;
-    if (traits.low_rank && 4 * traits.low_rank->rank < side)
-      return 2 * all_reduce(sizeof(float) * side * traits.low_rank->rank);
-    if (traits.identity || traits.low_rank)
-      return 2 * by_owner(sizeof(float) * count, windows(sizeof(float) * count));
-    if (traits.block > 0) return 2 * by_owner(codec.max_bytes(count), chunks(count));
-    return to_all(64) + sparse(count, kept, message_bytes);
+    if (const std::size_t factor = codec.factor_length({side, side}, 0); factor > 0)
+      return static_cast<double>(traits.rounds) * all_reduce(sizeof(float) * factor);
+    if (traits.block > 0 || traits.rounds > 0) return 2 * by_owner(codec.max_bytes(count), chunks(count));
+    return (traits.exact ? Traffic{} : to_all(16)) + sparse(count, kept, message_bytes);
   }
 
  private:
@@ -50,21 +48,25 @@ class TrafficModel {
            Traffic{static_cast<double>(bytes) / static_cast<double>(ranks_), static_cast<double>(rounds)};
   }
 
-  [[nodiscard]] std::size_t windows(std::size_t bytes) const {
-    namespace detail = gradwire::detail;
-    return detail::ceil_div(bytes, ranks_ * detail::chunk_bytes(detail::HostMemory(), reach_,
-                                                                std::max<std::size_t>(1, ranks_ - 1)));
+  /// What one chunk takes of each rank's share.
+  [[nodiscard]] std::size_t window_bytes() const {
+    return gradwire::detail::chunk_bytes(gradwire::detail::HostMemory(), reach_, ranks_ - 1);
   }
 
+  /// A step's chunks are whole pairs of tiles.
   [[nodiscard]] std::size_t chunks(std::size_t count) const {
-    return gradwire::detail::ceil_div(count, gradwire::detail::chunk_length_among<gradwire::Host>(ranks_));
+    namespace detail = gradwire::detail;
+    return detail::ceil_div(
+        count, ranks_ * detail::round_up(window_bytes() / sizeof(float), 2 * gradwire::Host::tile_length));
   }
 
   /// Parts are whole cache lines, so of a short array some ranks own nothing.
   [[nodiscard]] Traffic all_reduce(std::size_t bytes) const {
-    if (bytes <= 1024 && bytes * (ranks_ - 1) <= 4096) return to_all(bytes);
+    if ((bytes <= 1024 && bytes * (ranks_ - 1) <= 4096) ||
+        (ranks_ == 2 && reach_ == gradwire::detail::Reach::network))
+      return to_all(bytes);
     const std::size_t owners = std::min(ranks_, gradwire::detail::ceil_div(bytes, 64));
-    Traffic each = by_owner(bytes, windows(bytes));
+    Traffic each = by_owner(bytes, 1);
     each.messages *= static_cast<double>(owners) / static_cast<double>(ranks_);
     return 2 * each;
   }
@@ -75,7 +77,7 @@ class TrafficModel {
     for (std::size_t rank = 0; rank < ranks_; ++rank) untouched = untouched * (count - kept) / count;
     const std::size_t summed = Sum::bytes(kept, count) + Sum::bytes(count - untouched, count);
     if (message_bytes <= summed / ranks_ + 64) return to_all(message_bytes);
-    return by_owner(summed, 2 * chunks(count)) + static_cast<double>(2 * chunks(count)) * to_all(4);
+    return by_owner(summed, 2) + 2 * to_all(8);
   }
 
   std::size_t ranks_;

@@ -14,6 +14,7 @@
 
 #include "../hand_written.hpp"
 #include "../timing.hpp"
+#include "shapes.hpp"
 
 namespace race {
 
@@ -62,31 +63,41 @@ class GradientSource {
   std::vector<float> pool_;
 };
 
-/// `tensors` equal tensors of 1000 columns. They lie in reverse order, so that a bucket must be packed.
+/// The tensors lie in reverse order, so that a bucket must be packed.
 struct Layout {
-  std::size_t count;
-  std::size_t tensors = 1;
+  Shapes shapes;
   bool shared = false;  ///< From `world.allocate`.
+
+  [[nodiscard]] std::size_t count() const {
+    std::size_t count = 0;
+    for (const gw::Shape& shape : shapes) count += gw::detail::element_count(shape).value();
+    return count;
+  }
+
+  template <class E>
+  void add_to(gw::Parameters<>& parameters, std::span<E> weights, std::span<E> gradient) const {
+    std::size_t at = count();
+    for (const gw::Shape& shape : shapes) {
+      const std::size_t size = gw::detail::element_count(shape).value();
+      at -= size;
+      parameters.add(std::to_string(at), weights.subspan(at, size), gradient.subspan(at, size), shape);
+    }
+  }
 };
 
 class Model {
  public:
   Model(gw::AnyBackend& world, const Layout& layout) : source_(world.rank()) {
     if (layout.shared) {
-      shared_ = world.allocate<float>(2 * layout.count);
+      shared_ = world.allocate<float>(2 * layout.count());
     } else {
-      own_.resize(2 * layout.count);
+      own_.resize(2 * layout.count());
     }
     const std::span<float> both = layout.shared ? shared_.span() : std::span(own_);
-    weights = both.first(layout.count);
-    gradient = both.last(layout.count);
+    weights = both.first(layout.count());
+    gradient = both.last(layout.count());
     std::ranges::fill(weights, 1.0f);
-    const std::size_t each = layout.count / layout.tensors;
-    for (std::size_t i = 0; i < layout.tensors; ++i) {
-      const std::size_t at = layout.count - (i + 1) * each;
-      parameters.add(std::to_string(i), weights.subspan(at, each), gradient.subspan(at, each),
-                     {each / 1000, 1000});
-    }
+    layout.add_to(parameters, weights, gradient);
   }
 
   void backward() { source_.fill(gradient); }
@@ -103,8 +114,8 @@ class Model {
 /// A step of gradwire.
 template <class Codec = gw::AnyCodec>
 struct Ours {
-  Ours(gw::AnyBackend& world, const Layout& layout, const Codec& codec)
-      : model(world, layout), step(world, model.parameters, codec, gw::AdamW{}) {}
+  Ours(gw::AnyBackend& world, const Layout& layout, const Codec& codec, const gw::SyncOptions& options = {})
+      : model(world, layout), step(world, model.parameters, codec, gw::AdamW{}, options) {}
 
   Racer racer() {
     return {[this] { step.step(); }, [this] { model.backward(); }};
@@ -116,7 +127,7 @@ struct Ours {
 
 /// What a C++ user writes today.
 struct ByHand {
-  ByHand(gw::AnyBackend& world, std::size_t count) : model(world, {count}), m(count), v(count) {}
+  ByHand(gw::AnyBackend& world, std::size_t count) : model(world, {matrices(count)}), m(count), v(count) {}
 
   Racer allreduce_then_adamw() {
     const auto run = [this] {

@@ -39,7 +39,7 @@ class Nccl : public AnyBackend {
   Nccl(const std::shared_ptr<detail::Communicator>& nccl, const Cuda& gpu,
        const detail::WaitPolicy& wait_policy)
       : AnyBackend(detail::Channel::of_world(std::make_shared<detail::HostOverNcclLink>(nccl, gpu),
-                                             std::make_unique<detail::DirectRoute>(), wait_policy)) {
+                                             std::make_unique<detail::Route>(), wait_policy)) {
     channel().attach(std::make_unique<detail::NcclAccelerator>(gpu, nccl));
   }
 

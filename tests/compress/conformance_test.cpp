@@ -214,8 +214,8 @@ TEST_CASE("Dgc keeps the ceiling of its share, and more during each stage of its
   CHECK(gw::Dgc{}.max_kept(1000) == 1);
   CHECK(gw::Dgc{}.max_kept(1001) == 2);
   CHECK(gw::Dgc{.ratio = 0.07}.max_kept(100) == 7);
-  CHECK(gw::Dgc{}.at_stage(0).max_kept(10'000) == 3163);
-  CHECK(gw::Dgc{}.at_stage(4).max_kept(10'000) == 32);
+  CHECK(gw::Dgc{.warm_up_steps = 10}.at_step(1).max_kept(10'000) == 3163);
+  CHECK(gw::Dgc{.warm_up_steps = 10}.at_step(8).max_kept(10'000) == 32);
 }
 
 TEST_CASE("messages are as small as promised") {

@@ -113,3 +113,35 @@ TEST_CASE("short messages that pile up on a TCP connection allocate nothing") {
   pile_up_to(100);
   CHECK(test::allocations == before);
 }
+
+TEST_CASE("with bf16 tensors, a step holds no float copy of the gradients") {
+  constexpr std::size_t tensors = 8, each = 1'000'000;
+  struct Budget {
+    const char* spec;
+    bool local;
+    double bytes_per_weight;
+  };
+  // Master weights and Adam's moments take 12 bytes, a residual 8, and an anchor with its momentum 8.
+  for (const Budget budget : {Budget{"none", false, 6},
+                              {"quantize:8", false, 12},
+                              {"topk:0.01+fp16", false, 20},
+                              {"none", true, 20}}) {
+    gw::run_threads(2, [&](gw::AnyBackend& world) {
+      std::vector<gw::BFloat16> w(tensors * each), g(w.size());
+      gw::Parameters params;
+      for (std::size_t i = 0; i < tensors; ++i)
+        params.add(std::to_string(i), std::span(w).subspan(i * each, each),
+                   std::span(g).subspan(i * each, each));
+      const std::size_t before = test::allocated_bytes;
+      const gw::AnyCodec codec = gw::parse_codec(budget.spec);
+      const gw::AnyOptimizer adam = gw::AdamW{}, outer = gw::Sgd{.momentum = 0.9f};
+      gw::AnyStrategy strategy = budget.local
+                                     ? gw::AnyStrategy(test::AnyLocal(world, params, codec, adam, outer,
+                                                                      {.period = 1}, {.threads = 1}))
+                                     : test::AnyStep(world, params, codec, adam, {.threads = 1});
+      CHECK(strategy.step().applied);
+      const double held = static_cast<double>(test::allocated_bytes - before) / static_cast<double>(w.size());
+      CHECK_MESSAGE(held < budget.bytes_per_weight + 1, std::string(budget.spec));
+    });
+  }
+}

@@ -18,7 +18,7 @@ bool a_child_can_destroy(std::optional<T>& object) {
 
 }  // namespace
 
-TEST_CASE("a forked child can destroy a sync that overlaps, a server's worker, an Evaluator and a Prefetch") {
+TEST_CASE("a forked child can destroy a sync with threads, a server's worker, an Evaluator and a Prefetch") {
   gw::run_threads(2, [](gw::AnyBackend& world) {
     test::Model model({100});
     std::optional<test::AnyStep> dp(std::in_place, world, model.params, gw::Dense{}, gw::Sgd{});
@@ -33,6 +33,12 @@ TEST_CASE("a forked child can destroy a sync that overlaps, a server's worker, a
     std::optional<gw::Evaluator> evaluator(std::in_place, twin.params, [] { return 1.0; });
     CHECK((a_child_can_destroy(ps) && a_child_can_destroy(evaluator)));
     CHECK((ps->step().applied && evaluator->offer(model.params, 1)));
+  });
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    test::Model model({1 << 17});
+    std::optional<test::AnyStep> dp(std::in_place, world, model.params, gw::Dense{}, gw::Sgd{},
+                                    gw::SyncOptions{.threads = 2});
+    CHECK((dp->step().applied && a_child_can_destroy(dp)));
   });
   std::optional<gw::Prefetch<int>> prefetch(std::in_place, 2, [] { return std::optional(1); });
   CHECK(a_child_can_destroy(prefetch));

@@ -54,10 +54,9 @@ class FaultyWire final : public gw::detail::Wire {
     inner_->transfer(lane, arranged(sends, reorder), arranged(receives, reorder), deadline);
   }
 
-  Ticket start(Lane lane, Sends sends, std::span<const gw::Receive> receives,
-               gw::Deadline& deadline) override {
+  Ticket start(Sends sends, std::span<const gw::Receive> receives, gw::Deadline& deadline) override {
     const bool reorder = saboteur_->strike();
-    return inner_->start(lane, arranged(sends, reorder), arranged(receives, reorder), deadline);
+    return inner_->start(arranged(sends, reorder), arranged(receives, reorder), deadline);
   }
 
   void borrow(Lane lane, Sends sends, std::span<gw::Receive> receives, gw::Deadline& deadline,
@@ -75,6 +74,8 @@ class FaultyWire final : public gw::detail::Wire {
     return inner_->probe(lane, peers, deadline);
   }
   void add_absent(std::vector<int>& ranks) override { inner_->add_absent(ranks); }
+  [[nodiscard]] bool sends_early() const override { return inner_->sends_early(); }
+  bool progress() override { return inner_->progress(); }
   void bypass_cache(bool on) override { inner_->bypass_cache(on); }
   [[nodiscard]] gw::detail::Reach reach() const override { return inner_->reach(); }
   void heed_failure(const gw::Deadline& deadline) override { inner_->heed_failure(deadline); }

@@ -20,9 +20,11 @@ class Agreement {
     facts_ += text(label, "\t", value, "\n");
   }
 
+  [[nodiscard]] std::uint64_t hash() const { return hash_bytes(std::as_bytes(std::span(facts_))); }
+
   /// Part of an operation of `channel`.
   GRADWIRE_COLD void require(Channel& channel, std::string_view advice) const {
-    channel.meet(Call("set-up check"), Summary{hash_bytes(std::as_bytes(std::span(facts_))), facts_.size()});
+    channel.meet(Call("set-up check"), Summary{hash(), facts_.size()});
     int other = 1;
     while (other < channel.size() && channel.note_of<Summary>(other).hash == channel.note_of<Summary>(0).hash)
       ++other;

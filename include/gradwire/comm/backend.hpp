@@ -99,14 +99,12 @@ class AnyBackend {
   void reduce_scatter(const In& in, Out&& out, Op op = Op::sum) {
     require_parts("reduce_scatter", "input", std::ranges::size(in), "output", std::ranges::size(out));
     const std::span<const std::byte> all = detail::bytes_of(in);
-    const detail::Scatter job{all,
-                              {all.size(), size()},
-                              detail::bytes_of(out),
-                              detail::reduction_of<std::ranges::range_value_t<In>>(op)};
-    if (job.output.data() != job.bytes[rank()].of(all).data())
-      require_apart("reduce_scatter", all, job.output);
+    const std::span<std::byte> own = detail::bytes_of(out);
+    const detail::Partition parts{all.size(), size()};
+    const detail::Reduction reduction = detail::reduction_of<std::ranges::range_value_t<In>>(op);
+    if (own.data() != parts[rank()].of(all).data()) require_apart("reduce_scatter", all, own);
     collective(call("reduce_scatter", in, out).with(op),
-               [&](detail::Collectives& on) { on.reduce_scatter(job); });
+               [&](detail::Collectives& on) { on.reduce_scatter(all, parts, own, reduction); });
   }
 
   /// Part r of `in` goes to rank r, and part r of `out` comes from it.

@@ -12,8 +12,35 @@
 
 namespace gradwire::detail {
 
+class Group;
+
+/// A chunk of work that waits for rounds of messages, and how far it has come. A `Scheduler` runs it.
+struct Task {
+  // These three mean what the task's operation makes of them.
+  std::size_t item = 0, chunk = 0;
+  int stage = 0;
+
+  std::span<std::byte> room{};
+  bool gathers = false;      ///< A collective of two halves is in its second.
+  int round = 0;             ///< Within a half.
+  Group* awaited = nullptr;  ///< Whose round it waits for, or has just waited for.
+  Ticket ticket = 0;
+
+  /// Whether it is back from a wait, so that the work before that wait is done already.
+  [[nodiscard]] bool resumed() const { return awaited != nullptr; }
+
+  /// Calls `run` for each of `count` rounds, from the one that is due, until one has to wait.
+  bool run_rounds(int count, FunctionRef<bool(int)> run) {
+    for (; round < count; ++round) {
+      if (!run(round)) return false;
+    }
+    round = 0;
+    return true;
+  }
+};
+
 /// The ranks of one channel, numbered from 0, and the round of messages that this rank is putting together.
-/// Algorithms list a round with `send` and `receive`, then run it with `transfer`, `start` or `borrow`.
+/// Algorithms list a round with `send` and `receive`, then run it in one of the ways below.
 class Group {
  public:
   /// `members` lists ranks of the world, this one among them.
@@ -22,6 +49,7 @@ class Group {
       : members_(std::move(members)),
         rank_(rank_of(own_world_rank)),
         wire_(std::move(wire)),
+        reach_(wire_->reach()),
         memory_(&memory),
         deadline_(&deadline) {
     sends_.reserve(members_.size());
@@ -30,6 +58,7 @@ class Group {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
+  [[nodiscard]] std::size_t peers() const { return members_.size() - 1; }
   /// The rank that is `distance` places after this one, in a circle.
   [[nodiscard]] int after(int distance) const { return ((rank_ + distance) % size() + size()) % size(); }
 
@@ -42,7 +71,7 @@ class Group {
   [[nodiscard]] const Memory& memory() const { return *memory_; }
   [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
   [[nodiscard]] std::uint64_t messages_sent() const { return messages_sent_; }
-  [[nodiscard]] Reach reach() const { return wire_->reach(); }
+  [[nodiscard]] Reach reach() const { return reach_; }
   Wire& wire() { return *wire_; }
   Deadline& deadline() { return *deadline_; }
 
@@ -50,7 +79,6 @@ class Group {
 
   void send(int to, std::span<const std::byte> bytes) {
     if (!bytes.empty()) sends_.push_back({world_rank(to), bytes});
-    count_sent(bytes.size());
   }
 
   /// For a route whose library does the sending.
@@ -64,16 +92,15 @@ class Group {
   }
 
   void transfer(Lane lane = Lane::collective) {
-    deadline_->renew();
+    begin_round();
     if (!sends_.empty() || !receives_.empty()) wire_->transfer(lane, sends_, receives_, *deadline_);
     clear();
   }
 
   /// See `Wire::start`.
   Ticket start() {
-    deadline_->renew();
-    const bool idle = sends_.empty() && receives_.empty();
-    const Ticket ticket = idle ? 0 : wire_->start(Lane::collective, sends_, receives_, *deadline_);
+    begin_round();
+    const Ticket ticket = wire_->start(sends_, receives_, *deadline_);
     clear();
     return ticket;
   }
@@ -84,7 +111,7 @@ class Group {
 
   /// `use` gets the messages in the order of the `receive` calls, wherever they lie. See `Wire::borrow`.
   void borrow(FunctionRef<void(std::span<const Receive>)> use) {
-    deadline_->renew();
+    begin_round();
     if (!sends_.empty() || !receives_.empty()) {
       wire_->borrow(Lane::collective, sends_, receives_, *deadline_, [&] {
         if (!receives_.empty()) use(receives_);
@@ -93,7 +120,37 @@ class Group {
     clear();
   }
 
+  /// Runs the round as a part of `task`, and returns whether it has ended. Over a network that takes two
+  /// calls, for each of which the round is listed: the first starts it, and the second follows the task's
+  /// wait.
+  bool run_round(Task& task) {
+    if (reach() != Reach::network) {
+      transfer();
+    } else if (std::exchange(task.awaited, nullptr) != nullptr) {
+      clear();
+    } else {
+      task.ticket = start();
+      task.awaited = this;
+    }
+    return !task.resumed();
+  }
+
+  /// The same, and at its end `use` gets the messages as from `borrow`.
+  bool run_round(Task& task, FunctionRef<void(std::span<const Receive>)> use) {
+    if (reach() != Reach::network) {
+      borrow(use);
+      return true;
+    }
+    if (task.resumed() && !receives_.empty()) use(receives_);
+    return run_round(task);
+  }
+
  private:
+  void begin_round() {
+    deadline_->renew();
+    for (const Send& send : sends_) count_sent(send.bytes.size());
+  }
+
   /// Ends a round. Ranks that have heard of its wait hear that it is over.
   void clear() {
     deadline_->renew();
@@ -104,6 +161,7 @@ class Group {
   std::vector<int> members_;
   int rank_;
   std::unique_ptr<Wire> wire_;
+  Reach reach_;
   const Memory* memory_;
   Deadline* deadline_;
   std::vector<Send> sends_;

@@ -14,45 +14,42 @@ namespace gradwire::detail {
 /// For hosts of several ranks: each byte crosses the network once per host. On every host, each rank of the
 /// group has a delegate, which sums that host's terms for it and takes its part of an all-gather there. A
 /// rank is its own delegate at home. Hosts may have different numbers of ranks.
-class HostRoute final : public DirectRoute {
+class HostRoute final : public Route {
  public:
   /// By rank in the world.
   explicit HostRoute(std::vector<int> hosts) : host_by_world_rank_(std::move(hosts)) {}
 
-  void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) override {
-    if (flat(group) || !job.reduction.in_stages) return DirectRoute::reduce_scatter(group, job, then);
-    const std::size_t length = chunk_length(group, job, static_cast<std::size_t>(group.size()));
-    const std::size_t inboxes = std::max(home().size(), hosts_.size());
-    const std::span<std::byte> buffers = room(group, length * (inboxes + turns()));
-    const auto buffer = [&](std::size_t number, std::size_t bytes) {
-      return buffers.subspan(number * length, bytes);
-    };
-    for (std::size_t i = 0; i * length < job.bytes.longest(); ++i) {
-      const auto input = [&](int owner) {
-        return owner == nobody ? std::span<const std::byte>() : job.chunk(owner, i, length);
-      };
-      const auto sum = [&](std::size_t turn) {
-        return buffer(inboxes + turn, input(client(turn, seat_)).size());
-      };
-      for (std::size_t turn = 0; turn < turns(); ++turn)
-        sum_at_home(group, job.reduction, turn, input, buffer, sum(turn));
-      for (std::size_t turn = 1; turn < turns(); ++turn) {
-        if (client(turn, seat_) != nobody) group.send(client(turn, seat_), sum(turn));
-      }
-      sum_over_hosts(group, job.reduction, sum(0), buffer, job.output_chunk(i, length));
-      then({i * length, (i + 1) * length});
-    }
+  std::size_t room_bytes(const Group& group, const Scatter& job) override {
+    return staged(group, job) ? (inboxes() + turns()) * job.stride() : Route::room_bytes(group, job);
   }
 
-  void all_gather(Group& group, Parts parts) override {
-    if (flat(group)) return DirectRoute::all_gather(group, parts);
+  bool reduce_scatter(Group& group, Task& task, const Scatter& job) override {
+    if (!staged(group, job)) return Route::reduce_scatter(group, task, job);
+    for (std::size_t turn = 0; turn < turns() && !task.resumed(); ++turn) sum_at_home(group, job, turn);
+    for (std::size_t turn = 1; turn < turns(); ++turn) {
+      if (client(turn, seat_) != nobody) group.send(client(turn, seat_), home_sum(job, turn));
+    }
+    terms_.clear();
+    for (std::size_t host = 0; host < hosts_.size(); ++host) {
+      // The term of a host of one rank has not been weighed yet.
+      const double weight = hosts_[host].size() == 1 ? job.reduction.weight_of(hosts_[host][0]) : 1;
+      terms_.push_back({home_sum(job, 0).data(), weight});
+      if (host != home_) group.receive(delegates_[host], job.buffer(host, job.output.size()));
+    }
+    return group.run_round(task, [&](std::span<const Receive> arrived) {
+      group.memory().fold(job.reduction, terms_with(arrived, home_), group.size(), job.output);
+    });
+  }
+
+  bool all_gather(Group& group, Task& task, Parts parts) override {
+    if (!sums_by_host(group)) return Route::all_gather(group, task, parts);
     const auto part = [&](int owner) { return owner == nobody ? std::span<std::byte>() : parts(owner); };
     for (std::size_t host = 0; host < hosts_.size(); ++host) {
       if (host != home_) group.send(delegates_[host], parts(group.rank()));
     }
     for (std::size_t turn = 1; turn < turns(); ++turn)
       group.receive(client(turn, seat_), part(client(turn, seat_)));
-    group.transfer();
+    if (!group.run_round(task)) return false;
     for (std::size_t turn = 0; turn < turns(); ++turn) {
       for (std::size_t seat = 0; seat < home().size(); ++seat) {
         if (seat == seat_) continue;
@@ -61,12 +58,13 @@ class HostRoute final : public DirectRoute {
       }
       group.transfer();
     }
+    return true;
   }
 
-  Ticket start_all_gather(Group& group, Parts parts) override {
-    if (flat(group)) return DirectRoute::start_all_gather(group, parts);
-    all_gather(group, parts);
-    return 0;
+  /// With one host, or one rank on each, there is nothing to save.
+  bool sums_by_host(const Group& group) override {
+    if (hosts_.empty()) plan(group);
+    return hosts_.size() > 1 && std::ssize(hosts_) < group.size();
   }
 
   [[nodiscard]] std::unique_ptr<Route> another() const override {
@@ -75,12 +73,9 @@ class HostRoute final : public DirectRoute {
 
  private:
   static constexpr int nobody = -1;
-  using Buffers = FunctionRef<std::span<std::byte>(std::size_t number, std::size_t bytes)>;
 
-  /// With one host, or one rank on each, there is nothing to save.
-  bool flat(const Group& group) {
-    if (hosts_.empty()) plan(group);
-    return hosts_.size() == 1 || std::ssize(hosts_) == group.size();
+  bool staged(const Group& group, const Scatter& job) {
+    return sums_by_host(group) && job.reduction.in_stages;
   }
 
   GRADWIRE_COLD void plan(const Group& group) {
@@ -118,38 +113,37 @@ class HostRoute final : public DirectRoute {
     return clients_[turn * home().size() + seat];
   }
 
-  void sum_at_home(Group& group, const Reduction& reduction, std::size_t turn, ReadParts input, Buffers inbox,
-                   std::span<std::byte> sum) {
+  /// A chunk's room starts with so many buffers for what arrives, and goes on with a sum for each turn.
+  [[nodiscard]] std::size_t inboxes() const { return std::max(home().size(), hosts_.size()); }
+
+  static std::span<const std::byte> part_of(const Scatter& job, int owner) {
+    return owner == nobody ? std::span<const std::byte>() : job.part(owner);
+  }
+
+  [[nodiscard]] std::span<std::byte> home_sum(const Scatter& job, std::size_t turn) const {
+    return job.buffer(inboxes() + turn, part_of(job, client(turn, seat_)).size());
+  }
+
+  void sum_at_home(Group& group, const Scatter& job, std::size_t turn) {
+    const std::span<const std::byte> own = part_of(job, client(turn, seat_));
+    if (home().size() == 1) return group.memory().copy(own, home_sum(job, turn));
     terms_.clear();
     for (std::size_t seat = 0; seat < home().size(); ++seat) {
-      terms_.push_back({input(client(turn, seat_)).data(), reduction.weight_of(home()[seat])});
+      terms_.push_back({own.data(), job.reduction.weight_of(home()[seat])});
       if (seat == seat_) continue;
-      group.send(home()[seat], input(client(turn, seat)));
-      group.receive(home()[seat], inbox(seat, sum.size()));
+      group.send(home()[seat], part_of(job, client(turn, seat)));
+      group.receive(home()[seat], job.buffer(seat, own.size()));
     }
-    if (home().size() == 1) return group.memory().copy(input(client(turn, seat_)), sum);
-    fold_arrivals(group, reduction, seat_, 1, sum);
-  }
-
-  /// The term of a host of one rank has not been weighed yet.
-  void sum_over_hosts(Group& group, const Reduction& reduction, std::span<const std::byte> own, Buffers inbox,
-                      std::span<std::byte> output) {
-    terms_.clear();
-    for (std::size_t host = 0; host < hosts_.size(); ++host) {
-      terms_.push_back({own.data(), hosts_[host].size() == 1 ? reduction.weight_of(hosts_[host][0]) : 1});
-      if (host != home_) group.receive(delegates_[host], inbox(host, output.size()));
-    }
-    fold_arrivals(group, reduction, home_, group.size(), output);
-  }
-
-  /// Runs the round, whose messages are all terms but the `own`-th.
-  void fold_arrivals(Group& group, const Reduction& reduction, std::size_t own, int ranks,
-                     std::span<std::byte> output) {
     group.borrow([&](std::span<const Receive> arrived) {
-      for (std::size_t i = 0; i < arrived.size(); ++i)
-        terms_[i < own ? i : i + 1].bytes = arrived[i].bytes.data();
-      group.memory().fold(reduction, terms_, ranks, output);
+      group.memory().fold(job.reduction, terms_with(arrived, seat_), 1, home_sum(job, turn));
     });
+  }
+
+  /// Points all terms but the `own`-th at the messages that have arrived.
+  std::span<const Term> terms_with(std::span<const Receive> arrived, std::size_t own) {
+    for (std::size_t i = 0; i < arrived.size(); ++i)
+      terms_[i < own ? i : i + 1].bytes = arrived[i].bytes.data();
+    return terms_;
   }
 
   std::vector<int> host_by_world_rank_;

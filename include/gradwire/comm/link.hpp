@@ -27,7 +27,7 @@ inline constexpr int lane_count = 3;
 /// Messages up to this length are copied as they are sent. Longer ones may be read from the sender's memory.
 inline constexpr std::size_t short_message_bytes = 1024;
 
-/// What all ranks of a channel share.
+/// What all ranks of a channel share. Only over a network is it worth having several rounds under way.
 enum class Reach : std::uint8_t { process, memory, network };
 
 /// Names a transfer that has been started, and those before it.
@@ -55,14 +55,18 @@ class Wire : public Roll {
     use();
   }
 
-  /// Begins a transfer, whose memory stays in use until `finish`. A wire that would gain nothing from work in
-  /// between does all of it here.
-  virtual Ticket start(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
-                       Deadline& deadline) {
-    transfer(lane, sends, receives, deadline);
+  /// Begins a transfer on the lane of the collectives. Its memory stays in use until `finish`. A wire that
+  /// would gain nothing from work in between does all of it here.
+  virtual Ticket start(std::span<const Send> sends, std::span<const Receive> receives, Deadline& deadline) {
+    if (!sends.empty() || !receives.empty()) transfer(Lane::collective, sends, receives, deadline);
     return 0;
   }
   virtual void finish(Ticket /*ticket*/, Deadline& /*deadline*/) {}
+
+  /// Whether a transfer travels from its `start` on, so that each rank may finish it when it likes.
+  [[nodiscard]] virtual bool sends_early() const { return false; }
+  /// Moves such transfers along without waiting, and returns whether any is still under way.
+  virtual bool progress() { return false; }
 
   /// Waits until one of `peers` has sent something, and returns the first such.
   virtual int probe(Lane /*lane*/, std::span<const int> /*peers*/, Deadline& /*deadline*/) {

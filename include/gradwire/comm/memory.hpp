@@ -26,7 +26,8 @@ class Memory {
 /// Long enough to hide latency, and short enough that `at_once` chunks take little memory.
 inline std::size_t chunk_bytes(const Memory& memory, Reach reach, std::size_t at_once) {
   const std::size_t chunk = memory.chunk_bytes(reach);
-  return round_up(std::clamp(8 * chunk / at_once, chunk / 16, chunk), cache_line);
+  const std::size_t together = reach == Reach::network ? 2 * chunk : 8 * chunk;
+  return round_up(std::clamp(together / std::max<std::size_t>(at_once, 1), chunk / 16, chunk), cache_line);
 }
 
 class HostMemory final : public Memory {
@@ -41,7 +42,7 @@ class HostMemory final : public Memory {
   }
   /// Through shared memory, a chunk should stay in the cache.
   [[nodiscard]] std::size_t chunk_bytes(Reach reach) const override {
-    return reach == Reach::network ? 2 << 20 : 256 << 10;
+    return reach == Reach::network ? 1 << 20 : 256 << 10;
   }
 };
 

@@ -42,6 +42,8 @@ struct Reduction {
   Op op = Op::sum;
   /// False if the element type is too narrow for a partial result, so that one rank must see all terms.
   bool in_stages = true;
+  /// The terms are 16-bit floats, and the result is a float.
+  bool widens = false;
   /// One per rank, or none.
   std::span<const double> weights{};
 
@@ -86,10 +88,10 @@ void fold_pair(std::span<const A> a, std::span<const B> b, std::span<Out> out,
 
 /// More than two terms meet in a partial result that stays in the cache. For 16-bit floats that is a float,
 /// so they are rounded once.
-template <Floating E, Op Kind>
+template <Floating E, Op Kind, Floating Out = E>
 void fold_floats(std::span<const Term> terms, int ranks, std::span<std::byte> out) {
   using T = std::conditional_t<Real<E>, E, float>;
-  const std::span<E> results = elements_in<E>(out);
+  const std::span<Out> results = elements_in<Out>(out);
   const std::size_t last = terms.size() - 1;
   const auto divisor = static_cast<T>(Kind == Op::mean ? ranks : 1);
   const auto weight = [&](std::size_t term) { return static_cast<T>(terms[term].weight); };
@@ -174,6 +176,24 @@ Reduction reduction_of(Op op) {
     case Op::max: return reduction_of<E, Op::max>();
   }
   throw InvalidArgument(text("there is no Op with the number ", static_cast<int>(op), "."));
+}
+
+/// The sum of terms of a floating `type` times their `weights`, as a `T` if it `widens`, and else in that
+/// type.
+template <Real T>
+Reduction weighted_sum(DType type, bool widens, std::span<const double> weights) {
+  Reduction sum = reduction_of<T, Op::sum>();
+  if constexpr (std::same_as<T, float>) {
+    const auto of_16_bits = [&]<Float16 E>(E /*type*/) {
+      sum = reduction_of<E, Op::sum>();
+      sum.widens = widens;
+      if (widens) sum.fold = &fold_floats<E, Op::sum, float>;
+    };
+    if (type == DType::f16) of_16_bits(Half());
+    if (type == DType::bf16) of_16_bits(BFloat16());
+  }
+  sum.weights = weights;
+  return sum;
 }
 
 }  // namespace detail

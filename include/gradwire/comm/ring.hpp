@@ -5,6 +5,7 @@
 #include <string>
 
 #include "gradwire/comm/backend.hpp"
+#include "gradwire/comm/batching_wire.hpp"
 
 namespace gradwire {
 namespace detail {
@@ -24,7 +25,7 @@ class TransportLink final : public Link {
   [[nodiscard]] int host_of(int rank) const override { return rank; }
 
   std::unique_ptr<Wire> open(int id, std::span<const int> /*members*/, Deadline& /*deadline*/) override {
-    return std::make_unique<TransportWire>(transport_, id);
+    return std::make_unique<BatchingWire>(std::make_unique<TransportWire>(transport_, id), memory_);
   }
 
  private:
@@ -46,6 +47,7 @@ class TransportLink final : public Link {
   };
 
   T& transport_;
+  HostMemory memory_;
 };
 
 }  // namespace detail

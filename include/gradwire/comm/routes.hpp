@@ -20,201 +20,160 @@ namespace gradwire::detail {
 using Parts = FunctionRef<std::span<std::byte>(int rank)>;
 using ReadParts = FunctionRef<std::span<const std::byte>(int rank)>;
 
-/// `input` cut by `bytes`. Each rank gets the reduction of its own part in `output`, which is either that
-/// part of `input` or other memory.
-struct Scatter {
-  std::span<const std::byte> input;
-  Partition bytes;
-  std::span<std::byte> output;
-  Reduction reduction;
+/// An array is cut into a share for each rank, and a chunk takes the same window of every share.
+struct Chunk {
+  Partition shares;
+  Range window{0, SIZE_MAX / 16};  ///< Counted from the start of a share.
 
-  [[nodiscard]] std::span<const std::byte> chunk(int rank, std::size_t index, std::size_t length) const {
-    return bytes[rank].chunk(index, length).of(input);
-  }
-  [[nodiscard]] std::span<std::byte> output_chunk(std::size_t index, std::size_t length) const {
-    return Range{0, output.size()}.chunk(index, length).of(output);
+  [[nodiscard]] Range operator[](int rank) const { return shares[rank].window(window); }
+  [[nodiscard]] std::size_t longest() const { return (*this)[0].size(); }
+  [[nodiscard]] bool whole() const { return longest() == shares.longest(); }
+
+  /// The same chunk, counted in bytes.
+  [[nodiscard]] Chunk times(std::size_t bytes) const {
+    return {shares.times(bytes), {window.begin * bytes, window.end * bytes}};
   }
 };
 
-/// Called in order for each window of a reduce-scatter, as soon as it is reduced and while it is in the
-/// cache. A window is a range of bytes counted from the start of each rank's part, and the same on all ranks.
-using AfterWindow = FunctionRef<void(Range window)>;
+/// One chunk of a reduce-scatter. Each rank gets the reduction of its own part of `input` in `output`, which
+/// is either that part or other memory.
+struct Scatter {
+  std::span<const std::byte> input;
+  Chunk bytes;
+  std::span<std::byte> output;
+  Reduction reduction;
+  std::span<std::byte> room{};  ///< As long as `Route::room_bytes` says.
 
-/// A way to run collectives among two or more ranks. A backend whose library has its own supplies a route.
+  [[nodiscard]] std::span<const std::byte> part(int rank) const { return bytes[rank].of(input); }
+  [[nodiscard]] std::size_t stride() const { return round_up(bytes.longest(), cache_line); }
+
+  /// The room is a row of buffers, each of which holds any part.
+  [[nodiscard]] std::span<std::byte> buffer(std::size_t number, std::size_t length) const {
+    return room.subspan(number * stride(), length);
+  }
+};
+
+/// A way to run collectives among two or more ranks. This one has every rank talk to every other at once, and
+/// sums in the order of the ranks.
+///
+/// The calls that take a `Task` return whether they are done. Until then the task makes the same call again
+/// after each round.
 class Route {
  public:
   virtual ~Route() = default;
-  virtual void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) = 0;
-  /// Every rank ends with every rank's part. Parts may differ in length.
-  virtual void all_gather(Group& group, Parts parts) = 0;
-  /// The same, complete once the group has finished the ticket.
-  virtual Ticket start_all_gather(Group& group, Parts parts) {
-    all_gather(group, parts);
-    return 0;
-  }
-  /// One of the same kind, for another channel.
-  [[nodiscard]] virtual std::unique_ptr<Route> another() const = 0;
 
-  virtual void all_reduce(Group& group, std::span<std::byte> data, const Reduction& reduction) {
-    const Partition bytes{data.size(), group.size(), cache_line};
-    reduce_scatter(group, {data, bytes, bytes[group.rank()].of(data), reduction}, [&](Range window) {
-      all_gather(group, [&](int rank) { return bytes[rank].window(window).of(data); });
+  /// One of the same kind, for another channel.
+  [[nodiscard]] virtual std::unique_ptr<Route> another() const { return std::make_unique<Route>(); }
+
+  /// The length of a chunk's window. `reduction` is null for a collective that only moves data.
+  virtual std::size_t window_bytes(const Group& group, const Reduction* /*reduction*/) {
+    return chunk_bytes(group.memory(), group.reach(), group.peers());
+  }
+
+  virtual std::size_t room_bytes(const Group& group, const Scatter& job) {
+    return group.peers() * job.stride();
+  }
+
+  virtual bool reduce_scatter(Group& group, Task& task, const Scatter& job) {
+    return reduce_in_one_round(group, task, job, [&](int rank) { return job.part(rank); });
+  }
+
+  /// Every rank ends with every rank's part. Parts may differ in length.
+  virtual bool all_gather(Group& group, Task& task, Parts parts) {
+    list_all_to_all(
+        group, [&](int /*to*/) { return parts(group.rank()); }, parts);
+    return group.run_round(task);
+  }
+
+  /// An all-gather of one chunk of an array.
+  virtual bool complete(Group& group, Task& task, std::span<std::byte> data, const Chunk& bytes) {
+    return all_gather(group, task, [&](int rank) { return bytes[rank].of(data); });
+  }
+
+  /// Whether it sends to all ranks at once, so that a short all-reduce can do with one round.
+  virtual bool is_direct(const Group& /*group*/) { return true; }
+
+  /// Whether a host's ranks add their terms before the sum crosses the network, which takes terms that are
+  /// wide enough for a partial sum.
+  virtual bool sums_by_host(const Group& /*group*/) { return false; }
+
+  // A backend whose library has collectives of its own runs these two on a whole array, and returns true.
+  virtual bool library_all_reduce(Group& /*group*/, std::span<std::byte> /*data*/, const Reduction& /*sum*/) {
+    return false;
+  }
+  virtual bool library_broadcast(Group& /*group*/, std::span<std::byte> /*data*/, int /*root*/) {
+    return false;
+  }
+
+  /// Each rank r reduces what the ranks have as `input(r)`.
+  bool reduce_in_one_round(Group& group, Task& task, const Scatter& job, ReadParts input) {
+    const std::span<const std::byte> own = input(group.rank());
+    for (int distance = 1; distance < group.size(); ++distance) {
+      group.send(group.after(distance), input(group.after(distance)));
+      group.receive(group.after(-distance), job.buffer(static_cast<std::size_t>(distance - 1), own.size()));
+    }
+    terms_.resize(static_cast<std::size_t>(group.size()));
+    return group.run_round(task, [&](std::span<const Receive> arrived) {
+      for (std::size_t distance = 0; distance < terms_.size(); ++distance) {
+        const int rank = group.after(-static_cast<int>(distance));
+        terms_[static_cast<std::size_t>(rank)] = {
+            distance == 0 ? own.data() : arrived[distance - 1].bytes.data(), job.reduction.weight_of(rank)};
+      }
+      group.memory().fold(job.reduction, terms_, group.size(), job.output);
     });
   }
 
-  /// An all-gather of the parts of one array.
-  virtual void complete(Group& group, std::span<std::byte> data, const Partition& bytes) {
-    all_gather(group, [&](int rank) { return bytes[rank].of(data); });
-  }
-
-  /// The root sends short data to everyone. Long data it deals out, and an all-gather completes it, so
-  /// that the root sends less than twice its length, for any number of ranks.
-  virtual void broadcast(Group& group, std::span<std::byte> data, int root) {
-    const bool deal = group.size() > 2 && data.size() > (32 << 10);
-    const Partition bytes{data.size(), group.size(), cache_line};
-    const auto share = [&](int rank) { return deal ? bytes[rank].of(data) : data; };
-    const std::span<std::byte> none;
-    all_to_all(
-        group, [&](int to) { return group.rank() == root ? share(to) : none; },
-        [&](int from) { return from == root ? share(group.rank()) : none; });
-    if (deal) complete(group, data, bytes);
-  }
-
-  /// Sends `outgoing(r)` to each other rank r, and receives `incoming(r)` from it.
-  static void all_to_all(Group& group, ReadParts outgoing, Parts incoming) {
-    group.finish(start_all_to_all(group, outgoing, incoming));
-  }
-
-  static Ticket start_all_to_all(Group& group, ReadParts outgoing, Parts incoming) {
+  /// Lists a round that sends `outgoing(r)` to each other rank r, and receives `incoming(r)` from it.
+  static void list_all_to_all(Group& group, ReadParts outgoing, Parts incoming) {
     for (int distance = 1; distance < group.size(); ++distance) {
       group.send(group.after(distance), outgoing(group.after(distance)));
       group.receive(group.after(-distance), incoming(group.after(-distance)));
     }
-    return group.start();
-  }
-};
-
-/// Every rank talks to every other at once: one round per chunk, and sums in the order of the ranks.
-class DirectRoute : public Route {
- public:
-  void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) override {
-    const std::size_t length = chunk_length(group, job, static_cast<std::size_t>(group.size() - 1));
-    for (std::size_t i = 0; i * length < job.bytes.longest(); ++i) {
-      reduce_in_one_round(
-          group, job.reduction, [&](int rank) { return job.chunk(rank, i, length); }, length,
-          job.output_chunk(i, length));
-      then({i * length, (i + 1) * length});
-    }
-  }
-
-  /// A few bytes cost less than a second round, so every rank gets all of them and reduces them itself.
-  void all_reduce(Group& group, std::span<std::byte> data, const Reduction& reduction) override {
-    const bool few = data.size() <= short_message_bytes &&
-                     data.size() * static_cast<std::size_t>(group.size() - 1) <= 4 * short_message_bytes;
-    if (!few || !reaches_all_at_once(group)) return Route::all_reduce(group, data, reduction);
-    reduce_in_one_round(
-        group, reduction, [&](int /*rank*/) { return data; }, short_message_bytes, data);
-  }
-
-  void all_gather(Group& group, Parts parts) override {
-    group.finish(DirectRoute::start_all_gather(group, parts));
-  }
-
-  Ticket start_all_gather(Group& group, Parts parts) override {
-    return start_all_to_all(
-        group, [&](int /*to*/) { return parts(group.rank()); }, parts);
-  }
-
-  [[nodiscard]] std::unique_ptr<Route> another() const override { return std::make_unique<DirectRoute>(); }
-
- protected:
-  [[nodiscard]] virtual bool reaches_all_at_once(const Group& /*group*/) const { return true; }
-
-  static std::size_t chunk_length(const Group& group, const Scatter& job, std::size_t at_once) {
-    return std::min(chunk_bytes(group.memory(), group.reach(), at_once),
-                    round_up(job.bytes.longest(), cache_line));
-  }
-
-  std::span<std::byte> room(const Group& group, std::size_t bytes) {
-    if (room_.size() < bytes) room_ = group.memory().allocate(bytes);
-    return room_.span();
   }
 
  private:
-  /// Each rank r reduces what the ranks have as `input(r)`, which is at most `length` bytes.
-  void reduce_in_one_round(Group& group, const Reduction& reduction, ReadParts input, std::size_t length,
-                           std::span<std::byte> output) {
-    terms_.resize(static_cast<std::size_t>(group.size()));
-    const std::span<std::byte> inbox = room(group, length * (terms_.size() - 1));
-    for (int distance = 1; distance < group.size(); ++distance) {
-      group.send(group.after(distance), input(group.after(distance)));
-      group.receive(group.after(-distance),
-                    inbox.subspan(static_cast<std::size_t>(distance - 1) * length, output.size()));
-    }
-    group.borrow([&](std::span<const Receive> arrived) {
-      for (int distance = 0; distance < group.size(); ++distance) {
-        const int rank = group.after(-distance);
-        const std::byte* bytes =
-            distance == 0 ? input(rank).data() : arrived[static_cast<std::size_t>(distance - 1)].bytes.data();
-        terms_[static_cast<std::size_t>(rank)] = {bytes, reduction.weight_of(rank)};
-      }
-      group.memory().fold(reduction, terms_, group.size(), output);
-    });
-  }
-
-  Buffer<std::byte> room_;
   std::vector<Term> terms_;
 };
 
 /// Each rank sends to the next alone, in N - 1 rounds per chunk (Patarasuk and Yuan, 2009).
-class RingRoute final : public DirectRoute {
+class RingRoute final : public Route {
  public:
-  /// The sum for rank r starts at rank r + 1 and goes once around, each rank adding its own term.
-  void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) override {
-    if (!job.reduction.in_stages) return DirectRoute::reduce_scatter(group, job, then);
-    const std::size_t length = chunk_length(group, job, 3);
-    const std::span<std::byte> buffers = room(group, 3 * length);
-    for (std::size_t i = 0; i * length < job.bytes.longest(); ++i) {
-      std::span<const std::byte> outgoing = job.chunk(group.after(-1), i, length);
-      for (int round = 1; round < group.size(); ++round) {
-        const bool last = round == group.size() - 1;
-        const std::span<const std::byte> own = job.chunk(group.after(-1 - round), i, length);
-        // Partial sums take turns in two buffers, since the next rank reads one while this one writes.
-        const std::span<std::byte> sum =
-            last ? job.output_chunk(i, length)
-                 : buffers.subspan(round % 2 == 0 ? length : 2 * length, own.size());
-        group.send(group.after(1), outgoing);
-        group.receive(group.after(-1), buffers.first(own.size()));
-        group.borrow([&](std::span<const Receive> arrived) {
-          const std::array terms{
-              Term{arrived[0].bytes.data(), round == 1 ? job.reduction.weight_of(group.after(-1)) : 1},
-              Term{own.data(), job.reduction.weight_of(group.rank())}};
-          group.memory().fold(job.reduction, terms, last ? group.size() : 1, sum);
-        });
-        outgoing = sum;
-      }
-      then({i * length, (i + 1) * length});
-    }
-  }
-
-  void all_gather(Group& group, Parts parts) override {
-    for (int round = 0; round < group.size() - 1; ++round) {
-      group.send(group.after(1), parts(group.after(-round)));
-      group.receive(group.after(-1), parts(group.after(-round - 1)));
-      group.transfer();
-    }
-  }
-
-  Ticket start_all_gather(Group& group, Parts parts) override {
-    if (group.size() == 2) return DirectRoute::start_all_gather(group, parts);
-    all_gather(group, parts);
-    return 0;
-  }
-
   [[nodiscard]] std::unique_ptr<Route> another() const override { return std::make_unique<RingRoute>(); }
 
- private:
-  [[nodiscard]] bool reaches_all_at_once(const Group& group) const override { return group.size() == 2; }
+  std::size_t room_bytes(const Group& group, const Scatter& job) override {
+    return job.reduction.in_stages ? std::min<std::size_t>(group.peers(), 3) * job.stride()
+                                   : Route::room_bytes(group, job);
+  }
+
+  /// The sum for rank r starts at rank r + 1 and goes once around, each rank adding its own term.
+  bool reduce_scatter(Group& group, Task& task, const Scatter& job) override {
+    if (!job.reduction.in_stages) return Route::reduce_scatter(group, task, job);
+    const auto own = [&](int round) { return job.part(group.after(-2 - round)); };
+    // Partial sums take turns in two buffers, since the next rank reads one while this one writes the other.
+    const auto partial = [&](int round) { return job.buffer(round % 2 == 0 ? 1 : 2, own(round).size()); };
+    return task.run_rounds(group.size() - 1, [&](int round) {
+      const bool last = round == group.size() - 2;
+      group.send(group.after(1), round == 0 ? own(-1) : partial(round - 1));
+      group.receive(group.after(-1), job.buffer(0, own(round).size()));
+      return group.run_round(task, [&](std::span<const Receive> arrived) {
+        const std::array terms{
+            Term{arrived[0].bytes.data(), round == 0 ? job.reduction.weight_of(group.after(-1)) : 1},
+            Term{own(round).data(), job.reduction.weight_of(group.rank())}};
+        group.memory().fold(job.reduction, terms, last ? group.size() : 1,
+                            last ? job.output : partial(round));
+      });
+    });
+  }
+
+  bool all_gather(Group& group, Task& task, Parts parts) override {
+    return task.run_rounds(group.size() - 1, [&](int round) {
+      group.send(group.after(1), parts(group.after(-round)));
+      group.receive(group.after(-1), parts(group.after(-round - 1)));
+      return group.run_round(task);
+    });
+  }
+
+  bool is_direct(const Group& group) override { return group.size() == 2; }
 };
 
 }  // namespace gradwire::detail

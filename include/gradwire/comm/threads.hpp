@@ -82,8 +82,8 @@ GRADWIRE_COLD inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body,
   std::vector<Threads> worlds;
   worlds.reserve(static_cast<std::size_t>(ranks));
   for (int rank = 0; rank < ranks; ++rank) {
-    worlds.emplace_back(Channel::of_world(std::make_shared<ThreadLink>(hub, rank),
-                                          std::make_unique<DirectRoute>(), wait_policy));
+    worlds.emplace_back(
+        Channel::of_world(std::make_shared<ThreadLink>(hub, rank), std::make_unique<Route>(), wait_policy));
   }
 
   FirstError first;

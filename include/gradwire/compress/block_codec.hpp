@@ -40,6 +40,12 @@ struct BlockCodec {
     if (message.size() != max_bytes(sums.size())) detail::refuse_message(message, sums.size());
     device.template add_blocks<Format>(message, factor, sums);
   }
+
+  static void decode(std::same_as<Host> auto& host, std::span<const std::byte> message,
+                     std::span<float> values) {
+    if (message.size() != max_bytes(values.size())) detail::refuse_message(message, values.size());
+    host.template decode_blocks<Format>(message, values);
+  }
 };
 
 }  // namespace gradwire

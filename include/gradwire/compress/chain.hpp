@@ -12,13 +12,19 @@
 #include "gradwire/compress/codec.hpp"
 #include "gradwire/compress/dense.hpp"
 #include "gradwire/compress/index_code.hpp"
+#include "gradwire/compress/optional_calls.hpp"
 #include "gradwire/core/function_ref.hpp"
+#include "gradwire/device/lazy_select.hpp"
 
 namespace gradwire {
 
 /// Picks the values that travel. `select` writes at most `max_kept(n)` of them with their indices, in
 /// rising order of index, and returns their number. With a static `exact` that is true, it always writes that
 /// many, and decoding need not wait for a GPU to tell the count.
+///
+/// A selector may say what it keeps, so that a step on the host can select while it adds the residual,
+/// without `select`: a static `largest` that is true for the `max_kept(n)` largest magnitudes, ties to the
+/// lower index, or `least_kept()` for all values but zeros that reach that magnitude.
 template <class S, class D = Host>
 concept Selector =
     std::copy_constructible<S> && requires(const S selector, D& device, std::span<const float> values,
@@ -37,6 +43,12 @@ concept SizesSelections = requires(const S selector, std::size_t count) { select
 
 template <class S>
 concept ExactSelector = requires { requires S::exact; };
+
+template <class S>
+concept KeepsLargest = requires { requires S::largest; };
+
+template <class S>
+concept KeepsAtLeast = requires(const S selector) { selector.least_kept(); };
 
 inline void require_ratio(std::string_view codec, double ratio) {
   if (!is_finite(ratio) || ratio <= 0 || ratio > 1)
@@ -58,13 +70,6 @@ inline void require_rising(std::span<const std::uint32_t> indices, std::size_t l
         text("a selector wrote index ", before[1], " after ", before[0], ". Indices must rise."));
 }
 
-struct ZeroAt {
-  const std::uint32_t* indices;
-  float* values;
-
-  GRADWIRE_INLINE void operator()(std::size_t i) const { values[indices[i]] = 0; }
-};
-
 }  // namespace detail
 
 /// `selector | codec`. A message is a 32-bit count, that many indices in an `IndexCode`, then the kept values
@@ -78,12 +83,14 @@ struct Chain {
   GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     const detail::CodecTraits first = detail::traits_of(selector);
     const detail::CodecTraits second = detail::traits_of(codec);
-    if (second.correction || second.low_rank) {
+    if (second.correction || second.rounds > 0) {
       throw InvalidArgument(detail::text(detail::in_quotes(second.description), " cannot follow ",
                                          detail::in_quotes(first.description), ": it needs whole tensors."));
     }
     return {.description = second.identity ? first.description : first.description + "+" + second.description,
             .feedback = true,
+            .selects = true,
+            .exact = detail::ExactSelector<S> && second.exact,
             .correction = first.correction};
   }
 
@@ -100,35 +107,60 @@ struct Chain {
     requires Selector<S, D> && Codec<C, D>
   std::size_t encode(D& device, std::span<const float> values, std::span<std::byte> message,
                      std::uint64_t seed) const {
-    detail::require_message_room(message, max_bytes(values.size()));
-    const std::size_t most = selector.max_kept(values.size());
-    const auto kept = device.template scratch<float>(most);
-    const auto indices = device.template scratch<std::uint32_t>(most);
-    const std::size_t count = selector.select(device, values, indices.span(), kept.span());
-    const auto words = detail::elements_in<std::uint32_t>(message);
-    device.write(static_cast<std::uint32_t>(count), words.data());
-    const std::size_t head = head_bytes(count, values.size());
-    if (count == 0) return head;
-    if constexpr (std::same_as<D, Host>) detail::require_rising(indices.span().first(count), values.size());
-    detail::IndexCode(count, values.size()).encode(device, indices.span(), words.subspan(1));
-    const std::span<const float> chosen = kept.span().first(count);
-    return head + codec.encode(device, chosen, message.subspan(head), seed);
+    return encode_selection(device, values.size(), message, seed, [&](auto indices, auto kept) {
+      return selector.select(device, values, indices, kept);
+    });
   }
 
   template <Device D>
     requires Codec<C, D>
   void decode_add(D& device, std::span<const std::byte> message, float factor, std::span<float> sums) const {
     // Taken for an empty message too, so that the first full one does not allocate.
-    const auto room = device.template scratch<float>(selector.max_kept(sums.size()));
-    with_indices(device, message, sums.size(), [&](std::span<const std::uint32_t> indices) {
-      const std::span<float> kept = room.span().first(indices.size());
-      device.zero(std::as_writable_bytes(kept));
-      codec.decode_add(device, message.subspan(head_bytes(kept.size(), sums.size())), 1.0f, kept);
-      device.scatter_add(indices, kept, factor, sums);
-    });
+    const auto kept = device.template scratch<float>(most_kept(sums.size()));
+    const auto indices = device.template scratch<std::uint32_t>(kept.span().size());
+    const std::size_t count = unpack(device, message, sums.size(), indices.span(), kept.span());
+    if (count > 0) device.scatter_add(indices.span().first(count), kept.span().first(count), factor, sums);
+  }
+
+  [[nodiscard]] auto at_step(std::int64_t step) const
+    requires detail::ChangesByStep<S> || detail::ChangesByStep<C>
+  {
+    return Chain{detail::codec_at(selector, step), detail::codec_at(codec, step)};
   }
 
   // For gradwire's own use.
+
+  [[nodiscard]] std::size_t most_kept(std::size_t length) const { return selector.max_kept(length); }
+
+  /// `encode` for values that are still to be written.
+  template <Device D>
+  std::size_t encode_lazy(D& device, const detail::LazyValues<D>& lazy, std::span<std::byte> message,
+                          std::uint64_t seed) const {
+    return encode_selection(
+        device, lazy.values.size(), message, seed, [&](auto indices, auto kept) -> std::size_t {
+          if constexpr (std::same_as<D, Host> && detail::KeepsLargest<S>) {
+            return detail::select_largest(device, lazy, {indices, kept});
+          } else if constexpr (std::same_as<D, Host> && detail::KeepsAtLeast<S>) {
+            return detail::select_at_least(device, lazy, selector.least_kept(), {indices, kept});
+          } else {
+            lazy.write_all(device);
+            return selector.select(device, std::span<const float>(lazy.values), indices, kept);
+          }
+        });
+  }
+
+  /// Writes the indices and the values of a message about `length` values, and returns their number.
+  template <Device D>
+  std::size_t unpack(D& device, std::span<const std::byte> message, std::size_t length,
+                     std::span<std::uint32_t> indices, std::span<float> kept) const {
+    const std::size_t count = kept_in(device, message, length);
+    if (count == 0) return 0;
+    detail::require_room(std::min(indices.size(), kept.size()), count);
+    detail::IndexCode(count, length)
+        .decode(device, detail::elements_in<const std::uint32_t>(message).subspan(1), indices.first(count));
+    detail::decode(device, codec, message.subspan(head_bytes(count, length)), kept.first(count));
+    return count;
+  }
 
   /// How many of `length` values a message carries.
   template <Device D>
@@ -144,34 +176,27 @@ struct Chain {
     return count;
   }
 
-  /// Clears the values whose indices this rank's own message carries.
-  template <Device D>
-  void zero_kept(D& device, std::span<const std::byte> message, std::span<float> values) const {
-    with_indices(device, message, values.size(), [&](std::span<const std::uint32_t> indices) {
-      device.for_indices(indices.size(), detail::ZeroAt{indices.data(), values.data()});
-    });
-  }
-
-  [[nodiscard]] Chain at_stage(int stage) const
-    requires detail::WarmsUp<S>
-  {
-    return {selector.at_stage(stage), codec};
-  }
-
  private:
   static std::size_t head_bytes(std::size_t kept, std::size_t length) {
     return (1 + detail::IndexCode(kept, length).words()) * sizeof(std::uint32_t);
   }
 
   template <Device D>
-  void with_indices(D& device, std::span<const std::byte> message, std::size_t length,
-                    detail::FunctionRef<void(std::span<const std::uint32_t>)> use) const {
-    const auto room = device.template scratch<std::uint32_t>(selector.max_kept(length));
-    const std::span<std::uint32_t> indices = room.span().first(kept_in(device, message, length));
-    if (indices.empty()) return;
-    detail::IndexCode(indices.size(), length)
-        .decode(device, detail::elements_in<const std::uint32_t>(message).subspan(1), indices);
-    use(indices);
+  std::size_t encode_selection(
+      D& device, std::size_t length, std::span<std::byte> message, std::uint64_t seed,
+      detail::FunctionRef<std::size_t(std::span<std::uint32_t>, std::span<float>)> select) const {
+    detail::require_message_room(message, max_bytes(length));
+    const auto kept = device.template scratch<float>(most_kept(length));
+    const auto indices = device.template scratch<std::uint32_t>(kept.span().size());
+    const std::size_t count = select(indices.span(), kept.span());
+    const auto words = detail::elements_in<std::uint32_t>(message);
+    device.write(static_cast<std::uint32_t>(count), words.data());
+    const std::size_t head = head_bytes(count, length);
+    if (count == 0) return head;
+    if constexpr (std::same_as<D, Host>) detail::require_rising(indices.span().first(count), length);
+    detail::IndexCode(count, length).encode(device, indices.span(), words.subspan(1));
+    const std::span<const float> chosen = kept.span().first(count);
+    return head + codec.encode(device, chosen, message.subspan(head), seed);
   }
 };
 

@@ -12,7 +12,9 @@ namespace gradwire {
 /// No compression. Ranks sum the gradients where they lie, in the precision of the `Parameters`.
 struct Dense {
   /// For gradwire's own use.
-  static detail::CodecTraits traits() { return {.description = "none", .block = 1, .identity = true}; }
+  static detail::CodecTraits traits() {
+    return {.description = "none", .block = 1, .identity = true, .exact = true};
+  }
   static constexpr std::size_t max_bytes(std::size_t count) { return count * sizeof(float); }
 
   template <Device D>

@@ -18,36 +18,38 @@ namespace gradwire {
 /// ceil(ratio n) largest, and clears the velocity of what it sends. The mean thus has momentum already, and
 /// must not get it again: `DataParallel` tells its optimizer so, and refuses one that does not listen.
 struct Dgc {
-  static constexpr float usual_momentum = 0.9f;
-
   double ratio = 0.001;
-  /// Unset, it is the usual one. A `GradientSync` cannot see the trainer's optimizer, and needs it stated.
+  /// Unset, it is 0.9. A `GradientSync` cannot see the trainer's optimizer, and needs it stated.
   std::optional<float> momentum{};
   bool nesterov = false;
   /// Over so many first steps, the share that is sent falls to `ratio` in five equal stages.
   Count warm_up_steps = 0;
 
   static constexpr bool exact = true;
+  static constexpr bool largest = true;
 
-  /// For gradwire's own use.
-  GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
+  void validate() const {
     detail::require_ratio("Dgc", ratio);
-    const float used = momentum.value_or(usual_momentum);
-    detail::require_fraction("Dgc's momentum", used);
-    const std::int64_t steps = warm_up_steps;
-    detail::require_at_least("Dgc's warm_up_steps", steps, 0);
-    std::string description = detail::text("dgc:", ratio);
-    if (momentum) description += detail::text(":", used);
-    if (nesterov) description += " after Nesterov";
-    if (steps > 0) description += detail::text(" warming up for ", steps, " steps");
-    return {.description = description,
-            .feedback = true,
-            .correction = detail::Correction{used, nesterov, steps, momentum.has_value()}};
+    detail::require_fraction("Dgc's momentum", momentum_correction().value());
+    detail::require_at_least("Dgc's warm_up_steps", warm_up_steps, 0);
   }
 
-  /// For gradwire's own use: the selector of a stage of the warm-up, counted from 0.
-  [[nodiscard]] Dgc at_stage(int stage) const {
-    return {std::pow(ratio, (stage + 1.0) / (detail::Correction::stages + 1)), momentum, nesterov, 0};
+  GRADWIRE_COLD [[nodiscard]] std::string describe() const {
+    std::string description = detail::text("dgc:", ratio);
+    if (momentum) description += detail::text(":", *momentum);
+    if (nesterov) description += " after Nesterov";
+    if (warm_up_steps > 0)
+      description += detail::text(" warming up for ", std::int64_t{warm_up_steps}, " steps");
+    return description;
+  }
+
+  [[nodiscard]] MomentumCorrection momentum_correction() const { return {momentum, nesterov}; }
+
+  [[nodiscard]] Dgc at_step(std::int64_t step) const {
+    constexpr std::int64_t stages = 5;
+    if (step >= warm_up_steps) return *this;
+    const std::int64_t stage = step * stages / warm_up_steps;
+    return {std::pow(ratio, static_cast<double>(stage + 1) / (stages + 1)), momentum, nesterov, 0};
   }
 
   [[nodiscard]] std::size_t max_kept(std::size_t count) const {

@@ -19,6 +19,7 @@ struct TopK {
 
   static constexpr bool feedback = true;
   static constexpr bool exact = true;
+  static constexpr bool largest = true;
 
   void validate() const { detail::require_ratio("TopK", ratio); }
   [[nodiscard]] std::string describe() const { return detail::text("topk:", ratio); }
@@ -48,6 +49,7 @@ struct Threshold {
   [[nodiscard]] std::string describe() const { return detail::text("threshold:", tau); }
 
   static constexpr std::size_t max_kept(std::size_t count) { return count; }
+  [[nodiscard]] float least_kept() const { return tau; }
 
   template <Device D>
   std::size_t select(D& device, std::span<const float> values, std::span<std::uint32_t> indices,

@@ -38,6 +38,9 @@ struct Range {
     return {std::min(end, begin + offsets.begin), std::min(end, begin + offsets.end)};
   }
 
+  /// The same indices, counted from the first of a range that holds them.
+  [[nodiscard]] constexpr Range within(Range outer) const { return {begin - outer.begin, end - outer.begin}; }
+
   template <class T>
   [[nodiscard]] constexpr std::span<T> of(std::span<T> all) const {
     return all.subspan(begin, size());

@@ -22,6 +22,8 @@ auto visit_tensor(View tensor, const Use& use) {
   return use(tensor.as<T>());
 }
 
+inline View part_of(View values, Range range) { return values.subview(range.begin, range.size()); }
+
 template <class E>
 std::span<const E> read_only(std::span<E> values) {
   return values;
@@ -75,10 +77,10 @@ void convert(const D& device, std::span<From> from, std::span<To> to, T factor =
   }
 }
 
-/// Copies a tensor of a `Parameters<T>` into an array of `T`.
+/// Copies a tensor of a `Parameters<T>`, times `factor`, into an array of `T`.
 template <Device D, Real T>
-void widen(const D& device, View from, std::span<T> to) {
-  visit_tensor<T>(from, [&](auto values) { convert<T>(device, values, to); });
+void widen(const D& device, View from, std::span<T> to, std::type_identity_t<T> factor = 1) {
+  visit_tensor<T>(from, [&](auto values) { convert<T>(device, values, to, factor); });
 }
 
 /// Copies an array of `T` into a tensor of a `Parameters<T>`.
@@ -139,6 +141,18 @@ void accumulate_squares(const D& device, double* total, std::span<const T> value
   } else {
     device.template accumulate<double>(total, Square{}, values);
   }
+}
+
+/// The same for a tensor of a `Parameters<T>`.
+template <Real T, Device D>
+void accumulate_squares(D& device, double* total, View values) {
+  if (values.empty()) return;
+  if (values.holds<T>()) return accumulate_squares(device, total, read_only(values.as<T>()));
+  for_tiles_in(device, {0, values.size()}, [&](D& /*worker*/, Range tile) {
+    const auto wide = device.template scratch<T>(tile.size());
+    widen(device, part_of(values, tile), wide.span());
+    accumulate_squares(device, total, read_only(wide.span()));
+  });
 }
 
 }  // namespace gradwire::detail

@@ -187,7 +187,14 @@ class Cuda {
 
   static constexpr std::string_view name = "the GPU";
   /// So many floats make a launch worth its cost.
-  static constexpr std::size_t chunk_length = 32 << 20;
+  static constexpr std::size_t tile_length = 4 << 20;
+
+  /// A GPU's threads are inside its launches, so it has only one share.
+  static std::size_t threads() { return 1; }
+  template <class Work>
+  void in_parallel(std::size_t count, const Work& work) {
+    work(*this, detail::Range{0, count});
+  }
 
   [[nodiscard]] const detail::Stream& queue() const { return stream_; }
 
@@ -220,10 +227,10 @@ class Cuda {
                    detail::IndicesKernel<F>{action, count});
   }
 
-  void find_left(const detail::Factored& m) const {
+  void find_left(const Factored& m) const {
     stream_.launch(stream_.blocks_for(m.rows), detail::FindLeftKernel{m});
   }
-  void find_right(const detail::Factored& m) const {
+  void find_right(const Factored& m) const {
     const std::size_t slab_rows = std::max<std::size_t>(64, 8 * m.rank);
     const std::size_t slabs = detail::ceil_div(m.rows, slab_rows);
     const std::size_t length = m.rank * m.columns;
@@ -231,7 +238,7 @@ class Cuda {
     for_indices(slabs * m.columns, detail::SlabProducts{m, slab_rows, partial.span().data()});
     for_indices(length, detail::SumSlabs{partial.span().data(), slabs, length, m.right});
   }
-  void expand(const detail::Factored& m) const { for_indices(m.rows * m.columns, detail::ExpandElement{m}); }
+  void expand(const Factored& m) const { for_indices(m.rows * m.columns, detail::ExpandElement{m}); }
 
   void orthonormalize(float* vectors, std::size_t count, std::size_t length) const {
     stream_.launch(1, detail::Orthonormalize<detail::OneBlock>{vectors, count, length});

@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/error.hpp"
@@ -16,10 +18,13 @@
 #include "gradwire/device/host_select.hpp"
 #include "gradwire/device/loop_checks.hpp"
 #include "gradwire/device/scratch.hpp"
+#include "gradwire/device/thread_pool.hpp"
+#include "gradwire/device/tiles.hpp"
 
 namespace gradwire {
 
-/// The CPU as a device. Its loops run on the calling thread, in SIMD, and need no -march flag.
+/// The CPU as a device. Its loops run on the calling thread, in SIMD, and need no -march flag. A sync deals
+/// the tiles of its passes out to several threads, each with a `Host` of its own.
 class Host {
  public:
   Host() = default;
@@ -132,12 +137,41 @@ class Host {
 
   template <detail::BlockFormat F>
   void add_blocks(std::span<const std::byte> message, float factor, std::span<float> sums) const {
-    detail::add_blocks<F>(isa_, detail::elements_in<const std::uint32_t>(message), factor, sums);
+    detail::decode_blocks<F, true>(isa_, detail::elements_in<const std::uint32_t>(message), factor, sums);
+  }
+
+  /// Like `add_blocks` with a factor of 1, but it overwrites `values`.
+  template <detail::BlockFormat F>
+  void decode_blocks(std::span<const std::byte> message, std::span<float> values) const {
+    detail::decode_blocks<F, false>(isa_, detail::elements_in<const std::uint32_t>(message), 1, values);
   }
 
   static constexpr std::string_view name = "the host";
-  /// So many floats stay in the cache through several passes.
-  static constexpr std::size_t chunk_length = 256 << 10;
+  /// So many floats of a few arrays stay in a core's own cache through several passes.
+  static constexpr std::size_t tile_length = 16 << 10;
+
+  void set_threads(std::size_t count);
+  [[nodiscard]] std::size_t threads() const { return threads_; }
+
+  /// How `in_parallel` cuts `count` elements. A thread is worth waking for two tiles or more.
+  [[nodiscard]] detail::Partition thread_shares(std::size_t count) const {
+    return {count, static_cast<int>(std::clamp<std::size_t>(count / (2 * tile_length), 1, threads_)),
+            tile_length};
+  }
+
+  /// Calls `work(worker, share)` on ranges that cover `count` elements. No two calls that run at once get the
+  /// same worker, so each may use its scratch memory.
+  template <class Work>
+  void in_parallel(std::size_t count, const Work& work) {
+    const detail::Partition shares = thread_shares(count);
+    on_threads(shares.parts, [&](Host& worker, int number) { work(worker, shares[number]); });
+  }
+
+  /// Calls `work(worker, number)` for each number below `count`, which is at most `threads()`.
+  void on_threads(int count, detail::FunctionRef<void(Host&, int)> work);
+
+  /// Ranks with the same number round alike.
+  [[nodiscard]] int architecture() const { return static_cast<int>(isa_); }
 
   static bool holds(std::span<const std::byte> /*bytes*/) { return true; }
 
@@ -155,14 +189,22 @@ class Host {
   // Products with thin factors. They are templates so that only programs with `PowerSgd` compile them.
 
   /// left = matrix right.
-  void find_left(std::same_as<detail::Factored> auto m) const { multiply<detail::FindLeft>(m); }
+  void find_left(std::same_as<Factored> auto m) {
+    const int count = thread_shares(m.rows * m.columns).parts;
+    on_threads(count, [&](Host& /*worker*/, int number) {
+      multiply<detail::FindLeft>(m.only_rows(detail::Partition{m.rows, count}[number]));
+    });
+  }
   /// right = transposed matrix times left.
-  void find_right(std::same_as<detail::Factored> auto m) const {
+  void find_right(std::same_as<Factored> auto m) {
     zero(std::as_writable_bytes(std::span(m.right, m.rank * m.columns)));
-    multiply<detail::AddToRight>(m);
+    const int count = thread_shares(m.rows * m.columns).parts;
+    on_threads(count, [&](Host& /*worker*/, int number) {
+      multiply<detail::AddToRight>(m.only_columns(detail::Partition{m.columns, count, 16}[number]));
+    });
   }
   /// matrix = left times transposed right.
-  void expand(std::same_as<detail::Factored> auto m) const { multiply<detail::Expand>(m); }
+  void expand(std::same_as<Factored> auto m) const { multiply<detail::Expand>(m); }
 
   static void orthonormalize(std::same_as<float> auto* vectors, std::size_t count, std::size_t length) {
     detail::Orthonormalize<detail::OneThread>{vectors, count, length}();
@@ -215,8 +257,29 @@ class Host {
     detail::run_kernel<detail::RowKernel<Product>>(isa_, m);
   }
 
+  struct Team;
+
   Isa isa_ = best_isa();
   detail::ScratchPool pool_;
+  std::size_t threads_ = 1;
+  std::shared_ptr<Team> team_;  ///< Only with several threads.
 };
+
+struct Host::Team {
+  std::vector<Host> workers;
+  detail::ThreadPool pool;
+};
+
+inline void Host::set_threads(std::size_t count) {
+  threads_ = count;
+  team_ = count > 1 ? std::make_shared<Team>() : nullptr;
+  if (team_) team_->workers.resize(count, Host(isa_));
+}
+
+inline void Host::on_threads(int count, detail::FunctionRef<void(Host&, int)> work) {
+  if (count == 1) return work(*this, 0);
+  team_->pool.run(static_cast<std::size_t>(count),
+                  [&](std::size_t number) { work(team_->workers[number], static_cast<int>(number)); });
+}
 
 }  // namespace gradwire

@@ -76,14 +76,15 @@ struct EncodeKernel {
   }
 };
 
-template <BlockFormat F>
+/// It `Adds` the values times a factor to an array, or else overwrites that with them.
+template <BlockFormat F, bool Adds>
 struct DecodeKernel {
   using Result = void;
   using Layout = BlockLayout<F>;
 
   template <class Set>
-  GRADWIRE_HOST_INLINE static void run(Range blocks, float factor, const std::uint32_t* words,
-                                       const std::uint32_t* scales, float* sums) {
+  GRADWIRE_HOST_INLINE static void run(Range blocks, [[maybe_unused]] float factor,
+                                       const std::uint32_t* words, const std::uint32_t* scales, float* sums) {
     using V = Pack<float, Set>;
     using U = Bits<V>;
     for (std::size_t block = blocks.begin; block < blocks.end; ++block) {
@@ -91,13 +92,18 @@ struct DecodeKernel {
       for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
         const std::size_t first =
             word / Layout::group_words * Layout::group_length + word % Layout::group_words;
+        prefetch_ahead(words + word);
         const U packed = load<U>(words + word);
         GRADWIRE_UNROLL
         for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
           float* at = sums + first + slot * Layout::group_words;
-          prefetch_ahead(at);
           const U code = (packed >> (slot * F::bits)) & ((1U << F::bits) - 1);
-          store(load<V>(at) + factor * F::value(code, scale), at);
+          if constexpr (Adds) {
+            prefetch_ahead(at);
+            store(load<V>(at) + factor * F::value(code, scale), at);
+          } else {
+            store(F::value(code, scale), at);
+          }
         }
       }
       words += Layout::block_words;
@@ -121,18 +127,18 @@ void encode_blocks(Isa isa, std::span<const float> values, std::span<std::uint32
                               last_values.data(), last_words.data(), scales);
 }
 
-template <BlockFormat F>
-void add_blocks(Isa isa, std::span<const std::uint32_t> message, float factor, std::span<float> sums) {
+template <BlockFormat F, bool Adds>
+void decode_blocks(Isa isa, std::span<const std::uint32_t> message, float factor, std::span<float> sums) {
   using Layout = BlockLayout<F>;
   const std::size_t whole = sums.size() / block_length;
   const auto words = message.first(Layout::code_words(sums.size()));
   const std::uint32_t* scales = message.data() + words.size();
-  run_kernel<DecodeKernel<F>>(isa, Range{0, whole}, factor, words.data(), scales, sums.data());
+  run_kernel<DecodeKernel<F, Adds>>(isa, Range{0, whole}, factor, words.data(), scales, sums.data());
   if (sums.size() % block_length == 0) return;
   PaddedTail<const std::uint32_t, Layout::block_words> last_words(words.subspan(whole * Layout::block_words));
   PaddedTail<float, block_length> last_sums(sums.subspan(whole * block_length));
-  run_kernel<DecodeKernel<F>>(isa, Range{whole, whole + 1}, factor, last_words.data(), scales,
-                              last_sums.data());
+  run_kernel<DecodeKernel<F, Adds>>(isa, Range{whole, whole + 1}, factor, last_words.data(), scales,
+                                    last_sums.data());
 }
 
 }  // namespace gradwire::detail

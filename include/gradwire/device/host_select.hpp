@@ -107,11 +107,25 @@ class TopSelector {
   /// The room that `select` needs for its candidates.
   [[nodiscard]] std::size_t room() const { return std::min(count_, 2 * k_ + 2 * chunk_length); }
 
-  /// Leaves the k largest in `candidates`.
-  void select(Isa isa, std::span<const float> values, Selection& candidates) const {
-    scan(isa, values, estimate(values, candidates.values), candidates);
-    if (candidates.count < k_) scan(isa, values, 0, candidates);
-    keep_largest(candidates, k_);
+  /// Leaves the k largest in `candidates`, and returns the least key among them.
+  std::uint32_t select(Isa isa, std::span<const float> values, Selection& candidates) const {
+    for (std::uint32_t least : {estimate(values, candidates.values), 0U}) {
+      candidates.count = 0;
+      scan(isa, values, {0, count_}, least, candidates);
+      if (candidates.count >= k_) break;
+    }
+    return keep_largest(candidates, k_);
+  }
+
+  /// Appends the values in `range` that reach the key `least`. When the room fills up, the k largest so far
+  /// stay and `least` rises above them, which keeps ties with the lower index and the time linear.
+  void scan(Isa isa, std::span<const float> values, Range range, std::uint32_t& least,
+            Selection& candidates) const {
+    for (std::size_t i = 0; i * chunk_length < range.size(); ++i) {
+      const Range chunk = range.chunk(i, chunk_length);
+      if (candidates.count + chunk.size() > room()) least = keep_largest(candidates, k_) + 1;
+      collect(isa, values, chunk, least, candidates);
+    }
   }
 
  private:
@@ -124,17 +138,6 @@ class TopSelector {
     for (std::size_t i = 0; i < samples; ++i) room[i] = values[sample_place(i, stretch)];
     const std::size_t rank = sample_rank(k_, samples, count_);
     return rank > samples ? 0 : find_cutoff(room.first(samples), rank).key;
-  }
-
-  /// When the room fills up, the k largest so far stay and the bar rises above the least of them, which
-  /// keeps ties with the lower index and the time linear.
-  void scan(Isa isa, std::span<const float> values, std::uint32_t least, Selection& candidates) const {
-    candidates.count = 0;
-    for (std::size_t i = 0; i < ceil_div(count_, chunk_length); ++i) {
-      const Range chunk = Range{0, count_}.chunk(i, chunk_length);
-      if (candidates.count + chunk.size() > room()) least = keep_largest(candidates, k_) + 1;
-      collect(isa, values, chunk, least, candidates);
-    }
   }
 
   std::size_t count_;

@@ -6,8 +6,9 @@
 #include <cstdint>
 
 #include "gradwire/core/random.hpp"
+#include "gradwire/core/range.hpp"
 
-namespace gradwire::detail {
+namespace gradwire {
 
 /// A matrix of `rows` by `columns`, row after row, and two factors of `rank` vectors each. A left vector has
 /// an element per row, and the next starts `stride` floats later. A right one has an element per column.
@@ -16,18 +17,28 @@ struct Factored {
   float* left;
   float* right;
   std::size_t rows, columns, rank, stride;
+  std::size_t pitch = columns;  ///< From one row to the next, and from one right vector to the next.
 
   /// Loops take so many vectors at once. Past the last, they take that one again.
   static constexpr std::size_t width = 4;
 
-  [[nodiscard]] GRADWIRE_INLINE float* row(std::size_t i) const { return matrix + i * columns; }
+  [[nodiscard]] GRADWIRE_INLINE float* row(std::size_t i) const { return matrix + i * pitch; }
   [[nodiscard]] GRADWIRE_INLINE float* left_vector(std::size_t j) const {
     return left + (j < rank ? j : rank - 1) * stride;
   }
   [[nodiscard]] GRADWIRE_INLINE float* right_vector(std::size_t j) const {
-    return right + (j < rank ? j : rank - 1) * columns;
+    return right + (j < rank ? j : rank - 1) * pitch;
+  }
+
+  [[nodiscard]] Factored only_rows(detail::Range part) const {
+    return {row(part.begin), left + part.begin, right, part.size(), columns, rank, stride, pitch};
+  }
+  [[nodiscard]] Factored only_columns(detail::Range part) const {
+    return {matrix + part.begin, left, right + part.begin, rows, part.size(), rank, stride, pitch};
   }
 };
+
+namespace detail {
 
 /// Gram-Schmidt, twice over and with sums in double. A vector that is zero, or lies in the span of those
 /// before it, is drawn afresh, alike on every rank. A `Team` deals out the elements, and sums over its
@@ -78,4 +89,5 @@ struct Orthonormalize {
   }
 };
 
-}  // namespace gradwire::detail
+}  // namespace detail
+}  // namespace gradwire

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -27,6 +28,18 @@ struct UpdateRange {
   TensorOptions options;
   double* squares = nullptr;    ///< Of the whole tensor's weights and direction, in the device's memory.
   double momentum_product = 0;  ///< See `Step`.
+};
+
+/// The updates that one tensor has had. Tensors differ, since one without a gradient sits a step out.
+struct UpdateCount {
+  std::int64_t steps = 0;
+  double momentum_product = 0;  ///< See `Step`.
+
+  /// `momentum` is that of the update, if the optimizer needs the product.
+  void advance(std::optional<double> momentum) {
+    if (momentum) momentum_product = next_momentum_product(momentum_product, *momentum, steps);
+    ++steps;
+  }
 };
 
 /// What an optimizer's present settings need.

@@ -1,128 +1,146 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <utility>
 
-#include "gradwire/step/compressed_exchange.hpp"
+#include "gradwire/step/exchange.hpp"
 
 namespace gradwire::detail {
 
-/// For codecs of fixed size: all-to-all, a sum in float by the owner of each part, a second encoding, and
-/// all-gather. With a message of m bytes, a rank sends 2 m (N - 1) / N.
-template <Real T, Device D>
-class BlockExchange final : public CompressedExchange<T, D> {
+/// For codecs of fixed size: all-to-all, a sum in float by the owner of each share, a second encoding, and
+/// all-gather. With a message of m bytes, a rank sends 2 m (N - 1) / N. Each tile is encoded on its own, and
+/// its mean stays in that code until the update.
+template <class C, Real T, Device D>
+class BlockExchange final : public Exchange<T, D> {
  public:
-  explicit BlockExchange(BasicAnyCodec<D> codec) : codec_(std::move(codec)) {}
+  explicit BlockExchange(C codec) : codec_(std::move(codec)) {}
+
+  void submit(std::size_t index) override {
+    codec_step_ = step->applied_steps;
+    for (Task task{.item = index}; !step->chunk(step->bucket(index), task.chunk).window.empty();
+         ++task.chunk) {
+      const std::size_t box = Job(*this, task).stride * static_cast<std::size_t>(step->ranks());
+      ++step->unreported;
+      step->channel->device().scheduler().submit(*this, task, 2 * box, box);
+    }
+  }
+
+  bool operator()(Task& task) {
+    const Job job(*this, task);
+    const int self = step->rank();
+    Collectives& collectives = step->channel->device();
+    if (task.stage == 0) {
+      if (!task.resumed()) encode_all(job);
+      if (!collectives.all_to_all(
+              task, [&](int to) { return job.message(outbox, to, to); },
+              [&](int from) { return job.message(inbox, from, self); }))
+        return false;
+      step->plan.for_each_tile(step->device, job.tiles(self),
+                               [&](D& worker, std::size_t tile) { sum(worker, job, tile); });
+      --step->unreported;
+      task.stage = 1;
+    }
+    if (!collectives.all_gather(task, [&](int rank) { return job.message(outbox, rank, rank); }))
+      return false;
+    for (int rank = 0; rank < step->ranks(); ++rank) {
+      for (std::size_t tile = job.tiles(rank).begin; tile < job.tiles(rank).end; ++tile)
+        step->means.stash(step->device, tile, job.code(outbox, rank, rank, tile), false,
+                          step->means.gradient_memory(step->tile(tile)));
+    }
+    return true;
+  }
+
+  void expand(D& worker, std::size_t tile, std::span<float> values) const override {
+    decode(worker, codec(), step->means[tile].values.bytes(), values);
+  }
 
  private:
-  using Job = Submission<T, D>;
+  using Exchange<T, D>::step;
 
-  /// Over a network, so many chunks pass between one stage of a chunk and its next. The codec works on those
-  /// while the messages travel. Through shared memory there is no lag, and a chunk stays in the cache.
-  static constexpr std::size_t network_lag = 2;
+  static constexpr int outbox = 0, inbox = 1;
 
-  /// A chunk on its way. Each of its two boxes has a place for each rank.
-  struct Chunk {
-    std::size_t first = 0;  ///< In its bucket.
-    Partition parts;
-    std::span<float> input;  ///< With feedback it ends as the residual; without, it is `mean` itself.
-    std::span<float> mean;
-    std::span<std::byte> outbox, inbox;
-    std::uint64_t seed = 0;
-    Ticket ticket = 0;
+  /// A task's chunk. Each of the two boxes in its room has a place for each rank, where the codes of the
+  /// tiles of one rank's part follow each other.
+  struct Job {
+    const BlockExchange& exchange;
+    const Task& task;
+    const Bucket& bucket = exchange.step->bucket(task.item);
+    Chunk chunk = exchange.step->chunk(bucket, task.chunk);
+    std::size_t tile_bytes = round_up(exchange.codec().max_bytes(bucket.tile_length), sizeof(float));
+    std::size_t stride = round_up(bytes_of(0), cache_line);
+
+    Job(const BlockExchange& of, const Task& for_task) : exchange(of), task(for_task) {}
+
+    [[nodiscard]] Range tiles(int part) const { return exchange.step->plan.tiles_in(bucket, chunk[part]); }
+
+    [[nodiscard]] std::size_t bytes_of(int part) const {
+      const std::size_t count = chunk[part].size(), rest = count % bucket.tile_length;
+      return count / bucket.tile_length * tile_bytes + (rest > 0 ? exchange.codec().max_bytes(rest) : 0);
+    }
+
+    [[nodiscard]] std::span<std::byte> message(int box, int place, int part) const {
+      return task.room.subspan(static_cast<std::size_t>(box * chunk.shares.parts + place) * stride,
+                               bytes_of(part));
+    }
+
+    [[nodiscard]] std::span<std::byte> code(int box, int place, int part, std::size_t tile) const {
+      const Range range = exchange.step->tile(tile).range;
+      return message(box, place, part)
+          .subspan(range.within(chunk[part]).begin / bucket.tile_length * tile_bytes,
+                   exchange.codec().max_bytes(range.size()));
+    }
   };
 
-  void average_into(const Job& job, std::span<float> mean) override {
-    const int ranks = job.channel.size();
-    const std::size_t block = codec_.traits().block;
-    const std::size_t length = round_up(chunk_length_among<D>(static_cast<std::size_t>(ranks)), block);
-    const std::size_t count = ceil_div(mean.size(), length);
-    const std::size_t lag = job.channel.device().group().reach() == Reach::network ? network_lag : 0;
-    const std::size_t in_flight = std::min(count, 2 * lag + 1);
-    const Partition longest{std::min(length, mean.size()), ranks, block};
-    const std::size_t box =
-        round_up(codec_.max_bytes(longest.longest()), cache_line) * static_cast<std::size_t>(ranks);
-    const auto boxes = job.device.template scratch<std::byte>(2 * box * in_flight);
+  [[nodiscard]] decltype(auto) codec() const { return codec_at(codec_, codec_step_); }
 
-    for (std::size_t turn = 0; turn < count + 2 * lag; ++turn) {
-      if (turn < count) {
-        const Range range = Range{0, mean.size()}.chunk(turn, length);
-        const std::span<std::byte> room = boxes.span().subspan(turn % in_flight * 2 * box, 2 * box);
-        const std::span<float> input = this->input_of(job, mean);
-        this->load(job, range, input);
-        chunks_[turn % in_flight] = Chunk{
-            range.begin,    {range.size(), ranks, block}, range.of(input), range.of(mean), room.first(box),
-            room.last(box), derive(job.seed, turn)};
-        scatter(job, chunks_[turn % in_flight]);
-      }
-      if (turn >= lag && turn - lag < count) reduce(job, chunks_[(turn - lag) % in_flight]);
-      if (turn >= 2 * lag) unpack(job, chunks_[(turn - 2 * lag) % in_flight]);
+  void encode_all(const Job& job) const {
+    if (job.tile_bytes != codec().max_bytes(job.bucket.tile_length))
+      step->device.zero(job.task.room);  // The padding travels.
+    const Feedback& feedback = step->feedback[job.task.item];
+    for (int rank = 0; rank < step->ranks(); ++rank) {
+      step->plan.for_each_tile(step->device, job.tiles(rank), [&](D& worker, std::size_t tile) {
+        const Range range = step->tile(tile).range;
+        const auto room = worker.template scratch<float>(range.size());
+        const std::span<float> input =
+            feedback.residual.enabled() ? range.of(feedback.residual.next()) : room.span();
+        const std::span<std::byte> code = job.code(rank == step->rank() ? inbox : outbox, rank, rank, tile);
+        step->load(worker, job.task.item, range, input, step->votes.findings(tile));
+        encode(worker, input, code, derive(step->seed_of(job.task.item), tile, 0));
+        feedback.subtract(worker, codec(), code, range);
+      });
     }
-  }
-
-  /// The message in a box's `place`, which is about one rank's `part` of the chunk.
-  [[nodiscard]] std::span<std::byte> message(const Chunk& chunk, std::span<std::byte> box, int place,
-                                             int part) const {
-    const std::size_t stride = box.size() / static_cast<std::size_t>(chunk.parts.parts);
-    const std::size_t bytes = chunk.parts[part].empty() ? 0 : codec_.max_bytes(chunk.parts[part].size());
-    return box.subspan(static_cast<std::size_t>(place) * stride, bytes);
-  }
-
-  /// `sums` becomes `factor` times the sum of the decoded messages, in their order.
-  void decode_sum(const Job& job, int count, ReadParts messages, float factor, std::span<float> sums) const {
-    if (sums.empty()) return;
-    job.device.zero(std::as_writable_bytes(sums));
-    for (int i = 0; i < count; ++i) codec_.decode_add(job.device, messages(i), factor, sums);
-  }
-
-  void scatter(const Job& job, Chunk& chunk) const {
-    const int self = job.channel.rank();
-    for (int rank = 0; rank < job.channel.size() && !chunk.parts[rank].empty(); ++rank) {
-      this->encode_leaving_rest(job, codec_, chunk.parts[rank].of(chunk.input),
-                                message(chunk, rank == self ? chunk.inbox : chunk.outbox, rank, rank),
-                                derive(chunk.seed, rank));
-    }
-    chunk.ticket = job.channel.device().start_all_to_all(
-        [&](int to) { return message(chunk, chunk.outbox, to, to); },
-        [&](int from) { return message(chunk, chunk.inbox, from, self); });
   }
 
   /// With feedback, the owner keeps what the second encoding drops: N times over, since it does so for all.
-  void reduce(const Job& job, Chunk& chunk) const {
-    const int self = job.channel.rank();
-    const auto ranks = static_cast<float>(job.channel.size());
-    job.channel.device().finish(chunk.ticket);
-    if (const std::span<float> own = chunk.parts[self].of(chunk.mean); !own.empty()) {
-      const auto from = [&](int rank) { return message(chunk, chunk.inbox, rank, self); };
-      decode_sum(job, job.channel.size(), from, 1 / ranks, own);
-      weigh(job.device, own, 1, {}, own, &job.findings->faults);  // The sum may have overflowed.
-      this->encode_leaving_rest(job, codec_, own, from(self), derive(chunk.seed, job.channel.size()));
-      const std::span<float> residual = chunk.parts[self].of(chunk.input);
-      if (job.feedback.residual.enabled())
-        weigh(job.device, own, ranks, residual, residual, &job.findings->faults);
+  void sum(D& worker, const Job& job, std::size_t tile) const {
+    const int self = step->rank();
+    const auto ranks = static_cast<float>(step->ranks());
+    const Range range = step->tile(tile).range;
+    const auto room = worker.template scratch<float>(range.size());
+    const std::span<float> mean = room.span();
+    Findings* const findings = step->votes.findings(tile);
+    worker.zero(std::as_writable_bytes(mean));
+    for (int rank = 0; rank < step->ranks(); ++rank)
+      codec().decode_add(worker, job.code(inbox, rank, self, tile), 1 / ranks, mean);
+    weigh(worker, mean, 1, {}, mean, &findings->faults);  // The sum may have overflowed.
+    const std::span<std::byte> code = job.code(outbox, self, self, tile);
+    encode(worker, mean, code, derive(step->seed_of(job.task.item), tile, 1));
+    if (const Carry& residual = step->feedback[job.task.item].residual; residual.enabled()) {
+      codec().decode_add(worker, code, -1, mean);
+      weigh(worker, mean, ranks, range.of(residual.next()), range.of(residual.next()), &findings->faults);
     }
-    chunk.ticket = job.channel.device().start_all_gather(
-        [&](int rank) { return message(chunk, chunk.inbox, rank, rank); });
+    decode(worker, codec(), code, mean);
+    step->count_in_norm(worker, job.bucket, range, mean, &findings->squares);
   }
 
-  void unpack(const Job& job, const Chunk& chunk) const {
-    job.channel.device().finish(chunk.ticket);
-    for (int rank = 0; rank < job.channel.size(); ++rank) {
-      const auto only = [&](int /*first*/) { return message(chunk, chunk.inbox, rank, rank); };
-      decode_sum(job, 1, only, 1, chunk.parts[rank].of(chunk.mean));
-    }
-    // A codec need not keep zeros, and what it makes of an unused tensor's is not delivered.
-    const Range own = chunk.parts[job.channel.rank()];
-    job.for_runs({chunk.first + own.begin, chunk.first + own.end}, [&](Range run, bool used) {
-      if (used) job.count_in_norm({run.begin - chunk.first, run.end - chunk.first}, chunk.mean);
-    });
+  void encode(D& worker, std::span<const float> values, std::span<std::byte> code, std::uint64_t seed) const {
+    checked_length(step->codec, values.size(), codec().encode(worker, values, code, seed), code.size());
   }
 
-  BasicAnyCodec<D> codec_;
-  std::array<Chunk, 2 * network_lag + 1> chunks_{};
+  C codec_;
+  std::int64_t codec_step_ = 0;  ///< Of the means that are kept.
 };
 
 }  // namespace gradwire::detail

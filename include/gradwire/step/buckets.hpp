@@ -24,7 +24,26 @@ struct Bucket {
   std::vector<Member> members;
   std::size_t count = 0;
   bool compressed = false;
+
+  // A `Plan` fills in these.
+  Partition shares{};
+  std::size_t tile_length = 0;
+  Range tiles{};
+
+  /// Calls `use(member, run)` on each tensor that `range` reaches into, with the run that the two share.
+  template <class Use>
+  void for_members(Range range, const Use& use) const {
+    auto member =
+        std::ranges::upper_bound(members, range.begin, {}, [](const Member& each) { return each.range.end; });
+    for (; !range.empty() && member != members.end() && member->range.begin < range.end; ++member)
+      use(*member, member->range.intersect(range));
+  }
 };
+
+/// 0 and 1 for the two 16-bit types, and 2 for the type of the `Parameters`.
+constexpr unsigned width_class(DType type) {
+  return type == DType::f16 ? 0 : 2 - unsigned{type == DType::bf16};
+}
 
 /// Fills buckets of up to `limit` elements from the last tensor to the first, as backward produces them.
 /// The plan depends on nothing else, the number of ranks included.
@@ -32,12 +51,14 @@ struct Bucket {
 /// A bucket of several tensors is copied into one array, while a lone tensor is exchanged where it lies. So a
 /// dense tensor goes alone once it is long enough that a copy costs more than a message. Compressed tensors
 /// stay together, because a codec such as top-k chooses better among more values. Dense ones fill a bucket
-/// only up to `dense_limit`.
+/// only up to `dense_limit`, and only with weights of one type.
 GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, std::size_t limit,
                                                       std::size_t dense_limit,
                                                       FunctionRef<bool(const Tensor&)> compresses) {
   std::vector<Bucket> buckets;
-  std::array<Bucket, 2> open{Bucket{{}, 0, false}, Bucket{{}, 0, true}};  // Those that still have room.
+  std::array<Bucket, 4>
+      open{};  // Those that still have room: a dense one for each `width_class`, then this one.
+  open[3].compressed = true;
   // A bucket leaves when its first tensor is ready, and takes that tensor's place in the order.
   const auto close = [&](Bucket& bucket) {
     if (bucket.members.empty()) return;
@@ -60,7 +81,7 @@ GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> te
       close(alone);
       continue;
     }
-    Bucket& bucket = open[compressed ? 1 : 0];
+    Bucket& bucket = open[compressed ? 3 : width_class(tensors[slot].weights.type())];
     if (bucket.count + count > (compressed ? limit : dense_limit)) close(bucket);
     bucket.members.push_back({slot, {}});
     bucket.count += count;

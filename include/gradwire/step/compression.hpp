@@ -6,16 +6,15 @@
 #include <memory>
 #include <vector>
 
-#include "gradwire/compress/dense.hpp"
-#include "gradwire/compress/power_sgd.hpp"
+#include "gradwire/compress/any_codec.hpp"
 #include "gradwire/step/block_exchange.hpp"
-#include "gradwire/step/low_rank_exchange.hpp"
+#include "gradwire/step/matrix_exchange.hpp"
 #include "gradwire/step/setup.hpp"
 #include "gradwire/step/sparse_exchange.hpp"
 
 namespace gradwire::detail {
 
-/// A checked codec and the exchange that suits it. No other exchange is compiled.
+/// A checked codec and the exchange that suits it, compiled for that codec. No other exchange is compiled.
 template <Real T, Device D>
 struct Compression {
   CodecTraits traits;
@@ -23,56 +22,44 @@ struct Compression {
   std::unique_ptr<Exchange<T, D>> exchange;  ///< None for `Dense`.
 
   template <Codec<D> C>
-  GRADWIRE_COLD Compression(const C& codec, int ranks)
-      : traits(traits_of(codec)), sample_bytes(codec.max_bytes(1 << 20)) {
+  GRADWIRE_COLD explicit Compression(const C& codec)
+      : traits(traits_of(as_codec(codec))), sample_bytes(codec.max_bytes(1 << 20)) {
     if constexpr (std::same_as<C, BasicAnyCodec<D>>) {
-      if (traits.low_rank) {
-        exchange = std::make_unique<LowRankExchange<T, D>>(*traits.low_rank);
+      if (traits.rounds > 0) {
+        exchange = std::make_unique<MatrixExchange<C, T, D>>(codec);
       } else if (traits.block == 0) {
-        exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
+        exchange = std::make_unique<SparseExchange<C, T, D>>(codec);
       } else if (!traits.identity) {
-        exchange = std::make_unique<BlockExchange<T, D>>(codec);
+        exchange = std::make_unique<BlockExchange<C, T, D>>(codec);
       }
-    } else if constexpr (std::same_as<C, PowerSgd>) {
-      exchange = std::make_unique<LowRankExchange<T, D>>(traits.low_rank.value());
+    } else if constexpr (HasRounds<C>) {
+      static_assert(MatrixCodec<C, D>, "a codec with rounds needs all members of a MatrixCodec");
+      exchange = std::make_unique<MatrixExchange<C, T, D>>(codec);
     } else if constexpr (FixedSize<C>) {
       static_assert(C::fixed_block > 0, "a codec's fixed_block is a constant above 0");
-      exchange = std::make_unique<BlockExchange<T, D>>(codec);
+      exchange = std::make_unique<BlockExchange<C, T, D>>(codec);
     } else if constexpr (!std::same_as<C, Dense>) {
-      exchange = std::make_unique<SparseExchange<T, D>>(codec, ranks);
+      exchange = std::make_unique<SparseExchange<decltype(as_codec(codec)), T, D>>(as_codec(codec));
     }
   }
 
-  /// Within one host messages are cheap, and it pays to pack no more than stays in the cache.
-  GRADWIRE_COLD [[nodiscard]] std::vector<Bucket> plan(const TensorTable& table, const SyncOptions& options,
-                                                       const Channel& world) const {
+  /// On the host it pays to pack no more dense tensors together than stay in the cache.
+  GRADWIRE_COLD [[nodiscard]] Plan plan(const TensorTable& table, const SyncOptions& options,
+                                        int ranks) const {
     validate(options, traits);
     const std::size_t limit = static_cast<std::size_t>(options.bucket_bytes) / sizeof(T);
-    const bool in_cache = std::same_as<D, Host> && !world.spans_hosts();
-    return plan_buckets(table.parameters(), limit,
-                        in_cache ? std::min(limit, (512 << 10) / sizeof(T)) : limit,
-                        [&](const Tensor& tensor) {
-                          return exchange && tensor.options.compress &&
-                                 tensor.weights.size() >= static_cast<std::size_t>(options.dense_below) &&
-                                 (!traits.low_rank || gains_from(*traits.low_rank, matrix_of(tensor)));
-                        });
-  }
-
-  /// Under momentum correction dense buckets have a velocity too, so that all gradients mean the same.
-  GRADWIRE_COLD [[nodiscard]] Feedback feedback_for(const D& device, const TensorTable& table,
-                                                    const Bucket& bucket, const SyncOptions& options) const {
-    Feedback feedback;
-    if (traits.correction) feedback.velocity = Carry(device, bucket.count);
-    if (!bucket.compressed) return feedback;
-    if (options.feedback.value_or(traits.feedback)) feedback.residual = Carry(device, bucket.count);
-    std::size_t basis = 0;
-    for (const Member& member : bucket.members) basis += basis_length(table.parameters()[member.slot]);
-    if (basis > 0) feedback.basis = Carry(device, basis);
-    return feedback;
-  }
-
-  [[nodiscard]] std::size_t basis_length(const Tensor& tensor) const {
-    return traits.low_rank ? traits.low_rank->rank * matrix_of(tensor).columns : 0;
+    const std::size_t dense_limit = std::same_as<D, Host> ? std::min(limit, (512 << 10) / sizeof(T)) : limit;
+    const auto compresses = [&](const Tensor& tensor) {
+      return exchange && tensor.options.compress &&
+             tensor.weights.size() >= static_cast<std::size_t>(options.dense_below) &&
+             (traits.rounds == 0 || exchange->factor_length(tensor, 0) > 0);
+    };
+    return {plan_buckets(table.parameters(), limit, dense_limit, compresses),
+            table.parameters(),
+            traits,
+            ranks,
+            D::tile_length,
+            cache_line / sizeof(T)};
   }
 };
 

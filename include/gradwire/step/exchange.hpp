@@ -3,113 +3,204 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "gradwire/compress/feedback.hpp"
-#include "gradwire/step/judge.hpp"
-#include "gradwire/step/round.hpp"
+#include "gradwire/step/means.hpp"
+#include "gradwire/step/step_agreement.hpp"
+#include "gradwire/step/vote.hpp"
 
 namespace gradwire::detail {
-
-/// Each rank's share of a bucket.
-template <Real T>
-Partition shares_of(const Bucket& bucket, int ranks) {
-  return {bucket.count, ranks, cache_line / sizeof(T)};
-}
-
-/// Of a chunk that is cut into a part for each rank, and whose parts should still be worth a message.
-template <Device D>
-constexpr std::size_t chunk_length_among(std::size_t ranks) {
-  return std::max(D::chunk_length, ranks << 15U);
-}
-
-/// One bucket of one step.
-template <Real T, Device D>
-struct Submission {
-  Channel& channel;
-  D& device;
-  const Round& round;
-  const Bucket& bucket;
-  std::span<const Tensor> tensors;  ///< By slot.
-  const Feedback& feedback;
-  std::span<const double> weights;  ///< The mean is the sum of the ranks' values times these.
-  std::int64_t step;                ///< How many have been applied.
-  std::uint64_t seed;               ///< Differs by rank, step and bucket.
-  std::span<T> values;              ///< This rank's gradients, and afterwards the mean.
-  Findings* findings;
-
-  [[nodiscard]] double own_weight() const { return weights[static_cast<std::size_t>(channel.rank())]; }
-
-  [[nodiscard]] Range own_share() const { return shares_of<T>(bucket, channel.size())[channel.rank()]; }
-
-  /// Each element of the mean must be counted by exactly one rank.
-  template <Real E>
-  void count_in_norm(Range range, std::span<E> mean) const {
-    if (!range.empty()) accumulate_squares(device, &findings->squares, read_only(range.of(mean)));
-  }
-
-  /// Calls `use(range, used)` on the longest runs in `range` of tensors that are all used, or all not.
-  void for_runs(Range range, FunctionRef<void(Range, bool)> use) const {
-    if (range.empty()) return;
-    const auto before = [&](const Member& member) { return member.range.end <= range.begin; };
-    auto member = std::partition_point(bucket.members.begin(), bucket.members.end(), before);
-    const auto within = [&] { return member != bucket.members.end() && member->range.begin < range.end; };
-    while (within()) {
-      const bool used = round.used(member->slot);
-      Range run = member->range;
-      for (; within() && round.used(member->slot) == used; ++member) run.end = member->range.end;
-      use(run.intersect(range), used);
-    }
-  }
-};
-
-/// Turns the ranks' buckets into their mean, and adds this rank's findings about it.
-template <Real T, Device D>
-class Exchange {
- public:
-  virtual ~Exchange() = default;
-
-  virtual void average(const Submission<T, D>& job) = 0;
-};
-
-/// Completes `values`, of which each rank holds its share.
-inline void gather_shares(Channel& channel, View values, const Partition& shares) {
-  channel.device().all_gather(values.bytes(), shares.times(size_of(values.type())));
-}
 
 /// Who holds the mean of a dense bucket after its exchange. All ranks hold that of a compressed one.
 enum class Ownership : std::uint8_t {
   sharded,
   gathered,   ///< All do, with the bits that they would have if it were sharded.
-  replicated  ///< All do, by the backend's best all-reduce.
+  replicated  ///< All do, in the gradients' type, by the backend's best all-reduce.
 };
 
-/// Reduce-scatter, in which the ranks' weights are applied as the terms are added, and then all-gather,
-/// unless each rank goes on with its own share. With m bytes, a rank sends m (N - 1) / N in each.
-template <Real T, Device D>
-void average_dense(const Submission<T, D>& job, Ownership ownership) {
-  Collectives& collectives = job.channel.device();
-  const std::span<std::byte> bytes = std::as_writable_bytes(job.values);
-  const Partition shares = shares_of<T>(job.bucket, job.channel.size()).times(sizeof(T));
-  const Range own = shares[job.channel.rank()];
-  Reduction sum = reduction_of<T, Op::sum>();
-  sum.weights = job.weights;
-  if (job.channel.size() == 1) {
-    convert<T>(job.device, job.values, job.values, static_cast<T>(job.own_weight()));
-  } else if constexpr (std::same_as<D, Host>) {
-    return collectives.reduce_scatter({bytes, shares, own.of(bytes), sum}, [&](Range window) {
-      job.count_in_norm(job.own_share().window({window.begin / sizeof(T), window.end / sizeof(T)}),
-                        job.values);
-      if (ownership != Ownership::sharded)
-        collectives.all_gather([&](int rank) { return shares[rank].window(window).of(bytes); });
-    });
-  } else if (ownership == Ownership::replicated) {
-    collectives.all_reduce(bytes, sum);
-  } else {
-    collectives.reduce_scatter({bytes, shares, own.of(bytes), sum});
-    if (ownership == Ownership::gathered) collectives.all_gather(bytes, shares);
+/// Lays out a task's room, piece by piece.
+struct RoomLayout {
+  std::size_t bytes = 0;
+
+  Range add(std::size_t length) {
+    const std::size_t begin = std::exchange(bytes, bytes + round_up(length, cache_line));
+    return {begin, begin + length};
   }
-  job.count_in_norm(job.own_share(), job.values);
-}
+};
+
+template <Real T, Device D>
+struct StepContext;
+
+/// Turns the ranks' buckets into their mean, through tasks of the channel's scheduler.
+template <Real T, Device D>
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  /// The length of a `MatrixCodec`'s factor, and else 0. It is asked before there is a plan.
+  [[nodiscard]] virtual std::size_t factor_length(const Tensor& /*tensor*/, std::size_t /*round*/) const {
+    return 0;
+  }
+
+  /// Comes before all that follows.
+  virtual void attach(StepContext<T, D>& context) { step = &context; }
+
+  /// Encodes a bucket and sends it on its way. Its mean is complete once the scheduler has been drained.
+  virtual void submit(std::size_t bucket) = 0;
+  /// Work that is too rare to be pipelined, once all means are complete.
+  virtual void conclude() {}
+
+  /// Writes a tile of a mean that is not plain. Several threads may call it at once.
+  virtual void expand(D& /*worker*/, std::size_t /*tile*/, std::span<float> /*values*/) const {}
+
+ protected:
+  StepContext<T, D>* step = nullptr;  // NOLINT(readability-identifier-naming)
+};
+
+/// What the pieces of one sync's step share.
+template <Real T, Device D>
+struct StepContext {
+  GRADWIRE_COLD StepContext(const TensorTable& tensors, D own_device, CodecTraits traits, Plan layout,
+                            int ranks, Ownership of_means, const SyncOptions& options)
+      : table(tensors),
+        device(std::move(own_device)),
+        codec(std::move(traits)),
+        plan(std::move(layout)),
+        agreement(table, plan.buckets(), ranks),
+        votes(device, ranks, plan.tiles().size(), options.clip_norm),
+        means(table, plan),
+        ownership(of_means),
+        seed(options.seed) {}
+
+  const TensorTable& table;
+  D device;
+  CodecTraits codec;
+  Plan plan;
+  StepAgreement agreement;
+  VoteCounter<D> votes;
+  Means<T, D> means;
+  Ownership ownership;
+  std::uint64_t seed;
+  std::unique_ptr<Exchange<T, D>> codec_exchange;  ///< None for `Dense`.
+  std::unique_ptr<Channel> channel;
+  std::vector<Feedback> feedback;  ///< By bucket.
+  InflowLimit inflow_limit;
+  std::int64_t applied_steps = 0;
+  std::size_t unreported = 0;  ///< The tasks whose findings this rank's vote still lacks.
+
+  [[nodiscard]] const Tensor& tensor(std::size_t slot) const { return table.parameters()[slot]; }
+  [[nodiscard]] const Bucket& bucket(std::size_t index) const { return plan.buckets()[index]; }
+  [[nodiscard]] const Tile& tile(std::size_t number) const { return plan.tiles()[number]; }
+  [[nodiscard]] int rank() const { return channel->rank(); }
+  [[nodiscard]] int ranks() const { return channel->size(); }
+  [[nodiscard]] double own_weight() const { return agreement.weights()[static_cast<std::size_t>(rank())]; }
+  [[nodiscard]] bool sharded() const { return ownership == Ownership::sharded && ranks() > 1; }
+  [[nodiscard]] std::uint64_t seed_of(std::size_t bucket) const {
+    return derive(seed, applied_steps, rank(), bucket);
+  }
+
+  /// The part of a bucket whose mean this rank gets.
+  [[nodiscard]] Range owned(const Bucket& bucket) const {
+    return sharded() && !bucket.compressed ? bucket.shares[rank()] : Range{0, bucket.count};
+  }
+
+  /// A bucket travels in chunks of whole pairs of tiles, and whole if it is packed. Chunks past the last are
+  /// empty.
+  [[nodiscard]] Chunk chunk(const Bucket& bucket, std::size_t index,
+                            const Reduction* reduction = nullptr) const {
+    Collectives& collectives = channel->device();
+    const std::size_t window = collectives.route().window_bytes(collectives.group(), reduction) / sizeof(T);
+    const bool packed = !bucket.compressed && bucket.members.size() > 1;
+    const std::size_t length = packed ? bucket.count : round_up(window, 2 * bucket.tile_length);
+    return {bucket.shares, Range{0, bucket.shares.longest()}.chunk(index, length)};
+  }
+
+  /// The encoding pass up to the codec: writes what that is to see of a range of a bucket to `out`. Values
+  /// are in float, whatever `T` is. A rank encodes its gradient times N times its weight, so that with equal
+  /// batches the codec and the residual see the plain gradient, and decoded values enter the mean times 1 /
+  /// N.
+  void load(D& worker, std::size_t index, Range range, std::span<float> out, Findings* findings) const {
+    const auto load_run = [&](View gradient, Range run) {
+      if (inflow_limit.enabled()) accumulate_squares<T>(worker, &findings->gradient_squares, gradient);
+      const std::span<float> to = run.within(range).of(out);
+      feedback[index].template prepare<T>(worker, gradient.empty() ? to : gradient,
+                                          static_cast<float>(own_weight() * ranks()), run, to,
+                                          &findings->faults);
+    };
+    const std::vector<Member>& members = bucket(index).members;
+    const auto is_used = [&](const Member& member) { return agreement.used(member.slot); };
+    // A GPU would spend a launch on each tensor.
+    if (!std::same_as<D, Host> && std::same_as<T, float> && members.size() > 1 &&
+        std::ranges::all_of(members, is_used)) {
+      repack<T>(worker, Way::pack, bucket(index), range, out,
+                [&](std::size_t slot) { return agreement.gradient(slot); });
+      return load_run(out, range);
+    }
+    bucket(index).for_members(range, [&](const Member& member, Range run) {
+      const View gradient = agreement.gradient(member.slot);
+      if (gradient.empty()) worker.zero(std::as_writable_bytes(run.within(range).of(out)));
+      if (is_used(member))
+        load_run(gradient.empty() ? gradient : part_of(gradient, run.within(member.range)), run);
+    });
+  }
+
+  /// Adds the squares of `mean`, which is for `range`. A codec need not keep zeros, and what it makes of
+  /// those of an unused tensor is not delivered.
+  void count_in_norm(const D& worker, const Bucket& bucket, Range range, std::span<const float> mean,
+                     double* total) const {
+    Range run{range.begin, range.begin};
+    const auto count_run = [&] {
+      if (!run.empty()) accumulate_squares(worker, total, run.within(range).of(mean));
+    };
+    bucket.for_members(range, [&](const Member& member, Range next) {
+      if (!agreement.used(member.slot)) count_run();
+      run = {agreement.used(member.slot) ? run.begin : next.end, next.end};
+    });
+    count_run();
+  }
+
+  /// Takes an array as the mean of a range of a bucket. See `Means::keep_plain`.
+  void keep_plain(const Bucket& bucket, Range range, View values, DType type = dtype_of<T>()) {
+    means.keep_plain(device, bucket, range, values, type,
+                     [&](std::size_t slot) { return agreement.used(slot); });
+  }
+
+  /// The mean of a tile of a tensor that is used: where it lies if it is `ready`, and else expanded into
+  /// `room`.
+  std::span<T> mean_of(D& worker, std::size_t number, std::span<T> room) {
+    const TileMean<T>& mean = means[number];
+    if (mean.ready()) return mean.values.template as<T>();
+    const std::span<T> values = room.first(tile(number).range.size());
+    if (mean.plain) {
+      widen(worker, mean.values, values, mean.scale);
+    } else if constexpr (std::same_as<T, float>) {
+      codec_exchange->expand(worker, number, values);
+    } else {
+      const auto narrow = worker.template scratch<float>(values.size());
+      codec_exchange->expand(worker, number, narrow.span());
+      convert<T>(worker, narrow.span(), values);
+    }
+    return values;
+  }
+
+  /// Calls `use(worker, tile, member, run, mean)` on each part of some tiles whose tensor is used, on the
+  /// device's threads. The mean of that run lasts only for the call.
+  template <class Use>
+  void for_each_mean(Range tiles, const Use& use) {
+    plan.for_each_tile(device, tiles, [&](D& worker, std::size_t number) {
+      const Tile& own = tile(number);
+      const auto room = worker.template scratch<T>(means[number].ready() ? 0 : own.range.size());
+      std::span<T> mean;
+      bucket(own.bucket).for_members(own.range, [&](const Member& member, Range run) {
+        if (!agreement.used(member.slot)) return;
+        if (mean.empty()) mean = mean_of(worker, number, room.span());
+        use(worker, number, member, run, run.within(own.range).of(mean));
+      });
+    });
+  }
+};
 
 }  // namespace gradwire::detail

@@ -21,11 +21,17 @@ struct Inflow {
   /// true norm on up to 8 ranks, and on more a larger one, which the ceiling follows within a few steps.
   [[nodiscard]] GRADWIRE_INLINE double norm() const { return max(sqrt(squares), sum / 2.9); }
 
-  /// Limits the update of a step that is applied, and says how much of its gradients feedback may keep.
-  GRADWIRE_INLINE void limit(Verdict& verdict, double ceiling) const {
-    verdict.inflow = norm();
-    verdict.admitted = verdict.inflow > ceiling && ceiling > 0 ? ceiling / verdict.inflow : 1;
-    verdict.clip = min(verdict.clip, verdict.admitted);
+  /// On a mean with the given sum of squares. It limits the update, and says how much of the step's gradients
+  /// feedback may keep under an `InflowLimit`'s `ceiling`.
+  [[nodiscard]] GRADWIRE_INLINE Verdict verdict(double mean_squares, double clip_norm, double ceiling) const {
+    if (!is_finite(mean_squares)) return {not_a_number(), 1, false};
+    const double admitted = norm() > ceiling && ceiling > 0 ? ceiling / norm() : 1;
+    return {sqrt(mean_squares),
+            min(clip_factor(sqrt(mean_squares), clip_norm), admitted),
+            true,
+            false,
+            norm(),
+            admitted};
   }
 };
 

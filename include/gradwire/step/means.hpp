@@ -1,178 +1,114 @@
 #pragma once
 
-#include <algorithm>
-#include <concepts>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <utility>
 #include <vector>
 
-#include "gradwire/core/state.hpp"
-#include "gradwire/step/compression.hpp"
 #include "gradwire/step/packing.hpp"
+#include "gradwire/step/plan.hpp"
 
 namespace gradwire::detail {
 
-/// Takes each bucket through its exchange, and knows where the mean then lies. That is the gradient's own
-/// memory, unless this rank has none or it is of another type than `T`.
+/// The mean of one tile, in the form in which its exchange has left it.
+template <Real T>
+struct TileMean {
+  View values{};  ///< Plain values, or else the bytes that the exchange needs to expand it.
+  bool plain = false;
+  T scale = 1;  ///< A factor that plain 16-bit values still lack.
+
+  /// Whether an update can read it where it lies.
+  [[nodiscard]] bool ready() const { return plain && values.holds<T>(); }
+};
+
+/// Where the means of a step lie. That is the gradients' own memory, which is free once they are encoded or
+/// sent. Spare memory is allocated only where a gradient is missing, or too short for its mean.
 template <Real T, Device D>
 class Means {
  public:
-  GRADWIRE_COLD Means(const TensorTable& table, Compression<T, D> compression, Ownership ownership,
-                      const SyncOptions& options, const Channel& world)
+  GRADWIRE_COLD Means(const TensorTable& table, const Plan& plan)
       : table_(&table),
-        compression_(std::move(compression)),
-        buckets_(compression_.plan(table, options, world)),
-        ownership_(ownership),
-        seed_(options.seed),
-        rank_(world.rank()),
-        equal_weights_(static_cast<std::size_t>(world.size()), 1.0 / world.size()),
-        active_(buckets_.size()),
-        homes_(table.parameters().size()),
-        spares_(homes_.size()) {}
+        plan_(&plan),
+        means_(plan.tiles().size()),
+        tile_spares_(means_.size()),
+        tensor_spares_(table.parameters().size()) {}
 
-  GRADWIRE_COLD void provide_feedback(const D& device, const SyncOptions& options) {
-    for (const Bucket& bucket : buckets_)
-      feedback_.push_back(compression_.feedback_for(device, *table_, bucket, options));
-    if (has_feedback()) inflow_limit_ = InflowLimit(options.clip_norm);
+  TileMean<T>& operator[](std::size_t tile) { return means_[tile]; }
+
+  /// Memory for a whole tensor's values of some type.
+  View home(const D& device, std::size_t slot, DType type) {
+    const Tensor& tensor = table_->parameters()[slot];
+    if (!tensor.gradient.empty() && tensor.gradient.type() == type) return tensor.gradient;
+    Buffer<std::byte>& spare = tensor_spares_[slot][type == dtype_of<T>() ? 0 : 1];
+    if (spare.empty()) spare = device.template allocate<std::byte>(tensor.weights.size() * size_of(type));
+    return {spare.span(), type};
   }
 
-  void submit(Channel& channel, D& device, Round& round, std::size_t index, Findings* findings) {
-    const Bucket& bucket = buckets_[index];
-    active_[index] = round.take_attendance(channel, bucket) ? 1 : 0;
-    if (!active(index)) return;
-    const std::span<T> in_place = find_in_place(device, bucket);
-    const auto packed = device.template scratch<T>(in_place.empty() ? bucket.count : 0);
-    const std::span<T> values = in_place.empty() ? packed.span() : in_place;
-    for (const Member& member : bucket.members) {
-      if (round.gradient(member.slot).empty()) device.zero(std::as_writable_bytes(member.range.of(values)));
-    }
-    repack(device, Way::pack, bucket, {0, bucket.count}, values,
-           [&](std::size_t slot) { return round.gradient(slot); });
-
-    if (inflow_limit_.enabled()) accumulate_squares(device, &findings->gradient_squares, read_only(values));
-
-    Submission<T, D> job{channel,
-                         device,
-                         round,
-                         bucket,
-                         table_->parameters(),
-                         feedback_[index],
-                         round.weights(),
-                         steps_,
-                         derive(seed_, steps_, rank_, index),
-                         values,
-                         findings};
-    if (const auto& correction = compression_.traits.correction) add_velocity(job, *correction);
-    bucket.compressed ? compression_.exchange->average(job) : average_dense(job, ownership_);
-
-    if (!in_place.empty()) return;
-    repack(device, Way::unpack, bucket, owned(bucket), values,
-           [&](std::size_t slot) { return round.used(slot) ? View(find_home(device, slot)) : View(); });
+  /// The homes of a bucket's tensors as one array, or nothing if they must be packed. Several count only if
+  /// they lie end to end, and on the host, since a GPU refuses calls that span two allocations.
+  View homes_in_one(const D& device, const Bucket& bucket, DType type) {
+    if (bucket.members.size() == 1) return home(device, bucket.members[0].slot, type);
+    std::byte* const first = table_->parameters()[bucket.members[0].slot].gradient.bytes().data();
+    const auto is_in_line = [&](const Member& member) {
+      const View gradient = table_->parameters()[member.slot].gradient;
+      return !gradient.empty() && gradient.type() == type &&
+             address_of(gradient.bytes().data()) == address_of(first) + member.range.begin * size_of(type);
+    };
+    if (!std::same_as<D, Host> || !std::ranges::all_of(bucket.members, is_in_line)) return {};
+    return {{first, bucket.count * size_of(type)}, type};
   }
 
-  /// The step has been applied.
-  void commit(const D& device, const Verdict& verdict) {
-    for (std::size_t i = 0; i < buckets_.size(); ++i) {
-      if (active(i)) feedback_[i].commit(device, verdict.admitted);
-    }
-    inflow_limit_.follow(verdict.inflow);
-    ++steps_;
+  /// Takes `values` as the mean of `range`, for the tensors that are `used`. They are copied to their homes,
+  /// as `type`, unless they lie there.
+  void keep_plain(const D& device, const Bucket& bucket, Range range, View values, DType type,
+                  FunctionRef<bool(std::size_t slot)> used) {
+    repack<T>(device, Way::unpack, bucket, range, values,
+              [&](std::size_t slot) { return used(slot) ? home(device, slot, type) : View(); });
+    bucket.for_members(range, [&](const Member& member, Range run) {
+      if (used(member.slot)) point_at(bucket, member, run, home(device, member.slot, type));
+    });
   }
 
-  void stop_sharding() { ownership_ = Ownership::gathered; }
-
-  GRADWIRE_COLD void visit_state(StateVisitor visit) {
-    visit(loose_state("step", std::span(&steps_, 1)));
-    if (has_feedback()) inflow_limit_.visit_state(visit, Spread::same);
-    for (std::size_t i = 0; i < buckets_.size(); ++i) {
-      const Feedback& feedback = feedback_[i];
-      Range basis;
-      for (const Member& member : buckets_[i].members) {
-        const Tensor& tensor = table_->parameters()[member.slot];
-        const auto show = [&](std::string_view name, const Carry& carry, Range range, Spread spread) {
-          if (carry.enabled()) visit({tensor.name, name, 0, range.of(carry.current()), true, spread});
-        };
-        basis = {basis.end, basis.end + compression_.basis_length(tensor)};
-        show("residual", feedback.residual, member.range, Spread::averaged);
-        show("velocity", feedback.velocity, member.range, Spread::averaged);
-        show("basis", feedback.basis, basis, Spread::same);
-      }
-    }
+  /// The mean of a `run` of a tensor is `scale` times that run of `tensor`.
+  void point_at(const Bucket& bucket, const Member& member, Range run, View tensor, T scale = 1) {
+    const Range tiles = plan_->tiles_in(bucket, run);
+    for (std::size_t tile = tiles.begin; tile < tiles.end; ++tile)
+      means_[tile] = {part_of(tensor, plan_->tiles()[tile].range.within(member.range)), true, scale};
   }
 
-  [[nodiscard]] const Compression<T, D>& compression() const { return compression_; }
-  [[nodiscard]] std::int64_t steps() const { return steps_; }
-  [[nodiscard]] double inflow_ceiling() const { return inflow_limit_.ceiling(); }
-  [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
-  [[nodiscard]] const Feedback& feedback(std::size_t bucket) const { return feedback_[bucket]; }
-  /// Whether, in this step, some rank has a gradient for some of its tensors.
-  [[nodiscard]] bool active(std::size_t bucket) const { return active_[bucket] != 0; }
-  [[nodiscard]] bool sharded() const { return ownership_ == Ownership::sharded && ranks() > 1; }
-  [[nodiscard]] Partition shares(const Bucket& bucket) const { return shares_of<T>(bucket, ranks()); }
-  /// The part of a bucket whose mean this rank has.
-  [[nodiscard]] Range owned(const Bucket& bucket) const {
-    return sharded() && !bucket.compressed ? shares(bucket)[rank_] : Range{0, bucket.count};
+  /// Keeps a copy of `values` for a tile, in the `free` memory if it fits there.
+  void stash(const D& device, std::size_t tile, View values, bool plain, std::span<std::byte> free) {
+    const std::size_t bytes = values.bytes().size(), skip = -address_of(free.data()) % sizeof(float);
+    const bool fits = skip + bytes <= free.size();
+    if (!fits && tile_spares_[tile].size() < bytes)
+      tile_spares_[tile] = device.template allocate<std::byte>(bytes);
+    means_[tile] = {{(fits ? free.subspan(skip) : tile_spares_[tile].span()).first(bytes), values.type()},
+                    plain};
+    device.copy(values.bytes(), means_[tile].values.bytes());
   }
-  /// Of a tensor that is used in this step, and as long as that tensor.
-  [[nodiscard]] std::span<T> of(std::size_t slot) const { return homes_[slot]; }
+
+  /// The longest run of a tile's own gradients.
+  [[nodiscard]] std::span<std::byte> gradient_memory(const Tile& tile) const {
+    std::span<std::byte> longest;
+    plan_->buckets()[tile.bucket].for_members(tile.range, [&](const Member& member, Range run) {
+      const View gradient = table_->parameters()[member.slot].gradient;
+      const View part = gradient.empty() ? gradient : part_of(gradient, run.within(member.range));
+      if (part.bytes().size() > longest.size()) longest = part.bytes();
+    });
+    return longest;
+  }
 
  private:
-  [[nodiscard]] int ranks() const { return static_cast<int>(equal_weights_.size()); }
-
-  [[nodiscard]] bool has_feedback() const {
-    return std::ranges::any_of(feedback_, [](const Feedback& feedback) {
-      return feedback.residual.enabled() || feedback.velocity.enabled();
-    });
-  }
-
-  /// The bucket's homes as one array, if they lie end to end. A GPU refuses calls that span two allocations.
-  std::span<T> find_in_place(const D& device, const Bucket& bucket) {
-    if (bucket.members.size() == 1) return find_home(device, bucket.members[0].slot);
-    if (!std::same_as<D, Host>) return {};
-    const T* end = nullptr;
-    for (const Member& member : bucket.members) {
-      const View gradient = table_->parameters()[member.slot].gradient;
-      if (gradient.empty() || !gradient.holds<T>()) return {};
-      const std::span<T> home = find_home(device, member.slot);
-      if (end != nullptr && home.data() != end) return {};
-      end = home.data() + home.size();
-    }
-    return {of(bucket.members[0].slot).data(), bucket.count};
-  }
-
-  std::span<T> find_home(const D& device, std::size_t slot) {
-    const Tensor& tensor = table_->parameters()[slot];
-    if (!tensor.gradient.empty() && tensor.gradient.holds<T>()) return homes_[slot] = tensor.gradient.as<T>();
-    if (spares_[slot].empty()) spares_[slot] = device.template allocate<T>(tensor.weights.size());
-    return homes_[slot] = spares_[slot].span();
-  }
-
-  /// The velocity holds weighed gradients, so the exchange must not weigh them again.
-  void add_velocity(Submission<T, D>& job, const Correction& correction) const {
-    const Carry& velocity = job.feedback.velocity;
-    const auto factor = static_cast<T>(job.own_weight() * ranks());
-    job.for_runs({0, job.values.size()}, [&](Range run, bool used) {
-      used ? correct_momentum(job.device, job.values, factor, correction, velocity, run)
-           : velocity.keep(job.device, run);
-    });
-    job.weights = equal_weights_;
+  static std::uintptr_t address_of(const std::byte* memory) {
+    return reinterpret_cast<std::uintptr_t>(memory);
   }
 
   const TensorTable* table_;
-  Compression<T, D> compression_;
-  std::vector<Bucket> buckets_;
-  Ownership ownership_;
-  std::uint64_t seed_;
-  int rank_;
-  std::vector<double> equal_weights_;
-  std::vector<Feedback> feedback_;
-  InflowLimit inflow_limit_;
-  std::vector<char> active_;
-  std::vector<std::span<T>> homes_;
-  std::vector<Buffer<T>> spares_;
-  std::int64_t steps_ = 0;  ///< Those that were applied.
+  const Plan* plan_;
+  std::vector<TileMean<T>> means_;
+  std::vector<Buffer<std::byte>> tile_spares_;
+  std::vector<std::array<Buffer<std::byte>, 2>> tensor_spares_;  ///< Of `T`, and of 16 bits.
 };
 
 }  // namespace gradwire::detail

@@ -36,6 +36,9 @@ struct SyncOptions {
   /// is a `Mismatch` that names the tensor. False is for ranks whose own optimizers are known to round
   /// differently.
   bool check_weights = true;
+  /// For this rank's passes over host memory. With 0 it takes its share of the cores that it may run on. The
+  /// bits do not depend on it, and ranks may differ.
+  Count threads = 0;
 };
 
 struct StepOptions {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <exception>
@@ -85,10 +86,16 @@ class Overlap {
     return true;
   }
 
-  /// For the exchange. This wait is for the rank's own backward, so it has no deadline.
+  /// For the exchange. This wait is for the rank's own backward, so it has no deadline. Meanwhile it keeps
+  /// the messages of earlier buckets moving.
   void await(std::size_t bucket) {
+    const auto over = [&] { return missing_[bucket] == 0 || ending_; };
+    while (channel_->host().group().wire().progress()) {
+      std::unique_lock lock(mutex_);
+      if (changed_.wait_for(lock, std::chrono::microseconds(200), over)) break;
+    }
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return missing_[bucket] == 0 || ending_; });
+    changed_.wait(lock, over);
     channel_->heed_cancellation();
     if (incomplete_) std::rethrow_exception(incomplete_);
   }

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/comm/channel.hpp"
 #include "gradwire/compress/sparse.hpp"
-#include "gradwire/step/exchange.hpp"
 
 namespace gradwire::detail {
 
@@ -17,73 +17,72 @@ namespace gradwire::detail {
 template <Device D>
 class OwnerSum {
  public:
-  explicit OwnerSum(int ranks) : sent_(static_cast<std::size_t>(ranks)), received_(sent_.size()) {}
+  OwnerSum(std::size_t length, int ranks)
+      : parts_{length, ranks, cache_line / sizeof(float)}, lengths_(2 * static_cast<std::size_t>(ranks)) {}
 
   /// Of all parts of an array of `length` with `kept` values other than zero.
   static std::size_t bytes(std::size_t kept, std::size_t length) {
     return sizeof(float) * std::min(length, kept + IndexCode(kept, length).words());
   }
 
-  /// What `average` needs for the messages about an array of `length`.
-  [[nodiscard]] std::size_t room_bytes(std::size_t length) const {
-    return 2 * sent_.size() * stride_for(parts_of(std::min(length, chunk_length())));
+  [[nodiscard]] std::size_t room_bytes() const { return lengths_.size() * stride(); }
+
+  /// Takes this rank's `values` into the room.
+  void start(Channel& channel, D& device, std::span<const float> values, std::span<std::byte> room) {
+    room_ = room;
+    stage_ = 0;
+    for (int rank = 0; rank < channel.size(); ++rank)
+      encode(device, parts_[rank].of(values), rank == channel.rank() ? inbox : outbox, rank);
   }
 
-  void average(Channel& channel, D& device, std::span<float> values, std::span<std::byte> room) {
-    for (std::size_t i = 0; i * chunk_length() < values.size(); ++i)
-      average_chunk(channel, device, Range{0, values.size()}.chunk(i, chunk_length()).of(values), room);
+  /// A part of `task`. It returns whether it is done, and has then left the mean in `values`.
+  bool advance(Task& task, Channel& channel, D& device, std::span<float> values) {
+    const auto outgoing = [&](int rank) { return message(outbox, rank); };
+    const auto incoming = [&](int rank) { return message(inbox, rank); };
+    const auto sent_length = [&](int rank) { return std::as_bytes(length(outbox, rank)); };
+    const auto received_length = [&](int rank) { return std::as_writable_bytes(length(inbox, rank)); };
+    for (; stage_ < 4; ++stage_) {
+      if (stage_ == 0 && !channel.host().all_to_all(task, sent_length, received_length)) return false;
+      if (stage_ == 1 && !channel.device().all_to_all(task, outgoing, incoming)) return false;
+      if (stage_ == 2 && !task.resumed()) sum(channel, device, parts_[channel.rank()].of(values));
+      if (stage_ == 2 && !channel.host().all_gather(task, received_length)) return false;
+      if (stage_ == 3 && !channel.device().all_gather(task, incoming)) return false;
+    }
+    device.zero(std::as_writable_bytes(values));
+    for (int rank = 0; rank < channel.size(); ++rank)
+      decode_add(device, incoming(rank), 1, parts_[rank].of(values));
+    return true;
   }
 
  private:
   static constexpr Chain<Threshold, Dense> nonzeros{{0}, {}};
+  static constexpr int outbox = 0, inbox = 1;
 
-  [[nodiscard]] std::size_t chunk_length() const { return chunk_length_among<D>(sent_.size()); }
-  [[nodiscard]] Partition parts_of(std::size_t length) const {
-    return {length, static_cast<int>(sent_.size()), cache_line / sizeof(float)};
+  [[nodiscard]] std::size_t stride() const {
+    return round_up(nonzeros.max_bytes(parts_.longest()), cache_line);
   }
-  static std::size_t stride_for(const Partition& parts) {
-    return round_up(nonzeros.max_bytes(parts.longest()), cache_line);
+  [[nodiscard]] std::size_t place(int box, int rank) const {
+    return static_cast<std::size_t>(box * parts_.parts + rank);
+  }
+  std::span<std::uint64_t> length(int box, int rank) {
+    return std::span(lengths_).subspan(place(box, rank), 1);
+  }
+  std::span<std::byte> message(int box, int rank) {
+    return room_.subspan(place(box, rank) * stride(), length(box, rank)[0]);
   }
 
-  void average_chunk(Channel& channel, D& device, std::span<float> values, std::span<std::byte> room) {
-    const int self = channel.rank();
-    const Partition parts = parts_of(values.size());
-    const std::size_t stride = stride_for(parts);
-    const auto place = [&](std::size_t box, int rank) {
-      return room.subspan((box * sent_.size() + static_cast<std::size_t>(rank)) * stride, stride);
-    };
-    const auto outgoing = [&](int rank) { return place(0, rank).first(length(sent_, rank)[0]); };
-    const auto incoming = [&](int rank) { return place(1, rank).first(length(received_, rank)[0]); };
-    const auto received_length = [&](int rank) { return std::as_writable_bytes(length(received_, rank)); };
-    const std::span<float> own = parts[self].of(values);
-
-    for (int rank = 0; rank < channel.size(); ++rank) {
-      length(rank == self ? received_ : sent_, rank)[0] =
-          encode(device, parts[rank].of(values), place(rank == self ? 1 : 0, rank));
-    }
-    channel.host().all_to_all([&](int to) { return std::as_bytes(length(sent_, to)); }, received_length);
-    channel.device().all_to_all(outgoing, incoming);
+  void sum(Channel& channel, D& device, std::span<float> own) {
     device.zero(std::as_writable_bytes(own));
     for (int rank = 0; rank < channel.size(); ++rank)
-      decode_add(device, incoming(rank), 1 / static_cast<float>(channel.size()), own);
-
-    length(received_, self)[0] = encode(device, own, place(1, self));
-    channel.host().all_gather(received_length);
-    channel.device().all_gather(incoming);
-    device.zero(std::as_writable_bytes(values));
-    for (int rank = 0; rank < channel.size(); ++rank)
-      decode_add(device, incoming(rank), 1, parts[rank].of(values));
-  }
-
-  static std::span<std::uint32_t> length(std::vector<std::uint32_t>& lengths, int rank) {
-    return std::span(lengths).subspan(static_cast<std::size_t>(rank), 1);
+      decode_add(device, message(inbox, rank), 1 / static_cast<float>(channel.size()), own);
+    encode(device, own, inbox, channel.rank());
   }
 
   /// A message's length tells its form.
-  static std::uint32_t encode(D& device, std::span<const float> part, std::span<std::byte> room) {
-    const std::size_t listed = part.empty() ? 0 : nonzeros.encode(device, part, room, 0);
-    return static_cast<std::uint32_t>(listed < part.size_bytes() ? listed
-                                                                 : Dense::encode(device, part, room, 0));
+  void encode(D& device, std::span<const float> part, int box, int rank) {
+    const std::span<std::byte> to = room_.subspan(place(box, rank) * stride(), stride());
+    const std::size_t listed = part.empty() ? 0 : nonzeros.encode(device, part, to, 0);
+    length(box, rank)[0] = listed < part.size_bytes() ? listed : Dense::encode(device, part, to, 0);
   }
 
   static void decode_add(D& device, std::span<const std::byte> message, float factor, std::span<float> sums) {
@@ -91,8 +90,11 @@ class OwnerSum {
                                         : nonzeros.decode_add(device, message, factor, sums);
   }
 
-  std::vector<std::uint32_t> sent_;  ///< The lengths of this round's messages, by peer.
-  std::vector<std::uint32_t> received_;
+  Partition parts_;
+  std::vector<std::uint64_t>
+      lengths_;  ///< Of the messages in both boxes, each of which has a place for each rank.
+  std::span<std::byte> room_;
+  int stage_ = 0;
 };
 
 }  // namespace gradwire::detail

@@ -22,31 +22,34 @@ struct CopyElement {
 
 enum class Way : bool { pack, unpack };
 
-/// Copies `range` of a bucket between `array` and the tensors that `tensor_of` gives for its slots. An empty
-/// tensor is left out.
+/// Copies between `array`, which holds `range` of a bucket, and the tensors that `tensor_of` gives for its
+/// slots. Where the two types differ, the target's is `T`. An empty tensor is packed as zeros, and not
+/// unpacked.
 template <Real T, Device D>
-void repack(const D& device, Way way, const Bucket& bucket, Range range, std::span<T> array,
+void repack(const D& device, Way way, const Bucket& bucket, Range range, View array,
             FunctionRef<View(std::size_t slot)> tensor_of) {
-  const auto copy_all = [&](FunctionRef<void(std::span<const T>, std::span<T>)> copy) {
-    for (const Member& member : bucket.members) {
-      const Range part = member.range.intersect(range);
-      const View whole = part.empty() ? View() : tensor_of(member.slot);
-      if (whole.empty()) continue;
-      const View tensor = whole.subview(part.begin - member.range.begin, part.size());
-      if (!tensor.holds<T>()) {
-        way == Way::pack ? widen(device, tensor, part.of(array)) : narrow(device, part.of(array), tensor);
-      } else if (tensor.as<T>().data() != part.of(array).data()) {
-        way == Way::pack ? copy(tensor.as<T>(), part.of(array)) : copy(part.of(array), tensor.as<T>());
-      }
-    }
+  const auto copy_all = [&](FunctionRef<void(View, View)> copy_same_type) {
+    bucket.for_members(range, [&](const Member& member, Range run) {
+      const View packed = part_of(array, run.within(range)), whole = tensor_of(member.slot);
+      if (whole.empty()) return way == Way::pack ? device.zero(packed.bytes()) : void();
+      const View tensor = part_of(whole, run.within(member.range));
+      const View from = way == Way::pack ? tensor : packed, to = way == Way::pack ? packed : tensor;
+      if (from.type() == to.type()) return same_view(from, to) ? void() : copy_same_type(from, to);
+      from.holds<float>() ? convert<T>(device, from.as<float>(), to.as<T>())
+                          : widen(device, from, to.as<T>());
+    });
   };
-  if constexpr (std::same_as<D, Host>) {
-    copy_all([&](std::span<const T> from, std::span<T> to) { convert<T>(device, from, to); });
-  } else {
-    typename D::template Batch<T, CopyElement, const T, T> batch(device, bucket.members.size());
-    copy_all([&](std::span<const T> from, std::span<T> to) { batch.add(CopyElement{}, from, to); });
-    batch.finish();
+  if constexpr (!std::same_as<D, Host>) {
+    if (bucket.members.size() > 1) {
+      return visit_tensor<T>(array.holds<float>() ? View(std::span<T>()) : array, [&]<class E>(
+                                                                                      std::span<E> /*type*/) {
+        typename D::template Batch<T, CopyElement, const E, E> batch(device, bucket.members.size());
+        copy_all([&](View from, View to) { batch.add(CopyElement{}, read_only(from.as<E>()), to.as<E>()); });
+        batch.finish();
+      });
+    }
   }
+  copy_all([&](View from, View to) { device.copy(from.bytes(), to.bytes()); });
 }
 
 }  // namespace gradwire::detail

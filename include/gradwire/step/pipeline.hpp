@@ -16,17 +16,18 @@
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/step/buffer_backup.hpp"
-#include "gradwire/step/local_clip.hpp"
-#include "gradwire/step/means.hpp"
+#include "gradwire/step/compression.hpp"
+#include "gradwire/step/dense_exchange.hpp"
+#include "gradwire/step/feedback_state.hpp"
 #include "gradwire/step/overlap.hpp"
 #include "gradwire/step/replica_check.hpp"
 #include "gradwire/step/table_guard.hpp"
 
 namespace gradwire::detail {
 
-/// The one path of a synchronous step: begin, submit each bucket, verdict. What follows the verdict, be it
-/// an update or handing the mean back, is the caller's. `start` queues a step, and `finish` waits for its
-/// verdict. After `begin`, the first two stages run on a thread, as `ready` lets them.
+/// The one path of a synchronous step: agree, encode and exchange the buckets, and vote. What follows the
+/// verdict, be it an update or handing the mean back, is the caller's. `start` queues a step, and `finish`
+/// waits for its verdict. After `begin`, all before the vote runs on a thread, as `ready` lets it.
 template <Real T, Device D>
 class Pipeline {
  public:
@@ -36,46 +37,33 @@ class Pipeline {
       : parameters_(parameters),
         table_(parameters.table()),
         guard_(*table_, parameters.device()),
-        device_(parameters.device().for_one_sync()),
-        means_(*table_, std::move(compression), ownership, options, world.channel()),
-        round_(*table_, world.size()),
-        judge_(device_, world.size(), options.clip_norm),
+        step_(*table_, parameters.device().for_one_sync(), compression.traits,
+              compression.plan(*table_, options, world.size()), world.size(), ownership, options),
         traces_(parameters),
-        channel_(open_channel(name, world.channel(), device_)),
-        may_stop_sharding_(!options.shard && channel_->spans_hosts()),
         local_clip_norm_(options.local_clip_norm),
         check_every_(options.check_every) {
-    channel_->run(name, [&] {
-      const Compression<T, D>& codec = means_.compression();
-      require_same_settings(*channel_, D::name, dtype_of<T>(), codec.traits, codec.sample_bytes, options);
-      require_same_tensors(*channel_, "parameter", table_->parameters());
-      require_same_tensors(*channel_, "buffer", table_->buffers());
-      if constexpr (std::same_as<D, Host>) {
-        device_ = Host(common_isa(*channel_, device_.isa()));
-      } else {
-        compare_architectures(*channel_, device_.architecture());
-      }
-      if (codec.traits.low_rank && std::ranges::none_of(means_.buckets(), &Bucket::compressed))
-        channel_->warn_once("PowerSgd has no matrix that is large enough to compress. Give add the shapes.");
-      means_.provide_feedback(device_, options);
-      if (options.broadcast) broadcast_tensors(*channel_, *table_);
-    });
+    step_.codec_exchange = std::move(compression.exchange);
+    auto accelerator = AcceleratorFor<D>::make(device(), world.channel().accelerator());
+    step_.channel = world.channel().open(name, 0, 0);
+    channel().attach(std::move(accelerator));
+    channel().run(name, [&] { set_up(options, compression.sample_bytes); });
+    may_stop_sharding_ = !options.shard && channel().spans_hosts();
     table_->status().checked = options.check_weights;
-    if (options.check_weights && world.size() > 1) checksum_.emplace(device_, tensors());
+    if (options.check_weights && world.size() > 1) checksum_.emplace(device(), tensors());
   }
 
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   GRADWIRE_COLD ~Pipeline() {
     if (overlap_) overlap_->stop();
-    if (channel_->link().in_forked_child()) return;
+    if (channel().link().in_forked_child()) return;
     if (update_failed_) note_last_update();
     if (!open_) return;
     stop_announcing();
     release_accelerator();
     try {
       // An exchange that had already ended has told nobody, and the other ranks wait for the verdict.
-      if (exchanged_) channel_->run("step", [&] { channel_->heed_cancellation(); });
+      if (exchanged_) channel().run("step", [&] { channel().heed_cancellation(); });
     } catch (...) {  // NOLINT(bugprone-empty-catch): the error is for them
     }
   }
@@ -87,9 +75,10 @@ class Pipeline {
       throw InvalidArgument(
           "begin cannot overlap with local_clip_norm, which needs the whole gradient first.");
     validate(options);
-    guard_.check(*table_, device_);
+    guard_.check(*table_, device());
     if (!overlap_) start_thread();
-    if (Accelerator* accelerator = channel_->accelerator()) accelerator->reserve();
+    if (Accelerator* accelerator = channel().accelerator()) accelerator->reserve();
+    step_.agreement.survey(true);
     side_stream_->enter();
     begun_with_ = options;
     sent_before_ = traffic();
@@ -136,32 +125,31 @@ class Pipeline {
       side_stream_->leave();
       if (error) std::rethrow_exception(error);
     } else {
-      guard_.check(*table_, device_);
+      guard_.check(*table_, device());
       sent_before_ = traffic();
+      step_.agreement.survey(false);
       exchange(options, optimizer);
     }
-    channel_->run("step", [&] {
+    channel().run("step", [&] {
       // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
       options.skip ? table_->follow_all() : table_->follow_weights();
-      guard_.check_as_bound(*table_, device_);
-      if (check_every_ > 0 && calls_++ % check_every_ == 0) require_same_weights(*channel_, parameters_);
-      undecided_ = exchanged_ && round_.close(*channel_, options, optimizer);
-      if (!undecided_) return traces_.conclude(weighed, {false, 0, round_.samples()});
-      if (checksum_) checksum_->add_next(device_, tensors(), &judge_.findings()->checksum);
-      judge_.decide(*channel_, device_, round_.weights()[static_cast<std::size_t>(channel_->rank())],
-                    means_.inflow_ceiling());
-      traces_.buffers().conclude(judge_.verdict(), false, weighed.loss_scale != 1);
-      follow(judge_.verdict());
+      guard_.check_as_bound(*table_, device());
+      if (check_every_ > 0 && calls_++ % check_every_ == 0) require_same_weights(channel(), parameters_);
+      undecided_ = exchanged_ && vote(options, optimizer);
+      if (!undecided_) return traces_.conclude(weighed, {false, 0, step_.agreement.samples()});
+      traces_.buffers().conclude(step_.votes.verdict(), false, weighed.loss_scale != 1);
+      follow(step_.votes.verdict());
     });
     // nvcc 13.0 drops the designators of a bare braced list that a template assigns.
-    result_ = StepResult{.samples = round_.samples(), .bytes_sent = traffic().bytes - sent_before_.bytes};
+    result_ =
+        StepResult{.samples = step_.agreement.samples(), .bytes_sent = traffic().bytes - sent_before_.bytes};
   }
 
   /// Within `follow`: runs an update that writes the weights. If it fails, here or later on a GPU, they are
   /// partly a step ahead, and cannot be saved.
   void write_weights(FunctionRef<void()> update) {
     WeightStatus& status = table_->status();
-    if (const Accelerator* accelerator = channel_->accelerator()) {
+    if (const Accelerator* accelerator = channel().accelerator()) {
       if (!update_failed_)
         update_failed_ = std::make_shared<std::function<bool()>>(
             [accelerator] { return accelerator->failure() != nullptr; });
@@ -176,37 +164,43 @@ class Pipeline {
   bool finish() {
     if (!undecided_) return false;
     Verdict verdict;
-    channel_->run("step", [&] {
-      verdict = judge_.wait(*channel_);
+    channel().run("step", [&] {
+      verdict = step_.votes.wait(channel());
       if (!verdict.drifted) return;
       table_->status().torn |= !std::same_as<D, Host>;  // A GPU gathers the shards whatever the verdict.
-      checksum_->report(*channel_, device_, tensors());
+      checksum_->report(channel(), device(), tensors());
     });
     undecided_ = false;
     result_.grad_norm = verdict.norm;
     result_.applied = verdict.applied;
     clip_ = verdict.clip;
     table_->status().count_step(verdict.applied, verdict.norm);
-    if (verdict.applied) means_.commit(device_, verdict);
-    return verdict.applied;
+    if (!verdict.applied) return false;
+    commit_feedback(step_, verdict);
+    ++step_.applied_steps;
+    return true;
   }
 
   /// Those that were applied. It waits for the verdict of one that is under way.
   [[nodiscard]] std::int64_t steps() {
     bool one_more = false;
-    if (undecided_) channel_->run("step", [&] { one_more = judge_.wait(*channel_).applied; });
-    return means_.steps() + (one_more ? 1 : 0);
+    if (undecided_) channel().run("step", [&] { one_more = step_.votes.wait(channel()).applied; });
+    return step_.applied_steps + (one_more ? 1 : 0);
   }
 
   void broadcast_weights() {
     require_closed("broadcast_weights");
-    guard_.check(*table_, device_);
-    channel_->run("broadcast_weights", [&] { broadcast_tensors(*channel_, *table_); });
+    guard_.check(*table_, device());
+    channel().run("broadcast_weights", [&] {
+      channel().meet(Call("broadcast_weights"));
+      broadcast_tensors(channel(), *table_);
+    });
   }
 
   void visit_state(StateVisitor visit) {
     require_closed("visit_state");
-    means_.visit_state(visit);
+    visit(loose_state("step", std::span(&step_.applied_steps, 1)));
+    visit_feedback(step_, visit);
   }
 
   struct Traffic {
@@ -216,69 +210,122 @@ class Pipeline {
 
   /// A step that has begun counts once it ends.
   [[nodiscard]] Traffic traffic() const {
-    return open_ ? sent_before_ : Traffic{channel_->bytes_sent(), channel_->messages_sent()};
+    return open_ ? sent_before_ : Traffic{channel().bytes_sent(), channel().messages_sent()};
   }
 
-  [[nodiscard]] const Tensor& tensor(std::size_t slot) const { return table_->parameters()[slot]; }
   [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
-  [[nodiscard]] const Means<T, D>& means() const { return means_; }
+  [[nodiscard]] StepContext<T, D>& context() { return step_; }
   [[nodiscard]] TensorTable& table() const { return *table_; }
-  [[nodiscard]] bool used(std::size_t slot) const { return round_.used(slot); }
-  [[nodiscard]] bool stopping() const { return round_.stopping(); }
+  [[nodiscard]] bool stopping() const { return step_.agreement.stopping(); }
   /// Of the last step that `finish` has seen.
   [[nodiscard]] const StepResult& result() const { return result_; }
   [[nodiscard]] T clip() const { return static_cast<T>(clip_); }
-  [[nodiscard]] D& device() { return device_; }
-  [[nodiscard]] Channel& channel() const { return *channel_; }
+  [[nodiscard]] D& device() { return step_.device; }
+  [[nodiscard]] Channel& channel() const { return *step_.channel; }
 
  private:
-  GRADWIRE_COLD static std::unique_ptr<Channel> open_channel(std::string_view name, Channel& world,
-                                                             const D& device) {
-    auto accelerator = AcceleratorFor<D>::make(device, world.accelerator());
-    std::unique_ptr<Channel> channel = world.open(name, 0, 0);
-    channel->attach(std::move(accelerator));
-    return channel;
+  GRADWIRE_COLD void set_up(const SyncOptions& options, std::size_t sample_bytes) {
+    const Agreement settings =
+        agreement_on_settings(D::name, dtype_of<T>(), step_.codec, sample_bytes, options);
+    const Introduction others(channel(), parameters_, settings, device().architecture(), options.broadcast);
+    if constexpr (std::same_as<D, Host>) {
+      if (!others.same_processors) device() = Host(common_isa(channel(), device().isa()));
+      device().set_threads(options.threads > 0 ? static_cast<std::size_t>(options.threads) : others.threads);
+    } else if (!others.same_processors) {
+      compare_architectures(channel(), device().architecture());
+    }
+    if (step_.codec.rounds > 0 && std::ranges::none_of(step_.plan.buckets(), &Bucket::compressed))
+      channel().warn_once(text(step_.codec.description,
+                               " has no matrix that is large enough to compress. Give add the shapes."));
+    provide_feedback(step_, options);
+    dense_exchange_.attach(step_);
+    if (step_.codec_exchange) step_.codec_exchange->attach(step_);
+    if (options.broadcast) broadcast_tensors(channel(), *table_, others.same_weights);
   }
 
   /// The tensors outlive the sync, and so does the question whether its last update reached its end.
   GRADWIRE_COLD void note_last_update() noexcept {
     try {
       if (!open_)
-        channel_->run("step", [&] { channel_->wait_while([&] { return channel_->accelerator()->busy(); }); });
+        channel().run("step", [&] { channel().wait_while([&] { return channel().accelerator()->busy(); }); });
     } catch (...) {  // NOLINT(bugprone-empty-catch): only a failure of the GPU's own work counts
     }
     table_->status().torn = !table_->status().whole();
   }
 
   GRADWIRE_COLD void start_thread() {
-    channel_->link().require_threads("begin");
-    side_stream_ = std::make_unique<typename D::SideStream>(device_, means_.buckets().size());
+    channel().link().require_threads("begin");
+    side_stream_ = std::make_unique<typename D::SideStream>(device(), step_.plan.buckets().size());
     overlap_ =
-        std::make_unique<Overlap>(*channel_, means_.buckets(), tensors().size(),
+        std::make_unique<Overlap>(channel(), step_.plan.buckets(), tensors().size(),
                                   Overlap::Work{[this] { exchange(begun_with_, std::nullopt); },
                                                 [this](std::size_t bucket) { side_stream_->mark(bucket); }});
   }
 
-  /// Without an `optimizer`, it runs beside backward.
+  /// Sends all buckets on their way. Without an `optimizer`, it runs beside backward.
   void exchange(StepOptions options, std::optional<OptimizerPrint> optimizer) {
-    channel_->run("step", [&] {
+    channel().run("step", [&] {
       // To clip a gradient is to take it as that much too large.
       if (local_clip_norm_ > 0 && options.samples > 0 && !options.skip)
-        options.loss_scale /= local_clip<T>(device_, tensors(), options.loss_scale, local_clip_norm_);
-      exchanged_ = round_.begin(*channel_, options, optimizer);
+        options.loss_scale /= local_clip(options.loss_scale);
+      StepAgreement& agreement = step_.agreement;
+      exchanged_ = agreement.open(channel(), options, optimizer.value_or(OptimizerPrint{}));
       if (!exchanged_) return;
       // Only the first step decides this, so that memory never grows in the middle of a run.
-      if (std::exchange(may_stop_sharding_, false) && round_.overlapped() && means_.sharded())
-        means_.stop_sharding();
-      judge_.open(device_);
-      for (std::size_t bucket = 0; bucket < means_.buckets().size(); ++bucket) {
-        if (!optimizer) {
-          overlap_->await(bucket);
-          side_stream_->await(bucket);
-        }
-        means_.submit(*channel_, device_, round_, bucket, judge_.findings());
+      if (std::exchange(may_stop_sharding_, false) && agreement.overlapped() && step_.sharded())
+        step_.ownership = Ownership::gathered;
+      step_.votes.open(device());
+      const std::size_t buckets = step_.plan.buckets().size();
+      if (!agreement.overlapped()) agreement.take_attendance(channel(), {0, buckets});
+      for (std::size_t index = 0; index < buckets; ++index) {
+        if (!optimizer) overlap_->await(index);
+        if (!optimizer) side_stream_->await(index);
+        submit(index);
       }
+      if (agreement.overlapped()) channel().device().scheduler().drain();
     });
+  }
+
+  void submit(std::size_t index) {
+    const Bucket& bucket = step_.bucket(index);
+    if (step_.agreement.overlapped()) step_.agreement.take_attendance(channel(), {index, index + 1});
+    if (!step_.agreement.uses_any(bucket)) return;
+    bucket.compressed ? step_.codec_exchange->submit(index) : dense_exchange_.submit(index);
+    // A wire that sends only when it is waited for would hold the bucket back until backward has ended.
+    Collectives& collectives = channel().device();
+    if (step_.agreement.overlapped() && !collectives.group().wire().sends_early())
+      collectives.scheduler().drain();
+  }
+
+  /// Ends the exchange, and takes the verdict unless a rank that overlapped turns out to skip. On the host
+  /// the vote leaves as soon as it is known, so that it shares a flight with the last messages.
+  bool vote(const StepOptions& options, OptimizerPrint optimizer) {
+    Scheduler& scheduler = channel().device().scheduler();
+    const auto cast = [&] {
+      if (checksum_) checksum_->add_next(device(), tensors(), &step_.votes.findings(0)->checksum);
+      step_.votes.cast(channel(), device(), step_.own_weight());
+    };
+    scheduler.run_while([&] { return step_.unreported > 0; });
+    if (VoteCounter<D>::votes_early) cast();
+    if (!step_.agreement.close(channel(), options, optimizer)) return false;
+    scheduler.drain();
+    if (step_.codec_exchange) step_.codec_exchange->conclude();
+    if (!VoteCounter<D>::votes_early) cast();
+    step_.votes.decide(channel(), device(), step_.inflow_limit.ceiling());
+    return true;
+  }
+
+  /// The factor that limits the norm of this rank's gradient, or 1 if that is not finite. It waits for the
+  /// device.
+  double local_clip(double loss_scale) {
+    const auto total = device().template scratch<double>(1);
+    device().zero(std::as_writable_bytes(total.span()));
+    for (const Tensor& tensor : tensors()) {
+      if (!tensor.options.frozen) accumulate_squares<T>(device(), total.span().data(), tensor.gradient);
+    }
+    double squares = 0;
+    device().download(std::as_bytes(total.span()), std::as_writable_bytes(std::span(&squares, 1)));
+    return is_finite(squares) ? clip_factor(std::sqrt(squares) / loss_scale, local_clip_norm_) : 1;
   }
 
   /// After `ready`, the exchange may be at work in the memory that is bound.
@@ -291,7 +338,7 @@ class Pipeline {
   }
 
   void release_accelerator() const {
-    if (Accelerator* accelerator = channel_->accelerator()) accelerator->release();
+    if (Accelerator* accelerator = channel().accelerator()) accelerator->release();
   }
 
   void require_closed(std::string_view call) const {
@@ -312,13 +359,10 @@ class Pipeline {
   AnyParameters parameters_;
   std::shared_ptr<TensorTable> table_;
   TableGuard guard_;
-  D device_;
-  Means<T, D> means_;
-  Round round_;
-  Judge<D> judge_;
+  StepContext<T, D> step_;
+  DenseExchange<T, D> dense_exchange_;
   StepTraces traces_;
-  std::unique_ptr<Channel> channel_;
-  bool may_stop_sharding_;
+  bool may_stop_sharding_ = false;
   double local_clip_norm_;
   std::int64_t check_every_, calls_ = 0;
   std::optional<RollingChecksum<D>> checksum_;

@@ -12,18 +12,24 @@
 #include "gradwire/compress/codec.hpp"
 #include "gradwire/core/checks.hpp"
 #include "gradwire/core/tensor_table.hpp"
+#include "gradwire/device/cores.hpp"
 #include "gradwire/step/options.hpp"
+#include "gradwire/step/replica_check.hpp"
 
 namespace gradwire::detail {
 
 GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits& codec) {
   if (codec.correction && options.feedback == false)
-    throw InvalidArgument("Dgc is a kind of feedback, which cannot be turned off. Use TopK without it.");
+    throw InvalidArgument(
+        "the momentum correction of Dgc is a kind of feedback, which cannot be turned off. Use TopK without "
+        "it.");
   require_not_negative("clip_norm", options.clip_norm);
   require_not_negative("local_clip_norm", options.local_clip_norm);
   require_at_least("check_every", options.check_every, 0);
   require_at_least("bucket_bytes", options.bucket_bytes, 1);
   require_at_least("dense_below", options.dense_below, 0);
+  if (options.threads < 0 || options.threads > 1024)
+    throw InvalidArgument(text("threads is ", std::int64_t{options.threads}, ". It must be from 0 to 1024."));
 }
 
 GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
@@ -37,17 +43,22 @@ GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
   return words;
 }
 
-GRADWIRE_COLD inline void require_same_tensors(Channel& channel, std::string_view kind,
-                                               std::span<const Tensor> tensors) {
+GRADWIRE_COLD inline Agreement agreement_on(std::string_view kind, std::span<const Tensor> tensors) {
   Agreement agreement;
   for (std::size_t i = 0; i < tensors.size(); ++i) agreement.add(text(kind, " ", i), describe(tensors[i]));
-  agreement.require(channel, text("Add the same ", kind, "s in the same order on every rank."));
+  return agreement;
+}
+
+GRADWIRE_COLD inline void require_same_tensors(Channel& channel, std::string_view kind,
+                                               std::span<const Tensor> tensors) {
+  agreement_on(kind, tensors)
+      .require(channel, text("Add the same ", kind, "s in the same order on every rank."));
 }
 
 /// `sample_bytes` is the codec's bound for some fixed count, which tells apart codecs without a description.
-GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_view device, DType sums,
-                                                const CodecTraits& codec, std::size_t sample_bytes,
-                                                const SyncOptions& options, Agreement agreement = {}) {
+GRADWIRE_COLD inline Agreement agreement_on_settings(std::string_view device, DType sums,
+                                                     const CodecTraits& codec, std::size_t sample_bytes,
+                                                     const SyncOptions& options, Agreement agreement = {}) {
   agreement.add("where their Parameters are", text("them on ", device));
   agreement.add("the type of their Parameters", name_of(sums));
   agreement.add("the codec", in_quotes(codec.description));
@@ -61,7 +72,11 @@ GRADWIRE_COLD inline void require_same_settings(Channel& channel, std::string_vi
   agreement.add("check_weights", options.check_weights ? "it on" : "it off");
   agreement.add("broadcast", options.broadcast ? "it on" : "it off");
   agreement.add("shard", options.shard ? (*options.shard ? "it on" : "it off") : "it unset");
-  agreement.require(channel, "Use the same codec and options on every rank.");
+  return agreement;
+}
+
+GRADWIRE_COLD inline void require_same_settings(Channel& channel, const Agreement& settings) {
+  settings.require(channel, "Use the same codec and options on every rank.");
 }
 
 /// The instruction set that all ranks run. Sets round differently, so replicas that used two would drift.
@@ -91,13 +106,62 @@ GRADWIRE_COLD inline void compare_architectures(Channel& channel, int own) {
   }
 }
 
-GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, TensorTable& table) {
-  channel.meet(Call("broadcast_weights"));
+/// Gives all ranks rank 0's weights and buffers, unless they are known to be `equal`.
+GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, TensorTable& table, bool equal = false) {
+  const std::size_t parameters = table.parameters().size();
+  const auto bytes_of = [&](std::size_t i) {
+    return (i < parameters ? table.parameters()[i] : table.buffers()[i - parameters]).weights.bytes();
+  };
   if (channel.rank() != 0) table.status().torn = true;
-  for (const Tensor& tensor : table.parameters()) channel.device().broadcast(tensor.weights.bytes(), 0);
-  for (const Tensor& tensor : table.buffers()) channel.device().broadcast(tensor.weights.bytes(), 0);
+  if (!equal) channel.device().broadcast(parameters + table.buffers().size(), bytes_of, 0);
   table.status().restored_best = false;
   table.note_rewrite();
 }
+
+/// What ranks learn of each other in the one flight with which a sync starts.
+struct Introduction {
+  bool same_processors = true, same_weights = true;
+  std::size_t threads = 1;  ///< This rank's share of the cores that it may run on.
+
+  /// Only if ranks disagree on their `settings` or their tensors does it take more flights, to say on what.
+  GRADWIRE_COLD Introduction(Channel& channel, const AnyParameters& parameters, const Agreement& settings,
+                             int processor, bool hashes_weights) {
+    struct Note {
+      std::uint64_t facts, weights;
+      std::uint32_t cores;
+      int processor;
+    };
+    const Cores cores = Cores::of_this_thread();
+    Note own{derive(settings.hash(), agreement_on("", parameters.tensors()).hash(),
+                    agreement_on("", parameters.buffers()).hash()),
+             0, cores.id, processor};
+    if (hashes_weights && channel.size() > 1)
+      parameters.for_each([&](const Tensor& tensor) {
+        own.weights = derive(own.weights, checksum_of(parameters, tensor.weights));
+      });
+    channel.meet(Call("set-up check"), own);
+    const Link& link = channel.link();
+    const auto is_near = [&](int rank) -> std::size_t {
+      return link.host_of(rank) == link.host_of(link.rank()) ? 1 : 0;
+    };
+    bool same_facts = true;
+    std::size_t on_same_cores = 0, near_members = 0, near_ranks = 0;
+    for (int rank = 0; rank < channel.size(); ++rank) {
+      const auto note = channel.note_of<Note>(rank);
+      same_facts = same_facts && note.facts == own.facts;
+      same_weights = same_weights && note.weights == own.weights;
+      same_processors = same_processors && note.processor == own.processor;
+      on_same_cores += note.cores == own.cores ? 1 : 0;
+      near_members += is_near(channel.group().world_rank(rank));
+    }
+    // Ranks of this host that are outside the channel are taken to share cores as its members do.
+    for (int rank = 0; rank < link.size(); ++rank) near_ranks += is_near(rank);
+    threads = std::max<std::size_t>(1, cores.count * near_members / (on_same_cores * near_ranks));
+    if (same_facts) return;
+    require_same_settings(channel, settings);
+    require_same_tensors(channel, "parameter", parameters.tensors());
+    require_same_tensors(channel, "buffer", parameters.buffers());
+  }
+};
 
 }  // namespace gradwire::detail

@@ -4,129 +4,194 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
-#include "gradwire/compress/stages.hpp"
-#include "gradwire/step/compressed_exchange.hpp"
+#include "gradwire/compress/sparse_sum.hpp"
+#include "gradwire/step/exchange.hpp"
 #include "gradwire/step/owner_sum.hpp"
 
 namespace gradwire::detail {
 
 /// For codecs whose messages vary in size or cannot be cut: every rank gets every message, and adds them in
 /// rank order. With a message of m bytes, a rank sends m (N - 1). Where an `OwnerSum` of what the messages
-/// say would send less, that runs instead, and gives the same mean up to rounding.
-template <Real T, Device D>
-class SparseExchange final : public CompressedExchange<T, D> {
+/// say would send less, that runs instead, and gives the same mean up to rounding. On the host, a mean with
+/// few values stays sparse until the update.
+template <class C, Real T, Device D>
+class SparseExchange final : public Exchange<T, D> {
  public:
-  GRADWIRE_COLD SparseExchange(const BasicAnyCodec<D>& codec, int ranks)
-      : stages_(codec), messages_(static_cast<std::size_t>(ranks)), owner_sum_(ranks) {}
+  explicit SparseExchange(C codec) : codec_(std::move(codec)) {}
+
+  GRADWIRE_COLD void attach(StepContext<T, D>& context) override {
+    step = &context;
+    for (const Bucket& bucket : step->plan.buckets()) {
+      const bool lists = on_host && bucket.compressed && step->codec.selects;
+      const std::size_t capacity =
+          lists ? std::min(ranks() * most_kept(codec(), bucket.count), bucket.count / 8) : 0;
+      states_.push_back({std::vector<Size>(ranks()), {capacity, ranks()}, {bucket.count, step->ranks()}});
+    }
+  }
+
+  void submit(std::size_t index) override {
+    State& state = states_[index];
+    const std::size_t count = step->bucket(index).count, bound = codec().max_bytes(count);
+    std::ranges::fill(state.sizes, Size{bound, most_kept(codec(), count)});
+    // A codec whose messages can grow long may change routes, and that step should not allocate.
+    const bool may_sum = !gathering_sends_less(state, count) ||
+                         (!step->codec.exact && bound * (ranks() - 1) > count * sizeof(float));
+    state.stride = round_up(std::min(bound, 2 * sizeof(float) * count / ranks() + header_bytes), cache_line);
+    RoomLayout layout;
+    state.outbox = layout.add(bound);
+    state.inbox = layout.add(std::max(state.stride * ranks(), may_sum ? state.owner_sum.room_bytes() : 0));
+    // On the host, pages that no message reaches cost nothing, and messages of unknown size are taken to be
+    // short.
+    step->channel->device().scheduler().submit(
+        *this, {.item = index}, layout.bytes,
+        on_host && !step->codec.exact ? layout.bytes / 256 : layout.bytes);
+  }
+
+  bool operator()(Task& task) {
+    const Bucket& bucket = step->bucket(task.item);
+    State& state = states_[task.item];
+    Channel& channel = *step->channel;
+    const auto dense = step->device.template scratch<float>(bucket.count);
+    const auto size_of = [&](int rank) -> Size& { return state.sizes[static_cast<std::size_t>(rank)]; };
+    const auto message = [&](int rank) {
+      const Range place = rank == step->rank()
+                              ? state.outbox
+                              : state.inbox.chunk(static_cast<std::size_t>(rank), state.stride);
+      return place.of(task.room).first(size_of(rank).bytes);
+    };
+    if (task.stage == announces) {
+      if (!task.resumed())
+        size_of(step->rank()) = encode(task.item, dense.span(), state.outbox.of(task.room));
+      const auto note = [&](int rank) { return std::as_writable_bytes(std::span(&size_of(rank), 1)); };
+      if (!step->codec.exact && !channel.host().all_to_all(
+                                    task, [&](int /*to*/) { return note(step->rank()); }, note))
+        return false;
+      require_within_bound(state);
+      task.stage = gathering_sends_less(state, bucket.count) ? gathers : sums;
+    }
+    const View home = std::same_as<T, float> && bucket.members.size() == 1
+                          ? step->agreement.gradient(bucket.members[0].slot)
+                          : View();
+    const std::span<float> mean = !home.empty() && home.holds<float>() ? home.as<float>() : dense.span();
+    if (task.stage == gathers) {
+      if (!channel.device().all_gather(task, message)) return false;
+      if (keep_sparse(task.item, message)) return true;
+      step->device.zero(std::as_writable_bytes(mean));
+      for (int rank = 0; rank < step->ranks(); ++rank)
+        codec().decode_add(step->device, message(rank), share(), mean);
+    } else {
+      if (!task.resumed()) {
+        decode(step->device, codec(), message(step->rank()), mean);
+        state.owner_sum.start(channel, step->device, mean, state.inbox.of(task.room));
+      }
+      if (!state.owner_sum.advance(task, channel, step->device, mean)) return false;
+    }
+    step->count_in_norm(step->device, bucket, {0, bucket.count}, mean,
+                        &step->votes.findings(bucket.tiles.begin)->common_squares);
+    step->keep_plain(bucket, {0, bucket.count}, mean);
+    return true;
+  }
+
+  void expand(D& worker, std::size_t tile, std::span<float> values) const override {
+    worker.zero(std::as_writable_bytes(values));
+    states_[step->tile(tile).bucket].mean.add_to(step->tile(tile).range, values);
+  }
 
  private:
-  using Job = Submission<T, D>;
+  using Exchange<T, D>::step;
+
+  static constexpr bool on_host = std::same_as<D, Host>;
+  static constexpr int announces = 0, gathers = 1, sums = 2;
 
   /// To save so few bytes per peer is not worth more rounds.
   static constexpr std::size_t header_bytes = 64;
 
-  static constexpr std::size_t tile_length = D::chunk_length / 8;
-
-  struct Announcement {
-    std::uint64_t bytes;
-    std::uint64_t kept;
+  /// Of one rank's message. Ranks tell each other unless the codec is exact.
+  struct Size {
+    std::uint64_t bytes, kept;
   };
 
-  void average_into(const Job& job, std::span<float> mean) override {
-    const BasicAnyCodec<D>& codec = stages_.at(job.step);
-    const std::span<float> input = this->input_of(job, mean);
-    // With feedback the gradient is spent once it is loaded, and is cleared for the sum while in the cache.
-    const bool apart = input.data() != mean.data();
-    for (std::size_t i = 0; i * tile_length < mean.size(); ++i) {
-      const Range tile = Range{0, mean.size()}.chunk(i, tile_length);
-      this->load(job, tile, input);
-      if (apart) job.device.zero(std::as_writable_bytes(tile.of(mean)));
-    }
-    const std::size_t bound = codec.max_bytes(input.size());
-    const auto outbox = job.device.template scratch<std::byte>(bound);
-    const std::span<std::byte> own = this->encode_leaving_rest(job, codec, input, outbox.span(), job.seed);
-    if (!apart) job.device.zero(std::as_writable_bytes(mean));
-    if (job.feedback.velocity.enabled()) mask(job, codec, own);
+  /// Of one bucket.
+  struct State {
+    std::vector<Size> sizes;
+    SparseSum mean;
+    OwnerSum<D> owner_sum;
+    SelectionHint hint{};
+    Range outbox{}, inbox{};  ///< In the room of its task.
+    std::size_t stride = 0;   ///< From one rank's place in the inbox to the next.
+  };
 
-    job.channel.meet(Call("message sizes"),
-                     Announcement{own.size(), codec.kept_in(job.device, own, mean.size())});
-    const bool gathers = gathering_sends_less(job.channel, mean.size());
-    // A codec whose messages can grow long may change routes, and that step should not allocate.
-    const bool may_sum = !gathers || bound * (messages_.size() - 1) > mean.size_bytes();
-    const auto room = job.device.template scratch<std::byte>(std::max(
-        inbox_bytes(job.channel, bound, mean.size()), may_sum ? owner_sum_.room_bytes(mean.size()) : 0));
-    if (gathers) {
-      gather(job, codec, own, room.span(), mean);
-    } else {
-      codec.decode_add(job.device, own, 1, mean);
-      owner_sum_.average(job.channel, job.device, mean, room.span());
-    }
-    job.count_in_norm(job.own_share(), mean);
+  [[nodiscard]] decltype(auto) codec() const { return codec_at(codec_, step->applied_steps); }
+  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(step->ranks()); }
+  [[nodiscard]] float share() const { return 1 / static_cast<float>(ranks()); }
+
+  /// With feedback the codec reads the next residual, in which what it does not send then stays.
+  Size encode(std::size_t index, std::span<float> spare, std::span<std::byte> room) {
+    const Bucket& bucket = step->bucket(index);
+    const Feedback& feedback = step->feedback[index];
+    const std::span<float> input = feedback.residual.enabled() ? feedback.residual.next() : spare;
+    const auto load = [&](D& worker, Range range) {
+      step->load(worker, index, range, range.of(input),
+                 step->votes.findings(bucket.tiles.begin + range.begin / D::tile_length));
+    };
+    const std::size_t bytes = encode_lazy(
+        step->device, codec(), LazyValues<D>{input, load, &states_[index].hint}, room, step->seed_of(index));
+    const std::span<std::byte> message =
+        room.first(checked_length(step->codec, bucket.count, bytes, room.size()));
+    feedback.subtract(step->device, codec(), message, {0, bucket.count});
+    return {bytes, kept_in(step->device, codec(), message, bucket.count)};
   }
 
-  /// What has been sent loses its velocity, which would be stale by the time it is sent again.
-  static void mask(const Job& job, const BasicAnyCodec<D>& codec, std::span<const std::byte> message) {
-    const Carry& velocity = job.feedback.velocity;
-    codec.zero_kept(job.device, message, velocity.next());
-    job.for_runs({0, job.values.size()}, [&](Range run, bool used) {
-      if (!used) velocity.keep(job.device, run);
-    });
+  /// Returns false if the messages hold too many values for that.
+  bool keep_sparse([[maybe_unused]] std::size_t index, [[maybe_unused]] Parts message) {
+    if constexpr (on_host) {
+      const Bucket& bucket = step->bucket(index);
+      SparseSum& mean = states_[index].mean;
+      std::size_t kept = 0;
+      for (const Size& size : states_[index].sizes) kept += size.kept;
+      if (!step->codec.selects || kept > mean.capacity()) return false;
+      mean.clear();
+      for (int rank = 0; rank < step->ranks(); ++rank)
+        mean.add(step->device, codec(), message(rank), bucket.count, share());
+      step->plan.in_parallel(step->device, bucket.tiles, [&](Host& worker, Range tiles) {
+        const auto zeros = worker.scratch<float>(std::min(bucket.count, Host::tile_length));
+        Host::zero(std::as_writable_bytes(zeros.span()));
+        for (std::size_t tile = tiles.begin; tile < tiles.end; ++tile) {
+          step->means[tile] = {};
+          step->votes.findings(tile)->common_squares = mean.squares(step->tile(tile).range, zeros.span());
+        }
+      });
+    }
+    return on_host;
   }
 
   /// All ranks decide alike, in integers. They take it that each chose its indices independently.
-  static bool gathering_sends_less(Channel& channel, std::size_t length) {
-    std::size_t longest = 0;
-    std::size_t most_kept = 0;
+  static bool gathering_sends_less(const State& state, std::size_t length) {
+    Size most{0, 0};
     std::size_t untouched = length;
-    for (int rank = 0; rank < channel.size(); ++rank) {
-      const auto note = channel.note_of<Announcement>(rank);
-      longest = std::max(longest, note.bytes);
-      most_kept = std::max(most_kept, note.kept);
-      untouched = untouched * (length - note.kept) / length;
+    for (const Size& size : state.sizes) {
+      most = {std::max(most.bytes, size.bytes), std::max(most.kept, size.kept)};
+      untouched = untouched * (length - size.kept) / length;
     }
     const std::size_t by_owner =
-        OwnerSum<D>::bytes(most_kept, length) + OwnerSum<D>::bytes(length - untouched, length);
-    return channel.size() == 1 ||
-           longest <= by_owner / static_cast<std::size_t>(channel.size()) + header_bytes;
+        OwnerSum<D>::bytes(most.kept, length) + OwnerSum<D>::bytes(length - untouched, length);
+    return state.sizes.size() == 1 || most.bytes <= by_owner / state.sizes.size() + header_bytes;
   }
 
-  void gather(const Job& job, const BasicAnyCodec<D>& codec, std::span<std::byte> own,
-              std::span<std::byte> inbox, std::span<float> mean) {
-    Channel& channel = job.channel;
-    const auto message = [&](int rank) -> auto& { return messages_[static_cast<std::size_t>(rank)]; };
-    std::size_t offset = 0;
-    for (int rank = 0; rank < channel.size(); ++rank) {
-      if (rank == channel.rank()) {
-        message(rank) = own;
-      } else {
-        message(rank) = inbox.subspan(offset, channel.note_of<Announcement>(rank).bytes);
-        offset += round_up(message(rank).size(), cache_line);
-      }
-    }
-    channel.device().all_gather(message);
-    for (const std::span<std::byte> each : messages_)
-      codec.decode_add(job.device, each, 1 / static_cast<float>(channel.size()), mean);
+  void require_within_bound(const State& state) const {
+    const auto longest = std::ranges::max_element(state.sizes, {}, &Size::bytes);
+    if (longest->bytes <= state.outbox.size()) return;
+    throw Mismatch(text("rank ",
+                        step->channel->group().world_rank(static_cast<int>(longest - state.sizes.begin())),
+                        " announced a message of ", longest->bytes,
+                        " bytes, but this rank's codec writes at most ", state.outbox.size(), "."));
   }
 
-  /// Room for the longest messages that would be gathered, so that steps do not allocate as sizes vary. On
-  /// the host, pages that no message reaches cost nothing.
-  static std::size_t inbox_bytes(Channel& channel, std::size_t bound, std::size_t length) {
-    for (int rank = 0; rank < channel.size(); ++rank) {
-      if (const auto bytes = channel.note_of<Announcement>(rank).bytes; bytes > bound) {
-        throw Mismatch(text("rank ", channel.group().world_rank(rank), " announced a message of ", bytes,
-                            " bytes, but this rank's codec writes at most ", bound, "."));
-      }
-    }
-    const auto ranks = static_cast<std::size_t>(channel.size());
-    const std::size_t longest = std::min(bound, 2 * sizeof(float) * length / ranks + header_bytes);
-    return round_up(longest, cache_line) * (ranks - 1);
-  }
-
-  Stages<D> stages_;
-  std::vector<std::span<std::byte>> messages_;
-  OwnerSum<D> owner_sum_;
+  C codec_;
+  std::vector<State> states_;
 };
 
 }  // namespace gradwire::detail

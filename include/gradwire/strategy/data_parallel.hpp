@@ -23,7 +23,7 @@ class DataParallel {
         parameters_(parameters),
         optimizer_(checked(std::move(optimizer), detail::traits_of(codec))),
         pipeline_(std::make_unique<detail::Pipeline<T, D>>(
-            "DataParallel", world, parameters, detail::Compression<T, D>(codec, world.size()),
+            "DataParallel", world, parameters, detail::Compression<T, D>(codec),
             options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered,
             options)),
         owned_(*pipeline_) {
@@ -55,6 +55,11 @@ class DataParallel {
   /// The same step, with the same bits, but it does not wait for the verdict. It waits for that of the step
   /// before, on which step counts and residuals depend, so the host runs at most one step ahead.
   void queue_step(const StepOptions& options = {}) {
+    queue_step(options, [](detail::StepContext<T, D>& /*step*/) {});
+  }
+
+  /// For gradwire's own use. It shows `inspect` the mean before the update.
+  void queue_step(const StepOptions& options, detail::FunctionRef<void(detail::StepContext<T, D>&)> inspect) {
     wait();
     const auto& updater = detail::updater(optimizer_);
     updater.validate();
@@ -64,7 +69,8 @@ class DataParallel {
     const detail::Layout layout = updater.layout();
     owned_.provide_states(layout.state_names);
     pipeline_->start(options, print, [&](const detail::Verdict* verdict) {
-      const auto run = [&](const detail::UpdateJob<T>& job) { updater.update(pipeline_->device(), job); };
+      inspect(pipeline_->context());
+      const auto run = [&](const D& worker, const detail::UpdateJob<T>& job) { updater.update(worker, job); };
       owned_.template advance<may_measure>(
           {run, layout, verdict, detail::knobs_of(optimizer_).momentum.value_or(0)});
     });

@@ -17,10 +17,9 @@ class GradientSync {
   GradientSync(B& world, Parameters<T, D>& parameters, const C& codec = {}, const SyncOptions& options = {})
       : world_(&world),
         parameters_(parameters),
-        pipeline_(std::make_unique<detail::Pipeline<T, D>>(
-            "GradientSync", world, parameters,
-            detail::Compression<T, D>(checked(codec, options), world.size()), detail::Ownership::replicated,
-            options)) {}
+        pipeline_(std::make_unique<detail::Pipeline<T, D>>("GradientSync", world, parameters,
+                                                           detail::Compression<T, D>(checked(codec, options)),
+                                                           detail::Ownership::replicated, options)) {}
 
   /// The same with `Dense`.
   template <std::same_as<SyncOptions> Options = SyncOptions>
@@ -81,42 +80,50 @@ class GradientSync {
   static const C& checked(const C& codec, const SyncOptions& options) {
     const detail::CodecTraits traits = detail::traits_of(codec);
     detail::validate(options, traits);
-    if (!traits.correction || traits.correction->stated) return codec;
+    if (!traits.correction || traits.correction->momentum) return codec;
     throw InvalidArgument(
         "Dgc gives the mean momentum, and a GradientSync cannot see whether your optimizer adds its own. "
-        "State "
-        "Dgc's momentum, as in Dgc{.momentum = 0.9f} or dgc:0.001:0.9 with an optimizer that has none, or as "
-        "0.");
+        "State Dgc's momentum, as in Dgc{.momentum = 0.9f} or dgc:0.001:0.9 with an optimizer that has none, "
+        "or as 0.");
   }
 
   void agree_on_gradients(const StepResult& result) const {
     detail::TensorTable& table = *parameters_.table();
     if (table.framework() == nullptr) return;
     for (std::size_t slot = 0; slot < table.parameters().size(); ++slot) {
-      const bool has = result.applied ? pipeline_->used(slot) : result.samples > 0;
+      const bool has = result.applied ? pipeline_->context().agreement.used(slot) : result.samples > 0;
       table.set_has_gradient(slot, has && !table.parameters()[slot].options.frozen);
     }
   }
 
+  /// The update of this strategy: it writes the mean into the gradients.
   void hand_back(T clip) {
-    const D& device = pipeline_->device();
-    const detail::Means<T, D>& means = pipeline_->means();
-    for (std::size_t i = 0; i < means.buckets().size(); ++i) {
-      const detail::Carry& residual = means.feedback(i).residual;
-      for (const detail::Member& member : means.buckets()[i].members) {
-        const View gradient = pipeline_->tensor(member.slot).gradient;
-        if (gradient.empty() || !pipeline_->used(member.slot)) {
-          device.zero(gradient.bytes());
-        } else if (gradient.holds<T>()) {
-          detail::convert<T>(device, means.of(member.slot), gradient.as<T>(), clip);
-        } else if constexpr (std::same_as<T, float>) {
+    detail::StepContext<T, D>& step = pipeline_->context();
+    for (std::size_t index = 0; index < step.plan.buckets().size(); ++index) {
+      const detail::Bucket& bucket = step.bucket(index);
+      const auto lies_there = [&](std::size_t tile) {
+        const detail::TileMean<T>& mean = step.means[tile];
+        return mean.plain && clip == 1 && (mean.ready() || mean.scale == 1) &&
+               mean.values.bytes().data() == step.means.gradient_memory(step.tile(tile)).data();
+      };
+      std::size_t first = bucket.tiles.begin;
+      while (first < bucket.tiles.end && lies_there(first)) ++first;
+      step.for_each_mean({first, bucket.tiles.end}, [&](D& worker, std::size_t /*tile*/,
+                                                        const detail::Member& member, detail::Range run,
+                                                        std::span<T> mean) {
+        const View all = step.tensor(member.slot).gradient;
+        if (all.empty()) return;
+        const View gradient = detail::part_of(all, run.within(member.range));
+        if (gradient.holds<T>()) return detail::convert<T>(worker, mean, gradient.as<T>(), clip);
+        if constexpr (std::same_as<T, float>) {
           // A residual can outgrow a 16-bit gradient. What does not fit goes back, for a later step.
-          const std::span<float> values = means.of(member.slot);
-          detail::narrow_saturating(device, values, gradient, clip);
-          if (residual.enabled())
-            device.for_each(detail::AddScaled<float>{1}, detail::read_only(values),
-                            member.range.of(residual.current()));
+          detail::narrow_saturating(worker, mean, gradient, clip);
+          if (const detail::Carry& residual = step.feedback[index].residual; residual.enabled())
+            worker.for_each(detail::AddScaled<float>{1}, detail::read_only(mean), run.of(residual.current()));
         }
+      });
+      for (const detail::Member& member : bucket.members) {
+        if (!step.agreement.used(member.slot)) step.device.zero(step.tensor(member.slot).gradient.bytes());
       }
     }
   }

@@ -46,7 +46,9 @@ class LocalModel {
         mirror_(tensors_over(weights(), {})),
         alone_(std::make_unique<AnyBackend>(world.split(world.rank()))),
         stepper_(*alone_, mirror_, Dense{}, std::move(optimizer),
-                 SyncOptions{.clip_norm = options.clip_norm, .local_clip_norm = options.local_clip_norm}) {
+                 SyncOptions{.clip_norm = options.clip_norm,
+                             .local_clip_norm = options.local_clip_norm,
+                             .threads = options.threads}) {
     take_weights();
   }
 

@@ -5,6 +5,7 @@
 #include <exception>
 #include <limits>
 #include <memory>
+#include <numeric>
 #include <string>
 #include <utility>
 
@@ -22,10 +23,12 @@ struct LocalOptions {
 
 namespace detail {
 
-struct SquaredDistance {
+/// From a rank's weights to the mean of all ranks' weights, which is the anchor less the mean delta.
+struct SquaredDistanceToMean {
   template <Value V>
-  GRADWIRE_INLINE V operator()(const V& a, const V& b) const {
-    return (a - b) * (a - b);
+  GRADWIRE_INLINE V operator()(const V& weight, const V& anchor, const V& mean_delta) const {
+    const V distance = (anchor - weight) - mean_delta;
+    return distance * distance;
   }
 };
 
@@ -62,12 +65,11 @@ class LocalSgd {
         parameters_(parameters),
         options_(detail::agreed(world, checked(options, codec, optimizer))),
         together_(std::make_unique<detail::Pipeline<T, D>>("LocalSgd", world, parameters,
-                                                           detail::Compression<T, D>(Dense{}, world.size()),
+                                                           detail::Compression<T, D>(Dense{}),
                                                            detail::Ownership::gathered, sync)),
-        local_(world, parameters, std::move(optimizer), sync),
+        local_(world, parameters, std::move(optimizer), with_threads(sync)),
         anchor_(device().template allocate<T>(local_.weights().size())),
-        delta_(device().template allocate<T>(anchor_.size())),
-        anchored_(local_.tensors_over(anchor_.span(), delta_.span(), false)),
+        anchored_(local_.tensors_over(anchor_.span(), local_.weights(), false)),
         outer_(world, anchored_, codec, std::move(outer), for_average(sync)) {
     drop_anchor();
   }
@@ -186,7 +188,13 @@ class LocalSgd {
         "momentum to 0, as in dgc:0.01:0, or use TopK.");
   }
 
-  /// Without sharding, the mean stays in the gradients of every rank.
+  /// A rank that steps alone still shares its cores with the others.
+  SyncOptions with_threads(SyncOptions options) const {
+    if constexpr (std::same_as<D, Host>) options.threads = together_->device().threads();
+    return options;
+  }
+
+  /// Without sharding, every rank has the whole anchor's state, and sees the whole mean.
   static SyncOptions for_average(SyncOptions options) {
     options.clip_norm = options.local_clip_norm = 0;
     options.shard = options.broadcast = false;
@@ -210,7 +218,8 @@ class LocalSgd {
                      [](const detail::Verdict* /*verdict*/) {});
     if (together_->finish()) {
       local_.step({}, [&](std::size_t slot) {
-        return together_->used(slot) ? View(together_->means().of(slot)) : View();
+        detail::StepContext<T, D>& step = together_->context();
+        return step.agreement.used(slot) ? step.means.home(step.device, slot, detail::dtype_of<T>()) : View();
       });
       drop_anchor();
       local_.start_period();
@@ -261,26 +270,41 @@ class LocalSgd {
     return result;
   }
 
-  /// It leaves this rank's delta in the place of its own weights.
+  /// This rank's delta takes the place of its own weights, as the anchor's gradient.
   StepResult move_anchor(bool stop) {
     const std::span<T> own = local_.weights();
     device().template for_each<T>(detail::Difference{}, detail::read_only(anchor_.span()),
-                                  detail::read_only(own), delta_.span());
-    detail::convert<T>(device(), delta_.span(), own);
+                                  detail::read_only(own), own);
+    const double to_centre = std::sqrt(device().template sum<T>(detail::Square{}, detail::read_only(own)));
     for (std::size_t i = 0; i < local_.layout().tensors.size(); ++i) {
-      const View delta = local_.rests(i) ? View() : View(local_.layout().tensors[i].range.of(delta_.span()));
+      const View delta = local_.rests(i) ? View() : View(local_.layout().tensors[i].range.of(own));
       if (!detail::same_view(delta, anchored_[{i}].gradient))
         anchored_.table()->rebind({i}, anchored_[{i}].weights, delta);
     }
-    StepResult result = outer_.step(StepOptions{.samples = std::exchange(samples_, 0), .stop = stop});
-    if (result.applied) {
-      const std::span<const T> delta = own, mean = delta_.span();
-      result.drift =
-          Drift{.worker = world_->rank(),
-                .to_centre = std::sqrt(device().template sum<T>(detail::Square{}, delta)),
-                .to_mean = std::sqrt(device().template sum<T>(detail::SquaredDistance{}, delta, mean))};
-    }
+    double to_mean = 0;
+    outer_.queue_step(StepOptions{.samples = std::exchange(samples_, 0), .stop = stop},
+                      [&](detail::StepContext<T, D>& step) { to_mean = distance_to_mean(step); });
+    StepResult result = outer_.wait();
+    if (result.applied)
+      result.drift = Drift{.worker = world_->rank(), .to_centre = to_centre, .to_mean = to_mean};
     return result;
+  }
+
+  /// The exchange has used the deltas' memory, so this goes by the weights that the tensors still show.
+  double distance_to_mean(detail::StepContext<T, D>& step) {
+    squares_.assign(step.plan.tiles().size(), 0);
+    step.for_each_mean({0, squares_.size()}, [&](D& worker, std::size_t tile, const detail::Member& member,
+                                                 detail::Range run, std::span<T> mean) {
+      const detail::FlatTensor& flat = local_.layout().tensors[member.slot];
+      const detail::Range part = run.within(member.range);
+      squares_[tile] +=
+          detail::visit_tensor<T>(detail::part_of(parameters_[{flat.slot}].weights, part), [&](auto weights) {
+            return worker.template sum<T>(detail::SquaredDistanceToMean{}, detail::read_only(weights),
+                                          detail::read_only(part.of(flat.range.of(anchor_.span()))),
+                                          detail::read_only(mean));
+          });
+    });
+    return std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0));
   }
 
   B* world_;
@@ -288,7 +312,8 @@ class LocalSgd {
   LocalOptions options_;
   std::unique_ptr<detail::Pipeline<T, D>> together_;
   detail::LocalModel<O, T, D> local_;
-  Buffer<T> anchor_, delta_;
+  Buffer<T> anchor_;
+  std::vector<double> squares_;  ///< By tile, for `distance_to_mean`.
   Parameters<T, D> anchored_;
   DataParallel<B, C, Outer, T, D> outer_;
   Counts counts_;

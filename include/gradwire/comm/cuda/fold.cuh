@@ -11,7 +11,7 @@
 
 namespace gradwire::detail {
 
-template <Element E>
+template <Element E, Element Out = E>
 struct FoldKernel {
   static constexpr unsigned width = sizeof(uint4) / sizeof(E);
   using Part = Fragment<E, 1, width>;
@@ -20,7 +20,7 @@ struct FoldKernel {
   std::size_t term_count;
   Op op;
   int ranks;
-  E* out;
+  Out* out;
   std::size_t count;
 
   __device__ void operator()() const {
@@ -46,10 +46,10 @@ struct FoldKernel {
         sums[i] = term == 0 ? next : combine<Kind>(sums[i], next);
       }
     }
-    Part results;
+    Fragment<Out, 1, width> results;
     GRADWIRE_UNROLL
     for (unsigned i = 0; i < width; ++i)
-      results[i] = static_cast<E>(Kind == Op::mean ? sums[i] / static_cast<Sum>(ranks) : sums[i]);
+      results[i] = static_cast<Out>(Kind == Op::mean ? sums[i] / static_cast<Sum>(ranks) : sums[i]);
     results.store(out, first, count);
   }
 
@@ -79,13 +79,16 @@ struct FoldLauncher {
   /// Launches the kernel of the type that `reduction` names.
   static void launch(const Stream& stream, const Reduction& reduction, std::span<const Term> terms, int ranks,
                      std::span<std::byte> out) {
-    const auto attempt = [&]<class Each>(std::span<Each> results) {
-      if (dtype_of<Each>() != reduction.type) return;
-      stream.launch(
-          stream.blocks_for(ceil_div(out.size(), block_threads * sizeof(uint4))),
-          FoldKernel<Each>{terms.data(), terms.size(), reduction.op, ranks, results.data(), results.size()});
+    const auto launch_as = [&]<class Each, class Out>(Each /*type*/, std::span<Out> results) {
+      stream.launch(stream.blocks_for(ceil_div(results.size() * sizeof(Each), block_threads * sizeof(uint4))),
+                    FoldKernel<Each, Out>{terms.data(), terms.size(), reduction.op, ranks, results.data(),
+                                          results.size()});
     };
-    (attempt(elements_in<E>(out)), ...);
+    if (reduction.widens) {
+      return reduction.type == DType::f16 ? launch_as(Half(), elements_in<float>(out))
+                                          : launch_as(BFloat16(), elements_in<float>(out));
+    }
+    ((dtype_of<E>() == reduction.type ? launch_as(E(), elements_in<E>(out)) : void()), ...);
   }
 };
 

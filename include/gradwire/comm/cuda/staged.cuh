@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradwire/comm/backend.hpp"
+#include "gradwire/comm/batching_wire.hpp"
 #include "gradwire/comm/cuda/accelerator.cuh"
 
 namespace gradwire {
@@ -46,6 +47,7 @@ class StagedWire final : public Wire {
     }
   }
 
+  [[nodiscard]] Reach reach() const override { return host_.reach(); }
   void heed_failure(const Deadline& deadline) override { host_.heed_failure(deadline); }
   /// The channel tells the host's wire itself.
   void fail(const std::string& /*cause*/) override {}
@@ -106,7 +108,9 @@ class StagedAccelerator final : public CudaAccelerator {
   using CudaAccelerator::CudaAccelerator;
 
   [[nodiscard]] std::unique_ptr<Wire> wire_beside(Collectives& host) const override {
-    return std::make_unique<StagedWire>(gpu().queue(), host.group());
+    auto wire = std::make_unique<StagedWire>(gpu().queue(), host.group());
+    if (wire->reach() != Reach::network) return wire;
+    return std::make_unique<BatchingWire>(std::move(wire), *this);
   }
   [[nodiscard]] std::unique_ptr<Route> route_beside(Collectives& host) const override {
     return host.route().another();

@@ -107,7 +107,7 @@ struct Charter {
   GRADWIRE_COLD void validate_codecs() const {
     const CodecTraits push = codec.traits(),
                       pull = options.pull_codec ? options.pull_codec->traits() : CodecTraits();
-    if (push.low_rank || pull.low_rank)
+    if (push.rounds > 0 || pull.rounds > 0)
       refuse("cannot use PowerSgd, which needs all ranks in each exchange. Use another codec, or LocalSgd.");
     if (pull.correction || (elastic && push.correction))
       refuse("cannot use Dgc on differences of weights, as it is made for gradients. Use TopK.");

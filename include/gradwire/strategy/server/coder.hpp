@@ -8,9 +8,9 @@
 #include <optional>
 #include <span>
 
+#include "gradwire/compress/any_codec.hpp"
 #include "gradwire/compress/dense.hpp"
 #include "gradwire/compress/feedback.hpp"
-#include "gradwire/compress/stages.hpp"
 #include "gradwire/strategy/dealer.hpp"
 #include "gradwire/strategy/server/charter.hpp"
 
@@ -31,7 +31,7 @@ class Coder {
   };
 
   GRADWIRE_COLD Coder(const AnyCodec& codec, const Charter& charter, Range shard)
-      : stages_(codec),
+      : codec_(codec),
         count_(shard.size()),
         lossy_(codec.traits().identity ? 0 : shard.intersect({0, charter.layout.compressible}).size()),
         chunk_length_(
@@ -43,7 +43,7 @@ class Coder {
     std::size_t bytes = (count_ - lossy_) * sizeof(T);
     for (std::size_t i = 0; i < chunks(); ++i) {
       const std::size_t count = chunk(i).size();
-      bytes += framed(std::max(stages_.at(0).max_bytes(count), stages_.at(never).max_bytes(count)));
+      bytes += framed(std::max(codec_.at_step(0).max_bytes(count), codec_.at_step(never).max_bytes(count)));
     }
     return bytes;
   }
@@ -51,7 +51,7 @@ class Coder {
   /// `lossy` are finite, and `plain` are the values after them. Returns the bytes that it used.
   std::size_t encode(Host& host, std::span<float> lossy, std::span<const T> plain,
                      const Target& target) const {
-    const AnyCodec& codec = stages_.at(target.step);
+    const AnyCodec& codec = codec_.at_step(target.step);
     std::size_t at = 0;
     for (std::size_t i = 0; i < chunks(); ++i) {
       const std::span<float> values = chunk(i).of(lossy);
@@ -61,7 +61,9 @@ class Coder {
       Host::zero(room.subspan(length, framed(length) - sizeof length - length));
       at += framed(length);
       if (target.leaves_rest) codec.decode_add(host, room.first(length), -1, values);
-      if (!target.velocity.empty()) codec.zero_kept(host, room.first(length), chunk(i).of(target.velocity));
+      if (!target.velocity.empty()) {
+        Feedback f;
+      }
     }
     Host::copy(std::as_bytes(plain), target.room.subspan(at));
     return at + plain.size_bytes();
@@ -84,7 +86,8 @@ class Coder {
       Length length = never;
       if (message.size() >= sizeof length) std::memcpy(&length, message.data(), sizeof length);
       if (length > message.size() || framed(length) > message.size()) refuse_message(message, count_);
-      add_chunk(host, stages_.at(step), message.subspan(sizeof length, length), factor, chunk(i).of(sums));
+      add_chunk(host, codec_.at_step(step), message.subspan(sizeof length, length), factor,
+                chunk(i).of(sums));
       message = message.subspan(framed(length));
     }
     if (message.size() != (count_ - lossy_) * sizeof(T)) refuse_message(message, count_);
@@ -110,7 +113,7 @@ class Coder {
     }
   }
 
-  Stages<Host> stages_;
+  AnyCodec codec_;
   std::size_t count_;
   std::size_t lossy_;
   std::size_t chunk_length_;

@@ -9,7 +9,7 @@
 #include "gradwire/core/buffer.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/optim/knobs.hpp"
-#include "gradwire/step/round.hpp"
+#include "gradwire/step/step_agreement.hpp"
 #include "gradwire/strategy/dealer.hpp"
 
 namespace gradwire::detail {

@@ -9,7 +9,7 @@
 
 #include "gradwire/core/verdict.hpp"
 #include "gradwire/step/inflow.hpp"
-#include "gradwire/step/round.hpp"
+#include "gradwire/step/step_agreement.hpp"
 #include "gradwire/strategy/server/centre.hpp"
 
 namespace gradwire::detail {
@@ -189,16 +189,15 @@ class Pusher {
   /// Fills `lossy` with what the codec is to see. Returns whether that is finite.
   [[nodiscard]] bool add_feedback(const Knobs& knobs, std::span<float> lossy) const {
     const Host& host = bench_->host;
-    const Correction dana{static_cast<float>(knobs.momentum.value_or(0)), true};
-    const Correction correction = charter().codec.traits().correction.value_or(dana);
+    const MomentumCorrection dana{static_cast<float>(knobs.momentum.value_or(0)), true};
+    const_cast<Feedback&>(feedback_).correction = charter().codec.traits().correction.value_or(dana);
     const Carry &velocity = feedback_.velocity, &residual = feedback_.residual;
     double faults = 0;
     for (std::size_t i = 0; i < bench_->used.size(); ++i) {
       const Range range = charter().layout.tensors[i].range;
       const std::span<T> values = range.of(bench_->values.span());
       const bool used = bench_->used[i] != 0;
-      if (used && velocity.enabled())
-        correct_momentum<T>(host, bench_->values.span(), 1, correction, velocity, range);
+      if (used && velocity.enabled()) feedback_.add_momentum(host, values, T(1), range);
       if (range.end <= lossy.size())
         weigh(host, values, 1, used && residual.enabled() ? range.of(residual.current()) : std::span<float>(),
               range.of(lossy), &faults);

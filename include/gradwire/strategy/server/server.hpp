@@ -158,7 +158,10 @@ class Server {
       take_mean(workers, samples, room.span());
       verdict = charter_->options.asynchronous ? Verdict() : judge(mean, sum);
       if (verdict.applied) {
-        inflow_of(workers, samples).limit(verdict, box(first).request.ceiling);
+        if (!charter_->options.asynchronous)
+          verdict =
+              inflow_of(workers, samples)
+                  .verdict(verdict.norm * verdict.norm, charter_->sync.clip_norm, box(first).request.ceiling);
         apply(first, mean, verdict, sum);
       }
     }

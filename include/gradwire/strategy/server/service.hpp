@@ -153,8 +153,9 @@ class Service {
   AnyBackend agree_and_split(AnyBackend& world) {
     Channel& all = everyone_.channel();
     all.run(charter_.name, [&] {
-      require_same_settings(all, Host::name, dtype_of<T>(), charter_.codec.traits(),
-                            charter_.codec.max_bytes(1 << 20), charter_.sync, charter_.agreement());
+      require_same_settings(
+          all, agreement_on_settings(Host::name, dtype_of<T>(), charter_.codec.traits(),
+                                     charter_.codec.max_bytes(1 << 20), charter_.sync, charter_.agreement()));
       charter_.isa = common_isa(all, charter_.isa);
     });
     return world.split(is_server_ ? 1 : 0);

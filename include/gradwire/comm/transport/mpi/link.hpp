@@ -16,15 +16,16 @@ namespace gradwire::detail {
 /// Messages among the processes of one host. What does not lie in the sender's heap is staged there.
 class HeapWire final : public BoardWire {
  public:
-  /// `stage` holds a piece for each peer. It and `neighbours` must outlive this.
+  /// `stage` holds a piece for each peer. It, `neighbours` and the channel's `far` wire must outlive this.
   GRADWIRE_COLD HeapWire(MpiWorld& world, int id, const Neighbours& neighbours, Board board,
-                         std::span<const int> members, std::byte* stage)
+                         std::span<const int> members, std::byte* stage, MessageWire& far)
       : BoardWire(board, members, world.rank(), world.size(),
                   {.piece_bytes = piece_bytes_among(members.size()), .wait_for_readers = Seconds(1)}),
         world_(&world),
         id_(id),
         neighbours_(&neighbours),
-        stage_(stage) {}
+        stage_(stage),
+        far_(&far) {}
 
   /// A chunk of a reduction is one piece, so that it is read where it lies.
   static std::size_t piece_bytes_among(std::size_t ranks) {
@@ -46,6 +47,7 @@ class HeapWire final : public BoardWire {
   /// Asking also lets MPI progress, on which the peer may be waiting.
   std::optional<std::string> news_of(int peer, const Deadline& deadline) override {
     if (deadline.waited() < Seconds(50e-6)) return std::nullopt;
+    far_->progress();
     std::optional<std::string> ending = world_->notices().ending_of(peer);
     const std::optional<std::string> failure = world_->notices().failure_of(id_);
     return failure ? failure : ending;
@@ -55,6 +57,7 @@ class HeapWire final : public BoardWire {
   int id_;
   const Neighbours* neighbours_;
   std::byte* stage_;
+  MessageWire* far_;
 };
 
 /// Sends each message through shared memory if it can, and else through MPI.
@@ -69,24 +72,19 @@ class MpiWire final : public Wire {
         far_(world_, id, members),
         stage_(
             Neighbours::allocate(neighbours, (near.size() - 1) * HeapWire::piece_bytes_among(near.size()))),
-        near_(*world_, id, *neighbours, find_board(*neighbours, near, deadline), near, stage_.get()) {}
+        near_(*world_, id, *neighbours, find_board(*neighbours, near, deadline), near, stage_.get(), far_) {}
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {
-    finish(start(lane, sends, receives, deadline), deadline);
+    finish(begin(lane, sends, receives, deadline), deadline);
   }
 
-  Ticket start(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
-               Deadline& deadline) override {
-    world_->require_open();
-    sort(sends, near_sends_, far_sends_);
-    sort(receives, near_receives_, far_receives_);
-    const bool all_near = far_sends_.empty() && far_receives_.empty();
-    const Ticket ticket = all_near ? 0 : far_.start(lane, far_sends_, far_receives_, deadline);
-    near_.transfer(lane, near_sends_, near_receives_, deadline);
-    return ticket;
+  Ticket start(std::span<const Send> sends, std::span<const Receive> receives, Deadline& deadline) override {
+    return begin(Lane::collective, sends, receives, deadline);
   }
 
+  [[nodiscard]] bool sends_early() const override { return true; }
+  bool progress() override { return far_.progress(); }
   void finish(Ticket ticket, Deadline& deadline) override { far_.finish(ticket, deadline); }
 
   void borrow(Lane lane, std::span<const Send> sends, std::span<Receive> receives, Deadline& deadline,
@@ -94,9 +92,6 @@ class MpiWire final : public Wire {
     const auto is_near = [&](const auto& message) { return near_.reaches(message.peer); };
     if (std::ranges::all_of(sends, is_near) && std::ranges::all_of(receives, is_near))
       return near_.borrow(lane, sends, receives, deadline, use);
-    for (Receive& receive : receives) {
-      if (!is_near(receive)) far_.read_in_place(receive);
-    }
     Wire::borrow(lane, sends, receives, deadline, use);
   }
 
@@ -127,6 +122,18 @@ class MpiWire final : public Wire {
   }
 
  private:
+  /// The messages to and from this host are done when it returns.
+  Ticket begin(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
+               Deadline& deadline) {
+    world_->require_open();
+    sort(sends, near_sends_, far_sends_);
+    sort(receives, near_receives_, far_receives_);
+    const bool all_near = far_sends_.empty() && far_receives_.empty();
+    const Ticket ticket = all_near ? 0 : far_.enqueue(lane, far_sends_, far_receives_);
+    near_.transfer(lane, near_sends_, near_receives_, deadline);
+    return ticket;
+  }
+
   Board find_board(Neighbours& neighbours, std::span<const int> near, Deadline& deadline) {
     const std::size_t own = world_->rank() == near.front() ? neighbours.set_up_board(near.size()) : 0;
     const std::size_t offset = swap_values(far_, near, world_->rank(), own, deadline).front();

@@ -31,13 +31,6 @@ class MessageQueue {
     return done_ < pieces_.size() && pieces_[done_].ticket <= ticket;
   }
 
-  /// Where the next message will arrive, so that a receive into there needs no copy. Empty if it will not lie
-  /// in one place.
-  [[nodiscard]] std::span<std::byte> place_of_next(std::size_t bytes) {
-    provide_buffers();
-    return posted_ == 0 && bytes <= buffers_->size() ? buffers_->span().first(bytes) : std::span<std::byte>();
-  }
-
   void add(std::span<Byte> message, int tag, Ticket ticket, MPI_Comm comm) {
     provide_buffers();
     pieces_.erase(pieces_.begin(), pieces_.begin() + static_cast<std::ptrdiff_t>(done_));
@@ -45,6 +38,7 @@ class MessageQueue {
     for (std::size_t at = 0; at < message.size(); at += piece_bytes_)
       pieces_.push_back({message.subspan(at, std::min(piece_bytes_, message.size() - at)), tag, ticket});
     post(comm);
+    if (sends && posted_ == window) advance(comm);  // Short pieces end at once, and make way for the next.
   }
 
   /// Returns whether a piece has ended.
@@ -52,10 +46,8 @@ class MessageQueue {
     const std::size_t before = done_;
     while (posted_ > 0 && ended(requests_[oldest_])) {
       const std::span<Byte> bytes = pieces_[done_++].bytes;
-      if constexpr (!sends) {
-        if (bytes.data() != buffer(oldest_)) std::memcpy(bytes.data(), buffer(oldest_), bytes.size());
-      }
-      // An empty queue starts over at the first buffer, as `place_of_next` promises.
+      if constexpr (!sends) std::memcpy(bytes.data(), buffer(oldest_), bytes.size());
+      // An empty queue starts over at the first buffer, which is still in the cache.
       oldest_ = --posted_ == 0 ? 0 : (oldest_ + 1) % window;
       post(comm);
     }

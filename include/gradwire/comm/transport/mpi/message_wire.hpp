@@ -24,9 +24,10 @@ class MessageWire final : public Wire {
     std::erase(peers_, world_->rank());
     std::ranges::sort(peers_);
     // With many peers the pieces are shorter, so that all buffers together stay small.
-    const std::size_t piece_bytes = round_up(
+    const std::size_t long_piece = round_up(
         std::clamp<std::size_t>((2 << 20) / std::max<std::size_t>(peers_.size(), 1), 64 << 10, 1 << 20),
         cache_line);
+    const std::size_t piece_bytes = world_->has_delay() ? eager_bytes : long_piece;
     for (const int peer : peers_) {
       outgoing_.emplace_back(peer, piece_bytes);
       incoming_.emplace_back(peer, piece_bytes);
@@ -39,18 +40,35 @@ class MessageWire final : public Wire {
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {
-    finish(start(lane, sends, receives, deadline), deadline);
+    finish(enqueue(lane, sends, receives), deadline);
   }
 
-  Ticket start(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
-               Deadline& /*deadline*/) override try {
+  Ticket start(std::span<const Send> sends, std::span<const Receive> receives,
+               Deadline& /*deadline*/) override {
+    return enqueue(Lane::collective, sends, receives);
+  }
+
+  Ticket enqueue(Lane lane, std::span<const Send> sends, std::span<const Receive> receives) try {
     MPI_Comm comm = world_->comm();
     ++started_;
     // Sends come first. A receive lets the peer's data flow, and over TCP the peer's leave to send this
     // rank's would then queue behind that data, so that the two directions take turns.
     for (const Send& send : sends) outgoing_[seat_of(send.peer)].add(send.bytes, tag(lane), started_, comm);
     for (const Receive& in : receives) incoming_[seat_of(in.peer)].add(in.bytes, tag(lane), started_, comm);
+    // MPI works only inside its calls, so earlier transfers would stand still while the caller computes.
+    if (started_ > finished_ + 1) advance_queues();
     return started_;
+  } catch (...) {
+    withdraw();
+    throw;
+  }
+
+  [[nodiscard]] bool sends_early() const override { return true; }
+
+  bool progress() override try {
+    if (started_ == finished_) return false;
+    advance_queues();
+    return first_late(started_).has_value();
   } catch (...) {
     withdraw();
     throw;
@@ -58,29 +76,12 @@ class MessageWire final : public Wire {
 
   void finish(Ticket ticket, Deadline& deadline) override try {
     if (ticket <= finished_) return;
-    MPI_Comm comm = world_->comm();
-    for (deadline.renew(); const std::optional<int> late = first_late(ticket);) {
-      // All queues move together, since a peer may need a later piece of one before it serves another.
-      bool moved = false;
-      for_each_queue([&](auto& queue) { moved = queue.advance(comm) || moved; });
-      moved ? deadline.renew() : idle(*late, deadline);
-    }
+    for (deadline.renew(); const std::optional<int> late = first_late(ticket);)
+      advance_queues() ? deadline.renew() : idle(*late, deadline);
     finished_ = ticket;
   } catch (...) {
     withdraw();
     throw;
-  }
-
-  void borrow(Lane lane, std::span<const Send> sends, std::span<Receive> receives, Deadline& deadline,
-              FunctionRef<void()> use) override {
-    for (Receive& receive : receives) read_in_place(receive);
-    Wire::borrow(lane, sends, receives, deadline, use);
-  }
-
-  /// Points a receive at this wire's own buffers, if it fits there. They hold it until the next transfer.
-  void read_in_place(Receive& receive) {
-    const std::span<std::byte> place = incoming_[seat_of(receive.peer)].place_of_next(receive.bytes.size());
-    if (!place.empty()) receive.bytes = place;
   }
 
   int probe(Lane lane, std::span<const int> peers, Deadline& deadline) override {
@@ -128,6 +129,10 @@ class MessageWire final : public Wire {
   }
 
  private:
+  /// MPI libraries send a message of up to this length at once. Before a longer one they ask the receiver,
+  /// which costs a round trip.
+  static constexpr std::size_t eager_bytes = 8000;
+
   /// A goodbye can overtake data, so it counts only when nothing has come for this long after it.
   static constexpr Seconds grace{0.25};
 
@@ -143,6 +148,15 @@ class MessageWire final : public Wire {
   void for_each_queue(Use use) {
     for (auto& queue : outgoing_) use(queue);
     for (auto& queue : incoming_) use(queue);
+  }
+
+  /// All queues move together, since a peer may need a later piece of one before it serves another. Returns
+  /// whether any has moved.
+  bool advance_queues() {
+    MPI_Comm comm = world_->comm();
+    bool moved = false;
+    for_each_queue([&](auto& queue) { moved = queue.advance(comm) || moved; });
+    return moved;
   }
 
   [[nodiscard]] std::optional<int> first_late(Ticket ticket) {

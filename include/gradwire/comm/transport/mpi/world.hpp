@@ -41,6 +41,8 @@ class MpiWorld {
       comm_ = answers->comm;
       check_mpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
       find_hosts(answers->hosts, deadline);
+      if (std::ranges::count(answers->hosts, answers->hosts[0]) < std::ssize(answers->hosts))
+        has_delay_ = time_round_trip(answers->seconds, deadline) > Seconds(0.5e-3);
     } catch (...) {
       // A collective cannot be cancelled, and writes its answer whenever the late rank comes.
       static_cast<void>(answers.release());
@@ -57,6 +59,10 @@ class MpiWorld {
   [[nodiscard]] int size() const { return static_cast<int>(hosts_.size()); }
   [[nodiscard]] int host_of(int rank) const { return hosts_[static_cast<std::size_t>(rank)]; }
   [[nodiscard]] const std::vector<int>& hosts() const { return hosts_; }
+
+  /// Whether a round trip between hosts takes longer than to send a message in small pieces. Ranks agree on
+  /// it.
+  [[nodiscard]] bool has_delay() const { return has_delay_; }
 
   /// Whether MPI may be called.
   [[nodiscard]] bool is_open() const { return !closed_ && !forked_ && !mpi_finalized(); }
@@ -107,6 +113,7 @@ class MpiWorld {
   struct Answers {
     MPI_Comm comm = MPI_COMM_NULL;
     std::vector<int> hosts;
+    double seconds = 0;
   };
 
   static void await(MPI_Request& request, Deadline& deadline) {
@@ -133,6 +140,19 @@ class MpiWorld {
     check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_INT, hosts.data(), 1, MPI_INT, comm_, &request),
               "MPI_Iallgather");
     await(request, deadline);
+  }
+
+  /// Two all-reduces in a row take every rank at least a round trip. A third finds the shortest such time.
+  Seconds time_round_trip(double& seconds, Deadline& deadline) const {
+    const auto start = std::chrono::steady_clock::now();
+    for (int round = 0; round < 3; ++round) {
+      seconds = Seconds(std::chrono::steady_clock::now() - start).count();
+      MPI_Request request = MPI_REQUEST_NULL;
+      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MIN, comm_, &request),
+                "MPI_Iallreduce");
+      await(request, deadline);
+    }
+    return Seconds(seconds);
   }
 
   /// If a rank has failed, this one lingers, so that the job ends with that rank's message and exit status.
@@ -176,6 +196,7 @@ class MpiWorld {
   std::atomic<bool> failed_ = false;
   std::atomic<bool> second_hand_ = false;  ///< Another rank had reported a failure before this one failed.
   std::atomic<bool> closed_ = false;
+  bool has_delay_ = false;
   bool forked_ = false;
   AfterFork after_fork_{[this] { forked_ = true; }};
   std::unique_ptr<AfterFork> launcher_socket_ = keep_launcher_socket_from_children();

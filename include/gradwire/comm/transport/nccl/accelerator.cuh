@@ -21,6 +21,9 @@ class NcclWire final : public Wire {
     port_.exchange(sends, receives, deadline);
   }
 
+  /// The host never waits for a transfer, so to it the other GPUs are as near as memory.
+  [[nodiscard]] Reach reach() const override { return Reach::memory; }
+
   void heed_failure(const Deadline& deadline) override { port_.host_wire().heed_failure(deadline); }
 
   void fail(const std::string& cause) override {

@@ -12,52 +12,63 @@ namespace gradwire::detail {
 
 /// NCCL's own collectives, wherever they keep the promises of `Op`. The rest, and uneven parts, and channels
 /// of only some ranks, go the direct route over its sends and receives.
-class NcclRoute final : public DirectRoute {
+class NcclRoute final : public Route {
  public:
   explicit NcclRoute(NcclPort port) : port_(std::move(port)) {}
 
-  void reduce_scatter(Group& group, const Scatter& job, AfterWindow then) override {
+  /// NCCL takes an array whole.
+  std::size_t window_bytes(const Group& group, const Reduction* reduction) override {
+    const bool native =
+        reduction != nullptr ? native_of(group, *reduction).has_value() : has_all_ranks(group);
+    return native ? Chunk().window.size() : Route::window_bytes(group, reduction);
+  }
+
+  std::size_t room_bytes(const Group& group, const Scatter& job) override {
+    return native_of(group, job.reduction) && even(job.bytes) ? 0 : Route::room_bytes(group, job);
+  }
+
+  bool reduce_scatter(Group& group, Task& task, const Scatter& job) override {
     const std::optional<Native> native = native_of(group, job.reduction);
-    if (!native || !even(job.bytes)) return DirectRoute::reduce_scatter(group, job, then);
-    if (job.input.empty()) return;
+    if (!native || !even(job.bytes)) return Route::reduce_scatter(group, task, job);
     reduce(group, job.reduction, *native, [&](ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
       return ncclReduceScatter(job.input.data(), job.output.data(),
                                job.output.size() / size_of(job.reduction.type), native->type, op, comm,
                                stream);
     });
     group.count_sent(job.input.size() - job.output.size());
-    then({0, job.output.size()});
+    return true;
   }
 
-  void all_reduce(Group& group, std::span<std::byte> data, const Reduction& reduction) override {
+  bool library_all_reduce(Group& group, std::span<std::byte> data, const Reduction& reduction) override {
     const std::optional<Native> native = native_of(group, reduction);
-    if (!native) return DirectRoute::all_reduce(group, data, reduction);
-    if (data.empty()) return;
+    if (!native || data.empty()) return false;
     reduce(group, reduction, *native, [&](ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
       return ncclAllReduce(data.data(), data.data(), data.size() / size_of(reduction.type), native->type, op,
                            comm, stream);
     });
     group.count_sent(2 * (data.size() - data.size() / static_cast<std::size_t>(group.size())));
+    return true;
   }
 
-  void complete(Group& group, std::span<std::byte> data, const Partition& bytes) override {
-    if (!has_all_ranks(group) || !even(bytes)) return DirectRoute::complete(group, data, bytes);
-    if (data.empty()) return;
+  bool complete(Group& group, Task& task, std::span<std::byte> data, const Chunk& bytes) override {
+    if (!has_all_ranks(group) || !even(bytes) || data.empty())
+      return Route::complete(group, task, data, bytes);
     const std::span<std::byte> own = bytes[group.rank()].of(data);
     port_.collective(group.deadline(), [&](ncclComm_t comm, cudaStream_t stream) {
       check_nccl(ncclAllGather(own.data(), data.data(), own.size(), ncclUint8, comm, stream), "gather");
     });
     group.count_sent(data.size() - own.size());
+    return true;
   }
 
-  void broadcast(Group& group, std::span<std::byte> data, int root) override {
-    if (!has_all_ranks(group)) return DirectRoute::broadcast(group, data, root);
-    if (data.empty()) return;
+  bool library_broadcast(Group& group, std::span<std::byte> data, int root) override {
+    if (!has_all_ranks(group)) return false;
     port_.collective(group.deadline(), [&](ncclComm_t comm, cudaStream_t stream) {
       check_nccl(ncclBroadcast(data.data(), data.data(), data.size(), ncclUint8, root, comm, stream),
                  "broadcast");
     });
     if (group.after(1) != root) group.count_sent(data.size());  // As if it went around a ring.
+    return true;
   }
 
   [[nodiscard]] std::unique_ptr<Route> another() const override { return std::make_unique<NcclRoute>(port_); }
@@ -68,7 +79,9 @@ class NcclRoute final : public DirectRoute {
     ncclRedOp_t op;
   };
 
-  static bool even(const Partition& bytes) { return bytes[bytes.parts - 1].size() == bytes.longest(); }
+  static bool even(const Chunk& bytes) {
+    return bytes.whole() && bytes[bytes.shares.parts - 1].size() == bytes.longest();
+  }
   [[nodiscard]] bool has_all_ranks(const Group& group) const {
     return group.members() == port_.nccl().members();
   }

@@ -66,7 +66,7 @@ GRADWIRE_COLD inline MeetingPoint meeting_point() {
 
 GRADWIRE_COLD inline std::unique_ptr<Channel> tcp_world(const MeetingPoint& point,
                                                         const WaitPolicy& wait_policy) {
-  return Channel::of_world(std::make_shared<TcpLink>(point, wait_policy), std::make_unique<DirectRoute>(),
+  return Channel::of_world(std::make_shared<TcpLink>(point, wait_policy), std::make_unique<Route>(),
                            wait_policy);
 }
 

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/batching_wire.hpp"
 #include "gradwire/comm/link.hpp"
 #include "gradwire/comm/transport/tcp/connection.hpp"
 #include "gradwire/comm/transport/tcp/rendezvous.hpp"
@@ -185,7 +186,8 @@ class TcpLink final : public Link {
                                            Deadline& /*deadline*/) override {
     std::vector<int> peers(members.begin(), members.end());
     std::erase(peers, rank_);
-    return std::make_unique<TcpWire>(connections_, id, std::move(peers));
+    return std::make_unique<BatchingWire>(std::make_unique<TcpWire>(connections_, id, std::move(peers)),
+                                          memory_);
   }
 
   GRADWIRE_COLD void announce(const Wait& wait) override {
@@ -213,6 +215,7 @@ class TcpLink final : public Link {
 
   int rank_;
   std::vector<int> hosts_;
+  HostMemory memory_;
   std::shared_ptr<Connections> connections_ = std::make_shared<Connections>();
 };
 

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "gradwire/comm/group.hpp"
+
+namespace gradwire::detail {
+
+/// Takes a task as far as it can go, and returns whether it is done. Otherwise the task has started a round
+/// of messages, and this is called again when that round has ended.
+using Advance = FunctionRef<bool(Task&)>;
+
+/// Keeps many tasks in flight, so that on a link with delay none waits for the reply to another. The order of
+/// their rounds depends only on the calls made here, never on timing, so it is the same on all ranks.
+class Scheduler {
+ public:
+  /// Enough in flight to fill 1 Gbit/s at a round trip of 60 ms.
+  static constexpr std::size_t network_window_bytes = 8 << 20;
+
+  /// Through shared memory nothing is gained by a second task, and one alone stays in the cache.
+  Scheduler(const Memory& memory, Reach reach) : memory_(&memory), pipelines_(reach == Reach::network) {}
+
+  /// Starts a task with `room_bytes` of memory to itself, once `window_bytes` more fit into the window. All
+  /// ranks give the same `window_bytes`. `operation` is an `Advance` that lives until the task is done.
+  template <std::invocable<Task&> Operation>
+  void submit(Operation& operation, Task task, std::size_t room_bytes, std::size_t window_bytes) {
+    start(operation, task, room_bytes, window_bytes);
+  }
+
+  /// Advances tasks, the oldest first, until `needed` is false or none is left.
+  void run_while(FunctionRef<bool()> needed) {
+    while (oldest_ < queue_.size() && needed()) {
+      const Entry entry = queue_[oldest_++];
+      if (oldest_ == queue_.size()) {
+        queue_.clear();
+        oldest_ = 0;
+      }
+      entry.task.awaited->finish(entry.task.ticket);
+      advance(entry);
+    }
+  }
+
+  void drain() {
+    run_while([] { return true; });
+  }
+
+ private:
+  struct Entry {
+    Advance operation;
+    Task task;
+    std::size_t room, window_bytes;
+  };
+
+  struct Room {
+    Buffer<std::byte> memory;
+    bool taken = false;
+  };
+
+  void start(Advance operation, Task task, std::size_t room_bytes, std::size_t window_bytes) {
+    window_bytes = std::max(window_bytes, network_window_bytes / 1024);
+    run_while(
+        [&] { return queue_.size() - oldest_ > 1 && in_flight_ + window_bytes > network_window_bytes; });
+    in_flight_ += window_bytes;
+    const std::size_t room = take_room(room_bytes);
+    task.room = rooms_[room].memory.span().first(room_bytes);
+    advance({operation, task, room, window_bytes});
+    if (!pipelines_) drain();
+  }
+
+  void advance(Entry entry) {
+    if (!entry.operation(entry.task)) return queue_.push_back(entry);
+    rooms_[entry.room].taken = false;
+    in_flight_ -= entry.window_bytes;
+  }
+
+  /// Rooms only grow, and the first free one is taken, so a step that repeats the last allocates nothing.
+  std::size_t take_room(std::size_t bytes) {
+    const auto index =
+        static_cast<std::size_t>(std::ranges::find(rooms_, false, &Room::taken) - rooms_.begin());
+    Room& room = index < rooms_.size() ? rooms_[index] : rooms_.emplace_back();
+    if (room.memory.size() < bytes) {
+      room.memory = {};  // Frees the old memory first.
+      room.memory = memory_->allocate(bytes);
+    }
+    room.taken = true;
+    return index;
+  }
+
+  const Memory* memory_;
+  bool pipelines_;
+  std::vector<Entry> queue_;  ///< From `oldest_` on, the tasks that wait for a round.
+  std::size_t oldest_ = 0;
+  std::size_t in_flight_ = 0;
+  std::vector<Room> rooms_;
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "gradwire/core/function_ref.hpp"
+#include "gradwire/core/range.hpp"
+
+namespace gradwire::detail {
+
+/// Calls `work(worker, tile)` for each run of `D::tile_length` indices in `range`, one after the other.
+template <class D, class Work>
+void for_tiles_in(D& worker, Range range, const Work& work) {
+  for (std::size_t i = 0; i * D::tile_length < range.size(); ++i)
+    work(worker, range.chunk(i, D::tile_length));
+}
+
+/// The same for the indices below `count`, on the device's threads.
+template <class D, class Work>
+void for_tiles(D& device, std::size_t count, const Work& work) {
+  device.in_parallel(count, [&](D& worker, Range share) { for_tiles_in(worker, share, work); });
+}
+
+/// Where the last selection of the largest values in an array ended. It decides only the speed of the next.
+struct SelectionHint {
+  std::uint32_t cutoff = 0;          ///< The bits of the least magnitude that was kept.
+  std::uint32_t margin = 1U << 20U;  ///< The next one looks so far below that, in the same unit.
+};
+
+/// An array whose values are still to be computed. A reader has each tile written just before it reads it, so
+/// that the two are one pass over memory.
+template <class D>
+struct LazyValues {
+  std::span<float> values;
+  FunctionRef<void(D& worker, Range tile)> write;  ///< To be called once for each tile of `for_tiles`.
+  SelectionHint* hint;
+
+  void write_all(D& device) const { for_tiles(device, values.size(), write); }
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,188 @@
+#pragma once
+
+#include <cstddef>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "gradwire/step/exchange.hpp"
+
+namespace gradwire::detail {
+
+/// Reduce-scatter, in which the ranks' weights are applied as the terms are added, and then all-gather,
+/// unless each rank goes on with its own share. With m bytes, a rank sends m (N - 1) / N in each. The
+/// receiver weighs, so 16-bit gradients travel as they are.
+template <Real T, Device D>
+class DenseExchange final : public Exchange<T, D> {
+ public:
+  GRADWIRE_COLD void attach(StepContext<T, D>& context) override {
+    step = &context;
+    equal_weights_.assign(static_cast<std::size_t>(step->ranks()), 1.0 / step->ranks());
+    terms_.resize(step->plan.buckets().size());
+  }
+
+  void submit(std::size_t index) override {
+    const Bucket& bucket = step->bucket(index);
+    if (can_keep_own(index)) return keep_own(bucket);
+    const Reduction sum = reduction_of(bucket);
+    terms_[index] = sum.widens && bucket.members.size() > 1
+                        ? View()
+                        : step->means.homes_in_one(step->device, bucket, sum.type);
+    for (Task task{.item = index}; !step->chunk(bucket, task.chunk, &sum).window.empty(); ++task.chunk) {
+      const Job job = job_of(task);
+      ++step->unreported;
+      step->channel->device().scheduler().submit(
+          *this, task, job.layout.bytes,
+          job.chunk.longest() * (equal_weights_.size() - 1) * size_of(sum.type));
+    }
+  }
+
+  bool operator()(Task& task) {
+    const Bucket& bucket = step->bucket(task.item);
+    const Job job = job_of(task);
+    const Range own = job.chunk[step->rank()];
+    const View terms =
+        terms_[task.item].empty() ? View(job.terms.of(task.room), job.sum.type) : terms_[task.item];
+    View sums = job.sum.widens ? View(job.sums.of(task.room), dtype_of<T>()) : terms;
+    if (job.sum.widens && job.sums.empty() && !job.stashes)
+      sums = step->means.home(step->device, bucket.members[0].slot, dtype_of<T>());
+    const View own_sums = job.stashes ? sums : part_of(sums, own);
+    if (task.stage == 0) {
+      if (task.chunk == 0 && !task.resumed()) collect(task.item, terms);
+      if (!reduce(task, {terms.bytes(), job.chunk.times(size_of(terms.type())), own_sums.bytes(), job.sum,
+                         job.inbox.of(task.room)}))
+        return false;
+      accumulate_squares<T>(step->device, &step->votes.findings(bucket.tiles.begin)->squares, own_sums);
+      --step->unreported;
+    }
+    if (task.stage == gathers &&
+        !step->channel->device().all_gather(task, sums.bytes(), job.chunk.times(size_of(sums.type()))))
+      return false;
+    if (job.stashes) stash(bucket, own, own_sums, terms);
+    for (int rank = 0; rank < step->ranks() && !job.stashes; ++rank) {
+      if (rank == step->rank() || !step->sharded())
+        step->keep_plain(bucket, job.chunk[rank], part_of(sums, job.chunk[rank]), sums.type());
+    }
+    return true;
+  }
+
+ private:
+  using Exchange<T, D>::step;
+
+  static constexpr int gathers = 1, done = 2;
+
+  /// What a task works on, and the pieces of its room.
+  struct Job {
+    Reduction sum;
+    Chunk chunk;
+    bool stashes;  ///< The float mean of a shard of 16-bit gradients goes into the memory of those.
+    RoomLayout layout{};
+    Range terms{}, sums{}, inbox{};
+  };
+
+  [[nodiscard]] Job job_of(const Task& task) const {
+    const Bucket& bucket = step->bucket(task.item);
+    const Reduction sum = reduction_of(bucket);
+    const bool packs = terms_[task.item].empty();
+    Job job{sum, step->chunk(bucket, task.chunk, &sum), sum.widens && step->sharded() && !packs};
+    const std::size_t sums =
+        job.stashes ? job.chunk[step->rank()].size() : (sum.widens && packs ? bucket.count : 0);
+    job.terms = job.layout.add(packs ? bucket.count * size_of(sum.type) : 0);
+    job.sums = job.layout.add(sums * sizeof(T));
+    Collectives& on = step->channel->device();
+    job.inbox =
+        job.layout.add(on.route().room_bytes(on.group(), {{}, job.chunk.times(size_of(sum.type)), {}, sum}));
+    return job;
+  }
+
+  /// Under momentum correction the terms are velocities, which have been weighed already. A mean that goes
+  /// back into 16-bit gradients is rounded at once, unless weights above 1 could carry it out of their range.
+  [[nodiscard]] Reduction reduction_of(const Bucket& bucket) const {
+    if (step->codec.correction) return weighted_sum<T>(dtype_of<T>(), false, equal_weights_);
+    const std::span<const double> weights = step->agreement.weights();
+    const std::optional<DType> narrow =
+        step->agreement.narrow_type(step->tensor(bucket.members[0].slot).weights.type());
+    Collectives& on = step->channel->device();
+    if (!narrow || step->ranks() == 1 || on.route().sums_by_host(on.group()))
+      return weighted_sum<T>(dtype_of<T>(), false, weights);
+    const bool rounds = step->ownership == Ownership::replicated &&
+                        std::accumulate(weights.begin(), weights.end(), 0.0) < 1 + 1e-9;
+    return weighted_sum<T>(*narrow, !rounds, weights);
+  }
+
+  /// Fills `terms` with this rank's gradients.
+  void collect(std::size_t index, View terms) const {
+    const Bucket& bucket = step->bucket(index);
+    repack<T>(step->device, Way::pack, bucket, {0, bucket.count}, terms, [&](std::size_t slot) {
+      const View gradient = step->agreement.gradient(slot);
+      if (gradient.empty() || gradient.type() == terms.type() || terms.holds<T>()) return gradient;
+      throw InvalidArgument(text("the gradient of tensor ", in_quotes(step->tensor(slot).name),
+                                 " got another type after begin. Rebind it before begin."));
+    });
+    if (step->inflow_limit.enabled())
+      accumulate_squares<T>(step->device, &step->votes.findings(bucket.tiles.begin)->gradient_squares, terms);
+    const auto factor = static_cast<T>(step->own_weight() * step->ranks());
+    for (const Member& member : bucket.members) {
+      if (step->codec.correction && step->agreement.used(member.slot))
+        step->feedback[index].add_momentum(step->device, member.range.of(terms.as<T>()), factor,
+                                           member.range);
+    }
+  }
+
+  /// The first stage of a task. Once it is done, it sets the next.
+  bool reduce(Task& task, const Scatter& job) const {
+    Collectives& on = step->channel->device();
+    const std::span<std::byte> all(const_cast<std::byte*>(job.input.data()), job.input.size());
+    int next = done;
+    if (step->ranks() == 1) {
+      convert<T>(step->device, elements_in<T>(job.output), elements_in<T>(job.output),
+                 static_cast<T>(job.reduction.weights[0]));
+    } else if (step->ownership != Ownership::replicated ||
+               !on.route().library_all_reduce(on.group(), all, job.reduction)) {
+      if (!on.route().reduce_scatter(on.group(), task, job)) return false;
+      if (!step->sharded()) next = gathers;
+    }
+    task.stage = next;
+    return true;
+  }
+
+  /// Of each pair of tiles, one goes where this rank's own terms for both were, and the other where the next
+  /// rank's were.
+  void stash(const Bucket& bucket, Range own, View sums, View terms) const {
+    const Range tiles = step->plan.tiles_in(bucket, own);
+    for (std::size_t number = tiles.begin; number < tiles.end; ++number) {
+      const Range range = step->tile(number).range;
+      const std::size_t at = range.begin - bucket.shares[step->rank()].begin, pair = 2 * bucket.tile_length;
+      const Range free =
+          bucket.shares[(step->rank() + (at % pair == 0 ? 0 : 1)) % step->ranks()].chunk(at / pair, pair);
+      step->means.stash(step->device, number, part_of(sums, range.within(own)), true,
+                        part_of(terms, free).bytes());
+    }
+  }
+
+  /// A rank alone has its mean in its gradients already. A GPU still packs small ones, to save launches.
+  [[nodiscard]] bool can_keep_own(std::size_t index) const {
+    return step->ranks() == 1 && step->ownership != Ownership::gathered && !step->codec.correction &&
+           !step->inflow_limit.enabled() &&
+           (std::same_as<D, Host> || step->bucket(index).members.size() == 1);
+  }
+
+  void keep_own(const Bucket& bucket) const {
+    const auto weight = static_cast<T>(step->own_weight());
+    for (const Member& member : bucket.members) {
+      if (step->agreement.used(member.slot))
+        step->means.point_at(bucket, member, member.range, step->agreement.gradient(member.slot), weight);
+    }
+    step->for_each_mean(bucket.tiles, [&](D& worker, std::size_t tile, const Member& /*member*/,
+                                          Range /*run*/, std::span<T> mean) {
+      if (step->means[tile].ready()) convert<T>(worker, mean, mean, weight);
+      accumulate_squares(worker, &step->votes.findings(tile)->squares, read_only(mean));
+    });
+  }
+
+  std::vector<double> equal_weights_;
+  std::vector<View>
+      terms_;  ///< Of each bucket in this step, or empty if they are packed into the room of its task.
+};
+
+}  // namespace gradwire::detail

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradwire/compress/codec.hpp"
+#include "gradwire/step/buckets.hpp"
+
+namespace gradwire::detail {
+
+/// A range of a bucket that one thread takes through a pass. It lies in one tensor, except under a block
+/// codec.
+struct Tile {
+  std::size_t bucket = 0;
+  Range range;
+  std::size_t offset = 0;      ///< The elements of all tiles before it.
+  std::size_t first_part = 0;  ///< A part is what one tile has of one tensor. So many come before this tile.
+};
+
+/// The layout of a step: buckets, each rank's share of them, and tiles. It is made once, and does not depend
+/// on the number of threads.
+class Plan {
+ public:
+  /// Shares of dense buckets are cut at multiples of `unit`.
+  GRADWIRE_COLD Plan(std::vector<Bucket> buckets, std::span<const Tensor> tensors, const CodecTraits& codec,
+                     int ranks, std::size_t tile_length, std::size_t unit)
+      : buckets_(std::move(buckets)) {
+    for (Bucket& bucket : buckets_) {
+      const bool in_blocks = bucket.compressed && codec.block > 0 && codec.rounds == 0;
+      bucket.shares = {bucket.count, ranks, in_blocks ? codec.block : unit};
+      bucket.tile_length = round_up(tile_length, bucket.shares.unit);
+      bucket.tiles.begin = tiles_.size();
+      if (bucket.compressed && !in_blocks) {
+        for (const Member& member : bucket.members) {
+          const std::size_t row = codec.rounds > 0 ? matrix_of(tensors[member.slot]).columns : 1;
+          cut(bucket, member.range, round_up(tile_length, row));
+        }
+      } else {
+        for (int rank = 0; rank < ranks; ++rank) cut_share(bucket, bucket.shares[rank]);
+      }
+      bucket.tiles.end = tiles_.size();
+    }
+  }
+
+  [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
+  [[nodiscard]] std::span<const Tile> tiles() const { return tiles_; }
+  [[nodiscard]] std::size_t parts() const { return parts_; }
+
+  /// The numbers of the tiles that begin in a range of a bucket.
+  [[nodiscard]] Range tiles_in(const Bucket& bucket, Range range) const {
+    return find(bucket.tiles, range, [](const Tile& tile) { return tile.range.begin; });
+  }
+
+  /// The elements of some tiles that follow each other.
+  [[nodiscard]] Range extent(Range tiles) const {
+    if (tiles.empty()) return {};
+    return {tiles_[tiles.begin].offset, tiles_[tiles.end - 1].offset + tiles_[tiles.end - 1].range.size()};
+  }
+
+  /// Deals some tiles out to the device's threads, and calls `work(worker, tiles)` on each thread's share.
+  template <Device D, class Work>
+  void in_parallel(D& device, Range tiles, const Work& work) const {
+    const Range all = extent(tiles);
+    device.in_parallel(all.size(), [&](D& worker, Range share) {
+      work(worker, find(tiles, all.window(share), [](const Tile& tile) { return tile.offset; }));
+    });
+  }
+
+  /// The same with `work(worker, number)` for each tile.
+  template <Device D, class Work>
+  void for_each_tile(D& device, Range tiles, const Work& work) const {
+    in_parallel(device, tiles, [&](D& worker, Range own) {
+      for (std::size_t number = own.begin; number < own.end; ++number) work(worker, number);
+    });
+  }
+
+ private:
+  /// Those of `tiles` whose `place`, which rises, lies in `range`.
+  template <class Place>
+  [[nodiscard]] Range find(Range tiles, Range range, Place place) const {
+    const std::span<const Tile> among = tiles.of(std::span(tiles_));
+    const auto first_from = [&](std::size_t at) {
+      return tiles.begin +
+             static_cast<std::size_t>(std::ranges::lower_bound(among, at, {}, place) - among.begin());
+    };
+    return {first_from(range.begin), first_from(range.end)};
+  }
+
+  /// The tiles of a dense tensor that travels alone come in pairs of equal length, as `DenseExchange` needs
+  /// them.
+  void cut_share(const Bucket& bucket, Range share) {
+    if (bucket.compressed) return cut(bucket, share, bucket.tile_length);
+    if (bucket.members.size() > 1 || bucket.shares.parts == 1)
+      return bucket.for_members(
+          share, [&](const Member& /*member*/, Range run) { cut(bucket, run, bucket.tile_length); });
+    for (std::size_t i = 0; 2 * i * bucket.tile_length < share.size(); ++i) {
+      const Range pair = share.chunk(i, 2 * bucket.tile_length);
+      cut(bucket, pair, ceil_div(pair.size(), 2));
+    }
+  }
+
+  void cut(const Bucket& bucket, Range range, std::size_t length) {
+    for (std::size_t i = 0; i * length < range.size(); ++i) {
+      tiles_.push_back({static_cast<std::size_t>(&bucket - buckets_.data()), range.chunk(i, length),
+                        extent({0, tiles_.size()}).end, parts_});
+      bucket.for_members(tiles_.back().range, [&](const Member& /*member*/, Range /*run*/) { ++parts_; });
+    }
+  }
+
+  std::vector<Bucket> buckets_;
+  std::vector<Tile> tiles_;
+  std::size_t parts_ = 0;
+};
+
+}  // namespace gradwire::detail
