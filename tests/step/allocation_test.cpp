@@ -133,12 +133,14 @@ TEST_CASE("with bf16 tensors, a step holds no float copy of the gradients") {
         params.add(std::to_string(i), std::span(w).subspan(i * each, each),
                    std::span(g).subspan(i * each, each));
       const std::size_t before = test::allocated_bytes;
+      const gw::SyncOptions options{.broadcast = false,
+                                    .threads = 1};  // The first hash takes memory for a while.
       const gw::AnyCodec codec = gw::parse_codec(budget.spec);
       const gw::AnyOptimizer adam = gw::AdamW{}, outer = gw::Sgd{.momentum = 0.9f};
-      gw::AnyStrategy strategy = budget.local
-                                     ? gw::AnyStrategy(test::AnyLocal(world, params, codec, adam, outer,
-                                                                      {.period = 1}, {.threads = 1}))
-                                     : test::AnyStep(world, params, codec, adam, {.threads = 1});
+      gw::AnyStrategy strategy =
+          budget.local
+              ? gw::AnyStrategy(test::AnyLocal(world, params, codec, adam, outer, {.period = 1}, options))
+              : test::AnyStep(world, params, codec, adam, options);
       CHECK(strategy.step().applied);
       const double held = static_cast<double>(test::allocated_bytes - before) / static_cast<double>(w.size());
       CHECK_MESSAGE(held < budget.bytes_per_weight + 1, std::string(budget.spec));

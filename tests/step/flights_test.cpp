@@ -81,7 +81,7 @@ TEST_CASE("a step takes a fixed number of flights, whatever its tensors and its 
   };
   for (const int ranks : {2, 4}) {
     on_clocked_hosts(ranks, [&](const ClockedWorld& clocked) {
-      const int low_rank = ranks == 2 ? 3 : 5;
+      const int low_rank = ranks == 2 ? 3 : 4;  // Of these small matrices, one factor needs a single round.
       for (const Budget budget : {Budget{"topk:0.01+fp16", 2, 2},
                                   {"dgc:0.01:0", 2, 2},
                                   {"threshold:3", 3, 3},

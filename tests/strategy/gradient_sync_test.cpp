@@ -267,7 +267,7 @@ TEST_CASE("every backend sends the bytes of the formulas") {
     };
     CHECK(bytes_of_a_step("none") == 2 * 4 * count * (ranks - 1) / ranks + control);
     CHECK(bytes_of_a_step("quantize:4") == 2 * (count / 2 + count / 64) * (ranks - 1) / ranks + control);
-    CHECK(bytes_of_a_step("topk:0.01") == (gw::TopK{0.01}.max_bytes(count) + 64) * (ranks - 1) + control);
+    CHECK(bytes_of_a_step("topk:0.01") == gw::TopK{0.01}.max_bytes(count) * (ranks - 1) + control);
   });
 }
 

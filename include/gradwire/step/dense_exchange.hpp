@@ -162,16 +162,20 @@ class DenseExchange final : public Exchange<T, D> {
 
   /// A rank alone has its mean in its gradients already. A GPU still packs small ones, to save launches.
   [[nodiscard]] bool can_keep_own(std::size_t index) const {
-    return step->ranks() == 1 && step->ownership != Ownership::gathered && !step->codec.correction &&
-           !step->inflow_limit.enabled() &&
+    return step->ranks() == 1 && !step->codec.correction && !step->inflow_limit.enabled() &&
            (std::same_as<D, Host> || step->bucket(index).members.size() == 1);
   }
 
   void keep_own(const Bucket& bucket) const {
     const auto weight = static_cast<T>(step->own_weight());
     for (const Member& member : bucket.members) {
-      if (step->agreement.used(member.slot))
-        step->means.point_at(bucket, member, member.range, step->agreement.gradient(member.slot), weight);
+      if (!step->agreement.used(member.slot)) continue;
+      View values = step->agreement.gradient(member.slot);
+      if (step->ownership == Ownership::gathered) {
+        const View home = step->means.home(step->device, member.slot, dtype_of<T>());
+        widen(step->device, std::exchange(values, home), home.as<T>());
+      }
+      step->means.point_at(bucket, member, member.range, values, weight);
     }
     step->for_each_mean(bucket.tiles, [&](D& worker, std::size_t tile, const Member& /*member*/,
                                           Range /*run*/, std::span<T> mean) {

@@ -17,7 +17,7 @@ namespace gradwire::detail {
 /// Who holds the mean of a dense bucket after its exchange. All ranks hold that of a compressed one.
 enum class Ownership : std::uint8_t {
   sharded,
-  gathered,   ///< All do, with the bits that they would have if it were sharded.
+  gathered,   ///< All do, in the homes of type `T`, with the bits that they would have if it were sharded.
   replicated  ///< All do, in the gradients' type, by the backend's best all-reduce.
 };
 
