@@ -6,7 +6,7 @@
 #include <gradwire/comm/backend.hpp>
 #include <gradwire/core/tensor_table.hpp>
 #include <gradwire/io/path_lock.hpp>
-#include <gradwire/train/course.hpp>
+#include <gradwire/train/run_plan.hpp>
 #include <memory>
 #include <optional>
 #include <span>

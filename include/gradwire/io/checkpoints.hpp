@@ -66,15 +66,15 @@ class Checkpoints : public Callback {
   /// damaged or if one cannot be read.
   // NOLINTNEXTLINE(modernize-use-nodiscard)
   std::optional<std::filesystem::path> resume(const detail::Replica& replica) const {
-    detail::Clerk clerk(replica.world, "resume");
+    detail::RootIo root(replica.world, "resume");
     detail::Packet paths;
-    clerk.attempt([&] {
+    root.attempt([&] {
       for (const detail::Path& path : list()) paths.put_all(path.native());
       if (!paths.exhausted()) return;
       const detail::Path best = store_.place_of(best_name);
       if (detail::is_taken(best)) paths.put_all((store_.folder() / best_name).native());
     });
-    for (paths = clerk.report(std::move(paths)); !paths.exhausted();) {
+    for (paths = root.share_result(std::move(paths)); !paths.exhausted();) {
       const detail::Path path = paths.take_all();
       try {
         load(path, replica, user_);
@@ -91,7 +91,7 @@ class Checkpoints : public Callback {
 
   void on_start(Run& run) override {
     saved_ = run.position();
-    admitted_ = ends_within_epoch_ = false;
+    has_lock_ = ends_within_epoch_ = false;
     lock(run.world());
     detail::on_rank_0(run.world(), "checkpoints", [&] {
       std::vector<detail::Path> others = store_.later_than(saved_.step == 0 ? -1 : saved_.step);
@@ -131,7 +131,7 @@ class Checkpoints : public Callback {
 
   void on_end(Run& run) override {
     save_if(run, run.position() != saved_);
-    admitted_ = false;
+    has_lock_ = false;
     lock_->release();
   }
 
@@ -149,10 +149,10 @@ class Checkpoints : public Callback {
 
   void lock(AnyBackend& world) const {
     detail::on_rank_0(world, "checkpoints", [&] {
-      if (admitted_) return lock_->renew();
+      if (has_lock_) return lock_->renew();
       if (const auto warning = lock_->acquire()) world.channel().warn(*warning);
     });
-    admitted_ = true;
+    has_lock_ = true;
   }
 
   /// What has that name and is no checkpoint of this folder moves away only once the save has succeeded.
@@ -222,7 +222,7 @@ class Checkpoints : public Callback {
   CheckpointOptions options_;
   UserState user_;
   std::shared_ptr<detail::PathLock> lock_;
-  mutable bool admitted_ = false;  ///< True on all ranks once their rank 0 has got the lock.
+  mutable bool has_lock_ = false;  ///< True on all ranks once their rank 0 has got the lock.
   std::optional<BestSoFar> best_;  ///< Of whole epochs.
   bool ends_within_epoch_ = false;
   Position saved_;

@@ -17,7 +17,7 @@ namespace detail {
 /// A checkpoint that is whole and fits the ranks' inventory. Only rank 0 has one.
 class Checkpoint {
  public:
-  GRADWIRE_COLD Checkpoint(const Path& folder, const Replica& replica, const Inventory& inventory)
+  GRADWIRE_COLD Checkpoint(const Path& folder, const Replica& replica, const Manifest& manifest)
       : model_(part_of(folder, model_file)),
         state_(part_of(folder, state_file)),
         ranks_now_(replica.world.size()) {
@@ -39,8 +39,8 @@ class Checkpoint {
             text("has the state of ", in_quotes(tensor.name), " in another memory format than the model"),
             advice);
     });
-    match_labels(inventory);
-    match_state(inventory);
+    match_labels(manifest);
+    match_state(manifest);
   }
 
   [[nodiscard]] int ranks() const { return ranks_; }
@@ -62,13 +62,13 @@ class Checkpoint {
   }
 
   /// What `rank` is to hold, from its element `first` on.
-  void read_state(const Holding& holding, int rank, std::size_t first, View to) const {
-    const StoredArray& array = *state_.find(holding.key);
-    const Spread spread = holding.form.spread;
+  void read_state(const StateInfo& info, int rank, std::size_t first, View to) const {
+    const StoredArray& array = *state_.find(info.key);
+    const Spread spread = info.form.spread;
     const auto read_row = [&](int row) {
-      state_.read(array, static_cast<std::size_t>(row) * holding.form.count + first, to);
+      state_.read(array, static_cast<std::size_t>(row) * info.form.count + first, to);
     };
-    if (!is_per_rank(spread)) return state_.read(array, holding.form.offset + first, to);
+    if (!is_per_rank(spread)) return state_.read(array, info.form.offset + first, to);
     if (ranks_ == ranks_now_ || spread == Spread::own) return read_row(rank % ranks_);
     if (!is_floating(to.type())) return read_row(0);
 
@@ -105,8 +105,8 @@ class Checkpoint {
   }
 
   /// A checkpoint of format 1 has no labels.
-  void match_labels(const Inventory& inventory) const {
-    for (const auto& [key, label] : inventory.labels()) {
+  void match_labels(const Manifest& manifest) const {
+    for (const auto& [key, label] : manifest.labels()) {
       if (state_.find(key) == nullptr) continue;
       std::string stored = read_bytes(key);
       stored = text_in(std::as_writable_bytes(std::span(stored)));
@@ -118,8 +118,8 @@ class Checkpoint {
   }
 
   /// State that would be dropped is an error too, unless it is the loop's or the user's.
-  void match_state(const Inventory& inventory) {
-    const std::map<std::string, Inventory::Entry> entries = inventory.entries();
+  void match_state(const Manifest& manifest) {
+    const std::map<std::string, Manifest::Entry> entries = manifest.entries();
     for (const auto& [key, entry] : entries) {
       const StoredArray* array = state_.find(key);
       if (array == nullptr) {
@@ -155,11 +155,11 @@ class Checkpoint {
 class Restorer {
  public:
   /// `absent` is the checkpoint's, and `resized` says whether it is of another number of ranks.
-  Restorer(const Replica& replica, const Inventory& inventory, const Checkpoint* checkpoint, bool resized,
+  Restorer(const Replica& replica, const Manifest& manifest, const Checkpoint* checkpoint, bool resized,
            const std::vector<std::string>& absent)
       : parameters_(&replica.parameters),
         channel_(&replica.world.channel()),
-        inventory_(&inventory),
+        manifest_(&manifest),
         checkpoint_(checkpoint),
         resized_(resized),
         absent_(absent.begin(), absent.end()) {}
@@ -173,18 +173,18 @@ class Restorer {
   }
 
   void restore_state() const {
-    inventory_->visit([&](const Holding& holding, const State& state) {
-      if (route_of(holding) != Route::to_all) return;
-      if (state.records != nullptr) return share_records(holding.key, *state.records);
+    manifest_->visit([&](const StateInfo& info, const State& state) {
+      if (route_of(info) != Route::to_all) return;
+      if (state.records != nullptr) return share_records(info.key, *state.records);
       store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
-        share(to, [&] { checkpoint_->read_state(holding, 0, first, to); });
+        share(to, [&] { checkpoint_->read_state(info, 0, first, to); });
       });
     });
-    inventory_->visit([&](const Holding& holding, const State& state) {
-      if (route_of(holding) == Route::none) return clear_if_asked(state);
-      if (route_of(holding) != Route::to_each) return;
+    manifest_->visit([&](const StateInfo& info, const State& state) {
+      if (route_of(info) == Route::none) return clear_if_asked(state);
+      if (route_of(info) != Route::to_each) return;
       store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
-        checkpoint_ != nullptr ? checkpoint_->read_state(holding, 0, first, to)
+        checkpoint_ != nullptr ? checkpoint_->read_state(info, 0, first, to)
                                : receive_message(*channel_, 0, to.type(), to.bytes());
       });
     });
@@ -194,11 +194,11 @@ class Restorer {
  private:
   enum class Route : std::uint8_t { none, to_all, to_each };
 
-  [[nodiscard]] Route route_of(const Holding& holding) const {
-    if (absent_.contains(holding.key)) return Route::none;
-    const Spread spread = holding.form.spread;
+  [[nodiscard]] Route route_of(const StateInfo& info) const {
+    if (absent_.contains(info.key)) return Route::none;
+    const Spread spread = info.form.spread;
     const bool alike = spread == Spread::same || (resized_ && spread == Spread::averaged);
-    return alike || holding.form.storage == Storage::records ? Route::to_all : Route::to_each;
+    return alike || info.form.storage == Storage::records ? Route::to_all : Route::to_each;
   }
 
   /// For state that the checkpoint lacks.
@@ -226,20 +226,19 @@ class Restorer {
   }
 
   void serve(int rank) const {
-    for (const Holding& holding : inventory_->of_rank(rank)) {
-      if (route_of(holding) != Route::to_each) continue;
-      for_each_chunk(holding.form.count, size_of(holding.form.type),
-                     [&](std::size_t first, std::size_t count) {
-                       const View chunk = View(room_.span(), holding.form.type).subview(0, count);
-                       checkpoint_->read_state(holding, rank, first, chunk);
-                       send_message(*channel_, rank, chunk.type(), chunk.bytes());
-                     });
+    for (const StateInfo& info : manifest_->of_rank(rank)) {
+      if (route_of(info) != Route::to_each) continue;
+      for_each_chunk(info.form.count, size_of(info.form.type), [&](std::size_t first, std::size_t count) {
+        const View chunk = View(room_.span(), info.form.type).subview(0, count);
+        checkpoint_->read_state(info, rank, first, chunk);
+        send_message(*channel_, rank, chunk.type(), chunk.bytes());
+      });
     }
   }
 
   const AnyParameters* parameters_;
   Channel* channel_;
-  const Inventory* inventory_;
+  const Manifest* manifest_;
   const Checkpoint* checkpoint_;
   bool resized_;
   std::set<std::string> absent_;
@@ -258,19 +257,19 @@ inline std::vector<std::string> take_keys(Packet& packet) {
 }
 
 GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica, const UserState& user) {
-  const Inventory inventory(replica, user, "load");
-  Clerk clerk(replica.world, "load");
+  const Manifest manifest(replica, user, "load");
+  RootIo root(replica.world, "load");
   std::unique_ptr<Checkpoint> checkpoint;
-  Packet news;
-  clerk.attempt([&] {
-    checkpoint = std::make_unique<Checkpoint>(CheckpointFolder(path).current(), replica, inventory);
-    news.put(checkpoint->ranks());
-    put_keys(news, checkpoint->absent());
-    put_keys(news, checkpoint->unused());
+  Packet result;
+  root.attempt([&] {
+    checkpoint = std::make_unique<Checkpoint>(CheckpointFolder(path).current(), replica, manifest);
+    result.put(checkpoint->ranks());
+    put_keys(result, checkpoint->absent());
+    put_keys(result, checkpoint->unused());
   });
-  news = clerk.report(std::move(news));
-  const bool resized = news.take<int>() != replica.world.size();
-  const Restorer restorer(replica, inventory, checkpoint.get(), resized, take_keys(news));
+  result = root.share_result(std::move(result));
+  const bool resized = result.take<int>() != replica.world.size();
+  const Restorer restorer(replica, manifest, checkpoint.get(), resized, take_keys(result));
 
   WeightStatus& status = replica.parameters.status();
   status.torn = true;
@@ -281,7 +280,7 @@ GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica,
   status.restored_best = false;
   replica.parameters.table().note_rewrite();
   replica.world.barrier();  // Rank 0 may still be restoring what servers hold.
-  if (replica.note_load) replica.note_load(take_keys(news));
+  if (replica.note_load) replica.note_load(take_keys(result));
 }
 
 }  // namespace detail

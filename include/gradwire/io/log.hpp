@@ -7,8 +7,8 @@
 #include <span>
 #include <utility>
 
-#include "gradwire/io/clerk.hpp"
 #include "gradwire/io/path_lock.hpp"
+#include "gradwire/io/root_io.hpp"
 #include "gradwire/train/callback.hpp"
 
 namespace gradwire {
@@ -45,7 +45,7 @@ class Log : public Callback {
       open(mark_);
     });
     open_ = run.world().rank() == 0;
-    admitted_ = true;
+    has_lock_ = true;
     drops_partial_ = before_partial_.step >= 0;
   }
 
@@ -75,7 +75,7 @@ class Log : public Callback {
   }
 
   void on_end(Run& /*run*/) override {
-    admitted_ = drops_partial_ = false;
+    has_lock_ = drops_partial_ = false;
     if (lock_) lock_->release();
   }
 
@@ -109,7 +109,7 @@ class Log : public Callback {
 
  private:
   void prepare() {
-    if (lock_) admitted_ ? lock_->renew() : void(lock_->acquire());
+    if (lock_) has_lock_ ? lock_->renew() : void(lock_->acquire());
     if (!std::exchange(open_, true)) open(mark_);
     if (!std::exchange(drops_partial_, false)) return;
     mark_ = std::exchange(before_partial_, {});
@@ -145,7 +145,7 @@ class Log : public Callback {
   Mark mark_;
   Mark before_partial_;  ///< Its step is -1 unless the log ends with the report of a partial epoch.
   bool open_ = false;
-  bool admitted_ = false;       ///< True within a `fit` whose rank 0 has got the lock.
+  bool has_lock_ = false;       ///< True within a `fit` whose rank 0 has got the lock.
   bool drops_partial_ = false;  ///< True from the start of a `fit` that goes on with a partial epoch.
 };
 

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "gradwire/io/clerk.hpp"
-#include "gradwire/io/inventory.hpp"
+#include "gradwire/io/manifest.hpp"
+#include "gradwire/io/root_io.hpp"
 
 namespace gradwire {
 namespace detail {
@@ -21,26 +21,25 @@ inline std::string strides_of(const Tensor& tensor) {
 inline std::string strides_key(const Tensor& tensor) { return text("gradwire.strides/", tensor.name); }
 
 /// Rank 0 hands `append` its own state, and then what each other rank has that it has not.
-inline void collect_state(const Replica& replica, const Inventory& inventory,
+inline void collect_state(const Replica& replica, const Manifest& manifest,
                           FunctionRef<void(const std::string&, View)> append) {
   Channel& channel = replica.world.channel();
   const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
   channel.run("save", [&] {
-    inventory.visit([&](const Holding& holding, const State& state) {
-      if (channel.rank() != 0 && holding.form.spread == Spread::same) return;
+    manifest.visit([&](const StateInfo& info, const State& state) {
+      if (channel.rank() != 0 && info.form.spread == Spread::same) return;
       fetch_chunks(replica.parameters, state.values, room.span(), [&](View chunk) {
-        channel.rank() == 0 ? append(holding.key, chunk)
-                            : send_message(channel, 0, chunk.type(), chunk.bytes());
+        channel.rank() == 0 ? append(info.key, chunk) : send_message(channel, 0, chunk.type(), chunk.bytes());
       });
     });
     for (int rank = 1; rank < channel.size() && channel.rank() == 0; ++rank) {
-      for (const Holding& holding : inventory.of_rank(rank)) {
-        if (holding.form.spread == Spread::same) continue;
-        for_each_chunk(holding.form.count, size_of(holding.form.type),
+      for (const StateInfo& info : manifest.of_rank(rank)) {
+        if (info.form.spread == Spread::same) continue;
+        for_each_chunk(info.form.count, size_of(info.form.type),
                        [&](std::size_t /*first*/, std::size_t count) {
-                         const View chunk = View(room.span(), holding.form.type).subview(0, count);
+                         const View chunk = View(room.span(), info.form.type).subview(0, count);
                          receive_message(channel, rank, chunk.type(), chunk.bytes());
-                         append(holding.key, chunk);
+                         append(info.key, chunk);
                        });
       }
     }
@@ -49,18 +48,17 @@ inline void collect_state(const Replica& replica, const Inventory& inventory,
 
 GRADWIRE_COLD inline void save_settled(const Path& path, const Replica& replica, const UserState& user) {
   replica.require_common_weights("save");
-  const Inventory inventory(replica, user, "save");
-  Clerk clerk(replica.world, "save");
+  const Manifest manifest(replica, user, "save");
+  RootIo root(replica.world, "save");
   std::unique_ptr<Draft> draft;
   std::unique_ptr<SafetensorsWriter> writer;
-  clerk.attempt([&] {
+  root.attempt([&] {
     if (const Tensor* diverged = first_diverged(replica.parameters))
       throw Error(text("tensor ", in_quotes(diverged->name),
                        " is not finite, so nothing is saved, and earlier checkpoints stay. To look at such "
                        "weights, use save_weights."));
     std::vector<StoredArray> arrays;
-    for (const auto& [key, entry] : inventory.entries())
-      arrays.push_back({key, entry.form.type, entry.shape});
+    for (const auto& [key, entry] : manifest.entries()) arrays.push_back({key, entry.form.type, entry.shape});
     draft = std::make_unique<Draft>(path);
     const std::uint32_t model = write_weights(draft->path() / model_file, replica.parameters);
     Metadata metadata{{ranks_key, text(replica.world.size())}, {model_key, checksum_text(model)}};
@@ -69,15 +67,15 @@ GRADWIRE_COLD inline void save_settled(const Path& path, const Replica& replica,
     });
     writer = std::make_unique<SafetensorsWriter>(draft->path() / state_file, arrays, metadata);
   });
-  clerk.report();
-  collect_state(replica, inventory, [&](const std::string& key, View chunk) {
-    clerk.attempt([&] { writer->append(key, chunk.bytes()); });
+  root.share_result();
+  collect_state(replica, manifest, [&](const std::string& key, View chunk) {
+    root.attempt([&] { writer->append(key, chunk.bytes()); });
   });
-  clerk.attempt([&] {
+  root.attempt([&] {
     writer->finish();
     draft->commit();
   });
-  clerk.report();
+  root.share_result();
 }
 
 }  // namespace detail

@@ -35,35 +35,34 @@ struct ElasticOptions {
 namespace detail {
 
 /// A round multiplies the distance from the workers' mean to the centre by 1 - (workers + 1) alpha.
-inline void require_stable(const Charter& charter, std::int64_t workers, double alpha,
+inline void require_stable(const ServerConfig& config, std::int64_t workers, double alpha,
                            std::string_view origin = "") {
   const double bound = 2 / static_cast<double>(std::max<std::int64_t>(workers, 1) + 1);
-  if (alpha > 1) charter.refuse(text("got an alpha of ", alpha, origin, ". It must be at most 1."));
-  if (!charter.options.asynchronous && alpha >= bound)
-    charter.refuse(text("got an alpha of ", alpha, origin, ". With ", workers,
-                        " workers, rounds diverge from ", bound, " on."));
+  if (alpha > 1) config.refuse(text("got an alpha of ", alpha, origin, ". It must be at most 1."));
+  if (!config.options.asynchronous && alpha >= bound)
+    config.refuse(text("got an alpha of ", alpha, origin, ". With ", workers,
+                       " workers, rounds diverge from ", bound, " on."));
 }
 
-GRADWIRE_COLD inline Charter elastic_charter(int ranks, const ElasticOptions& options,
-                                             const SyncOptions& sync, const AnyCodec& codec) {
-  Charter charter{"ElasticAveraging",
-                  {.servers = options.servers,
-                   .asynchronous = options.asynchronous,
-                   .pull_codec = options.pull_codec,
-                   .silence = options.silence},
-                  sync,
-                  codec,
-                  true,
-                  options.period};
-  charter.pull_strength = options.rho
-                              ? text(*options.rho, " times the rate")
-                              : text(options.alpha.value_or(0.9 / std::max(1, ranks - charter.servers())));
+GRADWIRE_COLD inline ServerConfig elastic_config(int ranks, const ElasticOptions& options,
+                                                 const SyncOptions& sync, const AnyCodec& codec) {
+  ServerConfig config{"ElasticAveraging",
+                      {.servers = options.servers,
+                       .asynchronous = options.asynchronous,
+                       .pull_codec = options.pull_codec,
+                       .silence = options.silence},
+                      sync,
+                      codec,
+                      true,
+                      options.period};
+  config.pull_strength = options.rho
+                             ? text(*options.rho, " times the rate")
+                             : text(options.alpha.value_or(0.9 / std::max(1, ranks - config.servers())));
   require_not_negative("rho", options.rho.value_or(0));
   require_not_negative("alpha", options.alpha.value_or(0));
-  require_stable(charter, ranks - options.servers, options.alpha.value_or(0));
-  if (options.alpha && options.rho)
-    charter.refuse("takes either alpha or rho, which is alpha over the rate.");
-  return charter;
+  require_stable(config, ranks - options.servers, options.alpha.value_or(0));
+  if (options.alpha && options.rho) config.refuse("takes either alpha or rho, which is alpha over the rate.");
+  return config;
 }
 
 /// Moves the centre by `alpha` times its distance to `own`, and `own` back by just what the centre has got,
@@ -72,35 +71,35 @@ GRADWIRE_COLD inline Charter elastic_charter(int ranks, const ElasticOptions& op
 template <Real T>
 bool exchange_elastically(Service<T>& service, std::span<T> own, FunctionRef<bool(std::size_t)> rests,
                           double alpha, Request request, std::uint64_t seed) {
-  Workbench<T>& bench = service.bench();
-  Centre<T>& centre = service.centre();
-  const std::span<T> move = bench.values.span();
-  if (request.gives()) {
-    centre.pull(false);
-    bench.host.template for_each<T>(Difference{}, read_only(own), read_only(centre.weights()), move);
-    convert<T>(bench.host, move, move, static_cast<T>(alpha));
-    for (std::size_t i = 0; i < bench.charter.layout.tensors.size(); ++i) {
-      if (rests(i)) Host::zero(std::as_writable_bytes(bench.charter.layout.tensors[i].range.of(move)));
+  HostStaging<T>& staging = service.staging();
+  WeightClient<T>& client = service.client();
+  const std::span<T> move = staging.values.span();
+  if (request.has_gradient()) {
+    client.pull(false);
+    staging.host.template for_each<T>(Difference{}, read_only(own), read_only(client.weights()), move);
+    convert<T>(staging.host, move, move, static_cast<T>(alpha));
+    for (std::size_t i = 0; i < staging.config.layout.tensors.size(); ++i) {
+      if (rests(i)) Host::zero(std::as_writable_bytes(staging.config.layout.tensors[i].range.of(move)));
     }
-    const double squares = sum_of_squares<T>(bench.host, move);
+    const double squares = sum_of_squares<T>(staging.host, move);
     request.fault = !is_finite(squares) || squares >= 1e76;  // Below that, each also fits a float.
-    if (request.fault) convert<T>(bench.host, centre.weights(), own);
-  } else if (!service.line().dry()) {
-    centre.pull(false);  // Or it would count as late.
+    if (request.fault) convert<T>(staging.host, client.weights(), own);
+  } else if (!service.connection().exhausted()) {
+    client.pull(false);  // Or it would count as late.
   }
-  service.line().address(request);
-  centre.each_server([&](const Freight<T>& freight, Box& box) {
-    if (!request.gives()) return;
-    const Parcel parcel = freight.parcel_in(box.room.span());
-    freight.take_probe(freight.range.of(own), parcel.probe);
+  service.connection().set_request(request);
+  client.each_server([&](const ShardFormat<T>& format, Rpc& rpc) {
+    if (!request.has_gradient()) return;
+    const PushPayload pushed = format.split_push(rpc.room.span());
+    format.take_probe(format.range.of(own), pushed.probe);
     const std::size_t bytes =
-        freight.push
-            .encode(bench.host, freight.range.of(move), {parcel.message, derive(seed, freight.range.begin)})
+        format.push
+            .encode(staging.host, format.range.of(move), {pushed.message, derive(seed, format.range.begin)})
             .value();
-    freight.push.decode_add(bench.host, parcel.message.first(bytes), never, -1, freight.range.of(own));
-    box.request.bytes = parcel.head_bytes + bytes;
+    format.push.decode_add(staging.host, pushed.message.first(bytes), never, -1, format.range.of(own));
+    rpc.request.bytes = pushed.head_bytes + bytes;
   });
-  service.line().call("step");
+  service.connection().call("step");
   return !request.fault;
 }
 
@@ -121,8 +120,8 @@ class ElasticAveraging {
         rho_(options.rho),
         worker_(world.rank()),
         service_(std::make_unique<detail::Service<T>>(
-            world, parameters, detail::elastic_charter(world.size(), options, sync, codec), nullptr)),
-        alpha_(options.alpha.value_or(0.9 / service_->charter().workers)) {
+            world, parameters, detail::elastic_config(world.size(), options, sync, codec), nullptr)),
+        alpha_(options.alpha.value_or(0.9 / service_->config().workers)) {
     if (!is_server()) local_.emplace(service_->peers(), parameters, std::move(optimizer), sync);
   }
 
@@ -132,42 +131,42 @@ class ElasticAveraging {
 
   /// Call it after backward. The gradients are scratch afterwards, and the result is this worker's own.
   StepResult step(const StepOptions& options = {}) {
-    detail::ChannelLine& line = service_->line();
-    const std::uint64_t before = line.bytes();
+    detail::RemoteConnection& connection = service_->connection();
+    const std::uint64_t before = connection.bytes();
     rate_ = detail::knobs_of(optimizer()).lr;
     if (rho_)
-      detail::require_stable(service_->charter(), service_->charter().workers, alpha(),
+      detail::require_stable(service_->config(), service_->config().workers, alpha(),
                              ", as rho times the rate");
     take_writes();
     StepResult result = local().step(options);
     ++steps_;
     samples_ += result.samples;
     wants_to_stop_ = wants_to_stop_ || options.stop;
-    if (line.dry() || (line.turn().step + 1) % service_->charter().period == 0) {
+    if (connection.exhausted() || (connection.assignment().step + 1) % service_->config().period == 0) {
       exchange(result);
     } else {
-      line.advance();
-      line.check_in(wants_to_stop_);
+      connection.advance();
+      connection.check_for_stop(wants_to_stop_);
     }
-    result.bytes_sent = line.bytes() - before;
+    result.bytes_sent = connection.bytes() - before;
     return result;
   }
 
   /// Gives the centre its share of the steps since the last exchange. All workers call this together, as at
   /// the end of a run.
   StepResult flush() {
-    detail::ChannelLine& line = service_->line();
-    const std::uint64_t before = line.bytes();
+    detail::RemoteConnection& connection = service_->connection();
+    const std::uint64_t before = connection.bytes();
     unsettle();
-    line.run_dry();
+    connection.mark_exhausted();
     StepResult result{.applied = samples_ > 0};
     exchange(result);
-    result.bytes_sent = line.bytes() - before;
+    result.bytes_sent = connection.bytes() - before;
     return result;
   }
 
   /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
-  void leave() { service_->line().leave(); }
+  void leave() { service_->connection().leave(); }
 
   /// Waits for all workers. Their tensors then hold the centre, until `unsettle` gives each its own weights
   /// back, and `world()` is that of those who came.
@@ -196,7 +195,7 @@ class ElasticAveraging {
       local().device().download(std::as_bytes(local().shown()), std::as_writable_bytes(to));
     };
     service_->broadcast_weights(read_shown);
-    local().device().upload(std::as_bytes(service_->centre().weights()),
+    local().device().upload(std::as_bytes(service_->client().weights()),
                             std::as_writable_bytes(local().weights()));
     local().start_anew();
   }
@@ -214,8 +213,9 @@ class ElasticAveraging {
 
   /// Whether any worker has given `stop`. Workers learn that within seconds, and in rounds all at one step.
   [[nodiscard]] bool stopping() const {
-    const detail::Turn turn = service_->line().turn();
-    return service_->charter().options.asynchronous ? turn.stop != detail::never : turn.step >= turn.stop;
+    const detail::Assignment assignment = service_->connection().assignment();
+    return service_->config().options.asynchronous ? assignment.stop != detail::never
+                                                   : assignment.step >= assignment.stop;
   }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
   /// Of the workers alone.
@@ -224,7 +224,7 @@ class ElasticAveraging {
   [[nodiscard]] std::uint64_t bytes_sent() const { return service_->bytes_sent(); }
 
   // For gradwire's own use.
-  [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
+  [[nodiscard]] detail::BatchAssigner* servers() const { return &service_->connection(); }
   void forget_stop() { wants_to_stop_ = false; }
   void peek(detail::FunctionRef<void()> use) {
     if (settled()) return use();
@@ -235,11 +235,11 @@ class ElasticAveraging {
   void visit_own_state(StateVisitor visit) {
     take_writes();
     visit(detail::loose_state("last_rate", std::span(&rate_, 1), Spread::own));
-    std::array counts{exchanges_, samples_, service_->line().turn().step};
+    std::array counts{exchanges_, samples_, service_->connection().assignment().step};
     visit(detail::loose_state("counts", counts, Spread::own));
     exchanges_ = counts[0];
     samples_ = counts[1];
-    service_->line().advance(counts[2] - service_->line().turn().step);
+    service_->connection().advance(counts[2] - service_->connection().assignment().step);
     visit(detail::stored_as(detail::Storage::zero_if_absent,
                             detail::loose_state("steps", std::span(&steps_, 1), Spread::own)));
     if (steps_ == 0) steps_ = counts[2];  // A checkpoint of format 1 has only the step of the worker's turn.
@@ -255,9 +255,9 @@ class ElasticAveraging {
   [[nodiscard]] double alpha() const { return rho_ ? *rho_ * rate_ : alpha_; }
 
   void read_centre(std::span<T> to) {
-    const std::span<T> centre = service_->bench().values.span();
-    service_->centre().read_exact(centre);
-    local().device().upload(std::as_bytes(centre), std::as_writable_bytes(to));
+    const std::span<T> client = service_->staging().values.span();
+    service_->client().read_exact(client);
+    local().device().upload(std::as_bytes(client), std::as_writable_bytes(to));
   }
 
   void take_writes() {
@@ -267,31 +267,31 @@ class ElasticAveraging {
       detail::clear_patch(device, patch.span());
       tensor.copy_writes(device, patch.span());
       device.download(std::as_bytes(patch.span()),
-                      std::as_writable_bytes(range.of(service_->bench().values.span())));
-      service_->centre().patch(range);
+                      std::as_writable_bytes(range.of(service_->staging().values.span())));
+      service_->client().patch(range);
     });
   }
 
   /// Adds what comes of it to the result of a step.
   void exchange(StepResult& result) {
-    const detail::Request request{.ask = detail::Ask::push,
+    const detail::Request request{.type = detail::RequestType::push,
                                   .stop = std::exchange(wants_to_stop_, false),
                                   .samples = std::exchange(samples_, 0)};
-    const std::uint64_t seed = detail::derive(service_->charter().sync.seed, exchanges_, worker_);
+    const std::uint64_t seed = detail::derive(service_->config().sync.seed, exchanges_, worker_);
     exchanges_ += request.samples > 0 ? 1 : 0;
     const auto rests = [&](std::size_t index) { return local().rests(index); };
     bool finite = false;
     if constexpr (std::same_as<D, Host>) {
       finite = detail::exchange_elastically(*service_, local().weights(), rests, alpha(), request, seed);
     } else {
-      const auto own = service_->bench().host.template scratch<T>(local().weights().size());
+      const auto own = service_->staging().host.template scratch<T>(local().weights().size());
       local().device().download(std::as_bytes(local().weights()), std::as_writable_bytes(own.span()));
       finite = detail::exchange_elastically(*service_, own.span(), rests, alpha(), request, seed);
       local().device().upload(std::as_bytes(own.span()), std::as_writable_bytes(local().weights()));
     }
     if (request.samples > 0) local().start_period();
     local().show_own();
-    if (request.samples > 0 && finite) result.drift = service_->centre().drift(worker_);
+    if (request.samples > 0 && finite) result.drift = service_->client().drift(worker_);
     failed_exchanges_ = finite ? 0 : failed_exchanges_ + 1;
     if (finite) return;
     result = StepResult{false, detail::not_a_number(), result.samples};

@@ -22,17 +22,17 @@ class RemoteOptimizer {
   explicit RemoteOptimizer(O given) : settings(std::move(given)) { layout(); }
 
   /// The charter of servers that are to run this optimizer.
-  GRADWIRE_COLD [[nodiscard]] Charter charter(std::string_view name, const ServerOptions& options,
-                                              const SyncOptions& sync, const AnyCodec& codec) {
+  GRADWIRE_COLD [[nodiscard]] ServerConfig config(std::string_view name, const ServerOptions& options,
+                                                  const SyncOptions& sync, const AnyCodec& codec) {
     if (codec.traits().adds_momentum()) require_no_second_momentum<T>(settings, "Dgc");
     if (options.staleness == Staleness::dana && knobs_of(settings).momentum > 0)
       require_no_second_momentum<T>(settings, "DANA");
-    Charter charter{name, options, sync, codec};
+    ServerConfig config{name, options, sync, codec};
     const bool own_momentum = adds_momentum<T>(settings, false);
-    charter.has_momentum = own_momentum || codec.traits().adds_momentum();
-    charter.suits_dana = own_momentum && layout().name() == "Sgd" && !codec.traits().correction &&
-                         !adds_momentum<T>(settings, true);
-    return charter;
+    config.has_momentum = own_momentum || codec.traits().adds_momentum();
+    config.suits_dana = own_momentum && layout().name() == "Sgd" && !codec.traits().correction &&
+                        !adds_momentum<T>(settings, true);
+    return config;
   }
 
   void prepare(Pusher<T>& pusher, const StepOptions& options) {
@@ -42,12 +42,12 @@ class RemoteOptimizer {
 
   /// A checkpoint whose server did not lower the rate itself has the rate at which gradients were applied, so
   /// that is what goes on.
-  GRADWIRE_COLD void visit_state(StateVisitor visit, const Charter& charter) {
+  GRADWIRE_COLD void visit_state(StateVisitor visit, const ServerConfig& config) {
     visit_settings(settings, visit);
-    if (!charter.options.asynchronous) return;
-    std::uint8_t automatic = charter.automatic ? 1 : 0;
+    if (!config.options.asynchronous) return;
+    std::uint8_t automatic = config.automatic ? 1 : 0;
     visit(stored_as(Storage::zero_if_absent, loose_state("automatic_rate", std::span(&automatic, 1))));
-    if (charter.automatic && automatic == 0) turn(settings.lr, knobs_of(settings).lr / charter.rate_factor);
+    if (config.automatic && automatic == 0) turn(settings.lr, knobs_of(settings).lr / config.rate_factor);
   }
 
   /// With all states that its settings have ever needed. It also checks them.
@@ -83,10 +83,10 @@ class ParameterServer {
         guard_(*parameters.table(), parameters.device()),
         optimizer_(optimizer),
         service_(std::make_unique<detail::Service<T>>(
-            world, parameters, optimizer_.charter("ParameterServer", options, sync, codec),
+            world, parameters, optimizer_.config("ParameterServer", options, sync, codec),
             std::make_unique<detail::ServerOptimizerOf<T, O>>(std::move(optimizer)))) {
     if (is_server()) return;
-    pusher_.emplace(service_->bench(), service_->line(), world.rank());
+    pusher_.emplace(service_->staging(), service_->connection(), world.rank());
     traces_.emplace(parameters);
   }
 
@@ -98,50 +98,50 @@ class ParameterServer {
   /// round, the result is the round's. Otherwise, and for a gradient that was dropped, it is this worker's
   /// own.
   StepResult step(const StepOptions& options = {}) {
-    detail::ChannelLine& line = checked_line();
-    const std::uint64_t before = line.bytes();
-    service_->centre().take_writes(!settled_);
+    detail::RemoteConnection& connection = checked_connection();
+    const std::uint64_t before = connection.bytes();
+    service_->client().take_writes(!settled_);
     optimizer_.prepare(*pusher_, options);
-    line.call("step");
-    show_if(service_->centre().take_weights());
-    StepResult result = pusher_->conclude(service_->centre());
+    connection.call("step");
+    show_if(service_->client().take_weights());
+    StepResult result = pusher_->conclude(service_->client());
     traces_->conclude(options, result);
-    result.bytes_sent = line.bytes() - before;
+    result.bytes_sent = connection.bytes() - before;
     return result;
   }
 
   /// Fetches the servers' weights without a step. Returns false if this worker had them, which costs no
   /// payload. Under a `pull_codec`, each call brings more of what that has dropped.
   bool pull() {
-    checked_line();
-    service_->centre().take_writes(!settled_);
-    return show_if(service_->centre().pull(false));
+    checked_connection();
+    service_->client().take_writes(!settled_);
+    return show_if(service_->client().pull(false));
   }
 
   /// Replaces the servers' weights with this worker's. For the others' delays, that is an update.
   void publish() {
-    checked_line();
-    service_->centre().publish();
+    checked_connection();
+    service_->client().publish();
   }
 
   /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
-  void leave() { service_->line().leave(); }
+  void leave() { service_->connection().leave(); }
 
   /// Waits until all workers have come or are gone, and gives each the servers' exact weights. `world()` is
   /// then that of those who came.
   void settle() {
-    checked_line();
-    detail::Centre<T>& centre = service_->centre();
-    service_->settle([&] { centre.take_writes(false); },
-                     [&] { pulls_lossily() ? centre.show_exact() : void(show_if(centre.pull(true))); });
+    checked_connection();
+    detail::WeightClient<T>& client = service_->client();
+    service_->settle([&] { client.take_writes(false); },
+                     [&] { pulls_lossily() ? client.show_exact() : void(show_if(client.pull(true))); });
     pusher_->catch_up();
     settled_ = true;
   }
   /// Under a `pull_codec`, the tensors again hold what has come through that. Otherwise they are brought up
   /// to date.
   void unsettle() {
-    service_->centre().take_writes(false);
-    show_if(pulls_lossily() || service_->centre().pull(true));
+    service_->client().take_writes(false);
+    show_if(pulls_lossily() || service_->client().pull(true));
   }
   [[nodiscard]] bool settled() const { return settled_; }
 
@@ -152,18 +152,18 @@ class ParameterServer {
   /// Copies the first worker's weights to the servers, and with its buffers to all workers, which all call
   /// this.
   void broadcast_weights() {
-    checked_line();
+    checked_connection();
     service_->broadcast_weights();
-    service_->centre().show_copy();
+    service_->client().show_copy();
   }
 
   /// Calls `visit(const State&)` on each piece of this worker's state, and on the first worker also of the
   /// servers'. No worker may step meanwhile.
   void visit_state(StateVisitor visit) {
-    service_->centre().take_writes(false);
+    service_->client().take_writes(false);
     service_->visit_state(visit, optimizer_.layout());
     visit_own_state(visit);
-    if (!settled_ && pulls_lossily()) service_->centre().show_copy();
+    if (!settled_ && pulls_lossily()) service_->client().show_copy();
   }
 
   /// Under rounds, the updates that were applied, and otherwise this worker's calls of `step`, through every
@@ -171,7 +171,7 @@ class ParameterServer {
   [[nodiscard]] std::int64_t steps() const { return pusher_ ? pusher_->steps() : 0; }
 
   /// Whether any worker has given `stop`.
-  [[nodiscard]] bool stopping() const { return service_->line().turn().stop != detail::never; }
+  [[nodiscard]] bool stopping() const { return service_->connection().assignment().stop != detail::never; }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
   /// Of the workers alone.
   [[nodiscard]] AnyBackend& world() const { return service_->peers(); }
@@ -179,29 +179,29 @@ class ParameterServer {
   [[nodiscard]] std::uint64_t bytes_sent() const { return service_->bytes_sent(); }
 
   // For gradwire's own use.
-  [[nodiscard]] detail::Dealer* dealer() const { return &service_->line(); }
+  [[nodiscard]] detail::BatchAssigner* servers() const { return &service_->connection(); }
   void visit_own_state(StateVisitor visit) {
     pusher_->visit_state(visit);
-    optimizer_.visit_state(visit, service_->charter());
+    optimizer_.visit_state(visit, service_->config());
   }
   void peek(detail::FunctionRef<void()> use) {
     if (settled_ || !pulls_lossily()) return use();
-    service_->centre().take_writes(true);
-    service_->centre().show_exact();
+    service_->client().take_writes(true);
+    service_->client().show_exact();
     use();
-    service_->centre().show_copy();
+    service_->client().show_copy();
   }
 
  private:
-  detail::ChannelLine& checked_line() {
+  detail::RemoteConnection& checked_connection() {
     guard_.check(*parameters_.table(), parameters_.device());
-    return service_->line();
+    return service_->connection();
   }
 
-  [[nodiscard]] bool pulls_lossily() const { return service_->charter().options.pull_codec.has_value(); }
+  [[nodiscard]] bool pulls_lossily() const { return service_->config().options.pull_codec.has_value(); }
 
   bool show_if(bool changed) {
-    if (changed) service_->centre().show_copy();
+    if (changed) service_->client().show_copy();
     settled_ = false;
     return changed;
   }

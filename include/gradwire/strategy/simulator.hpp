@@ -29,7 +29,7 @@ class Simulator {
       throw InvalidArgument(
           detail::text("a Simulator plays all workers on one rank, and got ", world.size(), "."));
     simulation_ = std::make_unique<detail::Simulation<T>>(
-        parameters, optimizer_.charter("Simulator", options, sync, codec), simulation,
+        parameters, optimizer_.config("Simulator", options, sync, codec), simulation,
         std::make_unique<detail::ServerOptimizerOf<T, O>>(std::move(optimizer)));
   }
 
@@ -72,7 +72,7 @@ class Simulator {
   void visit_state(StateVisitor visit) {
     simulation_->take_writes(false);
     simulation_->visit_state(visit, optimizer_.layout());
-    optimizer_.visit_state(visit, simulation_->charter());
+    optimizer_.visit_state(visit, simulation_->config());
     if (!settled_) simulation_->show_worker();
   }
 

@@ -7,7 +7,7 @@
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/optim/knobs.hpp"
 #include "gradwire/step/options.hpp"
-#include "gradwire/strategy/dealer.hpp"
+#include "gradwire/strategy/assignment.hpp"
 #include "gradwire/strategy/replica.hpp"
 
 namespace gradwire {
@@ -52,7 +52,7 @@ template <class S>
 concept RemembersStop = requires(S strategy) { strategy.forget_stop(); };
 template <class S>
 concept Deals = requires(S strategy) {
-  { strategy.dealer() } -> std::same_as<Dealer*>;
+  { strategy.servers() } -> std::same_as<BatchAssigner*>;
 };
 template <class S>
 concept ShowsOwnState = requires(S strategy, StateVisitor visit) { strategy.visit_own_state(visit); };
@@ -81,7 +81,7 @@ class Steering {
 
   /// Whether all ranks get the same result from each step.
   [[nodiscard]] virtual bool in_lock_step() const = 0;
-  [[nodiscard]] virtual Dealer* dealer() const = 0;
+  [[nodiscard]] virtual BatchAssigner* servers() const = 0;
   /// Of this rank's, if it has any.
   [[nodiscard]] virtual std::optional<double> residual_norm() const = 0;
 };
@@ -152,9 +152,9 @@ class SteeringOf final : public Steering {
 
   [[nodiscard]] bool in_lock_step() const override { return !Settles<S>; }
 
-  [[nodiscard]] Dealer* dealer() const override {
+  [[nodiscard]] BatchAssigner* servers() const override {
     if constexpr (Deals<S>) {
-      return strategy_->dealer();
+      return strategy_->servers();
     } else {
       return nullptr;
     }

@@ -15,8 +15,8 @@
 
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/device/host.hpp"
-#include "gradwire/torch/followed.hpp"
 #include "gradwire/torch/hooks.hpp"
+#include "gradwire/torch/tracked_tensor.hpp"
 
 namespace gradwire {
 
@@ -37,15 +37,15 @@ class TorchFramework final : public Framework {
       if (!seen_.emplace(tensor.unsafeGetTensorImpl(), tensor).second) return;
       std::optional<TensorOptions> chosen = options ? options(name, tensor) : TensorOptions();
       if (!chosen) return;
-      Followed followed(name, tensor);
-      require_device(followed, on_host);
+      TrackedTensor tracked(name, tensor);
+      require_device(tracked, on_host);
       if (!is_parameter)
         return table.add_buffer(
-            buffers_.emplace_back(std::move(followed)).describe({.frozen = chosen->frozen}));
-      require_type(followed, sums);
-      require_own_memory(followed, table);
-      chosen->frozen = chosen->frozen || followed.frozen();
-      table.add(parameters_.emplace_back(std::move(followed)).describe(*chosen));
+            buffers_.emplace_back(std::move(tracked)).describe({.frozen = chosen->frozen}));
+      require_type(tracked, sums);
+      require_own_memory(tracked, table);
+      chosen->frozen = chosen->frozen || tracked.frozen();
+      table.add(parameters_.emplace_back(std::move(tracked)).describe(*chosen));
     };
     for (const auto& item : module.named_parameters())
       add(item.key(), item.value(), item.value().is_floating_point());
@@ -78,7 +78,7 @@ class TorchFramework final : public Framework {
     for (std::size_t slot = 0; slot < parameters_.size(); ++slot) {
       if (!parameters_[slot].tensor().requires_grad()) continue;
       hooks_.emplace_back(parameters_[slot].tensor(), [this, slot] {
-        Followed& parameter = parameters_[slot];
+        TrackedTensor& parameter = parameters_[slot];
         if (parameter.sealed())
           parameter.refuse("got a second gradient after begin. Call begin before the last backward only.");
         ready_(slot);
@@ -88,7 +88,7 @@ class TorchFramework final : public Framework {
   }
 
   void require_untouched() const override {
-    for (const Followed& parameter : parameters_) {
+    for (const TrackedTensor& parameter : parameters_) {
       if (!parameter.seal_is_broken()) continue;
       parameter.refuse(
           "had its gradient changed while it was being exchanged. After begin, leave the gradients alone "
@@ -98,34 +98,34 @@ class TorchFramework final : public Framework {
 
   void stop_announcing() noexcept override {
     hooks_.clear();
-    for (Followed& parameter : parameters_) parameter.unseal();
+    for (TrackedTensor& parameter : parameters_) parameter.unseal();
   }
 
  private:
-  static void require_device(const Followed& followed, bool on_host) {
-    const at::Device device = followed.tensor().device();
+  static void require_device(const TrackedTensor& tracked, bool on_host) {
+    const at::Device device = tracked.tensor().device();
     if (on_host ? device.is_cpu() : device.is_cuda()) return;
-    followed.refuse(text("is on ", device.str(),
-                         ". For a module on the CPU, call gradwire::parameters(module), "
-                         "and for one on a GPU, gradwire::parameters(module, gpu).",
-                         or_leave_it_out));
+    tracked.refuse(text("is on ", device.str(),
+                        ". For a module on the CPU, call gradwire::parameters(module), "
+                        "and for one on a GPU, gradwire::parameters(module, gpu).",
+                        or_leave_it_out));
   }
 
-  static void require_type(const Followed& followed, DType sums) {
-    const at::ScalarType type = followed.tensor().scalar_type();
+  static void require_type(const TrackedTensor& tracked, DType sums) {
+    const at::ScalarType type = tracked.tensor().scalar_type();
     if ((type == at::kDouble) == (sums == DType::f64)) return;
-    followed.refuse(
+    tracked.refuse(
         text("has the type ", c10::toString(type),
              ". gradwire::parameters<double> takes doubles alone, and gradwire::parameters the rest."));
   }
 
   /// Autograd would give each of the two a gradient of its own.
-  static void require_own_memory(Followed& followed, const TensorTable& table) {
-    const View weights = followed.weights();
+  static void require_own_memory(TrackedTensor& tracked, const TensorTable& table) {
+    const View weights = tracked.weights();
     for (const Tensor& other : table.parameters()) {
       if (!overlap(weights.bytes(), other.weights.bytes())) continue;
-      followed.refuse(text("is another tensor in the memory of ", in_quotes(other.name),
-                           ". To tie the two, use that one in both places."));
+      tracked.refuse(text("is another tensor in the memory of ", in_quotes(other.name),
+                          ". To tie the two, use that one in both places."));
     }
   }
 
@@ -134,7 +134,7 @@ class TorchFramework final : public Framework {
   bool shared_;  ///< Whether a std::shared_ptr owns the module, so that `owner_` tells when it is gone.
   /// Also those that were left out. They are held, so that no new tensor can take the address of one.
   std::map<const at::TensorImpl*, at::Tensor> seen_;
-  std::vector<Followed> parameters_, buffers_;
+  std::vector<TrackedTensor> parameters_, buffers_;
   std::function<void(std::size_t)> ready_;
   std::deque<GradientHook> hooks_;
 };

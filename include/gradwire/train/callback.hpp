@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "gradwire/strategy/replica.hpp"
-#include "gradwire/train/course.hpp"
+#include "gradwire/train/run_plan.hpp"
 
 namespace gradwire {
 

@@ -17,7 +17,7 @@
 
 #include "gradwire/train/callback.hpp"
 
-#include "gradwire/train/turns.hpp"
+#include "gradwire/train/assigned_pass.hpp"
 
 namespace gradwire::detail {
 
@@ -35,17 +35,17 @@ class TrainingLoop : public Run {
   [[nodiscard]] AnyBackend& world() const final { return replica_.world; }
   [[nodiscard]] const Position& position() const final { return at_; }
   [[nodiscard]] Totals totals() const final {
-    Totals totals = ledger_.totals();
+    Totals totals = stats_.totals();
     totals.bytes_sent += static_cast<double>(ending_bytes_);
     return totals;
   }
-  [[nodiscard]] std::int64_t epochs() const final { return Course(options_, 0, 1).epochs(); }
+  [[nodiscard]] std::int64_t epochs() const final { return RunPlan(options_, 0, 1).epochs(); }
   void stop() final { stop_ = true; }
   [[nodiscard]] AnyParameters parameters() const final { return replica_.parameters; }
 
   void settle() final {
     // Workers with servers meet here, whatever they show.
-    if (replica_.settle && (!replica_.settled() || strategy().dealer() != nullptr)) replica_.settle();
+    if (replica_.settle && (!replica_.settled() || strategy().servers() != nullptr)) replica_.settle();
     settled_ = true;
   }
   void unsettle() final {
@@ -55,7 +55,7 @@ class TrainingLoop : public Run {
 
   void peek(FunctionRef<void()> use) final { strategy().peek(use); }
 
-  void visit_records(StateVisitor visit) final { ledger_.visit_records(visit, world()); }
+  void visit_records(StateVisitor visit) final { stats_.visit_records(visit, world()); }
 
   void note_load(const std::vector<std::string>& unused) final {
     unused_state_ = {unused.begin(), unused.end()};
@@ -71,10 +71,11 @@ class TrainingLoop : public Run {
     own(state_of_fields<std::int64_t>("position", at_, Spread::same));
     own(loose_state("order", std::span(&order_, 1)));
     own(loose_state("trained", std::span(&trained_, 1), Spread::own));
-    if (strategy().dealer() != nullptr) own(loose_state("turns", std::span(&turns_in_pass_, 1), Spread::own));
+    if (strategy().servers() != nullptr)
+      own(loose_state("turns", std::span(&assignments_in_pass_, 1), Spread::own));
 
     const Spread results = strategy().in_lock_step() ? Spread::same : Spread::own;
-    ledger_.visit_state(own, results);
+    stats_.visit_state(own, results);
     stepper_.clock().visit_state(own);
     scorer_.visit_state(own);
     own(stored_as(
@@ -102,26 +103,26 @@ class TrainingLoop : public Run {
         options_(std::move(options)),
         stepper_(*learner_, options_),
         scorer_(*learner_, stepper_, options_),
-        ledger_(options_.untimed_steps) {
+        stats_(options_.untimed_steps) {
     validate(options_);
-    if (strategy().dealer() != nullptr && options_.prefetch > 0)
+    if (strategy().servers() != nullptr && options_.prefetch > 0)
       throw InvalidArgument("a Trainer cannot prefetch with servers: they deal each batch when it is due.");
   }
 
-  std::vector<EpochReport> fit_on(Feed& train, Feed* validation) {
+  std::vector<EpochReport> fit_on(BatchSource& train, BatchSource* validation) {
     settle();
-    const Course course = start(train);
+    const RunPlan plan = start(train);
     for (Callback* callback : callbacks_) callback->on_start(*this);
     std::vector<EpochReport> reports;
-    while (!course.run_over(at_) && std::ssize(reports) != options_.epochs_per_run.value_or(-1)) {
+    while (!plan.run_over(at_) && std::ssize(reports) != options_.epochs_per_run.value_or(-1)) {
       if (on_any_rank(world(), "Trainer", wants_to_stop())) break;
-      if (!train_epoch(course, train)) {
+      if (!train_epoch(plan, train)) {
         ending_bytes_ = settle_with_all_steps().bytes_sent;
         break;
       }
-      reports.push_back(end_epoch(course, validation));
+      reports.push_back(end_epoch(plan, validation));
     }
-    finished_ = course.run_over(at_);
+    finished_ = plan.run_over(at_);
     stop_ = false;
     strategy().forget_stop();
     settle();
@@ -130,7 +131,7 @@ class TrainingLoop : public Run {
     return reports;
   }
 
-  Metrics evaluate_on(Feed& data) {
+  Metrics evaluate_on(BatchSource& data) {
     Metrics metrics;
     Replica(*this).while_settled([&] { metrics = score(data); });
     return metrics;
@@ -139,7 +140,7 @@ class TrainingLoop : public Run {
  private:
   [[nodiscard]] Steering& strategy() const { return learner_->strategy(); }
 
-  Metrics score(Feed& data) {
+  Metrics score(BatchSource& data) {
     agree_on(data);
     replica_.require_common_weights("evaluate");
     return scorer_.score(data, trained_ != 0, at_.steps_in_pass > 0);
@@ -173,10 +174,10 @@ class TrainingLoop : public Run {
     visit(state);
   }
 
-  GRADWIRE_COLD Course start(const Feed& train) {
+  GRADWIRE_COLD RunPlan start(const BatchSource& train) {
     if (std::exchange(finished_, false)) {
       at_ = {};
-      ledger_ = Ledger(options_.untimed_steps);
+      stats_ = EpochStats(options_.untimed_steps);
       ending_bytes_ = 0;
     }
     agree_on(train);
@@ -185,19 +186,19 @@ class TrainingLoop : public Run {
       throw InvalidArgument(
           "with a loss_scale, train_batch must take a BatchContext&, and apply its loss_scale.");
     replica_.require_common_weights("fit");
-    heed_changed_order(world(), options_, train.size(), at_, order_);
-    const Dealer* dealer = strategy().dealer();
-    const Course course(options_, train.size(), dealer != nullptr ? dealer->seats() : world().size());
-    if (options_.drop_last && train.size() && train.size() < course.draw({}).samples())
+    check_sample_order(world(), options_, train.size(), at_, order_);
+    const BatchAssigner* servers = strategy().servers();
+    const RunPlan plan(options_, train.size(), servers != nullptr ? servers->worker_count() : world().size());
+    if (options_.drop_last && train.size() && train.size() < plan.shape_at({}).samples())
       throw InvalidArgument("the training set does not fill one step, so drop_last would drop all of it.");
-    course.end_pass_if_spent(at_);
-    last_step_ = course.last_step(at_);
-    stepper_.clock().start(course, at_, last_step_);
+    plan.end_pass_if_spent(at_);
+    last_step_ = plan.last_step(at_);
+    stepper_.clock().start(plan, at_, last_step_);
     stop_check_ = {};
-    return course;
+    return plan;
   }
 
-  void agree_on(const Feed& data) const {
+  void agree_on(const BatchSource& data) const {
     require_same_run(world(), options_, data.size(), at_.step,
                      std::ranges::count_if(callbacks_, &Callback::goes_last));
   }
@@ -208,36 +209,36 @@ class TrainingLoop : public Run {
     return stop_;
   }
 
-  std::optional<StepReport> take_step(const Stepper::Place& place, Feed& train,
+  std::optional<StepReport> take_step(const Stepper::Place& place, BatchSource& train,
                                       FunctionRef<std::optional<std::span<const std::size_t>>()> fetch,
-                                      BatchMarks& marks) {
+                                      BatchResults& results) {
     unsettle();
     scorer_.resume_training();
     ending_bytes_ = 0;
     return stepper_.train(
-        place, train, fetch, [&] { return wants_to_stop(); }, marks);
+        place, train, fetch, [&] { return wants_to_stop(); }, results);
   }
 
   /// Returns false after a stop.
-  bool train_epoch(const Course& course, Feed& train) {
-    const FeedCloser closer(&train);
+  bool train_epoch(const RunPlan& plan, BatchSource& train) {
+    const SourceCloser closer(&train);
     unsettle();
     if (at_.steps_in_epoch == 0) trained_ = 0;
-    while (course.has_step(at_)) {
-      Dealer* dealer = strategy().dealer();
+    while (plan.has_step(at_)) {
+      BatchAssigner* servers = strategy().servers();
       const PassEnd end =
-          dealer != nullptr ? pass_by_turns(*dealer, course, train) : pass_in_step(course, train);
+          servers != nullptr ? pass_by_assignments(*servers, plan, train) : pass_in_step(plan, train);
       if (end == PassEnd::stopped) return false;
       if (end == PassEnd::reached) continue;
       if (at_.steps_in_pass == 0)
         throw InvalidArgument("the training stream has no batch on any rank that contributes.");
-      Course::end_pass(at_);
+      RunPlan::end_pass(at_);
     }
     return true;
   }
 
-  PassEnd pass_in_step(const Course& course, Feed& train) {
-    train.open(course, at_);
+  PassEnd pass_in_step(const RunPlan& plan, BatchSource& train) {
+    train.open(plan, at_);
     bool had_batches = false;
     const auto fetch = [&] {
       const std::span<const std::size_t> batches = train.fetch();
@@ -247,70 +248,71 @@ class TrainingLoop : public Run {
       return asks && !on_any_rank(world(), "Trainer", !batches.empty()) ? std::nullopt
                                                                         : std::optional(batches);
     };
-    for (const std::int64_t pass = at_.pass; at_.pass == pass && course.has_step(at_);) {
-      BatchMarks marks;
+    for (const std::int64_t pass = at_.pass; at_.pass == pass && plan.has_step(at_);) {
+      BatchResults results;
       const std::optional<StepReport> report =
-          take_step({course, at_, world().rank(), last_step_}, train, fetch, marks);
-      if (!report) return PassEnd::dry;
+          take_step({plan, at_, world().rank(), last_step_}, train, fetch, results);
+      if (!report) return PassEnd::exhausted;
       // A step without samples may also be one whose batches all count for nothing.
       if (strategy().in_lock_step() && report->result.samples == 0 &&
           !on_any_rank(world(), "Trainer", had_batches)) {
-        ledger_.add_traffic(report->result);
-        return PassEnd::dry;
+        stats_.add_traffic(report->result);
+        return PassEnd::exhausted;
       }
-      note(*report, marks);
-      finish_step(course, *report);
+      note(*report, results);
+      finish_step(plan, *report);
       if (strategy().stopping()) return PassEnd::stopped;
-      if (!strategy().in_lock_step() && course.has_step(at_) && stop_check_.any_wants_to_stop(world(), stop_))
+      if (!strategy().in_lock_step() && plan.has_step(at_) && stop_check_.any_wants_to_stop(world(), stop_))
         return PassEnd::stopped;
     }
     return PassEnd::reached;
   }
 
-  PassEnd pass_by_turns(Dealer& dealer, const Course& course, Feed& train) {
-    if (at_.steps_in_pass == 0) turns_in_pass_ = 0;
+  PassEnd pass_by_assignments(BatchAssigner& servers, const RunPlan& plan, BatchSource& train) {
+    if (at_.steps_in_pass == 0) assignments_in_pass_ = 0;
     Position from = at_;
-    from.steps_in_pass = turns_in_pass_;
-    train.open(course, from);
-    const auto work = [&](const Position& at, int seat) {
-      bool dry = false;
+    from.steps_in_pass = assignments_in_pass_;
+    train.open(plan, from);
+    const auto work = [&](const Position& at, int data_rank) {
+      bool exhausted = false;
       const auto fetch = [&] {
-        const auto batches =
-            seat == Turn::no_seat ? std::span<const std::size_t>() : train.fetch_at(at, seat);
-        dry = !train.size() && batches.empty();
-        if (dry) dealer.run_dry();
+        const auto batches = data_rank == Assignment::no_batch ? std::span<const std::size_t>()
+                                                               : train.fetch_at(at, data_rank);
+        exhausted = !train.size() && batches.empty();
+        if (exhausted) servers.mark_exhausted();
         return std::optional(batches);
       };
-      BatchMarks marks;
-      const StepReport report = take_step({course, at, seat, last_step_}, train, fetch, marks).value();
-      turns_in_pass_ += dry ? 0 : 1;
-      dry ? ledger_.add_traffic(report.result) : note(report, marks);
+      BatchResults results;
+      const StepReport report = take_step({plan, at, data_rank, last_step_}, train, fetch, results).value();
+      assignments_in_pass_ += exhausted ? 0 : 1;
+      exhausted ? stats_.add_traffic(report.result) : note(report, results);
       return report;
     };
-    const auto finish = [&](const StepReport& report) { finish_step(course, report); };
-    return PassByTurns(dealer, course, at_, {.steps = last_step_}).run(work, finish);
+    const auto finish = [&](const StepReport& report) { finish_step(plan, report); };
+    return AssignedPass(servers, plan, at_, {.steps = last_step_}).run(work, finish);
   }
 
-  void note(const StepReport& report, const BatchMarks& marks) {
+  void note(const StepReport& report, const BatchResults& results) {
     if (report.samples > 0) trained_ = 1;
 
-    ledger_.add(report, marks.scores, marks.metrics);
+    stats_.add(report, results.scores, results.metrics);
   }
 
-  void finish_step(const Course& course, const StepReport& report) {
+  void finish_step(const RunPlan& plan, const StepReport& report) {
     Stopwatch watch;
-    course.advance(at_);
+    plan.advance(at_);
     const auto talks = [&](const Callback* callback) { return callback->talks_at(report.step); };
-    if (Dealer* dealer = strategy().dealer(); dealer != nullptr && std::ranges::any_of(callbacks_, talks))
-      dealer->meet(at_.step);
+    if (BatchAssigner* servers = strategy().servers();
+        servers != nullptr && std::ranges::any_of(callbacks_, talks))
+      servers->barrier(at_.step);
     if (options_.on_step) options_.on_step(report);
     for (Callback* callback : callbacks_) callback->on_step(*this, report);
-    ledger_.add_seconds(watch.lap());
+    stats_.add_seconds(watch.lap());
   }
 
   /// An epoch that the limit on steps has cut short is reported too, but stays open for a longer run.
-  GRADWIRE_COLD EpochReport end_epoch(const Course& course, Feed* validation) {
-    const bool whole = course.epoch_over(at_);
+  GRADWIRE_COLD EpochReport end_epoch(const RunPlan& plan, BatchSource* validation) {
+    const bool whole = plan.epoch_over(at_);
     ending_bytes_ = settle_with_all_steps().bytes_sent;
     std::size_t elements = 0;
     for (const Tensor& tensor : replica_.parameters.tensors())
@@ -318,11 +320,11 @@ class TrainingLoop : public Run {
     const double dense_bytes =
         static_cast<double>(2 * elements * learner_->element_bytes()) * (1 - 1.0 / world().size());
     EpochReport report{at_.epoch + 1, at_.step,
-                       ledger_.over_all_ranks(world(), dense_bytes, strategy().residual_norm()),
+                       stats_.over_all_ranks(world(), dense_bytes, strategy().residual_norm()),
                        validation != nullptr ? score(*validation) : Metrics(), whole};
     if (report.whole) {
-      Course::end_epoch(at_);
-      ledger_ = ledger_.of_next_epoch(options_.untimed_steps);
+      RunPlan::end_epoch(at_);
+      stats_ = stats_.of_next_epoch(options_.untimed_steps);
     }
     if (options_.on_epoch) options_.on_epoch(report);
     for (Callback* callback : callbacks_) callback->on_epoch(*this, report);
@@ -338,12 +340,13 @@ class TrainingLoop : public Run {
   StopCheck stop_check_;
   Position at_;
   std::uint64_t order_ = 0;  ///< A hash of what decides the order of the samples.
-  Ledger ledger_;
+  EpochStats stats_;
   /// Of sharing the steps of an open period for a score. They count only if the run takes no further step.
   std::uint64_t ending_bytes_ = 0;
   std::set<std::string> unused_state_;  ///< The keys of the last checkpoint that nobody has asked for.
   std::int64_t last_step_ = -1;
-  std::int64_t turns_in_pass_ = 0;  ///< This rank's, where they are dealt. So far it has read its stream.
+  std::int64_t assignments_in_pass_ =
+      0;  ///< This rank's, where they are dealt. So far it has read its stream.
   bool settled_ = false;
   std::uint8_t trained_ = 0;  ///< 1 if this rank has had a batch in the latest epoch.
   bool finished_ = false;     ///< A `fit` of this object has ended the run, so the next one starts another.

@@ -6,7 +6,7 @@
 
 #include "gradwire/comm/agreement.hpp"
 #include "gradwire/comm/backend.hpp"
-#include "gradwire/train/course.hpp"
+#include "gradwire/train/run_plan.hpp"
 
 namespace gradwire::detail {
 
@@ -30,7 +30,7 @@ GRADWIRE_COLD inline void require_same_run(AnyBackend& world, const TrainerOptio
 
 /// A position within a pass means something only if the data still comes in the same order. `order` is a hash
 /// of what decides that, which this brings up to date.
-GRADWIRE_COLD inline void heed_changed_order(AnyBackend& world, const TrainerOptions& o,
+GRADWIRE_COLD inline void check_sample_order(AnyBackend& world, const TrainerOptions& o,
                                              std::optional<std::size_t> samples, Position& at,
                                              std::uint64_t& order) {
   const std::uint64_t now = samples

@@ -59,12 +59,12 @@ class Sampler {
                     options_.rank);
   }
 
-  /// For gradwire's own use, with steps that vary: the batch of `rank` once `dealt` samples have gone, if the
-  /// first `ranks` ranks take `batch_size` each.
-  [[nodiscard]] std::span<const std::size_t> batch_at(Count dealt, Count batch_size, int ranks,
+  /// For gradwire's own use, with steps that vary: the batch of `rank` once `consumed` samples have gone, if
+  /// the first `ranks` ranks take `batch_size` each.
+  [[nodiscard]] std::span<const std::size_t> batch_at(Count consumed, Count batch_size, int ranks,
                                                       int rank) const {
     if (rank < 0 || rank >= ranks) return {};
-    const detail::Range rest{std::min(static_cast<std::size_t>(dealt), order_.size()), order_.size()};
+    const detail::Range rest{std::min(static_cast<std::size_t>(consumed), order_.size()), order_.size()};
     return share_of(rest, 0, static_cast<std::size_t>(batch_size * ranks), ranks, rank);
   }
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "gradwire/core/state.hpp"
-#include "gradwire/train/course.hpp"
+#include "gradwire/train/run_plan.hpp"
 
 namespace gradwire::detail {
 
@@ -12,10 +12,10 @@ namespace gradwire::detail {
 class ScheduleClock {
  public:
   /// At the start of a `fit`, which will take the run from `at` to `last_step`.
-  GRADWIRE_COLD void start(const Course& course, const Position& at, std::int64_t last_step) {
-    const TrainerOptions& options = course.options();
-    const StepSize size{options.batch_size, options.accumulate, options.replicas.value_or(course.ranks()),
-                        course.ranks()};
+  GRADWIRE_COLD void start(const RunPlan& plan, const Position& at, std::int64_t last_step) {
+    const TrainerOptions& options = plan.options();
+    const StepSize size{options.batch_size, options.accumulate, options.replicas.value_or(plan.ranks()),
+                        plan.ranks()};
     if (at.step == 0 || plan_.first.batch_size == 0) {
       plan_ = {size, size, last_step};
       line_ = {0, 0, 1, static_cast<double>(last_step)};
@@ -29,7 +29,7 @@ class ScheduleClock {
     validate(first);
     require_at_least("the ranks that a run began with", plan_.first.ranks, 1);
     const auto time_left =
-        static_cast<double>(course.with(first, static_cast<int>(plan_.first.ranks)).last_step(at) - at.step);
+        static_cast<double>(plan.with(first, static_cast<int>(plan_.first.ranks)).last_step(at) - at.step);
     const auto steps_left = static_cast<double>(last_step - at.step);
     const double now = time_at(at.step);
     line_ = {static_cast<double>(at.step), now, steps_left > 0 ? time_left / steps_left : 1,

@@ -8,10 +8,10 @@
 
 namespace gradwire::detail {
 
-struct CloseFeed {
-  void operator()(Feed* feed) const { feed->close(); }
+struct CloseSource {
+  void operator()(BatchSource* source) const { source->close(); }
 };
-using FeedCloser = std::unique_ptr<Feed, CloseFeed>;
+using SourceCloser = std::unique_ptr<BatchSource, CloseSource>;
 
 /// Makes the model that is scored and exported, and scores it. Training goes on from what it was before.
 class Scorer {
@@ -39,7 +39,7 @@ class Scorer {
 
   /// The strategy is settled. `trained` says whether this rank has had a batch in the latest epoch, and
   /// `within_pass` whether the model may hold a recurrent state that the next batch goes on from.
-  Metrics score(Feed& data, bool trained, bool within_pass) {
+  Metrics score(BatchSource& data, bool trained, bool within_pass) {
     AnyBackend& world = replica_.world;
     Stopwatch whole;
     own_buffers_.set_aside();
@@ -54,26 +54,26 @@ class Scorer {
                                  .seed = options_->seed,
                                  .shuffle = false,
                                  .prefetch = options_->prefetch};
-    data.open(Course(options, data.size(), world.size()), {});
-    const FeedCloser closer(&data);
-    BatchMarks marks;
+    data.open(RunPlan(options, data.size(), world.size()), {});
+    const SourceCloser closer(&data);
+    BatchResults results;
     Pace pace(options_->untimed_steps);
     Stopwatch watch;
     for (std::uint64_t number = 0;; ++number) {
       const std::span<const std::size_t> batches = data.fetch();
       if (batches.empty()) break;
-      stepper_->run_batches(data, batches, derive(options_->seed, -1, number, world.rank()), false, marks);
+      stepper_->run_batches(data, batches, derive(options_->seed, -1, number, world.rank()), false, results);
       pace.add(std::reduce(batches.begin(), batches.end()), watch.lap());
-      if (Dealer* dealer = learner_->strategy().dealer()) dealer->keep_alive();
+      if (BatchAssigner* servers = learner_->strategy().servers()) servers->keep_alive();
     }
     if (model_state) model_state->restore();
     own_buffers_.note_contents();
 
     Tally times;
     times.add("seconds", whole.lap());
-    Metrics metrics = marks.scores.over_all_ranks(world, std::move(times));
+    Metrics metrics = results.scores.over_all_ranks(world, std::move(times));
     metrics.values.merge(pace.over_all_ranks(world));
-    return with_own(world, std::move(metrics), marks.metrics);
+    return with_own(world, std::move(metrics), results.metrics);
   }
 
   /// Before a step.

@@ -71,7 +71,7 @@ class SequenceStream {
   void restart(std::int64_t pass) {
     sampler_.start_epoch(pass);
     rows_.clear();
-    dealt_ = batches_ = 0;
+    consumed_ = batches_ = 0;
   }
 
   /// If `rows` has fallen, the rows beyond it finish their sequences and get no more.
@@ -80,8 +80,8 @@ class SequenceStream {
     for (std::size_t i = 0; i < rows_.size(); ++i) {
       SequenceBatch::Row& row = rows_[i];
       row = row.length == 0 ? row : stretch_of(row.sequence, row.begin + row.length);
-      while (row.length == 0 && i < rows && !sampler_.batch(dealt_).empty())
-        row = stretch_of(sampler_.batch(dealt_++)[0], 0);
+      while (row.length == 0 && i < rows && !sampler_.batch(consumed_).empty())
+        row = stretch_of(sampler_.batch(consumed_++)[0], 0);
     }
     SequenceBatch batch{rows_, batches_++ < options_.warm_up_batches};
     if (batch.size() == 0) return std::nullopt;
@@ -98,7 +98,7 @@ class SequenceStream {
   SequenceOptions options_;
   Sampler sampler_;
   std::vector<SequenceBatch::Row> rows_;
-  std::int64_t dealt_ = 0;
+  std::int64_t consumed_ = 0;
   std::int64_t batches_ = 0;
 };
 

@@ -11,8 +11,8 @@
 #include <span>
 #include <utility>
 
+#include "gradwire/train/epoch_stats.hpp"
 #include "gradwire/train/learner.hpp"
-#include "gradwire/train/ledger.hpp"
 #include "gradwire/train/schedule_clock.hpp"
 
 namespace gradwire::detail {
@@ -33,7 +33,7 @@ class Stopwatch {
 };
 
 /// What the model has said about some batches.
-struct BatchMarks {
+struct BatchResults {
   ScoreSums scores;
   Tally metrics;
 };
@@ -43,9 +43,9 @@ class Stepper {
  public:
   /// Which batches of a run these are.
   struct Place {
-    const Course& course;
+    const RunPlan& plan;
     const Position& at;
-    int seat;
+    int data_rank;
     std::int64_t last_step;
   };
 
@@ -63,9 +63,9 @@ class Stepper {
   }
 
   /// Without batches there is still a step, unless `fetch` gives nothing at all.
-  std::optional<StepReport> train(const Place& place, Feed& data,
+  std::optional<StepReport> train(const Place& place, BatchSource& data,
                                   FunctionRef<std::optional<std::span<const std::size_t>>()> fetch,
-                                  FunctionRef<bool()> wants_to_stop, BatchMarks& marks) {
+                                  FunctionRef<bool()> wants_to_stop, BatchResults& results) {
     Stopwatch watch;
     StepReport report{.epoch = place.at.epoch + 1,
                       .step = place.at.step + 1,
@@ -82,11 +82,11 @@ class Stepper {
     learner_->traces().buffers().keep_before_forward();
     const std::int64_t counted = status_->counted_steps;
     if (options_->overlap) strategy().begin(options);
-    run_batches(data, batches, derive(options_->seed, place.at.step, place.seat), true, marks);
+    run_batches(data, batches, derive(options_->seed, place.at.step, place.data_rank), true, results);
     if (options_->accumulate > 1) learner_->finish_accumulating();
     report.seconds.computing = watch.lap();
 
-    options.samples = report.count = static_cast<std::int64_t>(marks.scores.count());
+    options.samples = report.count = static_cast<std::int64_t>(results.scores.count());
     options.stop = wants_to_stop();
     report.result = scheduled_step(place, options, report.lr);
     if (status_->counted_steps == counted)
@@ -96,13 +96,13 @@ class Stepper {
       report_divergence(text("the gradients of ", status_->failed_steps, " steps in a row, up to step ",
                              report.step, ", were not finite"));
     report.seconds.exchanging = watch.lap();
-    report.samples = static_cast<std::int64_t>(marks.scores.samples);
-    report.loss = marks.scores.loss / std::max(marks.scores.count(), 1.0);
+    report.samples = static_cast<std::int64_t>(results.scores.samples);
+    report.loss = results.scores.loss / std::max(results.scores.count(), 1.0);
     return report;
   }
 
-  void run_batches(Feed& data, std::span<const std::size_t> batches, std::uint64_t seed, bool training,
-                   BatchMarks& marks) {
+  void run_batches(BatchSource& data, std::span<const std::size_t> batches, std::uint64_t seed, bool training,
+                   BatchResults& results) {
     const auto ready = [&](Slot slot) { strategy().ready(slot); };
     for (std::size_t i = 0; i < batches.size(); ++i) {
       Tally ignored;
@@ -115,11 +115,11 @@ class Stepper {
         stated = count = given;
       };
       BatchContext context{learns ? loss_scale_.value() : 1, derive(seed, i),
-                           counts ? marks.metrics : ignored, ready, set_count};
-      Outcome outcome = learns ? data.train(i, context) : data.evaluate(i, context);
-      if (outcome.count) set_count(*outcome.count);
-      outcome.count = stated;
-      if (counts) marks.scores.add(batches[i], count, outcome);
+                           counts ? results.metrics : ignored, ready, set_count};
+      BatchScore batch_score = learns ? data.train(i, context) : data.evaluate(i, context);
+      if (batch_score.count) set_count(*batch_score.count);
+      batch_score.count = stated;
+      if (counts) results.scores.add(batches[i], count, batch_score);
       if (learns && options_->accumulate > 1) learner_->accumulate(static_cast<std::size_t>(count));
     }
   }
@@ -144,17 +144,17 @@ class Stepper {
 
   /// Between steps, the optimizer's settings are the user's to read and change.
   StepResult scheduled_step(const Place& place, const StepOptions& options, double& lr) {
-    const Course& course = place.course;
+    const RunPlan& plan = place.plan;
     const bool in_steps = options_->schedule_unit == Unit::steps;
-    const double now = in_steps ? clock_.time_at(place.at.step) : course.epochs_done(place.at);
+    const double now = in_steps ? clock_.time_at(place.at.step) : plan.epochs_done(place.at);
     const auto factor = [&](const Schedule& schedule) {
-      return schedule ? schedule(now, in_steps ? clock_.length() : static_cast<double>(course.epochs())) : 1;
+      return schedule ? schedule(now, in_steps ? clock_.length() : static_cast<double>(plan.epochs())) : 1;
     };
 
     const Knobs plain = strategy().knobs();
     Knobs knobs = plain;
-    knobs.lr = options_->rate_scaling(plain.lr * factor(options_->schedule), course.draw(place.at).replicas,
-                                      course.ranks());
+    knobs.lr = options_->rate_scaling(plain.lr * factor(options_->schedule), plan.shape_at(place.at).replicas,
+                                      plan.ranks());
     if (plain.momentum.value_or(0) > 0) {
       // At exactly 0 an optimizer may take another formula, which leaves its velocity behind.
       const double momentum = plain.momentum.value_or(0) * factor(options_->momentum_schedule);

@@ -23,15 +23,15 @@ class Trainer : public detail::TrainingLoop {
   template <class Train, class Validation>
     requires Model<M, std::remove_reference_t<Train>> && Model<M, std::remove_reference_t<Validation>>
   std::vector<EpochReport> fit(Train&& train, Validation&& validation) {
-    auto training = feed_of(train);
-    auto validating = feed_of(validation);
+    auto training = source_of(train);
+    auto validating = source_of(validation);
     return fit_on(training, &validating);
   }
 
   template <class Train>
     requires Model<M, std::remove_reference_t<Train>>
   std::vector<EpochReport> fit(Train&& train) {
-    auto training = feed_of(train);
+    auto training = source_of(train);
     return fit_on(training, nullptr);
   }
 
@@ -39,8 +39,8 @@ class Trainer : public detail::TrainingLoop {
   template <class Data>
     requires Model<M, std::remove_reference_t<Data>>
   Metrics evaluate(Data&& data) {
-    auto feed = feed_of(data);
-    return evaluate_on(feed);
+    auto source = source_of(data);
+    return evaluate_on(source);
   }
 
  private:
@@ -51,8 +51,9 @@ class Trainer : public detail::TrainingLoop {
   }
 
   template <class Data>
-  [[nodiscard]] auto feed_of(Data& data) const {
-    return detail::FeedOf<M, std::conditional_t<Dataset<Data>, const Data, Data>>(*model_, data, world());
+  [[nodiscard]] auto source_of(Data& data) const {
+    return detail::BatchSourceOf<M, std::conditional_t<Dataset<Data>, const Data, Data>>(*model_, data,
+                                                                                         world());
   }
 
   M* model_;

@@ -11,8 +11,8 @@
 #include "gradwire/compress/dense.hpp"
 #include "gradwire/compress/feedback.hpp"
 #include "gradwire/compress/stages.hpp"
-#include "gradwire/strategy/dealer.hpp"
-#include "gradwire/strategy/server/charter.hpp"
+#include "gradwire/strategy/assignment.hpp"
+#include "gradwire/strategy/server/config.hpp"
 
 namespace gradwire::detail {
 
@@ -30,12 +30,12 @@ class Coder {
     std::span<float> velocity{};  ///< Of `Dgc`, which loses what is sent.
   };
 
-  GRADWIRE_COLD Coder(const AnyCodec& codec, const Charter& charter, Range shard)
+  GRADWIRE_COLD Coder(const AnyCodec& codec, const ServerConfig& config, Range shard)
       : stages_(codec),
         count_(shard.size()),
-        lossy_(codec.traits().identity ? 0 : shard.intersect({0, charter.layout.compressible}).size()),
+        lossy_(codec.traits().identity ? 0 : shard.intersect({0, config.layout.compressible}).size()),
         chunk_length_(
-            std::max<std::size_t>(static_cast<std::size_t>(charter.sync.bucket_bytes) / sizeof(T), 1)) {}
+            std::max<std::size_t>(static_cast<std::size_t>(config.sync.bucket_bytes) / sizeof(T), 1)) {}
 
   [[nodiscard]] std::size_t lossy() const { return lossy_; }
 

@@ -10,18 +10,18 @@
 #include "gradwire/core/range.hpp"
 #include "gradwire/optim/knobs.hpp"
 #include "gradwire/step/round.hpp"
-#include "gradwire/strategy/dealer.hpp"
+#include "gradwire/strategy/assignment.hpp"
 
 namespace gradwire::detail {
 
-enum class Ask : std::uint8_t {
-  push,  ///< Its payload is a `Parcel`, unless it has nothing to give.
+enum class RequestType : std::uint8_t {
+  push,  ///< Its payload is a `PushPayload`, unless it has nothing to give.
   pull,
-  ping,      ///< A sign of life.
-  check_in,  ///< Within a period, to ask for a stop or to learn of one.
-  meet,      ///< The reply's payload has a byte for each worker, which is 1 if it came.
-  deal,      ///< The same.
-  read,      ///< A range of one of the server's arrays.
+  ping,            ///< A sign of life.
+  check_for_stop,  ///< Within a period, to ask for a stop or to learn of one.
+  barrier,         ///< The reply's payload has a byte for each worker, which is 1 if it came.
+  reassign,        ///< The same.
+  read,            ///< A range of one of the server's arrays.
   write,
   leave  ///< It has no reply.
 };
@@ -31,11 +31,11 @@ enum class Ask : std::uint8_t {
 enum Array : int { copy_array = -2, counts_array, weights_array, mean_square_array, first_state_array };
 
 struct Request {
-  Ask ask = Ask::pull;
+  RequestType type = RequestType::pull;
   bool skip = false;
   bool fault = false;  ///< The gradient is not finite.
   bool stop = false;
-  bool dry = false;  ///< See `Dealer::run_dry`.
+  bool exhausted = false;  ///< See `BatchAssigner::mark_exhausted`.
   bool exact =
       false;  ///< A pull that bypasses the codec, or a write of all weights that the worker itself holds.
   bool patches = false;  ///< A write of weights whose payload is a patch; see `apply_patch`.
@@ -51,13 +51,13 @@ struct Request {
   std::uint64_t optimizer = 0;  ///< Its fingerprint.
   std::uint64_t bytes = 0;
 
-  [[nodiscard]] bool gives() const { return samples > 0 && !skip && !fault; }
+  [[nodiscard]] bool has_gradient() const { return samples > 0 && !skip && !fault; }
 };
 
-enum class Weights : std::uint8_t { none, exact, change };
+enum class WeightsPayload : std::uint8_t { none, exact, change };
 
 /// Two workers of one round whose optimizers differ.
-struct Dissent {
+struct OptimizerMismatch {
   int first = 0, other = 0;
   float first_lr = 0, other_lr = 0;
 
@@ -67,26 +67,26 @@ struct Dissent {
 };
 
 struct Reply {
-  Weights weights = Weights::none;  ///< What the payload holds.
+  WeightsPayload weights = WeightsPayload::none;  ///< What the payload holds.
   bool applied = false;
   bool dropped = false;
   bool again = false;  ///< The meeting is not complete. This reply only renews the worker's deadline.
   int free_channel = 0;
-  Turn turn{};
+  Assignment assignment{};
   std::int64_t delay = 0;
   std::int64_t samples = 0;  ///< Of a round, as is the norm.
   double norm = 0;
   double inflow = 0, admitted = 1;  ///< See `Verdict`.
   std::int64_t updates = 0;         ///< Of the server so far.
-  Dissent dissent{};
+  OptimizerMismatch mismatch{};
   double to_centre = 0, to_mean = 0;  ///< Squared, and of this server's shard.
   std::uint64_t bytes = 0;
 };
 
 /// All that is under way between one worker and one server. A worker has one request open at a time, so a box
 /// for each worker is the server's whole queue.
-struct Box {
-  explicit Box(std::size_t bytes) : room(allocate_on_host<std::byte>(bytes)) {}
+struct Rpc {
+  explicit Rpc(std::size_t bytes) : room(allocate_on_host<std::byte>(bytes)) {}
 
   [[nodiscard]] std::span<std::byte> payload(std::uint64_t bytes) const {
     if (bytes <= room.size()) return room.span().first(bytes);

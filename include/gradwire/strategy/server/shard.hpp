@@ -9,8 +9,8 @@
 
 #include "gradwire/optim/probe.hpp"
 #include "gradwire/optim/update.hpp"
-#include "gradwire/strategy/server/parcel.hpp"
 #include "gradwire/strategy/server/protocol.hpp"
+#include "gradwire/strategy/server/shard_format.hpp"
 
 namespace gradwire::detail {
 
@@ -65,12 +65,12 @@ class Shard {
     double momentum;  ///< Or 0, if the optimizer has none.
   };
 
-  GRADWIRE_COLD Shard(const Charter& charter, const Freight<T>& freight)
-      : charter_(&charter),
-        range_(freight.range),
-        counts_(freight.count_of_counts()),
-        squares_(2 * charter.layout.tensors.size()) {
-    ranges_.reserve(charter.layout.tensors.size());
+  GRADWIRE_COLD Shard(const ServerConfig& config, const ShardFormat<T>& format)
+      : config_(&config),
+        range_(format.range),
+        counts_(format.counter_count()),
+        squares_(2 * config.layout.tensors.size()) {
+    ranges_.reserve(config.layout.tensors.size());
   }
 
   /// An array is allocated, as zeros, when it is first needed.
@@ -99,7 +99,7 @@ class Shard {
     ranges_.clear();
     for (std::size_t i = 0; i < update.used.size(); ++i) {
       if (update.used[i] == 0) continue;
-      const FlatTensor& tensor = charter_->layout.tensors[i];
+      const FlatTensor& tensor = config_->layout.tensors[i];
       const auto t = static_cast<std::int64_t>(++counts_[2 + i]);
       double& product = counts_[2 + update.used.size() + i];
       if (const Range part = within(tensor.range); !part.empty())
@@ -107,7 +107,7 @@ class Shard {
                            &squares_[2 * i], product});
       if (layout.needs_momentum_product) product = next_momentum_product(product, update.momentum, t - 1);
     }
-    UpdateJob<T> job{ranges_, states_, &update.verdict, charter_->workers_keep_momentum(), layout.layerwise};
+    UpdateJob<T> job{ranges_, states_, &update.verdict, config_->workers_keep_momentum(), layout.layerwise};
     if (layout.layerwise) {
       std::ranges::fill(squares_, 0);
       update.optimizer.update(host, update.rate_factor, job);
@@ -124,7 +124,7 @@ class Shard {
   }
 
  private:
-  const Charter* charter_;
+  const ServerConfig* config_;
   Range range_;
   std::vector<Buffer<T>> arrays_;
   std::vector<double> counts_;

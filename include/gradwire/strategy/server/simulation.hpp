@@ -47,14 +47,14 @@ inline double gamma_draw(double spread, std::uint64_t key) {
 template <Real T>
 class Simulation {
  public:
-  GRADWIRE_COLD Simulation(const AnyParameters& parameters, Charter charter, const SimulationOptions& options,
-                           std::unique_ptr<ServerOptimizer<T>> optimizer)
-      : charter_(checked(std::move(charter), parameters, options)),
+  GRADWIRE_COLD Simulation(const AnyParameters& parameters, ServerConfig config,
+                           const SimulationOptions& options, std::unique_ptr<ServerOptimizer<T>> optimizer)
+      : config_(checked(std::move(config), parameters, options)),
         spread_(options.spread),
-        bench_(charter_, parameters),
-        server_(charter_, 0, std::move(optimizer),
-                [&](std::span<T> weights) { bench_.read_weights(weights); }) {
-    for (int number = 0; number < charter_.workers; ++number) {
+        staging_(config_, parameters),
+        server_(config_, 0, std::move(optimizer),
+                [&](std::span<T> weights) { staging_.read_weights(weights); }) {
+    for (int number = 0; number < config_.workers; ++number) {
       workers_.push_back(std::make_unique<Worker>(*this, number));
       start_step(*workers_.back());
     }
@@ -63,7 +63,7 @@ class Simulation {
 
   /// The one whose weights the tensors hold.
   [[nodiscard]] Pusher<T>& pusher() { return current().pusher; }
-  [[nodiscard]] const Charter& charter() const { return charter_; }
+  [[nodiscard]] const ServerConfig& config() const { return config_; }
   [[nodiscard]] int worker() const { return current_; }
   [[nodiscard]] double time() const { return now_; }
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
@@ -79,8 +79,8 @@ class Simulation {
     now_ = std::exchange(current().due, waiting);
     for (const int answered : deliver(current_)) {
       Worker& worker = at(answered);
-      worker.centre.take_weights();
-      const StepResult concluded = worker.pusher.conclude(worker.centre);
+      worker.client.take_weights();
+      const StepResult concluded = worker.pusher.conclude(worker.client);
       if (answered == current_) result = concluded;
       start_step(worker);
     }
@@ -91,14 +91,14 @@ class Simulation {
 
   /// Every worker gets them, as each real one would have made them.
   void take_writes(bool in_training) {
-    const Range range = bench_.take_writes(in_training && !charter_.in_full_rounds());
+    const Range range = staging_.take_writes(in_training && !config_.in_full_rounds());
     if (range.empty()) return;
     for (const auto& worker : workers_) {
-      if (worker->due != waiting) worker->centre.patch(range);
+      if (worker->due != waiting) worker->client.patch(range);
     }
   }
   void show_centre() { observer().show_exact(); }
-  void show_worker() { current().centre.show_copy(); }
+  void show_worker() { current().client.show_copy(); }
 
   void publish() {
     observer().publish();
@@ -118,7 +118,7 @@ class Simulation {
     }
     now_ = clock.now;
     steps_ = static_cast<std::int64_t>(clock.steps);
-    current_ = static_cast<int>(std::clamp(clock.current, 0.0, charter_.workers - 1.0));
+    current_ = static_cast<int>(std::clamp(clock.current, 0.0, config_.workers - 1.0));
     if (clock.known == 0) start_from_server();
   }
 
@@ -127,80 +127,80 @@ class Simulation {
   struct Clock {
     double known, now, steps, current;
   };
-  struct Standing {
+  struct WorkerState {
     double due, steps, delay, is_current;
   };
 
   static constexpr double waiting = std::numeric_limits<double>::max();
 
-  struct Worker final : Line {
+  struct Worker final : ServerConnection {
     Worker(Simulation& owner, int own_number)
         : simulation(&owner),
           number(own_number),
-          centre(owner.bench_, *this),
-          pusher(owner.bench_, *this, own_number) {}
+          client(owner.staging_, *this),
+          pusher(owner.staging_, *this, own_number) {}
 
-    [[nodiscard]] std::span<Box> boxes() override {
-      return simulation->server_.boxes().subspan(static_cast<std::size_t>(number), 1);
+    [[nodiscard]] std::span<Rpc> rpcs() override {
+      return simulation->server_.rpcs().subspan(static_cast<std::size_t>(number), 1);
     }
     void call(std::string_view /*operation*/) override { simulation->deliver(number); }
 
     Simulation* simulation;
     int number;
-    Centre<T> centre;
+    WeightClient<T> client;
     Pusher<T> pusher;
     double due = 0;  ///< When its gradient is ready.
     std::int64_t steps = 0;
   };
 
-  static Charter checked(Charter charter, const AnyParameters& parameters, const SimulationOptions& options) {
+  static ServerConfig checked(ServerConfig config, const AnyParameters& parameters,
+                              const SimulationOptions& options) {
     if (options.workers < 1 || options.workers > 65536)
-      charter.refuse(text("got ", std::int64_t{options.workers}, " workers. It takes 1 to 65536."));
-    if (charter.options.servers != 1) charter.refuse("has one server, since more would compute the same.");
+      config.refuse(text("got ", std::int64_t{options.workers}, " workers. It takes 1 to 65536."));
+    if (config.options.servers != 1) config.refuse("has one server, since more would compute the same.");
     require_not_negative("the spread of step times", options.spread);
     if (options.spread > 10 || (options.spread > 0 && options.spread < 1e-6))
-      charter.refuse(text("got a spread of ", options.spread, ". It takes 0, or 1e-6 to 10."));
-    charter.workers = static_cast<int>(options.workers);
-    charter.simulated = true;
-    charter.resolve_staleness();
-    charter.validate();
-    charter.layout = FlatLayout::of(parameters.tensors(), static_cast<std::size_t>(charter.sync.dense_below));
-    return charter;
+      config.refuse(text("got a spread of ", options.spread, ". It takes 0, or 1e-6 to 10."));
+    config.workers = static_cast<int>(options.workers);
+    config.simulated = true;
+    config.resolve_staleness();
+    config.validate();
+    config.layout = FlatLayout::of(parameters.tensors(), static_cast<std::size_t>(config.sync.dense_below));
+    return config;
   }
 
   Worker& at(int number) { return *workers_[static_cast<std::size_t>(number)]; }
   Worker& current() { return at(current_); }
   /// The current worker never waits for a round, so its box is free.
-  Centre<T>& observer() { return current().centre; }
+  WeightClient<T>& observer() { return current().client; }
 
   std::span<const int> deliver(int worker) {
-    const std::span<Box> boxes = server_.boxes();
-    bytes_ += sizeof(Request) + boxes[static_cast<std::size_t>(worker)].request.bytes;
+    const std::span<Rpc> rpcs = server_.rpcs();
+    bytes_ += sizeof(Request) + rpcs[static_cast<std::size_t>(worker)].request.bytes;
     const std::span<const int> answered =
         server_.handle({ServerEvent::request, worker}, [](std::span<double> /*alone*/) {});
     for (const int other : answered)
-      bytes_ += sizeof(Reply) + boxes[static_cast<std::size_t>(other)].reply.bytes;
+      bytes_ += sizeof(Reply) + rpcs[static_cast<std::size_t>(other)].reply.bytes;
     return answered;
   }
 
   GRADWIRE_COLD void visit_worker(Worker& worker, StateVisitor visit) {
     worker.pusher.visit_state(visit);
-    if (!charter_.options.asynchronous) {
+    if (!config_.options.asynchronous) {
       worker.pusher.visit_push(visit, worker.due == waiting);
-      Request& request = worker.boxes()[0].request;
-      if (request.gives()) request.optimizer = server_.optimizer().set_knobs(request.knobs);
-      worker.boxes()[0].reply = {};
+      Request& request = worker.rpcs()[0].request;
+      if (request.has_gradient()) request.optimizer = server_.optimizer().set_knobs(request.knobs);
+      worker.rpcs()[0].reply = {};
     }
-    Standing standing{worker.due, static_cast<double>(worker.steps),
-                      static_cast<double>(server_.referee().delay_of(worker.number)),
+    WorkerState saved{worker.due, static_cast<double>(worker.steps),
+                      static_cast<double>(server_.scheduler().delay_of(worker.number)),
                       server_.copies().is_current(worker.number) ? 1.0 : 0.0};
-    visit(stored_as(Storage::zero_if_absent, state_of_fields<double>("standing", standing, Spread::own)));
-    visit(stored_as(Storage::plain, loose_state("weights", worker.centre.weights(), Spread::own)));
-    worker.due = standing.due;
-    worker.steps = static_cast<std::int64_t>(standing.steps);
-    server_.referee().restore(worker.number, static_cast<std::int64_t>(standing.delay),
-                              worker.due == waiting);
-    server_.copies().restore(worker.number, worker.centre.weights(), standing.is_current != 0);
+    visit(stored_as(Storage::zero_if_absent, state_of_fields<double>("standing", saved, Spread::own)));
+    visit(stored_as(Storage::plain, loose_state("weights", worker.client.weights(), Spread::own)));
+    worker.due = saved.due;
+    worker.steps = static_cast<std::int64_t>(saved.steps);
+    server_.scheduler().restore(worker.number, static_cast<std::int64_t>(saved.delay), worker.due == waiting);
+    server_.copies().restore(worker.number, worker.client.weights(), saved.is_current != 0);
   }
 
   /// A checkpoint of format 1 has neither the workers' weights nor their clocks.
@@ -215,28 +215,28 @@ class Simulation {
 
   void refresh_workers() {
     for (const auto& worker : workers_) {
-      if (worker->due != waiting) worker->centre.pull(true);
+      if (worker->due != waiting) worker->client.pull(true);
     }
   }
 
   void start_step(Worker& worker) const {
-    worker.due = now_ + gamma_draw(spread_, derive(charter_.sync.seed, -1, worker.number, worker.steps++));
+    worker.due = now_ + gamma_draw(spread_, derive(config_.sync.seed, -1, worker.number, worker.steps++));
   }
 
   /// Of those that are due together, the one after the last goes first.
   void choose_next() {
     const int last = current_;
-    current_ = (last + 1) % charter_.workers;
-    for (int distance = 2; distance <= charter_.workers; ++distance) {
-      const int other = (last + distance) % charter_.workers;
+    current_ = (last + 1) % config_.workers;
+    for (int distance = 2; distance <= config_.workers; ++distance) {
+      const int other = (last + distance) % config_.workers;
       if (at(other).due < current().due) current_ = other;
     }
     show_worker();
   }
 
-  Charter charter_;
+  ServerConfig config_;
   double spread_;
-  Workbench<T> bench_;
+  HostStaging<T> staging_;
   Server<T> server_;
   std::vector<std::unique_ptr<Worker>> workers_;
   int current_ = -1;

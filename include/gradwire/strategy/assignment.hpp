@@ -15,10 +15,10 @@ inline std::int64_t steps_to_next_stop_check(std::int64_t steps, double seconds)
   return static_cast<std::int64_t>(std::clamp(2 * last / std::max(seconds, 1e-9), 1.0, 8 * last));
 }
 
-/// What a worker is to compute next: the batch that rank `seat` would have at `step` if all went in
+/// What a worker is to compute next: the batch that rank `data_rank` would have at `step` if all went in
 /// lock-step.
-struct Turn {
-  static constexpr int no_seat = -1;
+struct Assignment {
+  static constexpr int no_batch = -1;
 
   std::int64_t step = 0;
   /// Where the run of steps began that it was dealt. No later turn lies before that.
@@ -26,29 +26,29 @@ struct Turn {
   std::int64_t stop = never;  ///< The step before which all workers stop, since one has asked for that.
   std::int64_t report_by =
       1;  ///< The step before which it must speak to the servers again, to learn of a stop.
-  int seat = no_seat;
+  int data_rank = no_batch;
   bool over = false;  ///< All workers have run dry before `step`.
 };
 
 /// Hands out turns, so that fast workers take over what slow ones have not come to.
-class Dealer {
+class BatchAssigner {
  public:
-  virtual ~Dealer() = default;
+  virtual ~BatchAssigner() = default;
 
   /// The number of workers at the start.
-  [[nodiscard]] virtual int seats() const = 0;
+  [[nodiscard]] virtual int worker_count() const = 0;
   /// A strategy's `step` brings the next.
-  [[nodiscard]] virtual Turn turn() const = 0;
+  [[nodiscard]] virtual Assignment assignment() const = 0;
   /// Says that the next step has no batch, and that no later one will before the next deal.
-  virtual void run_dry() = 0;
+  virtual void mark_exhausted() = 0;
   /// Call it often during long work without steps, which would otherwise count as silence.
   virtual void keep_alive() = 0;
 
   /// Waits until all workers have come to `step`, except those that are gone. The strategy's world is then
   /// that of the workers who came.
-  virtual void meet(std::int64_t step) = 0;
+  virtual void barrier(std::int64_t step) = 0;
   /// A meeting after which turns start anew from `step`.
-  virtual void deal(std::int64_t step) = 0;
+  virtual void reassign(std::int64_t step) = 0;
 };
 
 }  // namespace gradwire::detail

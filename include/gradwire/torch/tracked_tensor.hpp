@@ -35,9 +35,9 @@ inline constexpr std::string_view or_leave_it_out =
     " The last argument of gradwire::parameters can also leave it out.";
 
 /// A tensor of a module, wherever LibTorch moves it. It keeps alive the memory that it last showed.
-class Followed {
+class TrackedTensor {
  public:
-  GRADWIRE_COLD Followed(std::string name, at::Tensor tensor)
+  GRADWIRE_COLD TrackedTensor(std::string name, at::Tensor tensor)
       : name_(std::move(name)),
         tensor_(std::move(tensor)),
         type_(tensor_.scalar_type()),

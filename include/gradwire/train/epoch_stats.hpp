@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "gradwire/core/state.hpp"
-#include "gradwire/train/drifts.hpp"
-#include "gradwire/train/feed.hpp"
+#include "gradwire/train/batch_source.hpp"
+#include "gradwire/train/drift_stats.hpp"
 #include "gradwire/train/pace.hpp"
 
 namespace gradwire::detail {
@@ -25,11 +25,11 @@ struct ScoreSums {
   [[nodiscard]] double count() const { return samples + count_beyond_samples; }
 
   /// What a batch of `rows` samples says is ignored if its `count` is 0.
-  void add(std::size_t rows, std::int64_t count, const Outcome& outcome) {
+  void add(std::size_t rows, std::int64_t count, const BatchScore& batch_score) {
     const auto more = static_cast<double>(rows), weight = static_cast<double>(count);
-    merge({more, count > 0 ? weight * outcome.loss : 0,
-           outcome.correct && count > 0 ? static_cast<double>(outcome.count.value_or(rows)) : 0,
-           count > 0 ? outcome.correct.value_or(0) : 0, weight - more});
+    merge({more, count > 0 ? weight * batch_score.loss : 0,
+           batch_score.correct && count > 0 ? static_cast<double>(batch_score.count.value_or(rows)) : 0,
+           count > 0 ? batch_score.correct.value_or(0) : 0, weight - more});
   }
 
   void merge(const ScoreSums& other) {
@@ -70,9 +70,9 @@ GRADWIRE_COLD inline Metrics with_own(AnyBackend& world, Metrics metrics, const 
 }
 
 /// What one rank notes of the steps of an epoch. A checkpoint keeps all but the latencies.
-class Ledger {
+class EpochStats {
  public:
-  explicit Ledger(Count untimed_steps) : pace_(untimed_steps) {}
+  explicit EpochStats(Count untimed_steps) : pace_(untimed_steps) {}
 
   void add(const StepReport& step, const ScoreSums& scores, const Tally& own_metrics) {
     last_ = {step.lr, step.loss_scale};
@@ -101,8 +101,8 @@ class Ledger {
             before_.skipped_steps + costs_.skipped_steps};
   }
 
-  [[nodiscard]] Ledger of_next_epoch(Count untimed_steps) const {
-    Ledger next(untimed_steps);
+  [[nodiscard]] EpochStats of_next_epoch(Count untimed_steps) const {
+    EpochStats next(untimed_steps);
     next.before_ = totals();
     return next;
   }
@@ -205,7 +205,7 @@ class Ledger {
   Times times_;
   Totals costs_, before_;
   Tally own_metrics_;
-  Drifts drifts_;
+  DriftStats drifts_;
   Pace pace_;
   std::optional<LastStep> last_;
 };

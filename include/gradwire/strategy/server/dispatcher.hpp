@@ -13,30 +13,30 @@
 #include <vector>
 
 #include "gradwire/comm/channel.hpp"
-#include "gradwire/strategy/server/referee.hpp"
+#include "gradwire/strategy/server/push_scheduler.hpp"
 
 namespace gradwire::detail {
 
 /// Carries requests to one server and its replies back. Each worker has a channel and a thread of its own
 /// here, so one that is slow or dead holds up no other. Server 0 puts the events in order, keeps the time,
 /// and tells the other servers.
-class Switchboard {
+class Dispatcher {
  public:
   using Handle = FunctionRef<std::span<const int>(const ServerEvent&)>;
 
   /// A line's ranks are the servers and then its worker.
-  GRADWIRE_COLD Switchboard(Channel& servers, std::span<const std::unique_ptr<Channel>> lines,
-                            std::span<Box> boxes, const Referee& referee, Seconds silence)
+  GRADWIRE_COLD Dispatcher(Channel& servers, std::span<const std::unique_ptr<Channel>> connections,
+                           std::span<Rpc> rpcs, const PushScheduler& scheduler, Seconds silence)
       : servers_(&servers),
-        referee_(&referee),
+        scheduler_(&scheduler),
         silence_(silence),
-        workers_(lines.size()),
+        workers_(connections.size()),
         clock_(std::min(silence, servers.wait_policy().timeout)) {
-    events_.reserve(3 * lines.size());
-    for (std::size_t i = 0; i < lines.size(); ++i) {
-      workers_[i].line = lines[i].get();
-      workers_[i].box = &boxes[i];
-      lines[i]->lift_deadline();
+    events_.reserve(3 * connections.size());
+    for (std::size_t i = 0; i < connections.size(); ++i) {
+      workers_[i].connection = connections[i].get();
+      workers_[i].rpc = &rpcs[i];
+      connections[i]->lift_deadline();
     }
   }
 
@@ -45,47 +45,51 @@ class Switchboard {
     try {
       servers_->run("serve", [&] {
         for (int worker = 0; worker < std::ssize(workers_); ++worker)
-          at(worker).thread = std::thread([this, worker] { attend(worker); });
-        while (!referee_->over()) pass_on(handle);
+          at(worker).thread = std::thread([this, worker] { serve_worker(worker); });
+        while (!scheduler_->over()) dispatch_next(handle);
       });
     } catch (...) {
-      hang_up(cause_of(std::current_exception()));
+      disconnect_all(cause_of(std::current_exception()));
       throw;
     }
-    hang_up("it has stopped serving.");
+    disconnect_all("it has stopped serving.");
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
   struct Worker {
-    Channel* line = nullptr;
-    Box* box = nullptr;
+    Channel* connection = nullptr;
+    Rpc* rpc = nullptr;
     std::thread thread;
     Seconds heard{};  ///< Or answered.
     // These are guarded by the mutex.
     std::condition_variable changed;
-    bool answered = false, cut_off = false;
-    std::string fate;  ///< Why it is lost.
+    bool answered = false, disconnected = false;
+    std::string loss_reason;  ///< Why it is lost.
   };
 
   Worker& at(int worker) { return workers_[static_cast<std::size_t>(worker)]; }
-  [[nodiscard]] bool leads() const { return servers_->rank() == 0; }
-  [[nodiscard]] int rank_of(int worker) { return at(worker).line->group().world_rank(servers_->size()); }
+  [[nodiscard]] bool is_leader() const { return servers_->rank() == 0; }
+  [[nodiscard]] int rank_of(int worker) {
+    return at(worker).connection->group().world_rank(servers_->size());
+  }
 
   // The server's own thread.
 
-  void pass_on(Handle handle) {
-    ServerEvent event = leads() ? next_event() : ServerEvent();
+  void dispatch_next(Handle handle) {
+    ServerEvent event = is_leader() ? next_event() : ServerEvent();
     servers_->host().broadcast(std::as_writable_bytes(std::span(&event, 1)), 0);
     std::unique_lock lock(mutex_);  // From here on, what the worker's thread has put into its box is seen.
-    const std::string fate = event.kind == ServerEvent::loss ? at(event.worker).fate : "";
+    const std::string loss_reason = event.kind == ServerEvent::loss ? at(event.worker).loss_reason : "";
     lock.unlock();
 
-    const bool news = event.kind == ServerEvent::loss && referee_->present(event.worker);
-    if (!referee_->awaits_workers()) awaited_since_ = clock_.now();
+    const bool newly_lost = event.kind == ServerEvent::loss && scheduler_->present(event.worker);
+    if (!scheduler_->awaits_workers()) awaited_since_ = clock_.now();
     const std::span<const int> answered = handle(event);
-    if (news) lose(event.worker, fate.empty() ? text("rank ", rank_of(event.worker), " was lost.") : fate);
+    if (newly_lost)
+      lose(event.worker,
+           loss_reason.empty() ? text("rank ", rank_of(event.worker), " was lost.") : loss_reason);
     const Seconds now = clock_.now();
     if (event.kind != ServerEvent::tick) last_heard_ = at(event.worker).heard = now;
     for (const int worker : answered) {
@@ -103,7 +107,7 @@ class Switchboard {
     }
     if (Clock::now() >= next_tick_) {
       next_tick_ = Clock::now() + std::chrono::ceil<Clock::duration>(std::min(silence_ / 8, Seconds(60)));
-      if (events_.empty()) require_some_sign_of_life();
+      if (events_.empty()) require_recent_request();
       dismiss_silent();
       return {ServerEvent::tick};
     }
@@ -112,37 +116,38 @@ class Switchboard {
     return event;
   }
 
-  void require_some_sign_of_life() {
+  void require_recent_request() {
     const WaitPolicy& policy = servers_->wait_policy();
     for (int worker = 0; worker < std::ssize(workers_) && clock_.now() - last_heard_ >= policy.timeout;
          ++worker) {
-      if (referee_->working(worker))
+      if (scheduler_->working(worker))
         Deadline(policy, servers_->link().rank(), "serve").expire(rank_of(worker));
     }
   }
 
   void dismiss_silent() {
-    for (int worker = 0; worker < std::ssize(workers_) && referee_->awaits_workers(); ++worker) {
+    for (int worker = 0; worker < std::ssize(workers_) && scheduler_->awaits_workers(); ++worker) {
       const bool silent = clock_.now() - std::max(awaited_since_, at(worker).heard) >= silence_;
-      if (!silent || !referee_->working(worker) ||
+      if (!silent || !scheduler_->working(worker) ||
           std::ranges::count(events_, worker, &ServerEvent::worker) > 0)
         continue;
-      at(worker).fate = text("rank ", rank_of(worker), " was dismissed, since others had waited ",
-                             silence_.count(), " s for it. If it is only slow, raise the option silence.");
+      at(worker).loss_reason =
+          text("rank ", rank_of(worker), " was dismissed, since others had waited ", silence_.count(),
+               " s for it. If it is only slow, raise the option silence.");
       events_.push_back({ServerEvent::loss, worker});
     }
   }
 
-  void lose(int worker, const std::string& fate) {
-    cut_off(at(worker), fate);
-    if (referee_->beyond_repair()) throw PeerFailure(text("too few workers are left: ", fate));
-    if (leads())
-      servers_->warn(text("the other workers carry on without rank ", rank_of(worker), ": ", fate));
+  void lose(int worker, const std::string& loss_reason) {
+    disconnect(at(worker), loss_reason);
+    if (scheduler_->too_many_lost()) throw PeerFailure(text("too few workers are left: ", loss_reason));
+    if (is_leader())
+      servers_->warn(text("the other workers carry on without rank ", rank_of(worker), ": ", loss_reason));
   }
 
-  void cut_off(Worker& worker, const std::string& reason) {
-    worker.line->cancel(reason);
-    change(worker, &Worker::cut_off);
+  void disconnect(Worker& worker, const std::string& reason) {
+    worker.connection->cancel(reason);
+    change(worker, &Worker::disconnected);
   }
 
   void change(Worker& worker, bool Worker::*flag) {
@@ -151,8 +156,8 @@ class Switchboard {
     worker.changed.notify_one();
   }
 
-  void hang_up(const std::string& reason) {
-    for (Worker& worker : workers_) cut_off(worker, reason);
+  void disconnect_all(const std::string& reason) {
+    for (Worker& worker : workers_) disconnect(worker, reason);
     for (Worker& worker : workers_) {
       if (worker.thread.joinable()) worker.thread.join();
     }
@@ -160,57 +165,57 @@ class Switchboard {
 
   // A worker's thread.
 
-  void attend(int worker) try {
-    at(worker).line->run("serve", [&] {
+  void serve_worker(int worker) try {
+    at(worker).connection->run("serve", [&] {
       while (take_request(worker)) send_reply(at(worker));
     });
   } catch (...) {
     const std::scoped_lock lock(mutex_);
-    if (at(worker).fate.empty()) at(worker).fate = cause_of(std::current_exception());
-    if (leads()) events_.push_back({ServerEvent::loss, worker});
+    if (at(worker).loss_reason.empty()) at(worker).loss_reason = cause_of(std::current_exception());
+    if (is_leader()) events_.push_back({ServerEvent::loss, worker});
     posted_.notify_one();
   }
 
   /// Returns whether it needs a reply. Server 0 makes it an event once every server has its part.
   bool take_request(int worker) {
-    Group& line = at(worker).line->host().group();
-    Box& box = *at(worker).box;
+    Group& connection = at(worker).connection->host().group();
+    Rpc& rpc = *at(worker).rpc;
     const int sender = servers_->size();
-    line.receive(sender, std::as_writable_bytes(std::span(&box.request, 1)));
-    line.transfer();
-    line.receive(sender, box.payload(box.request.bytes));
-    line.transfer();
-    const bool stays = box.request.ask != Ask::leave;
+    connection.receive(sender, std::as_writable_bytes(std::span(&rpc.request, 1)));
+    connection.transfer();
+    connection.receive(sender, rpc.payload(rpc.request.bytes));
+    connection.transfer();
+    const bool stays = rpc.request.type != RequestType::leave;
 
     std::byte receipt{};
-    for (int server = 1; server < sender && leads(); ++server) {
-      line.receive(server, {&receipt, 1});
-      line.transfer();
+    for (int server = 1; server < sender && is_leader(); ++server) {
+      connection.receive(server, {&receipt, 1});
+      connection.transfer();
     }
     std::unique_lock lock(mutex_);
-    if (leads()) events_.push_back({ServerEvent::request, worker});
+    if (is_leader()) events_.push_back({ServerEvent::request, worker});
     posted_.notify_one();
     lock.unlock();
-    if (!leads()) line.send(0, {&receipt, 1});
-    line.transfer();
+    if (!is_leader()) connection.send(0, {&receipt, 1});
+    connection.transfer();
     return stays;
   }
 
   void send_reply(Worker& worker) {
     std::unique_lock lock(mutex_);
-    worker.changed.wait(lock, [&] { return worker.answered || worker.cut_off; });
+    worker.changed.wait(lock, [&] { return worker.answered || worker.disconnected; });
     worker.answered = false;
     lock.unlock();
-    worker.line->heed_cancellation();
-    Group& line = worker.line->host().group();
-    line.send(servers_->size(), std::as_bytes(std::span(&worker.box->reply, 1)));
-    line.transfer();
-    line.send(servers_->size(), worker.box->payload(worker.box->reply.bytes));
-    line.transfer();
+    worker.connection->heed_cancellation();
+    Group& connection = worker.connection->host().group();
+    connection.send(servers_->size(), std::as_bytes(std::span(&worker.rpc->reply, 1)));
+    connection.transfer();
+    connection.send(servers_->size(), worker.rpc->payload(worker.rpc->reply.bytes));
+    connection.transfer();
   }
 
   Channel* servers_;
-  const Referee* referee_;
+  const PushScheduler* scheduler_;
   Seconds silence_;
   std::vector<Worker> workers_;
   RunningClock clock_;  ///< For the server's own thread, and for all times in `Seconds`.

@@ -13,7 +13,7 @@
 namespace gradwire::detail {
 
 /// Sums up one rank's `Drift`s.
-class Drifts {
+class DriftStats {
  public:
   void add(const Drift& drift) {
     const auto delay = static_cast<std::uint64_t>(std::max<std::int64_t>(drift.delay, 0));

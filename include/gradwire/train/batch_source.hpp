@@ -12,47 +12,47 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/train/course.hpp"
 #include "gradwire/train/model.hpp"
 #include "gradwire/train/prefetch.hpp"
+#include "gradwire/train/run_plan.hpp"
 #include "gradwire/train/sampler.hpp"
 #include "gradwire/train/sequences.hpp"
 
 namespace gradwire::detail {
 
 /// A `Score` of which all but the loss may be missing.
-struct Outcome {
+struct BatchScore {
   double loss = 0;
   std::optional<double> correct{};
   std::optional<Count> count{};
 
-  Outcome(double mean_loss) : loss(mean_loss) {}
-  Outcome(const Score& score)
+  BatchScore(double mean_loss) : loss(mean_loss) {}
+  BatchScore(const Score& score)
       : loss(score.loss), correct(static_cast<double>(score.correct)), count(score.count) {}
 };
 
-class Feed {
+class BatchSource {
  public:
-  virtual ~Feed() = default;
+  virtual ~BatchSource() = default;
 
   /// Nothing for a stream.
   [[nodiscard]] virtual std::optional<std::size_t> size() const = 0;
   [[nodiscard]] virtual bool trains_with_context() const = 0;
 
   /// Starts on the rest of the pass that `from` is in.
-  virtual void open(const Course& course, const Position& from) = 0;
+  virtual void open(const RunPlan& plan, const Position& from) = 0;
   virtual void close() = 0;
 
   /// Takes the batches of the next step, and returns the samples of each: 0 for one that only warms up.
   virtual std::span<const std::size_t> fetch() = 0;
   /// The same for any step of the pass, and any rank's share of it. A stream gives its next, whatever the
   /// seat.
-  virtual std::span<const std::size_t> fetch_at(const Position& at, int seat) = 0;
+  virtual std::span<const std::size_t> fetch_at(const Position& at, int data_rank) = 0;
   /// What a batch counts for, unless the model says otherwise.
   [[nodiscard]] virtual std::size_t count_of(std::size_t batch) const = 0;
 
-  virtual Outcome train(std::size_t batch, BatchContext& context) = 0;
-  virtual Outcome evaluate(std::size_t batch, BatchContext& context) = 0;
+  virtual BatchScore train(std::size_t batch, BatchContext& context) = 0;
+  virtual BatchScore evaluate(std::size_t batch, BatchContext& context) = 0;
 };
 
 template <class B>
@@ -69,8 +69,8 @@ class PassReader {
     std::vector<std::size_t> samples;
   };
 
-  PassReader(Data& data, const Course& course, const Position& from, int rank, int ranks)
-      : data_(&data), course_(course), at_(from), pass_(from.pass), rank_(rank) {
+  PassReader(Data& data, const RunPlan& plan, const Position& from, int rank, int ranks)
+      : data_(&data), plan_(plan), at_(from), pass_(from.pass), rank_(rank) {
     if constexpr (BatchStream<Data>) {
       data.restart(pass_);
       for (std::int64_t back = from.steps_in_pass; back > 0; --back)
@@ -79,30 +79,30 @@ class PassReader {
              rank);
     } else {
       sampler_.emplace(
-          SamplerOptions{data.size(), 1, rank, ranks, course.options().seed, course.options().shuffle});
+          SamplerOptions{data.size(), 1, rank, ranks, plan.options().seed, plan.options().shuffle});
       if (pass_ > 0) sampler_->start_epoch(pass_);
     }
   }
 
   std::optional<Batches> next() {
-    if (at_.pass != pass_ || !course_.has_step(at_) || dry_) return std::nullopt;
+    if (at_.pass != pass_ || !plan_.has_step(at_) || exhausted_) return std::nullopt;
     Batches batches = read(at_, rank_);
-    course_.advance(at_);
+    plan_.advance(at_);
     return batches;
   }
 
-  Batches read(const Position& at, int /*seat*/)
+  Batches read(const Position& at, int /*data_rank*/)
     requires BatchStream<Data>
   {
-    const Draw draw = course_.draw(at);
+    const BatchShape shape = plan_.shape_at(at);
     Batches batches;
-    for (std::size_t counted = 0; counted < draw.batches && rank_ < draw.replicas && !dry_;) {
-      auto batch = data_->next(draw.batch_size);
-      dry_ = !batch;
+    for (std::size_t counted = 0; counted < shape.batches && rank_ < shape.replicas && !exhausted_;) {
+      auto batch = data_->next(shape.batch_size);
+      exhausted_ = !batch;
       if (!batch || batch->size() == 0)
         continue;  // NOLINT(readability-container-size-empty): it may lack empty
       auto samples = static_cast<std::size_t>(batch->size());
-      if (course_.options().drop_last && samples < draw.batch_size) continue;
+      if (plan_.options().drop_last && samples < shape.batch_size) continue;
       if constexpr (MayWarmUp<BatchOf<Data>>) samples = batch->warm_up ? 0 : samples;
       counted += samples > 0 ? 1 : 0;
       batches.samples.push_back(samples);
@@ -111,19 +111,20 @@ class PassReader {
     return batches;
   }
 
-  Batches read(const Position& at, int seat)
+  Batches read(const Position& at, int data_rank)
     requires Dataset<Data>
   {
-    const Draw draw = course_.draw(at);
-    const Batch own = sampler_.value().batch_at(at.samples_in_pass, draw.per_rank(), draw.replicas, seat);
+    const BatchShape shape = plan_.shape_at(at);
+    const Batch own =
+        sampler_.value().batch_at(at.samples_in_pass, shape.per_rank(), shape.replicas, data_rank);
     Batches batches;
-    const Partition parts{own.size(), static_cast<int>(ceil_div(own.size(), draw.batch_size))};
+    const Partition parts{own.size(), static_cast<int>(ceil_div(own.size(), shape.batch_size))};
     for (int i = 0; i < parts.parts; ++i) {
       const Batch batch = parts[i].of(own);
       batches.samples.push_back(batch.size());
       if constexpr (Loads<Data>) {
         batches.items.push_back(
-            std::as_const(*data_).load(batch, derive(~course_.options().seed, pass_, batch[0])));
+            std::as_const(*data_).load(batch, derive(~plan_.options().seed, pass_, batch[0])));
       } else {
         batches.items.push_back(batch);
       }
@@ -133,19 +134,20 @@ class PassReader {
 
  private:
   Data* data_;
-  Course course_;
+  RunPlan plan_;
   Position at_;
   std::int64_t pass_;
   int rank_;
-  bool dry_ = false;
+  bool exhausted_ = false;
   std::optional<Sampler> sampler_;
 };
 
 template <class M, class Data>
   requires Model<M, Data>
-class FeedOf final : public Feed {
+class BatchSourceOf final : public BatchSource {
  public:
-  FeedOf(M& model, Data& data, const AnyBackend& world) : model_(&model), data_(&data), world_(&world) {}
+  BatchSourceOf(M& model, Data& data, const AnyBackend& world)
+      : model_(&model), data_(&data), world_(&world) {}
 
   [[nodiscard]] std::optional<std::size_t> size() const override {
     if constexpr (Dataset<Data>) {
@@ -163,10 +165,10 @@ class FeedOf final : public Feed {
     }
   }
 
-  void open(const Course& course, const Position& from) override {
+  void open(const RunPlan& plan, const Position& from) override {
     close();
-    reader_ = std::make_unique<Reader>(*data_, course, from, world_->rank(), world_->size());
-    ahead_ = std::make_unique<Prefetch<Batches>>(Indexed<Data> ? Count(0) : course.options().prefetch,
+    reader_ = std::make_unique<Reader>(*data_, plan, from, world_->rank(), world_->size());
+    ahead_ = std::make_unique<Prefetch<Batches>>(Indexed<Data> ? Count(0) : plan.options().prefetch,
                                                  [this] { return reader_->next(); });
   }
 
@@ -177,8 +179,8 @@ class FeedOf final : public Feed {
     return current_.samples;
   }
 
-  std::span<const std::size_t> fetch_at(const Position& at, int seat) override {
-    current_ = reader_->read(at, seat);
+  std::span<const std::size_t> fetch_at(const Position& at, int data_rank) override {
+    current_ = reader_->read(at, data_rank);
     return current_.samples;
   }
 
@@ -190,18 +192,18 @@ class FeedOf final : public Feed {
     return current_.samples[batch];
   }
 
-  Outcome train(std::size_t batch, BatchContext& context) override {
-    return present(batch, [&]<class... Input>(Input&... input) -> Outcome {
+  BatchScore train(std::size_t batch, BatchContext& context) override {
+    return present(batch, [&]<class... Input>(Input&... input) -> BatchScore {
       if constexpr (Trains<M, Input..., BatchContext>) {
-        return outcome_of(model_->train_batch(input..., context));
+        return score_of(model_->train_batch(input..., context));
       } else {
-        return outcome_of(model_->train_batch(input...));
+        return score_of(model_->train_batch(input...));
       }
     });
   }
 
-  Outcome evaluate(std::size_t batch, BatchContext& context) override {
-    return present(batch, [&]<class... Input>(Input&... input) -> Outcome {
+  BatchScore evaluate(std::size_t batch, BatchContext& context) override {
+    return present(batch, [&]<class... Input>(Input&... input) -> BatchScore {
       if constexpr (Evaluates<M, Input..., BatchContext>) {
         return model_->evaluate_batch(input..., context);
       } else {
@@ -214,13 +216,13 @@ class FeedOf final : public Feed {
   using Reader = PassReader<Data>;
   using Batches = typename Reader::Batches;
 
-  static Outcome outcome_of(const Score& score) { return score; }
-  static Outcome outcome_of(const std::convertible_to<double> auto& loss) {
+  static BatchScore score_of(const Score& score) { return score; }
+  static BatchScore score_of(const std::convertible_to<double> auto& loss) {
     return static_cast<double>(loss);
   }
 
   template <class Call>
-  Outcome present(std::size_t index, const Call& call) {
+  BatchScore present(std::size_t index, const Call& call) {
     BatchOf<Data>& batch = current_.items[index];
     if constexpr (ResetsRows<BatchOf<Data>>) {
       for (const auto row : batch.resets()) model_->reset_state(row);

@@ -9,29 +9,30 @@
 #include <span>
 #include <vector>
 
-#include "gradwire/strategy/server/parcel.hpp"
-#include "gradwire/strategy/server/referee.hpp"
+#include "gradwire/strategy/server/push_scheduler.hpp"
+#include "gradwire/strategy/server/shard_format.hpp"
 
 namespace gradwire::detail {
 
 /// What a server knows of the weights that its workers hold, and how it brings them up to date.
 template <Real T>
-class Copies {
+class WorkerCopies {
  public:
   /// All workers start with `weights`, which stays the server's own array.
-  GRADWIRE_COLD Copies(const Charter& charter, const Freight<T>& freight, std::span<const T> weights)
-      : freight_(&freight),
+  GRADWIRE_COLD WorkerCopies(const ServerConfig& config, const ShardFormat<T>& format,
+                             std::span<const T> weights)
+      : format_(&format),
         weights_(weights),
-        copies_(static_cast<std::size_t>(charter.workers)),
-        centre_(freight.probe_count()) {
-    for (int worker = 0; worker < charter.workers; ++worker) {
+        copies_(static_cast<std::size_t>(config.workers)),
+        server_probe_(format.probe_count()) {
+    for (int worker = 0; worker < config.workers; ++worker) {
       Copy& copy = at(worker);
-      if (charter.tracks_workers()) copy.whole = allocate_on_host<T>(weights.size());
-      copy.probe.resize(centre_.size());
+      if (config.tracks_workers()) copy.whole = allocate_on_host<T>(weights.size());
+      copy.probe.resize(server_probe_.size());
       note_exact(worker);
-      freight.take_probe(weights, copy.probe);
+      format.take_probe(weights, copy.probe);
       // So that an elastic worker's first exchange is like any other, and costs the same after a resume.
-      copy.current = !charter.elastic;
+      copy.current = !config.elastic;
     }
   }
 
@@ -44,18 +45,18 @@ class Copies {
   [[nodiscard]] std::span<float> probe_of(int worker) { return at(worker).probe; }
 
   /// Puts into the reply what the worker lacks.
-  void send(Host& host, int worker, Box& box, std::uint64_t seed) {
+  void send(Host& host, int worker, Rpc& rpc, std::uint64_t seed) {
     Copy& copy = at(worker);
     if (copy.current) return;
-    const bool compresses = freight_->pull.lossy() > 0 && !box.request.exact;
-    if (const auto bytes = compresses ? encode_change(host, copy, box.room.span(), seed) : std::nullopt) {
-      box.reply.weights = Weights::change;
-      box.reply.bytes = *bytes;
+    const bool compresses = format_->pull.lossy() > 0 && !rpc.request.exact;
+    if (const auto bytes = compresses ? encode_change(host, copy, rpc.room.span(), seed) : std::nullopt) {
+      rpc.reply.weights = WeightsPayload::change;
+      rpc.reply.bytes = *bytes;
       return;
     }
-    Host::copy(std::as_bytes(weights_), box.room.span());
-    box.reply.weights = Weights::exact;
-    box.reply.bytes = weights_.size_bytes();
+    Host::copy(std::as_bytes(weights_), rpc.room.span());
+    rpc.reply.weights = WeightsPayload::exact;
+    rpc.reply.bytes = weights_.size_bytes();
     note_exact(worker);
   }
 
@@ -72,18 +73,18 @@ class Copies {
   void restore(int worker, std::span<const T> weights, bool current) {
     Copy& copy = at(worker);
     if (!copy.whole.empty()) Host::copy(std::as_bytes(weights), std::as_writable_bytes(copy.whole.span()));
-    freight_->take_probe(weights, copy.probe);
+    format_->take_probe(weights, copy.probe);
     copy.current = current;
   }
 
   /// For a worker that computes with what it was sent.
   void probe_what_was_sent(int worker) {
     Copy& copy = at(worker);
-    freight_->take_probe(copy.whole.empty() ? weights_ : copy.whole.span(), copy.probe);
+    format_->take_probe(copy.whole.empty() ? weights_ : copy.whole.span(), copy.probe);
   }
 
-  void measure(int worker, const Referee& referee, Reply& reply) {
-    if (centre_.empty()) return;
+  void measure(int worker, const PushScheduler& scheduler, Reply& reply) {
+    if (server_probe_.empty()) return;
     const std::span<const float> own = at(worker).probe;
     const auto squares_to = [&](std::span<const float> other, double factor) {
       double sum = 0;
@@ -91,17 +92,17 @@ class Copies {
         sum += std::pow(double{own[i]} - factor * double{other[i]}, 2);
       return sum * static_cast<double>(weights_.size()) / static_cast<double>(own.size());
     };
-    freight_->take_probe(weights_, centre_);
-    reply.to_centre = squares_to(centre_, 1);
+    format_->take_probe(weights_, server_probe_);
+    reply.to_centre = squares_to(server_probe_, 1);
 
-    std::ranges::fill(centre_, 0.0f);
+    std::ranges::fill(server_probe_, 0.0f);
     double present = 0;
     for (int other = 0; other < std::ssize(copies_); ++other) {
-      if (!referee.present(other)) continue;
+      if (!scheduler.present(other)) continue;
       ++present;
-      std::ranges::transform(centre_, at(other).probe, centre_.begin(), std::plus());
+      std::ranges::transform(server_probe_, at(other).probe, server_probe_.begin(), std::plus());
     }
-    reply.to_mean = squares_to(centre_, 1 / present);
+    reply.to_mean = squares_to(server_probe_, 1 / present);
   }
 
  private:
@@ -118,15 +119,15 @@ class Copies {
                                            std::uint64_t seed) const {
     const auto change = host.scratch<T>(weights_.size());
     host.for_each<T>(Difference{}, weights_, read_only(copy.whole.span()), change.span());
-    const std::optional<std::size_t> bytes = freight_->pull.encode(host, change.span(), {room, seed});
-    if (bytes) freight_->pull.decode_add(host, room.first(*bytes), never, 1, copy.whole.span());
+    const std::optional<std::size_t> bytes = format_->pull.encode(host, change.span(), {room, seed});
+    if (bytes) format_->pull.decode_add(host, room.first(*bytes), never, 1, copy.whole.span());
     return bytes;
   }
 
-  const Freight<T>* freight_;
+  const ShardFormat<T>* format_;
   std::span<const T> weights_;
   std::vector<Copy> copies_;
-  std::vector<float> centre_;  ///< Room for a probe.
+  std::vector<float> server_probe_;  ///< Room for a probe.
 };
 
 }  // namespace gradwire::detail

@@ -24,7 +24,7 @@ inline std::string text_in(View label) {
 }
 
 /// One rank's `State`, without its values.
-struct Holding {
+struct StateInfo {
   struct Form {
     std::size_t offset, count;
     DType type;
@@ -37,40 +37,40 @@ struct Holding {
   Form form;
 };
 
-class Inventory {
+class Manifest {
  public:
   /// An array of the file. One of which each rank has its own gets the ranks as its first extent.
   struct Entry {
-    Holding::Form form;  ///< With the count of all slices together.
+    StateInfo::Form form;  ///< With the count of all slices together.
     Shape shape;
   };
 
   /// All ranks call this together. Only for the `operation` "load" does it list state that is blank.
-  GRADWIRE_COLD Inventory(const Replica& replica, const UserState& user, std::string_view operation)
+  GRADWIRE_COLD Manifest(const Replica& replica, const UserState& user, std::string_view operation)
       : replica_(&replica), user_(&user), with_blanks_(operation == "load") {
     Agreement agreement;
     Packet own;
     std::size_t number = 0;
-    visit([&](const Holding& holding, const State& state) {
-      if (state.storage == Storage::label) labels_[holding.key] = text_in(state.values);
-      own.put_all(holding.key);
-      own.put(holding.form);
-      if (holding.form.spread == Spread::sliced) return;
+    visit([&](const StateInfo& info, const State& state) {
+      if (state.storage == Storage::label) labels_[info.key] = text_in(state.values);
+      own.put_all(info.key);
+      own.put(info.form);
+      if (info.form.spread == Spread::sliced) return;
       agreement.add(text("piece ", number++, " of the state"),
-                    text(in_quotes(holding.key), " with ", holding.form.count, " ",
-                         name_of(holding.form.type), is_per_rank(holding.form.spread) ? " of its own" : ""));
+                    text(in_quotes(info.key), " with ", info.form.count, " ", name_of(info.form.type),
+                         is_per_rank(info.form.spread) ? " of its own" : ""));
     });
     Channel& channel = replica.world.channel();
     channel.run(operation,
                 [&] { agreement.require(channel, "Give every rank the same callbacks and state."); });
     for (Packet& packet : gather_packets(replica.world, operation, std::move(own))) {
-      std::vector<Holding>& holdings = by_rank_.emplace_back();
-      while (!packet.exhausted()) holdings.push_back({packet.take_all(), packet.take<Holding::Form>()});
+      std::vector<StateInfo>& infos = by_rank_.emplace_back();
+      while (!packet.exhausted()) infos.push_back({packet.take_all(), packet.take<StateInfo::Form>()});
     }
   }
 
   /// This rank's, in the same order every time.
-  void visit(FunctionRef<void(const Holding&, const State&)> use) const {
+  void visit(FunctionRef<void(const StateInfo&, const State&)> use) const {
     const auto pass_on = [&](std::string_view prefix, const State& state) {
       if (state.storage == Storage::blank && !with_blanks_) return;
       use({text(prefix, state.name, state.tensor.empty() ? "" : "/", state.tensor),
@@ -90,7 +90,7 @@ class Inventory {
 
   // The rest is for rank 0.
 
-  [[nodiscard]] std::span<const Holding> of_rank(int rank) const {
+  [[nodiscard]] std::span<const StateInfo> of_rank(int rank) const {
     return by_rank_[static_cast<std::size_t>(rank)];
   }
 
@@ -101,7 +101,7 @@ class Inventory {
         const bool sliced = form.spread == Spread::sliced;
         if (rank > 0 && !sliced) continue;
         const auto [place, is_new] = entries.try_emplace(key, Entry{form, {}});
-        Holding::Form& whole = place->second.form;
+        StateInfo::Form& whole = place->second.form;
         const bool goes_on = sliced && whole.spread == Spread::sliced &&
                              (form.offset == whole.count || form.storage == Storage::records);
         if (is_new ? form.offset != 0 : !goes_on)
@@ -133,7 +133,7 @@ class Inventory {
   const UserState* user_;
   bool with_blanks_;
   std::map<std::string, std::string> labels_;
-  std::vector<std::vector<Holding>> by_rank_;
+  std::vector<std::vector<StateInfo>> by_rank_;
 };
 
 }  // namespace gradwire::detail

@@ -11,7 +11,7 @@
 namespace gradwire::detail {
 
 /// The payload of a push, in its parts.
-struct Parcel {
+struct PushPayload {
   std::span<std::uint8_t> used;  ///< 1 for each tensor that has a gradient.
   std::span<float> probe;        ///< Of an elastic worker's own weights.
   std::span<std::byte> message;
@@ -20,18 +20,18 @@ struct Parcel {
 
 /// What both sides know about the payloads that concern one shard.
 template <Real T>
-class Freight {
+class ShardFormat {
  public:
-  GRADWIRE_COLD Freight(const Charter& charter, int server)
-      : range(charter.shard(server)),
-        push(charter.codec, charter, range),
-        pull(charter.options.pull_codec.value_or(Dense{}), charter, range),
-        tensors_(charter.layout.tensors.size()),
-        sends_probe_(charter.elastic),
-        workers_(static_cast<std::size_t>(charter.workers)) {
+  GRADWIRE_COLD ShardFormat(const ServerConfig& config, int server)
+      : range(config.shard(server)),
+        push(config.codec, config, range),
+        pull(config.options.pull_codec.value_or(Dense{}), config, range),
+        tensors_(config.layout.tensors.size()),
+        sends_probe_(config.elastic),
+        workers_(static_cast<std::size_t>(config.workers)) {
     // One from each of so many equal stretches, at a place that no stride of a matrix falls in with.
     const std::size_t count =
-        std::min(range.size(), ceil_div(probe_length, static_cast<std::size_t>(charter.servers())));
+        std::min(range.size(), ceil_div(probe_length, static_cast<std::size_t>(config.servers())));
     for (std::size_t i = 0; i < count; ++i) {
       const Range stretch = Partition{range.size(), static_cast<int>(count)}[static_cast<int>(i)];
       probed_.push_back(stretch.begin + mix64(i) % stretch.size());
@@ -40,14 +40,14 @@ class Freight {
 
   /// Of a server's counts: its updates, its largest rate, each tensor's updates, and each one's product of
   /// momenta.
-  [[nodiscard]] std::size_t count_of_counts() const { return 2 + 2 * tensors_; }
+  [[nodiscard]] std::size_t counter_count() const { return 2 + 2 * tensors_; }
 
-  GRADWIRE_COLD [[nodiscard]] std::size_t box_bytes() const {
+  GRADWIRE_COLD [[nodiscard]] std::size_t max_payload_bytes() const {
     return std::max({head_bytes() + push.max_bytes(), pull.max_bytes(), range.size() * sizeof(T),
-                     count_of_counts() * sizeof(double), workers_});
+                     counter_count() * sizeof(double), workers_});
   }
 
-  [[nodiscard]] Parcel parcel_in(std::span<std::byte> payload) const {
+  [[nodiscard]] PushPayload split_push(std::span<std::byte> payload) const {
     if (payload.size() < head_bytes()) refuse_message(payload, range.size());
     return {elements_in<std::uint8_t>(payload.subspan(probe_bytes(), tensors_)),
             elements_in<float>(payload.first(probe_bytes())), payload.subspan(head_bytes()), head_bytes()};

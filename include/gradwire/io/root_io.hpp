@@ -12,9 +12,9 @@ namespace gradwire::detail {
 
 /// Rank 0 does all the work on files, so ranks need not share a file system. What goes wrong there becomes
 /// the same error on every rank, and leaves their world in order.
-class Clerk {
+class RootIo {
  public:
-  Clerk(AnyBackend& world, std::string_view operation) : world_(&world), operation_(operation) {}
+  RootIo(AnyBackend& world, std::string_view operation) : world_(&world), operation_(operation) {}
 
   /// On rank 0, unless something has failed before.
   void attempt(FunctionRef<void()> work) {
@@ -30,11 +30,11 @@ class Clerk {
     }
   }
 
-  /// All ranks call this together. They get rank 0's `news`, or throw what it has met.
-  Packet report(Packet news = {}) const {  // NOLINT(modernize-use-nodiscard)
+  /// All ranks call this together. They get rank 0's `result`, or throw what it has met.
+  Packet share_result(Packet result = {}) const {  // NOLINT(modernize-use-nodiscard)
     Packet packet;
     packet.put(fault_);
-    packet.put_all(fault_ != Fault::none ? cause_ : news.bytes());
+    packet.put_all(fault_ != Fault::none ? cause_ : result.bytes());
     packet = broadcast_packet(*world_, operation_, std::move(packet));
     const auto fault = packet.take<Fault>();
     std::string words = packet.take_all();
@@ -60,9 +60,9 @@ class Clerk {
 
 /// All ranks call this together.
 inline void on_rank_0(AnyBackend& world, std::string_view operation, FunctionRef<void()> work) {
-  Clerk clerk(world, operation);
-  clerk.attempt(work);
-  clerk.report();
+  RootIo root(world, operation);
+  root.attempt(work);
+  root.share_result();
 }
 
 }  // namespace gradwire::detail

@@ -6,52 +6,52 @@
 #include <deque>
 #include <utility>
 
-#include "gradwire/strategy/dealer.hpp"
-#include "gradwire/train/course.hpp"
+#include "gradwire/strategy/assignment.hpp"
+#include "gradwire/train/run_plan.hpp"
 
 namespace gradwire::detail {
 
 enum class PassEnd : std::uint8_t {
   reached,  ///< Its last step, or that of the epoch or the run.
   stopped,
-  dry  ///< No rank's stream has a batch left.
+  exhausted  ///< No rank's stream has a batch left.
 };
 
 /// One pass over the data under a strategy that deals turns. A worker may have several turns at one step and
 /// none at another, but it reports every step once and in order, so that callbacks run as they do in
 /// lock-step.
-class PassByTurns {
+class AssignedPass {
  public:
   /// `at` is the loop's position, and `idle` the report of a step without a turn.
-  PassByTurns(Dealer& dealer, const Course& course, const Position& at, const StepReport& idle)
-      : dealer_(&dealer), course_(&course), at_(&at), pass_(at.pass), recent_{at}, pending_(idle) {}
+  AssignedPass(BatchAssigner& servers, const RunPlan& plan, const Position& at, const StepReport& idle)
+      : servers_(&servers), plan_(&plan), at_(&at), pass_(at.pass), recent_{at}, pending_(idle) {}
 
   /// All workers call this together, and have met when it returns. `work` computes the batch of a seat at
   /// some position, and steps. `finish` advances the loop's position past a step.
   PassEnd run(FunctionRef<StepReport(const Position&, int)> work,
               FunctionRef<void(const StepReport&)> finish) {
-    dealer_->deal(at_->step);
+    servers_->reassign(at_->step);
     while (goes_on()) {
-      const Turn turn = dealer_->turn();
-      if (at_->step < turn.step) {
+      const Assignment assignment = servers_->assignment();
+      if (at_->step < assignment.step) {
         finish(take_report());
         recent_.push_back(*at_);
-      } else if (turn.over) {
+      } else if (assignment.over) {
         break;
       } else {
-        while (recent_.front().step < turn.first) recent_.pop_front();
-        const auto index = static_cast<std::size_t>(turn.step - recent_.front().step);
-        add(work(turn.seat == Turn::no_seat ? *at_ : recent_[index], turn.seat));
+        while (recent_.front().step < assignment.first) recent_.pop_front();
+        const auto index = static_cast<std::size_t>(assignment.step - recent_.front().step);
+        add(work(assignment.data_rank == Assignment::no_batch ? *at_ : recent_[index], assignment.data_rank));
       }
     }
-    dealer_->meet(at_->step);
-    if (at_->step >= dealer_->turn().stop) return PassEnd::stopped;
-    return goes_on() ? PassEnd::dry : PassEnd::reached;
+    servers_->barrier(at_->step);
+    if (at_->step >= servers_->assignment().stop) return PassEnd::stopped;
+    return goes_on() ? PassEnd::exhausted : PassEnd::reached;
   }
 
  private:
   [[nodiscard]] bool goes_on() const {
-    return at_->pass == pass_ && course_->has_step(*at_) && at_->step < dealer_->turn().stop;
+    return at_->pass == pass_ && plan_->has_step(*at_) && at_->step < servers_->assignment().stop;
   }
 
   /// The report of a step sums up the turns since the one before.
@@ -81,8 +81,8 @@ class PassByTurns {
     return report;
   }
 
-  Dealer* dealer_;
-  const Course* course_;
+  BatchAssigner* servers_;
+  const RunPlan* plan_;
   const Position* at_;
   std::int64_t pass_;
   std::deque<Position> recent_;  ///< From the earliest step at which a turn can still come.

@@ -9,23 +9,23 @@
 
 #include "gradwire/step/user_writes.hpp"
 #include "gradwire/strategy/replica.hpp"
-#include "gradwire/strategy/server/parcel.hpp"
+#include "gradwire/strategy/server/shard_format.hpp"
 
 namespace gradwire::detail {
 
 /// Moves a model's tensors, wherever they lie, to and from flat arrays on the host. Simulated workers share
 /// one.
 template <Real T>
-class Workbench {
+class HostStaging {
  public:
-  GRADWIRE_COLD Workbench(const Charter& agreed, AnyParameters tensors)
-      : charter(agreed),
+  GRADWIRE_COLD HostStaging(const ServerConfig& agreed, AnyParameters tensors)
+      : config(agreed),
         parameters(std::move(tensors)),
         host(agreed.isa),
         values(allocate_on_host<T>(agreed.layout.count)),
         used(agreed.layout.tensors.size(), 1),
         room_(parameters.room_for_one()) {
-    for (int server = 0; server < agreed.servers(); ++server) freights.emplace_back(agreed, server);
+    for (int server = 0; server < agreed.servers(); ++server) formats.emplace_back(agreed, server);
   }
 
   [[nodiscard]] const Tensor& tensor(const FlatTensor& flat) const { return parameters.tensors()[flat.slot]; }
@@ -35,7 +35,7 @@ class Workbench {
   void read_weights(std::span<T> to, bool keeps_precision = false) {
     parameters.follow_weights();
     shown_ = to;
-    for (const FlatTensor& flat : charter.layout.tensors) {
+    for (const FlatTensor& flat : config.layout.tensors) {
       parameters.status().replaced[flat.slot] = 0;
       ShownTensor<T>{parameters.fetch(tensor(flat).weights, room_.span()), flat.range.of(to),
                      !keeps_precision}
@@ -47,7 +47,7 @@ class Workbench {
   void write_weights(std::span<T> from) {
     parameters.follow_weights();
     shown_ = from;
-    for (const FlatTensor& flat : charter.layout.tensors) {
+    for (const FlatTensor& flat : config.layout.tensors) {
       parameters.store(tensor(flat).weights, room_.span(),
                        [&](View to) { narrow(host, flat.range.of(from), to); });
       parameters.table().note_write(flat.slot);
@@ -59,7 +59,7 @@ class Workbench {
   Range take_writes(bool may_refuse) {
     parameters.follow_weights();
     Range all;
-    for (const FlatTensor& flat : charter.layout.tensors) {
+    for (const FlatTensor& flat : config.layout.tensors) {
       const ShownTensor<T> shown{parameters.fetch(tensor(flat).weights, room_.span()), flat.range.of(shown_),
                                  parameters.status().replaced[flat.slot] != 0};
       double writes = 0;
@@ -86,7 +86,7 @@ class Workbench {
   /// Into `values` and `used`.
   void read_gradient(T factor) {
     for (std::size_t i = 0; i < used.size(); ++i) {
-      const FlatTensor& flat = charter.layout.tensors[i];
+      const FlatTensor& flat = config.layout.tensors[i];
       const std::span<T> to = flat.range.of(values.span());
       used[i] = tensor(flat).gradient.empty() ? 0 : 1;
       if (used[i] == 0) {
@@ -98,16 +98,16 @@ class Workbench {
     }
   }
 
-  const Charter& charter;
+  const ServerConfig& config;
   AnyParameters parameters;
   Host host;
-  std::vector<Freight<T>> freights;  ///< By server.
+  std::vector<ShardFormat<T>> formats;  ///< By server.
   Buffer<T> values;
   std::vector<std::uint8_t> used;  ///< By tensor of the layout.
 
  private:
   GRADWIRE_COLD [[noreturn]] void refuse_write(const Tensor& written) const {
-    charter.refuse(
+    config.refuse(
         text("cannot take over what was written to tensor ", in_quotes(written.name),
              ", since that would undo the updates which this worker has missed. Write between settle and "
              "unsettle, or replace all weights with broadcast_weights or publish."));

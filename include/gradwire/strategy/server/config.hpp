@@ -13,7 +13,7 @@
 namespace gradwire::detail {
 
 /// What servers and workers agree on before they start.
-struct Charter {
+struct ServerConfig {
   std::string_view name;
   ServerOptions options;
   SyncOptions sync;

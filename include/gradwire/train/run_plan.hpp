@@ -30,7 +30,7 @@ struct Position {
 namespace detail {
 
 /// What one step takes of the data.
-struct Draw {
+struct BatchShape {
   std::size_t batch_size;
   std::size_t batches;  ///< Per rank.
   int replicas;
@@ -41,10 +41,10 @@ struct Draw {
 
 /// The arithmetic of a run: what each step draws, and where passes, epochs and the run end. It depends on the
 /// position alone, so a thread that loads ahead and a resumed run come to the same steps.
-class Course {
+class RunPlan {
  public:
   /// A stream has no `samples`. `options` must outlive this.
-  Course(const TrainerOptions& options, std::optional<std::size_t> samples, int ranks)
+  RunPlan(const TrainerOptions& options, std::optional<std::size_t> samples, int ranks)
       : options_(&options), samples_(samples), ranks_(ranks) {}
 
   [[nodiscard]] const TrainerOptions& options() const { return *options_; }
@@ -52,27 +52,27 @@ class Course {
   [[nodiscard]] int ranks() const { return ranks_; }
 
   /// The same data under other options and on other ranks.
-  [[nodiscard]] Course with(const TrainerOptions& options, int ranks) const {
+  [[nodiscard]] RunPlan with(const TrainerOptions& options, int ranks) const {
     return {options, samples_, ranks};
   }
 
   /// -1 if only the steps are limited.
   [[nodiscard]] std::int64_t epochs() const { return options_->epochs.value_or(options_->steps ? -1 : 1); }
 
-  [[nodiscard]] Draw draw(const Position& at) const {
-    Draw draw = plain_draw();
+  [[nodiscard]] BatchShape shape_at(const Position& at) const {
+    BatchShape shape = plain_shape();
     const auto scheduled = [&](std::string_view name, const Schedule& schedule, double plain, double most) {
       if (!schedule) return plain;
       const double factor = schedule(epochs_done(at), static_cast<double>(epochs()));
       require_not_negative(name, factor);
       return std::clamp(std::round(plain * factor), 1.0, most);
     };
-    draw.batch_size =
+    shape.batch_size =
         static_cast<std::size_t>(scheduled("the factor of batch_schedule", options_->batch_schedule,
-                                           static_cast<double>(draw.batch_size), largest_batch));
-    draw.replicas = static_cast<int>(
-        scheduled("the factor of replica_schedule", options_->replica_schedule, draw.replicas, ranks_));
-    return draw;
+                                           static_cast<double>(shape.batch_size), largest_batch));
+    shape.replicas = static_cast<int>(
+        scheduled("the factor of replica_schedule", options_->replica_schedule, shape.replicas, ranks_));
+    return shape;
   }
 
   /// With the fraction of the present one. Where that is not known, it counts as half done throughout.
@@ -90,7 +90,7 @@ class Course {
   }
 
   void advance(Position& at) const {
-    if (samples_) at.samples_in_pass += static_cast<std::int64_t>(draw(at).samples());
+    if (samples_) at.samples_in_pass += static_cast<std::int64_t>(shape_at(at).samples());
     ++at.step;
     ++at.steps_in_epoch;
     ++at.steps_in_pass;
@@ -99,7 +99,7 @@ class Course {
 
   void end_pass_if_spent(Position& at) const {
     if (!samples_ || at.steps_in_pass == 0) return;
-    const std::size_t least = options_->drop_last ? draw(at).samples() : 1;
+    const std::size_t least = options_->drop_last ? shape_at(at).samples() : 1;
     if (static_cast<std::size_t>(at.samples_in_pass) + least > *samples_) end_pass(at);
   }
 
@@ -144,11 +144,11 @@ class Course {
 
   /// The samples that the steps of a pass have room for.
   [[nodiscard]] std::size_t pass_length() const {
-    const std::size_t step = plain_draw().samples(), all = samples_.value_or(0);
+    const std::size_t step = plain_shape().samples(), all = samples_.value_or(0);
     return options_->drop_last ? std::max(all / step * step, step) : round_up(all, step);
   }
 
-  [[nodiscard]] Draw plain_draw() const {
+  [[nodiscard]] BatchShape plain_shape() const {
     const std::int64_t batch_size = std::min<std::int64_t>(options_->batch_size, largest_batch);
     return {static_cast<std::size_t>(batch_size),
             static_cast<std::size_t>(

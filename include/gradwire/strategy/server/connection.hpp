@@ -1,0 +1,197 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "gradwire/comm/backend.hpp"
+#include "gradwire/strategy/server/protocol.hpp"
+
+namespace gradwire::detail {
+
+/// A worker's way to its servers. It has a box for each.
+class ServerConnection {
+ public:
+  virtual ~ServerConnection() = default;
+
+  [[nodiscard]] virtual std::span<Rpc> rpcs() = 0;
+  /// Sends the boxes' requests, and waits for their replies.
+  virtual void call(std::string_view operation) = 0;
+
+  /// Gives every box the same request, without a payload.
+  void set_request(const Request& request) {
+    for (Rpc& rpc : rpcs()) rpc.request = request;
+  }
+};
+
+/// The line of a worker that is a rank.
+class RemoteConnection final : public ServerConnection, public BatchAssigner {
+ public:
+  /// The channel's ranks are the servers and then this worker. `workers` is replaced when some have gone.
+  GRADWIRE_COLD RemoteConnection(std::unique_ptr<Channel> channel, std::vector<Rpc> rpcs, AnyBackend& workers,
+                                 Seconds silence)
+      : channel_(std::move(channel)),
+        rpcs_(std::move(rpcs)),
+        workers_(&workers),
+        members_(workers.channel().group().members()),
+        assignment_{.data_rank = workers.rank()},
+        silence_(silence) {}
+
+  RemoteConnection(const RemoteConnection&) = delete;
+  RemoteConnection& operator=(const RemoteConnection&) = delete;
+
+  GRADWIRE_COLD ~RemoteConnection() override {
+    if (channel_->link().in_forked_child()) return;
+    try {
+      if (std::uncaught_exceptions() > exceptions_ && !left_)
+        channel_->run("step", [] { throw Error("an exception ended its work."); });
+      leave();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the error is for the servers
+    }
+  }
+
+  [[nodiscard]] std::span<Rpc> rpcs() override { return rpcs_; }
+
+  void call(std::string_view operation) override {
+    if (left_) throw InvalidArgument(text(operation, " was called after leave."));
+    const RequestType type = rpcs_[0].request.type;
+    for (Rpc& rpc : rpcs_) {
+      rpc.request.lease = lease_;
+      if (type != RequestType::push && type != RequestType::check_for_stop) continue;
+      rpc.request.step = assignment_.step;
+      rpc.request.exhausted = exhausted_;
+    }
+    channel_->run(operation, [&] {
+      send_requests();
+      receive_replies();
+    });
+    answered_ = std::chrono::steady_clock::now();
+    const Assignment& assignment = rpcs_[0].reply.assignment;
+    assignment_.stop = assignment.stop;
+    if (type == RequestType::check_for_stop) assignment_.report_by = assignment.report_by;
+    if (type != RequestType::push && type != RequestType::reassign) return;
+    assignment_ = assignment;
+    exhausted_ = false;
+    last_report_ = {assignment_.step, answered_};
+  }
+
+  /// After a step that did not speak to the servers. In a long period it does so every few seconds, and at
+  /// once for a `stop`. Its bytes are not counted, since their number depends on timing.
+  void check_for_stop(bool stop) {
+    if (assignment_.step < assignment_.report_by && (!stop || assignment_.stop != never)) return keep_alive();
+    const Seconds since = std::chrono::steady_clock::now() - last_report_.time;
+    lease_ = steps_to_next_stop_check(
+        std::clamp<std::int64_t>(assignment_.step - last_report_.step, 1, lease_), since.count());
+    call_uncounted({.type = RequestType::check_for_stop, .stop = stop}, "a check for a stop");
+    last_report_ = {assignment_.step, answered_};
+  }
+
+  void keep_alive() override {
+    if (std::chrono::steady_clock::now() - answered_ < silence_ / 4) return;
+    call_uncounted({.type = RequestType::ping}, "a sign of life");
+  }
+
+  void leave() {
+    if (std::exchange(left_, true)) return;
+    set_request({.type = RequestType::leave});
+    channel_->run("leave", [&] { send_requests(); });
+  }
+
+  [[nodiscard]] int worker_count() const override { return static_cast<int>(members_.size()); }
+  [[nodiscard]] Assignment assignment() const override { return assignment_; }
+  void mark_exhausted() override { exhausted_ = true; }
+  [[nodiscard]] bool exhausted() const { return exhausted_; }
+  /// After steps that did not speak to the servers.
+  void advance(std::int64_t steps = 1) { assignment_.step += steps; }
+
+  void barrier(std::int64_t step) override { run_barrier(RequestType::barrier, step); }
+  void reassign(std::int64_t step) override { run_barrier(RequestType::reassign, step); }
+  /// Between two meetings, so that no worker pushes meanwhile.
+  void between_barriers(FunctionRef<void()> body) {
+    repeat_barrier();
+    body();
+    repeat_barrier();
+  }
+
+  void repeat_barrier() { barrier(barrier_step_); }
+
+  /// In both directions.
+  [[nodiscard]] std::uint64_t bytes() const { return channel_->bytes_sent() + received_ - uncounted_; }
+
+ private:
+  struct Report {
+    std::int64_t step = 0;
+    std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
+  };
+
+  void call_uncounted(const Request& request, std::string_view operation) {
+    const std::uint64_t before = bytes();
+    set_request(request);
+    call(operation);
+    uncounted_ += bytes() - before;
+  }
+
+  void transfer(FunctionRef<void(Group&, int, Rpc&)> list) {
+    Group& group = channel_->host().group();
+    for (int server = 0; server < std::ssize(rpcs_); ++server)
+      list(group, server, rpcs_[static_cast<std::size_t>(server)]);
+    group.transfer();
+  }
+
+  void send_requests() {
+    transfer(
+        [](Group& group, int to, Rpc& rpc) { group.send(to, std::as_bytes(std::span(&rpc.request, 1))); });
+    transfer([](Group& group, int to, Rpc& rpc) { group.send(to, rpc.payload(rpc.request.bytes)); });
+  }
+
+  void receive_replies() {
+    transfer([](Group& group, int from, Rpc& rpc) {
+      group.receive(from, std::as_writable_bytes(std::span(&rpc.reply, 1)));
+    });
+    transfer([](Group& group, int from, Rpc& rpc) { group.receive(from, rpc.payload(rpc.reply.bytes)); });
+    for (const Rpc& rpc : rpcs_) received_ += sizeof rpc.reply + rpc.reply.bytes;
+  }
+
+  /// If some have gone, the rest open a channel of their own, and meet again so that all know it to be open.
+  void run_barrier(RequestType type, std::int64_t step) {
+    barrier_step_ = step;
+    for (;; type = RequestType::barrier) {
+      set_request({.type = type, .free_channel = channel_->link().next_channel, .step = step});
+      do call("a meeting of the workers");
+      while (rpcs_[0].reply.again);
+      const std::span<const std::byte> came = rpcs_[0].payload(members_.size());
+      if (std::ranges::count(came, std::byte{1}) == workers_->size()) return;
+      std::vector<int> members;
+      for (std::size_t i = 0; i < came.size(); ++i) {
+        if (came[i] == std::byte{1}) members.push_back(members_[i]);
+      }
+      // What was built on the old world may still point into its channel.
+      former_.push_back(*workers_);
+      *workers_ = AnyBackend(workers_->channel().open_among(members, rpcs_[0].reply.free_channel));
+    }
+  }
+
+  std::unique_ptr<Channel> channel_;
+  std::vector<Rpc> rpcs_;
+  AnyBackend* workers_;
+  std::vector<AnyBackend> former_;
+  std::vector<int> members_;  ///< All workers, as ranks of the whole world.
+  Assignment assignment_;
+  Seconds silence_;
+  std::chrono::steady_clock::time_point answered_ = std::chrono::steady_clock::now();
+  std::int64_t barrier_step_ = 0;
+  Report last_report_;
+  std::int64_t lease_ = 1;
+  std::uint64_t received_ = 0, uncounted_ = 0;
+  bool exhausted_ = false, left_ = false;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+}  // namespace gradwire::detail
