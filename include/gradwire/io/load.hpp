@@ -274,13 +274,14 @@ GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica,
   WeightStatus& status = replica.parameters.status();
   status.torn = true;
   replica.world.channel().run("load", [&] { restorer.restore_weights(); });
-  // A strategy takes those for the user's writes. It must be done with that before its own state comes.
-  if (replica.settle) replica.settle();
+  // A strategy treats the restored weights as the user's writes. It must take them over before its own state
+  // is restored.
+  replica->settle();
   replica.world.channel().run("load", [&] { restorer.restore_state(); });
   status.restored_best = false;
   replica.parameters.table().note_rewrite();
   replica.world.barrier();  // Rank 0 may still be restoring what servers hold.
-  if (replica.note_load) replica.note_load(take_keys(result));
+  replica->note_load(take_keys(result));
 }
 
 }  // namespace detail
@@ -291,7 +292,7 @@ GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica,
 GRADWIRE_COLD inline void load(const std::filesystem::path& path, const detail::Replica& replica,
                                const UserState& user = {}) {
   // A `Trainer` stays settled until its next step, so that its tensors hold the model that was saved.
-  if (replica.note_load) replica.settle();
+  if (replica->is_trainer()) replica->settle();
   replica.while_settled([&] { detail::load_settled(path, replica, user); });
 }
 

@@ -78,7 +78,7 @@ class Manifest {
             state.storage}},
           state);
     };
-    replica_->visit_state([&](const State& state) { pass_on("", state); });
+    (*replica_)->visit_state([&](const State& state) { pass_on("", state); });
     // Until the ranks next average them, each has buffers of its own.
     for (const Tensor& buffer : replica_->parameters.buffers())
       pass_on("", {buffer.name, "buffer", 0, buffer.weights, true, Spread::averaged});

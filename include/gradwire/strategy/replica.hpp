@@ -1,65 +1,35 @@
 #pragma once
 
-#include <algorithm>
-#include <concepts>
 #include <cstddef>
-#include <functional>
+#include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
 #include <vector>
 
-#include "gradwire/comm/backend.hpp"
 #include "gradwire/comm/packets.hpp"
 #include "gradwire/core/convert.hpp"
-#include "gradwire/core/parameters.hpp"
-#include "gradwire/core/state.hpp"
 #include "gradwire/step/replica_check.hpp"
+#include "gradwire/strategy/strategy.hpp"
 
 namespace gradwire {
 namespace detail {
 
-template <class S>
-concept HoldsReplica = Stateful<S> && requires(S& holder) {
-  { holder.world() } -> std::convertible_to<AnyBackend&>;
-  { holder.parameters() } -> std::convertible_to<AnyParameters>;
-};
-
-/// A strategy whose ranks do not always hold the same weights.
-template <class S>
-concept Settles = requires(S& holder) {
-  holder.settle();
-  holder.unsettle();
-  { holder.settled() } -> std::convertible_to<bool>;
-};
-
-template <class S>
-concept IsRun = requires(S& holder, std::vector<std::string> keys) { holder.note_load(keys); };
-
-/// One rank's model and all that it remembers: a sync, a strategy or a `Trainer`, without its types.
-struct Replica {
+/// A borrowed sync, strategy or `Trainer`, and so one rank's copy of the model with all its state. Each of
+/// those converts to a `Replica`, and `->` leads to its `StrategyInterface`.
+class Replica {
+ public:
   template <HoldsReplica S>
-  Replica(S& holder)
-      : world(holder.world()),
-        parameters(holder.parameters()),
-        visit_state([&holder](StateVisitor visit) { holder.visit_state(visit); }) {
-    if constexpr (Settles<S>) {
-      settle = [&holder] {
-        const bool was_settled = holder.settled();
-        holder.settle();
-        return was_settled;
-      };
-      unsettle = [&holder] { holder.unsettle(); };
-      settled = [&holder] { return holder.settled(); };
-    }
-    if constexpr (IsRun<S>) {
-      visit_state = [&holder](StateVisitor visit) {
-        holder.visit_state(visit);
-        holder.visit_records(visit);
-      };
-      note_load = [&holder](const std::vector<std::string>& unused) { holder.note_load(unused); };
+  Replica(S& holder) : world(holder.world()), parameters(holder.parameters()) {
+    if constexpr (requires(S& s, StrategyInterface* found) { found = &s.erased(); }) {
+      target_ = &holder.erased();
+    } else {
+      adapter_ = std::make_shared<StrategyAdapter<S&>>(holder);
+      target_ = adapter_.get();
     }
   }
+
+  StrategyInterface* operator->() const { return target_; }
+  StrategyInterface& operator*() const { return *target_; }
 
   /// Throws unless all ranks hold the weights of one whole step. They call this together, while settled.
   GRADWIRE_COLD void require_common_weights(std::string_view operation) const {
@@ -82,7 +52,7 @@ struct Replica {
     });
     if (restored_on_rank_0_alone) {
       parameters.note_replaced([](const Tensor& /*tensor*/) { return true; });
-      if (settle) settle();
+      target_->settle();
     } else if (torn >= 0) {
       refuse_torn_weights(text(" on rank ", channel.group().world_rank(torn)));
     }
@@ -91,27 +61,27 @@ struct Replica {
 
   /// Runs `body` while the tensors hold the weights that all ranks share. All ranks call this together.
   void while_settled(FunctionRef<void()> body) const {
-    if (!settle || settle()) return body();
+    const bool was_settled = target_->settled();
+    target_->settle();
+    if (was_settled) return body();
     try {
       body();
     } catch (...) {
       try {
-        unsettle();
+        target_->unsettle();
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error is the cause
       }
       throw;
     }
-    unsettle();
+    target_->unsettle();
   }
 
   AnyBackend& world;
   AnyParameters parameters;
-  std::function<void(StateVisitor)> visit_state;
-  std::function<bool()> settle;  ///< Returns whether it had been settled before.
-  std::function<void()> unsettle;
-  std::function<bool()> settled;
-  /// Of a `Trainer`. It gets the keys of a checkpoint that nobody has asked for.
-  std::function<void(const std::vector<std::string>&)> note_load;
+
+ private:
+  std::shared_ptr<StrategyInterface> adapter_;  ///< Is null for an `AnyStrategy`, which owns its adapter.
+  StrategyInterface* target_ = nullptr;
 };
 
 }  // namespace detail

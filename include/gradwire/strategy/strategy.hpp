@@ -1,26 +1,33 @@
 #pragma once
 
-#include <cmath>
 #include <concepts>
-#include <optional>
+#include <cstdint>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
 
-#include "gradwire/device/arithmetic.hpp"
+#include "gradwire/comm/backend.hpp"
 #include "gradwire/optim/knobs.hpp"
+#include "gradwire/step/any_parameters.hpp"
 #include "gradwire/step/options.hpp"
-#include "gradwire/strategy/assignment.hpp"
-#include "gradwire/strategy/replica.hpp"
 
 namespace gradwire {
+namespace detail {
 
-/// Turns this rank's gradients into new weights, together with the other ranks of its world. It may also
-/// have:
-///
-/// - `begin` and `ready`, to overlap with backward, and `set_samples`, for a count that comes between the
-/// two.
-/// - `steps()`, the run's steps through every resume.
-/// - `settle()`, `unsettle()` and `settled()`, if ranks hold different weights between steps. All ranks call
-///   the first two together, around a time in which their tensors must hold the same.
-/// - `flush()`, which ends a run by sharing what has not been shared yet, and returns a `StepResult`.
+class BatchAssigner;
+
+/// What `save` and `load` take: a sync, a strategy or a `Trainer`.
+template <class S>
+concept HoldsReplica = Stateful<S> && requires(S& holder) {
+  { holder.world() } -> std::convertible_to<AnyBackend&>;
+  { holder.parameters() } -> std::convertible_to<AnyParameters>;
+};
+
+}  // namespace detail
+
+/// A strategy turns this rank's gradients into new weights, together with the other ranks of its world.
+/// docs/policies.md lists the optional members that it may have.
 template <class S>
 concept Strategy = detail::HoldsReplica<S> && requires(S strategy, StepOptions options) {
   { strategy.step(options) } -> std::same_as<StepResult>;
@@ -31,154 +38,216 @@ concept Strategy = detail::HoldsReplica<S> && requires(S strategy, StepOptions o
 namespace detail {
 
 template <class S>
-concept Overlaps = requires(S strategy, StepOptions options, Slot slot) {
-  strategy.begin(options);
-  strategy.ready(slot);
+concept Settles = requires(S& s) {
+  s.settle();
+  s.unsettle();
+  { s.settled() } -> std::convertible_to<bool>;
 };
 template <class S>
-concept TakesLateSamples = requires(S strategy) { strategy.set_samples(Count(1)); };
-
+concept IsRun = requires(S& s, std::vector<std::string> keys) { s.note_load(keys); };
 template <class S>
-concept CountsSteps = requires(S strategy) {
-  { strategy.steps() } -> std::convertible_to<std::int64_t>;
-};
-
+concept HasKnobs = Strategy<S> && requires(S& s) { set_knobs(s.optimizer(), knobs_of(s.optimizer())); };
 template <class S>
-concept Peeks = requires(S strategy, FunctionRef<void()> use) { strategy.peek(use); };
-
-template <class S>
-concept Flushes = requires(S strategy) { strategy.flush(); };
-template <class S>
-concept RemembersStop = requires(S strategy) { strategy.forget_stop(); };
-template <class S>
-concept Deals = requires(S strategy) {
-  { strategy.servers() } -> std::same_as<BatchAssigner*>;
+concept Overlaps = Strategy<S> && requires(S& s, StepOptions options, Slot slot) {
+  s.begin(options);
+  s.ready(slot);
 };
 template <class S>
-concept ShowsOwnState = requires(S strategy, StateVisitor visit) { strategy.visit_own_state(visit); };
+concept Flushes = Strategy<S> && requires(S& s) { s.flush(); };
+template <class S>
+concept MayServe = requires(S& s) {
+  s.serve();
+  { s.is_server() } -> std::convertible_to<bool>;
+};
 
-/// A strategy without its type, and with defaults for the members that it lacks.
-class Steering {
+/// A strategy, a sync or a `Trainer` without its type. Checkpoints, the training loop and `AnyStrategy` all
+/// work through this interface.
+class StrategyInterface {
  public:
-  virtual ~Steering() = default;
+  virtual ~StrategyInterface() = default;
 
-  [[nodiscard]] virtual Replica replica() const = 0;
-  [[nodiscard]] virtual Knobs knobs() const = 0;
+  virtual AnyBackend& world() = 0;
+  virtual void visit_state(StateVisitor visit) = 0;
+  /// Visits only the state that this rank holds itself, without asking the servers for theirs.
+  virtual void visit_own_state(StateVisitor visit) = 0;
+  virtual bool is_trainer() = 0;
+  /// Tells a `Trainer` the keys of a loaded checkpoint that nobody has asked for.
+  virtual void note_load(const std::vector<std::string>& unused) = 0;
+
+  /// Whether all ranks get the same result from each step, so that there is nothing to settle.
+  virtual bool in_lock_step() = 0;
+  virtual void settle() = 0;
+  virtual void unsettle() = 0;
+  virtual bool settled() = 0;
+  /// Calls `use` while the tensors hold the current common weights, unless that would need other ranks.
+  virtual void peek(FunctionRef<void()> use) = 0;
+  virtual void broadcast_weights() = 0;
+
+  virtual Knobs knobs() = 0;
   virtual void set_knobs(const Knobs& knobs) = 0;
+  /// Returns the address of the optimizer, whose type the caller must know.
+  virtual void* optimizer() = 0;
+  /// Returns the address of an outer optimizer that has the type of the inner one, or null.
+  virtual void* outer_optimizer() = 0;
 
   virtual void begin(const StepOptions& options) = 0;
   virtual void set_samples(Count samples) = 0;
   virtual void ready(Slot slot) = 0;
   virtual StepResult step(const StepOptions& options) = 0;
-  [[nodiscard]] virtual std::int64_t steps() const = 0;
-  [[nodiscard]] virtual bool flushes() const = 0;
+  virtual bool flushes() = 0;
   virtual StepResult flush() = 0;
-  /// Calls `use` while the tensors hold the common weights, if this rank alone can show current ones.
-  virtual void peek(FunctionRef<void()> use) = 0;
-  [[nodiscard]] virtual bool stopping() const = 0;
-  /// One that the other ranks have not yet heard of.
+  virtual std::int64_t steps() = 0;
+  virtual std::uint64_t bytes_sent() = 0;
+  virtual bool stopping() = 0;
+  /// Withdraws a request to stop that the other ranks have not yet heard of.
   virtual void forget_stop() = 0;
 
-  /// Whether all ranks get the same result from each step.
-  [[nodiscard]] virtual bool in_lock_step() const = 0;
-  [[nodiscard]] virtual BatchAssigner* servers() const = 0;
-  /// Of this rank's, if it has any.
-  [[nodiscard]] virtual std::optional<double> residual_norm() const = 0;
+  virtual bool is_server() = 0;
+  virtual void serve() = 0;
+  /// Returns this worker's connection to its servers, or null for a strategy without servers.
+  virtual BatchAssigner* servers() = 0;
 };
 
-template <Strategy S>
-class SteeringOf final : public Steering {
- public:
-  explicit SteeringOf(S& strategy) : strategy_(&strategy) {}
+/// Implements `StrategyInterface`, with a default for each member that the held type lacks. `Held` is the
+/// type itself to own the object, or a reference to borrow it.
+template <class Held>
+class StrategyAdapter final : public StrategyInterface {
+  using S = std::remove_reference_t<Held>;
 
-  [[nodiscard]] Replica replica() const override { return *strategy_; }
-  [[nodiscard]] Knobs knobs() const override { return knobs_of(strategy_->optimizer()); }
-  void set_knobs(const Knobs& knobs) override { detail::set_knobs(strategy_->optimizer(), knobs); }
+ public:
+  explicit StrategyAdapter(Held&& held) : held_(std::forward<Held>(held)) {}
+
+  AnyBackend& world() override { return held_.world(); }
+  void visit_state(StateVisitor visit) override {
+    held_.visit_state(visit);
+    if constexpr (IsRun<S>) held_.visit_records(visit);
+  }
+  void visit_own_state(StateVisitor visit) override {
+    if constexpr (requires(S& s, StateVisitor v) { s.visit_own_state(v); }) {
+      held_.visit_own_state(visit);
+    } else {
+      held_.visit_state(visit);
+    }
+  }
+  bool is_trainer() override { return IsRun<S>; }
+  void note_load([[maybe_unused]] const std::vector<std::string>& unused) override {
+    if constexpr (IsRun<S>) held_.note_load(unused);
+  }
+
+  bool in_lock_step() override { return !Settles<S>; }
+  void settle() override {
+    if constexpr (Settles<S>) held_.settle();
+  }
+  void unsettle() override {
+    if constexpr (Settles<S>) held_.unsettle();
+  }
+  bool settled() override {
+    bool result = true;
+    if constexpr (Settles<S>) result = held_.settled();
+    return result;
+  }
+  void peek(FunctionRef<void()> use) override {
+    if constexpr (requires(S& s, FunctionRef<void()> f) { s.peek(f); }) {
+      held_.peek(use);
+    } else if (settled()) {
+      use();
+    }
+  }
+  void broadcast_weights() override {
+    if constexpr (requires(S& s) { s.broadcast_weights(); }) held_.broadcast_weights();
+  }
+
+  Knobs knobs() override {
+    Knobs result;
+    if constexpr (HasKnobs<S>) result = knobs_of(held_.optimizer());
+    return result;
+  }
+  void set_knobs([[maybe_unused]] const Knobs& knobs) override {
+    if constexpr (HasKnobs<S>) detail::set_knobs(held_.optimizer(), knobs);
+  }
+  void* optimizer() override {
+    void* result = nullptr;
+    if constexpr (HasKnobs<S>) result = &held_.optimizer();
+    return result;
+  }
+  void* outer_optimizer() override {
+    void* result = nullptr;
+    if constexpr (requires(S& s) { &s.outer_optimizer() == &s.optimizer(); })
+      result = &held_.outer_optimizer();
+    return result;
+  }
 
   void begin([[maybe_unused]] const StepOptions& options) override {
     if constexpr (Overlaps<S>) {
-      strategy_->begin(options);
+      held_.begin(options);
     } else {
       throw InvalidArgument("this strategy cannot overlap with backward: it has no begin and ready.");
     }
   }
-
   void set_samples([[maybe_unused]] Count samples) override {
-    if constexpr (TakesLateSamples<S>) {
-      strategy_->set_samples(samples);
+    if constexpr (requires(S& s) { s.set_samples(Count(1)); }) {
+      held_.set_samples(samples);
     } else {
       throw InvalidArgument(
           "this strategy cannot take a batch's count under overlap: it has no set_samples.");
     }
   }
-
   void ready([[maybe_unused]] Slot slot) override {
-    if constexpr (Overlaps<S>) strategy_->ready(slot);
+    if constexpr (Overlaps<S>) held_.ready(slot);
   }
-
-  StepResult step(const StepOptions& options) override { return strategy_->step(options); }
-
-  [[nodiscard]] std::int64_t steps() const override {
-    if constexpr (CountsSteps<S>) {
-      return strategy_->steps();
+  StepResult step([[maybe_unused]] const StepOptions& options) override {
+    StepResult result;
+    if constexpr (Strategy<S>) result = held_.step(options);
+    return result;
+  }
+  bool flushes() override { return Flushes<S>; }
+  StepResult flush() override {
+    StepResult result;
+    if constexpr (Flushes<S>) result = held_.flush();
+    return result;
+  }
+  std::int64_t steps() override {
+    if constexpr (requires(S& s, std::int64_t count) { count = s.steps(); }) {
+      return held_.steps();
     } else {
       throw InvalidArgument("steps was called on a strategy that does not count them.");
     }
   }
-
-  void peek(FunctionRef<void()> use) override {
-    if constexpr (Peeks<S>) {
-      strategy_->peek(use);
-    } else if constexpr (Settles<S>) {
-      if (strategy_->settled()) use();
-    } else {
-      use();
-    }
+  std::uint64_t bytes_sent() override {
+    std::uint64_t result = 0;
+    if constexpr (requires(S& s, std::uint64_t count) { count = s.bytes_sent(); })
+      result = static_cast<std::uint64_t>(held_.bytes_sent());
+    return result;
+  }
+  bool stopping() override {
+    bool result = false;
+    if constexpr (Strategy<S>) result = held_.stopping();
+    return result;
+  }
+  void forget_stop() override {
+    if constexpr (requires(S& s) { s.forget_stop(); }) held_.forget_stop();
   }
 
-  [[nodiscard]] bool flushes() const override { return Flushes<S>; }
-
-  StepResult flush() override {
-    StepResult result;
-    if constexpr (Flushes<S>) result = strategy_->flush();
+  bool is_server() override {
+    bool result = false;
+    if constexpr (MayServe<S>) result = held_.is_server();
+    return result;
+  }
+  void serve() override {
+    if constexpr (MayServe<S>) {
+      held_.serve();
+    } else {
+      throw InvalidArgument("serve was called on a strategy that has no servers.");
+    }
+  }
+  BatchAssigner* servers() override {
+    BatchAssigner* result = nullptr;
+    if constexpr (requires(S& s, BatchAssigner* found) { found = s.servers(); }) result = held_.servers();
     return result;
   }
 
-  [[nodiscard]] bool stopping() const override { return strategy_->stopping(); }
-
-  void forget_stop() override {
-    if constexpr (RemembersStop<S>) strategy_->forget_stop();
-  }
-
-  [[nodiscard]] bool in_lock_step() const override { return !Settles<S>; }
-
-  [[nodiscard]] BatchAssigner* servers() const override {
-    if constexpr (Deals<S>) {
-      return strategy_->servers();
-    } else {
-      return nullptr;
-    }
-  }
-
-  [[nodiscard]] std::optional<double> residual_norm() const override {
-    std::optional<double> squares;
-    const auto add = [&](const State& state) {
-      if (state.name != "residual") return;
-      const std::span<const float> values = state.values.as<float>();
-      squares = squares.value_or(0) +
-                (state.on_device ? strategy_->parameters().device().template sum<double>(Square{}, values)
-                                 : sum_of_squares(Host(), values));
-    };
-    if constexpr (ShowsOwnState<S>) {
-      strategy_->visit_own_state(add);
-    } else {
-      strategy_->visit_state(add);
-    }
-    return squares ? std::optional(std::sqrt(*squares)) : std::nullopt;
-  }
-
  private:
-  S* strategy_;
+  Held held_;
 };
 
 }  // namespace detail

@@ -1,47 +1,53 @@
 #pragma once
 
-// The loop's view of a model and its strategy. This is all that is instantiated per strategy.
-
+#include <cmath>
 #include <cstddef>
-#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
 
+#include "gradwire/device/arithmetic.hpp"
 #include "gradwire/step/accumulator.hpp"
 #include "gradwire/step/buffer_backup.hpp"
-#include "gradwire/strategy/any_strategy.hpp"
+#include "gradwire/strategy/assignment.hpp"
+#include "gradwire/strategy/replica.hpp"
 
 namespace gradwire::detail {
 
+/// The training loop's view of a model and its device, together with the strategy that trains the model.
 class Learner {
  public:
+  Learner(Replica replica, StepTraces traces) : replica_(std::move(replica)), traces_(std::move(traces)) {}
   virtual ~Learner() = default;
 
-  [[nodiscard]] virtual Steering& strategy() = 0;
-  [[nodiscard]] virtual const StepTraces& traces() const = 0;
+  [[nodiscard]] const Replica& replica() const { return replica_; }
+  [[nodiscard]] StrategyInterface& strategy() const { return *replica_; }
+  [[nodiscard]] const StepTraces& traces() const { return traces_; }
+
   virtual void visit_model_state(StateVisitor visit) = 0;
   virtual void accumulate(std::size_t samples) = 0;
   virtual void finish_accumulating() = 0;
   virtual void before_evaluation() = 0;
   [[nodiscard]] virtual std::size_t element_bytes() const = 0;
+  /// Returns the norm of this rank's error-feedback residual, if the strategy keeps one.
+  [[nodiscard]] virtual std::optional<double> residual_norm() const = 0;
+
+ private:
+  Replica replica_;
+  StepTraces traces_;
 };
 
 template <class M>
 concept PreparesEvaluation = requires(M model) { model.before_evaluation(); };
 
-template <class M, Strategy S, Real T, Device D>
+template <class M, Real T, Device D>
 class LearnerOf final : public Learner {
  public:
-  LearnerOf(M& model, S& strategy, const Parameters<T, D>& parameters)
-      : model_(&model), accumulator_(parameters), traces_(parameters) {
-    if constexpr (ErasedStrategy<S>) {
-      strategy_ = &strategy.steering();
-    } else {
-      own_steering_ = std::make_unique<SteeringOf<S>>(strategy);
-      strategy_ = own_steering_.get();
-    }
-  }
-
-  [[nodiscard]] Steering& strategy() override { return *strategy_; }
-  [[nodiscard]] const StepTraces& traces() const override { return traces_; }
+  LearnerOf(M& model, const Replica& strategy, const Parameters<T, D>& parameters)
+      : Learner(strategy, StepTraces(parameters)),
+        model_(&model),
+        device_(parameters.device()),
+        accumulator_(parameters) {}
 
   void visit_model_state([[maybe_unused]] StateVisitor visit) override {
     if constexpr (Stateful<M>) model_->visit_state(visit);
@@ -56,12 +62,21 @@ class LearnerOf final : public Learner {
 
   [[nodiscard]] std::size_t element_bytes() const override { return sizeof(T); }
 
+  [[nodiscard]] std::optional<double> residual_norm() const override {
+    std::optional<double> squares;
+    strategy().visit_own_state([&](const State& state) {
+      if (state.name != "residual") return;
+      const std::span<const float> values = state.values.as<float>();
+      squares = squares.value_or(0) + (state.on_device ? device_.template sum<double>(Square{}, values)
+                                                       : sum_of_squares(Host(), values));
+    });
+    return squares ? std::optional(std::sqrt(*squares)) : std::nullopt;
+  }
+
  private:
   M* model_;
-  std::unique_ptr<Steering> own_steering_;
-  Steering* strategy_ = nullptr;
+  D device_;
   Accumulator<T, D> accumulator_;
-  StepTraces traces_;
 };
 
 }  // namespace gradwire::detail

@@ -11,13 +11,11 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/train/assigned_pass.hpp"
+#include "gradwire/train/callback.hpp"
 #include "gradwire/train/run_checks.hpp"
 #include "gradwire/train/scorer.hpp"
 #include "gradwire/train/stop_check.hpp"
-
-#include "gradwire/train/callback.hpp"
-
-#include "gradwire/train/assigned_pass.hpp"
 
 namespace gradwire::detail {
 
@@ -44,12 +42,12 @@ class TrainingLoop : public Run {
   [[nodiscard]] AnyParameters parameters() const final { return replica_.parameters; }
 
   void settle() final {
-    // Workers with servers meet here, whatever they show.
-    if (replica_.settle && (!replica_.settled() || strategy().servers() != nullptr)) replica_.settle();
+    // Workers with servers settle again even if they are settled, since that is also their barrier.
+    if (!strategy().settled() || strategy().servers() != nullptr) strategy().settle();
     settled_ = true;
   }
   void unsettle() final {
-    if (std::exchange(settled_, false) && replica_.unsettle) replica_.unsettle();
+    if (std::exchange(settled_, false)) strategy().unsettle();
   }
   [[nodiscard]] bool settled() const final { return settled_; }
 
@@ -63,7 +61,7 @@ class TrainingLoop : public Run {
   }
 
   GRADWIRE_COLD void visit_state(StateVisitor visit) final {
-    replica_.visit_state(visit);
+    strategy().visit_state(visit);
     learner_->visit_model_state(
         [&](const State& state) { visit_as(text("model/", state.name), state, visit); });
     const Position before = at_;
@@ -99,7 +97,7 @@ class TrainingLoop : public Run {
  protected:
   GRADWIRE_COLD TrainingLoop(std::unique_ptr<Learner> learner, TrainerOptions options)
       : learner_(std::move(learner)),
-        replica_(strategy().replica()),
+        replica_(learner_->replica()),
         options_(std::move(options)),
         stepper_(*learner_, options_),
         scorer_(*learner_, stepper_, options_),
@@ -138,7 +136,7 @@ class TrainingLoop : public Run {
   }
 
  private:
-  [[nodiscard]] Steering& strategy() const { return learner_->strategy(); }
+  [[nodiscard]] StrategyInterface& strategy() const { return *replica_; }
 
   Metrics score(BatchSource& data) {
     agree_on(data);
@@ -148,8 +146,9 @@ class TrainingLoop : public Run {
 
   /// Shows weights that have the steps of an unfinished period too.
   StepResult settle_with_all_steps() {
-    const StepResult result =
-        strategy().flushes() && replica_.settle ? scorer_.settle_as_if_flushed() : strategy().flush();
+    const StepResult result = strategy().flushes() && !strategy().in_lock_step()
+                                  ? scorer_.settle_as_if_flushed()
+                                  : strategy().flush();
     settle();
     return result;
   }
@@ -320,7 +319,7 @@ class TrainingLoop : public Run {
     const double dense_bytes =
         static_cast<double>(2 * elements * learner_->element_bytes()) * (1 - 1.0 / world().size());
     EpochReport report{at_.epoch + 1, at_.step,
-                       stats_.over_all_ranks(world(), dense_bytes, strategy().residual_norm()),
+                       stats_.over_all_ranks(world(), dense_bytes, learner_->residual_norm()),
                        validation != nullptr ? score(*validation) : Metrics(), whole};
     if (report.whole) {
       RunPlan::end_epoch(at_);

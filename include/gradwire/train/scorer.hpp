@@ -21,18 +21,18 @@ class Scorer {
       : learner_(&learner),
         stepper_(&stepper),
         options_(&options),
-        replica_(learner.strategy().replica()),
+        replica_(learner.replica()),
         own_buffers_(replica_.parameters) {}
 
   /// Settles the strategy on the weights that it would have if its period ended now. The period stays open,
   /// so a longer run has the bits of one that never stopped here. All ranks call this together.
   GRADWIRE_COLD StepResult settle_as_if_flushed() {
-    replica_.settle();
-    const Snapshot before(replica_.parameters, replica_.visit_state);
-    replica_.settle();  // With servers, nobody may move the centre until the first worker has its copy.
-    replica_.unsettle();
-    const StepResult result = learner_->strategy().flush();
-    replica_.settle();
+    replica_->settle();
+    const Snapshot before(replica_.parameters, [&](StateVisitor visit) { replica_->visit_state(visit); });
+    replica_->settle();  // With servers, nobody may move the centre until the first worker has its copy.
+    replica_->unsettle();
+    const StepResult result = replica_->flush();
+    replica_->settle();
     before.restore();
     return result;
   }

@@ -53,7 +53,7 @@ class Stepper {
   GRADWIRE_COLD Stepper(Learner& learner, const TrainerOptions& options)
       : learner_(&learner),
         options_(&options),
-        status_(&strategy().replica().parameters.status()),
+        status_(&learner.replica().parameters.status()),
         loss_scale_(options.loss_scale.value_or(LossScaleOptions{.initial = 1, .dynamic = false})) {
     const Knobs knobs = strategy().knobs();
     if (options.momentum_schedule && !knobs.momentum)
@@ -140,7 +140,7 @@ class Stepper {
  private:
   static constexpr std::int64_t most_failed_steps = 10;
 
-  [[nodiscard]] Steering& strategy() const { return learner_->strategy(); }
+  [[nodiscard]] StrategyInterface& strategy() const { return learner_->strategy(); }
 
   /// Between steps, the optimizer's settings are the user's to read and change.
   StepResult scheduled_step(const Place& place, const StepOptions& options, double& lr) {
@@ -162,8 +162,8 @@ class Stepper {
     }
     if (knobs.weight_decay) *knobs.weight_decay *= factor(options_->decay_schedule);
 
-    const auto restore = [&](Steering* steering) { steering->set_knobs(plain); };
-    const std::unique_ptr<Steering, decltype(restore)> restorer(&strategy(), restore);
+    const auto restore = [&](StrategyInterface* scheduled) { scheduled->set_knobs(plain); };
+    const std::unique_ptr<StrategyInterface, decltype(restore)> restorer(&strategy(), restore);
     strategy().set_knobs(knobs);
     lr = strategy().knobs().lr;
     return strategy().step(options);

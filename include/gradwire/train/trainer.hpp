@@ -47,7 +47,8 @@ class Trainer : public detail::TrainingLoop {
   template <Real T, Device D>
   static std::unique_ptr<detail::Learner> learner_for(M& model, S& strategy,
                                                       const Parameters<T, D>& parameters) {
-    return std::make_unique<detail::LearnerOf<M, S, T, D>>(model, strategy, parameters);
+    static_assert(detail::HasKnobs<S>, "a strategy's optimizer() must return a reference to an Optimizer");
+    return std::make_unique<detail::LearnerOf<M, T, D>>(model, strategy, parameters);
   }
 
   template <class Data>
