@@ -68,6 +68,7 @@ on_threads_only = [
   'step/buckets_test.cpp',
   'step/fork_test.cpp',
   'step/traffic_test.cpp',
+  'train/flights_test.cpp',
   'train/sampler_test.cpp',
 ]
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -165,40 +166,69 @@ class Restorer {
         absent_(absent.begin(), absent.end()) {}
 
   void restore_weights() const {
+    std::size_t bytes = 0;
+    parameters_->for_each([&](const Tensor& tensor) { bytes += tensor.weights.bytes().size(); });
+    const auto broadcast = [&](std::span<std::byte> message) { channel_->host().broadcast(message, 0); };
+    ByteStream stream(bytes, broadcast);
     parameters_->for_each([&](const Tensor& tensor) {
       store_weights(*parameters_, tensor, room_.span(), [&](std::size_t first, View to) {
-        share(to, [&] { checkpoint_->read_weights(tensor.name, first, to); });
+        share(stream, to, [&] { checkpoint_->read_weights(tensor.name, first, to); });
       });
     });
+    stream.finish();
   }
 
   void restore_state() const {
-    manifest_->visit([&](const StateInfo& info, const State& state) {
-      if (route_of(info) != Route::to_all) return;
-      if (state.records != nullptr) return share_records(info.key, *state.records);
-      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
-        share(to, [&] { checkpoint_->read_state(info, 0, first, to); });
-      });
-    });
-    manifest_->visit([&](const StateInfo& info, const State& state) {
-      if (route_of(info) == Route::none) return clear_if_asked(state);
-      if (route_of(info) != Route::to_each) return;
-      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
-        checkpoint_ != nullptr ? checkpoint_->read_state(info, 0, first, to)
-                               : receive_message(*channel_, 0, to.type(), to.bytes());
-      });
-    });
+    restore_common_state();
+    restore_own_state();
     for (int rank = 1; rank < channel_->size() && checkpoint_ != nullptr; ++rank) serve(rank);
   }
 
  private:
-  enum class Route : std::uint8_t { none, to_all, to_each };
+  enum class Route : std::uint8_t { none, records, to_all, to_each };
 
   [[nodiscard]] Route route_of(const StateInfo& info) const {
     if (absent_.contains(info.key)) return Route::none;
+    if (info.form.storage == Storage::records) return Route::records;
     const Spread spread = info.form.spread;
-    const bool alike = spread == Spread::same || (resized_ && spread == Spread::averaged);
-    return alike || info.form.storage == Storage::records ? Route::to_all : Route::to_each;
+    return spread == Spread::same || (resized_ && spread == Spread::averaged) ? Route::to_all
+                                                                              : Route::to_each;
+  }
+
+  [[nodiscard]] std::size_t bytes_on(Route route, std::span<const StateInfo> infos) const {
+    return total_bytes(infos, [&](const StateInfo& info) { return route_of(info) == route; });
+  }
+
+  void restore_common_state() const {
+    std::map<std::string, std::string> records;
+    for (const StateInfo& info : manifest_->own()) {
+      if (route_of(info) == Route::records) records[info.key] = share_records(info.key);
+    }
+    const auto broadcast = [&](std::span<std::byte> message) { channel_->host().broadcast(message, 0); };
+    ByteStream stream(bytes_on(Route::to_all, manifest_->own()), broadcast);
+    manifest_->visit([&](const StateInfo& info, const State& state) {
+      if (route_of(info) == Route::records) *state.records = records[info.key];
+      if (route_of(info) != Route::to_all) return;
+      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
+        share(stream, to, [&] { checkpoint_->read_state(info, 0, first, to); });
+      });
+    });
+    stream.finish();
+  }
+
+  void restore_own_state() const {
+    const auto receive = [&](std::span<std::byte> message) {
+      receive_message(*channel_, 0, DType::u8, message);
+    };
+    ByteStream stream(checkpoint_ != nullptr ? 0 : bytes_on(Route::to_each, manifest_->own()), receive);
+    manifest_->visit([&](const StateInfo& info, const State& state) {
+      if (route_of(info) == Route::none) return clear_if_asked(state);
+      if (route_of(info) != Route::to_each) return;
+      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
+        checkpoint_ != nullptr ? checkpoint_->read_state(info, 0, first, to) : stream.read(to.bytes());
+      });
+    });
+    stream.finish();
   }
 
   /// For state that the checkpoint lacks.
@@ -209,29 +239,34 @@ class Restorer {
                    [](std::size_t /*first*/, View to) { Host::zero(to.bytes()); });
   }
 
-  /// Rank 0 calls `read`, which fills the chunk, and all get that.
-  void share(View chunk, FunctionRef<void()> read) const {
-    if (checkpoint_ != nullptr) read();
-    channel_->host().broadcast(chunk.bytes(), 0);
+  /// Rank 0 calls `read`, which fills the chunk. The other ranks get the chunk through `stream`.
+  void share(ByteStream& stream, View chunk, FunctionRef<void()> read) const {
+    if (checkpoint_ == nullptr) return stream.read(chunk.bytes());
+    read();
+    stream.write(chunk.bytes());
   }
 
-  void share_records(const std::string& key, std::string& records) const {
-    std::array<std::uint64_t, 1> length{};
-    share(length, [&] {
-      records = checkpoint_->read_bytes(key);
-      length[0] = records.size();
-    });
-    records.resize(length[0]);
-    share(std::as_writable_bytes(std::span(records)), [] {});
+  [[nodiscard]] std::string share_records(const std::string& key) const {
+    std::string records = checkpoint_ != nullptr ? checkpoint_->read_bytes(key) : "";
+    std::uint64_t length = records.size();
+    channel_->host().broadcast(std::as_writable_bytes(std::span(&length, 1)), 0);
+    records.resize(length);
+    channel_->host().broadcast(std::as_writable_bytes(std::span(records)), 0);
+    return records;
   }
 
+  /// Rank 0 sends `rank` the state that is that rank's own.
   void serve(int rank) const {
+    const auto send = [&](std::span<std::byte> message) {
+      send_message(*channel_, rank, DType::u8, message);
+    };
+    ByteStream stream(bytes_on(Route::to_each, manifest_->of_rank(rank)), send);
     for (const StateInfo& info : manifest_->of_rank(rank)) {
       if (route_of(info) != Route::to_each) continue;
       for_each_chunk(info.form.count, size_of(info.form.type), [&](std::size_t first, std::size_t count) {
         const View chunk = View(room_.span(), info.form.type).subview(0, count);
         checkpoint_->read_state(info, rank, first, chunk);
-        send_message(*channel_, rank, chunk.type(), chunk.bytes());
+        stream.write(chunk.bytes());
       });
     }
   }

@@ -37,6 +37,14 @@ struct StateInfo {
   Form form;
 };
 
+/// Adds up the bytes of those pieces that `selects` accepts.
+inline std::size_t total_bytes(std::span<const StateInfo> infos,
+                               FunctionRef<bool(const StateInfo&)> selects) {
+  std::size_t bytes = 0;
+  for (const StateInfo& info : infos) bytes += selects(info) ? info.form.count * size_of(info.form.type) : 0;
+  return bytes;
+}
+
 class Manifest {
  public:
   /// An array of the file. One of which each rank has its own gets the ranks as its first extent.
@@ -53,6 +61,7 @@ class Manifest {
     std::size_t number = 0;
     visit([&](const StateInfo& info, const State& state) {
       if (state.storage == Storage::label) labels_[info.key] = text_in(state.values);
+      own_.push_back(info);
       own.put_all(info.key);
       own.put(info.form);
       if (info.form.spread == Spread::sliced) return;
@@ -84,6 +93,9 @@ class Manifest {
       pass_on("", {buffer.name, "buffer", 0, buffer.weights, true, Spread::averaged});
     user_->visit_state([&](const State& state) { pass_on("user/", state); });
   }
+
+  /// Describes this rank's state, in the order of `visit`.
+  [[nodiscard]] std::span<const StateInfo> own() const { return own_; }
 
   /// The text of each label, by key.
   [[nodiscard]] const std::map<std::string, std::string>& labels() const { return labels_; }
@@ -133,6 +145,7 @@ class Manifest {
   const UserState* user_;
   bool with_blanks_;
   std::map<std::string, std::string> labels_;
+  std::vector<StateInfo> own_;
   std::vector<std::vector<StateInfo>> by_rank_;
 };
 

@@ -30,12 +30,16 @@ class RootIo {
     }
   }
 
-  /// All ranks call this together. They get rank 0's `result`, or throw what it has met.
+  /// All ranks call this together. They get rank 0's `result`, or throw the error that rank 0 has met.
+  /// Success without a result sends no data, and so costs one flight.
   Packet share_result(Packet result = {}) const {  // NOLINT(modernize-use-nodiscard)
     Packet packet;
-    packet.put(fault_);
-    packet.put_all(fault_ != Fault::none ? cause_ : result.bytes());
+    if (fault_ != Fault::none || !result.bytes().empty()) {
+      packet.put(fault_);
+      packet.put_all(fault_ != Fault::none ? cause_ : result.bytes());
+    }
     packet = broadcast_packet(*world_, operation_, std::move(packet));
+    if (packet.exhausted()) return {};
     const auto fault = packet.take<Fault>();
     std::string words = packet.take_all();
     if (fault == Fault::damaged) throw DamagedFile(words);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "gradwire/io/byte_stream.hpp"
 #include "gradwire/io/manifest.hpp"
 #include "gradwire/io/root_io.hpp"
 
@@ -25,20 +26,28 @@ inline void collect_state(const Replica& replica, const Manifest& manifest,
                           FunctionRef<void(const std::string&, View)> append) {
   Channel& channel = replica.world.channel();
   const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
+  const auto differs = [](const StateInfo& info) { return info.form.spread != Spread::same; };
   channel.run("save", [&] {
+    const bool is_root = channel.rank() == 0;
+    const auto send = [&](std::span<std::byte> message) { send_message(channel, 0, DType::u8, message); };
+    ByteStream outgoing(is_root ? 0 : total_bytes(manifest.own(), differs), send);
     manifest.visit([&](const StateInfo& info, const State& state) {
-      if (channel.rank() != 0 && info.form.spread == Spread::same) return;
-      fetch_chunks(replica.parameters, state.values, room.span(), [&](View chunk) {
-        channel.rank() == 0 ? append(info.key, chunk) : send_message(channel, 0, chunk.type(), chunk.bytes());
-      });
+      if (!is_root && !differs(info)) return;
+      fetch_chunks(replica.parameters, state.values, room.span(),
+                   [&](View chunk) { is_root ? append(info.key, chunk) : outgoing.write(chunk.bytes()); });
     });
-    for (int rank = 1; rank < channel.size() && channel.rank() == 0; ++rank) {
+    outgoing.finish();
+    for (int rank = 1; rank < channel.size() && is_root; ++rank) {
+      const auto receive = [&](std::span<std::byte> message) {
+        receive_message(channel, rank, DType::u8, message);
+      };
+      ByteStream incoming(total_bytes(manifest.of_rank(rank), differs), receive);
       for (const StateInfo& info : manifest.of_rank(rank)) {
-        if (info.form.spread == Spread::same) continue;
+        if (!differs(info)) continue;
         for_each_chunk(info.form.count, size_of(info.form.type),
                        [&](std::size_t /*first*/, std::size_t count) {
                          const View chunk = View(room.span(), info.form.type).subview(0, count);
-                         receive_message(channel, rank, chunk.type(), chunk.bytes());
+                         incoming.read(chunk.bytes());
                          append(info.key, chunk);
                        });
       }

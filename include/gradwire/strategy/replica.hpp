@@ -36,17 +36,25 @@ class Replica {
     if (const Framework* framework = parameters.table().framework()) framework->require_complete();
     struct Note {
       bool whole, restored_best;
+      std::uint64_t hash = 0;
     };
     WeightStatus& status = parameters.status();
     Channel& channel = world.channel();
     int torn = -1;
-    bool restored_on_rank_0_alone = false;
+    bool restored_on_rank_0_alone = false, differ = false;
     channel.run(operation, [&] {
-      channel.meet(Call(operation), Note{status.whole(), std::exchange(status.restored_best, false)});
+      Note own{status.whole(), std::exchange(status.restored_best, false)};
+      if (status.checked && own.whole && channel.size() > 1) {
+        parameters.follow_weights();
+        for (const Tensor& tensor : parameters.tensors())
+          own.hash = derive(own.hash, checksum_of(parameters, tensor.weights));
+      }
+      channel.meet(Call(operation), own);
       for (int rank = 0; rank < channel.size(); ++rank) {
-        if (!channel.note_of<Note>(rank).whole) torn = rank;
-        restored_on_rank_0_alone |=
-            channel.note_of<Note>(0).restored_best && !channel.note_of<Note>(rank).restored_best;
+        const auto note = channel.note_of<Note>(rank);
+        if (!note.whole) torn = rank;
+        restored_on_rank_0_alone |= channel.note_of<Note>(0).restored_best && !note.restored_best;
+        differ |= note.hash != own.hash;
       }
       if (restored_on_rank_0_alone) broadcast_through_host(channel, parameters);
     });
@@ -56,7 +64,8 @@ class Replica {
     } else if (torn >= 0) {
       refuse_torn_weights(text(" on rank ", channel.group().world_rank(torn)));
     }
-    if (status.checked) channel.run(operation, [&] { require_same_weights(channel, parameters); });
+    // Only after a difference do ranks compare tensor by tensor, to name the one that differs.
+    if (status.checked && differ) channel.run(operation, [&] { require_same_weights(channel, parameters); });
   }
 
   /// Runs `body` while the tensors hold the weights that all ranks share. All ranks call this together.
@@ -84,46 +93,50 @@ class Replica {
   StrategyInterface* target_ = nullptr;
 };
 
-}  // namespace detail
-
-/// Gives all ranks of a sync or strategy the mean of their floating buffers, over those that `contribute`.
-/// All ranks call this together.
-GRADWIRE_COLD inline void average_buffers(const detail::Replica& replica, bool contribute = true) {
-  const auto each_buffer = [&](detail::FunctionRef<void(View, detail::Range)> use) {
-    detail::Range range;
+/// Gives all ranks the mean of the floating buffers of those ranks that `contribute`. If none does, the mean
+/// is over all ranks with `all_if_none`, and otherwise nothing changes.
+GRADWIRE_COLD inline void share_mean_buffers(const Replica& replica, bool contribute, bool all_if_none) {
+  const auto each_buffer = [&](FunctionRef<void(View, Range)> use) {
+    Range range;
     for (const Tensor& buffer : replica.parameters.buffers()) {
-      if (!detail::is_floating(buffer.weights.type())) continue;
+      if (!is_floating(buffer.weights.type())) continue;
       range = {range.end, range.end + buffer.weights.size()};
       use(buffer.weights, range);
     }
     return range.end;
   };
-  const std::size_t count = each_buffer([](View /*values*/, detail::Range /*range*/) {});
-  if (count == 0 || replica.world.size() == 1) return;
-
   // In double, the mean of floats that are all alike is that float again.
-  std::vector<double> sums(count + 1);
+  std::vector<double> sums(each_buffer([](View /*values*/, Range /*range*/) {}));
+  if (sums.empty() || replica.world.size() == 1) return;
   const Buffer<std::byte> room = replica.parameters.room_for_one();
-  if (contribute) {
-    sums.back() = 1;
-    each_buffer([&](View values, detail::Range range) {
-      detail::to_doubles(replica.parameters.fetch(values, room.span()), range.of(std::span(sums)));
-    });
-  }
-  detail::Channel& channel = replica.world.channel();
+  Channel& channel = replica.world.channel();
+  int contributors = 0;
   channel.run("average_buffers", [&] {
-    channel.meet(detail::Call("average_buffers", DType::f64, count));
-    channel.host().all_reduce(std::as_writable_bytes(std::span(sums)),
-                              detail::reduction_of<double, Op::sum>());
+    channel.meet(Call("average_buffers", DType::f64, sums.size()), contribute);
+    for (int rank = 0; rank < channel.size(); ++rank) contributors += channel.note_of<bool>(rank) ? 1 : 0;
+    if (contributors == 0 && all_if_none) contributors = channel.size();
+    if (contribute || contributors == channel.size()) {
+      each_buffer([&](View values, Range range) {
+        to_doubles(replica.parameters.fetch(values, room.span()), range.of(std::span(sums)));
+      });
+    }
+    channel.host().all_reduce(std::as_writable_bytes(std::span(sums)), reduction_of<double, Op::sum>());
   });
-  const double contributors = sums.back();
   if (contributors == 0) return;
   for (double& sum : sums) sum /= contributors;
-  each_buffer([&](View values, detail::Range range) {
+  each_buffer([&](View values, Range range) {
     replica.parameters.store(values, room.span(),
-                             [&](View to) { detail::from_doubles(range.of(std::span(sums)), to); });
+                             [&](View to) { from_doubles(range.of(std::span(sums)), to); });
   });
   replica.parameters.status().keep_buffers();
+}
+
+}  // namespace detail
+
+/// Gives all ranks of a sync or strategy the mean of their floating buffers, over those that `contribute`.
+/// All ranks call this together.
+GRADWIRE_COLD inline void average_buffers(const detail::Replica& replica, bool contribute = true) {
+  detail::share_mean_buffers(replica, contribute, false);
 }
 
 }  // namespace gradwire

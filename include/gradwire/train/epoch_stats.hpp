@@ -37,18 +37,12 @@ struct ScoreSums {
              count_beyond_samples + other.count_beyond_samples};
   }
 
-  /// With what else `tally` holds. All ranks call this together.
-  GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, Tally tally) const {
+  /// Adds the sums to `tally`, in the form that `metrics_of_scores` expects.
+  GRADWIRE_COLD void add_to(Tally& tally) const {
     tally.count("samples", samples);
     tally.count("scored", scored);
     if (count() > 0) tally.add("loss", loss / count(), static_cast<std::int64_t>(count()));
-    if (scored > 0) tally.count("accuracy", correct);  // A whole number, until it is divided below.
-    Metrics metrics = tally.over_all_ranks(world);
-    const double all_scored = metrics.values.extract("scored").mapped();
-    if (all_scored > 0) metrics.values["accuracy"] = metrics.accuracy /= all_scored;
-    if (metrics.samples > 0 && !metrics.values.contains("loss"))
-      metrics.values["loss"] = metrics.loss = not_a_number();
-    return metrics;
+    if (scored > 0) tally.count("accuracy", correct);  // It is divided once ranks have added it up.
   }
 
   void visit_state(StateVisitor visit) {
@@ -60,9 +54,18 @@ struct ScoreSums {
   }
 };
 
-/// Adds the model's own metrics. All ranks call this together.
-GRADWIRE_COLD inline Metrics with_own(AnyBackend& world, Metrics metrics, const Tally& tally) {
-  NamedValues own = tally.over_all_ranks(world).values;
+/// Turns the reduced values of a tally that `ScoreSums::add_to` has filled into metrics.
+GRADWIRE_COLD inline Metrics metrics_of_scores(NamedValues values) {
+  Metrics metrics = metrics_of(std::move(values));
+  const double scored = metrics.values.extract("scored").mapped();
+  if (scored > 0) metrics.values["accuracy"] = metrics.accuracy /= scored;
+  if (metrics.samples > 0 && !metrics.values.contains("loss"))
+    metrics.values["loss"] = metrics.loss = not_a_number();
+  return metrics;
+}
+
+/// Adds the model's `own` metrics to the Trainer's, and throws if a name stands in both.
+GRADWIRE_COLD inline Metrics with_own(Metrics metrics, NamedValues own) {
   metrics.values.merge(own);
   if (own.empty()) return metrics;
   throw InvalidArgument(text("the model reports a metric ", in_quotes(own.begin()->first),
@@ -129,15 +132,20 @@ class EpochStats {
       tally.add("lr", last_->lr);
       tally.add("loss_scale", last_->loss_scale);
     }
-    Metrics metrics = scores_.over_all_ranks(world, std::move(tally));
+    scores_.add_to(tally);
+    Packet busy;
+    busy.put(times_.loading + times_.computing);
+    auto [scores, speed, slowest, own] = reduce_metrics(
+        world, std::array{tally.part(), pace_.part(), MetricPart{busy, slowest_rank}, own_metrics_.part()});
+    Metrics metrics = metrics_of_scores(std::move(scores));
     NamedValues& values = metrics.values;
-    values.merge(pace_.over_all_ranks(world));
+    values.merge(speed);
+    values.merge(slowest);
     values.try_emplace("grad_norm", not_a_number());
     if (values["bytes_sent"] > 0 && dense_bytes > 0)
       values["compression"] = dense_bytes * values["steps"] / values["bytes_sent"];
-    values.merge(slowest_rank(world));
     if (metrics.samples == 0) values["loss"] = metrics.loss = not_a_number();
-    return with_own(world, std::move(metrics), own_metrics_);
+    return with_own(std::move(metrics), std::move(own));
   }
 
   GRADWIRE_COLD void visit_records(StateVisitor visit, const AnyBackend& world) {
@@ -157,10 +165,10 @@ class EpochStats {
   }
 
  private:
-  /// The one that took longest to load and compute, and so kept the others waiting.
-  [[nodiscard]] NamedValues slowest_rank(AnyBackend& world) const {
-    std::vector<double> busy(static_cast<std::size_t>(world.size()));
-    world.all_gather(std::array{times_.loading + times_.computing}, busy);
+  /// Finds the rank that took longest to load and compute, and so kept the others waiting.
+  static NamedValues slowest_rank(std::span<Packet> packets) {
+    std::vector<double> busy;
+    for (Packet& packet : packets) busy.push_back(packet.take<double>());
     const auto slowest = std::ranges::max_element(busy);
     return {{"slowest_rank", static_cast<double>(slowest - busy.begin())},
             {"slowest_rank_seconds", *slowest}};

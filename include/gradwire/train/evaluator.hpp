@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/packets.hpp"
 #include "gradwire/core/fork_detector.hpp"
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/train/early_stopping.hpp"
@@ -119,7 +120,15 @@ class Evaluator : public Callback {
       wait();
       offer(run.parameters(), run.position().step);
     }
-    visit_state([&](const State& state) { world.broadcast(state.values.bytes(), 0); });
+    detail::Packet best;
+    if (world.rank() == 0) visit_state([&](const State& state) { best.put_all(state.values.bytes()); });
+    best = detail::broadcast_packet(world, "evaluator", std::move(best));
+    visit_state([&](const State& state) {
+      const auto bytes = best.take_all<std::vector<std::byte>>();
+      if (bytes.size() != state.values.bytes().size())
+        throw Mismatch("the Evaluators of two ranks have twins with different tensors.");
+      Host::copy(bytes, state.values.bytes());
+    });
   }
 
   /// It waits, so that the best score and the best weights belong together.

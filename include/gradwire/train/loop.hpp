@@ -155,10 +155,11 @@ class TrainingLoop : public Run {
 
   /// A run must not end as if all were well when its last steps have failed.
   GRADWIRE_COLD void require_sound_end() const {
-    if (on_any_rank(world(), "Trainer", stepper_.has_failed(3)))
-      Stepper::report_divergence("the gradients of the run's last steps were not finite");
-    if (on_any_rank(world(), "Trainer", first_diverged(replica_.parameters) != nullptr))
-      Stepper::report_divergence("the run has ended with weights that are not finite");
+    const bool failed = stepper_.has_failed(3);
+    if (!on_any_rank(world(), "Trainer", failed || first_diverged(replica_.parameters) != nullptr)) return;
+    Stepper::report_divergence(on_any_rank(world(), "Trainer", failed)
+                                   ? "the gradients of the run's last steps were not finite"
+                                   : "the run has ended with weights that are not finite");
   }
 
   GRADWIRE_COLD void require_not_missed(const State& state) const {

@@ -30,10 +30,15 @@ class Pace {
   /// All ranks call this together. It gives "samples_per_second", by the time of the slowest rank, and of all
   /// ranks' latencies "latency_ms_mean", "_p50", "_p90", "_p95", "_p99" and "_max".
   GRADWIRE_COLD [[nodiscard]] NamedValues over_all_ranks(AnyBackend& world) const {
+    return detail::reduce_metrics(world, std::array{part()})[0];
+  }
+
+  // For gradwire's own use.
+  [[nodiscard]] detail::MetricPart part() const {
     detail::Packet own;
     own.put(samples_);
     own.put_all(latencies_);
-    return detail::compute_together(world, std::move(own), [](auto packets) { return summary_of(packets); });
+    return {std::move(own), summary_of};
   }
 
  private:

@@ -44,7 +44,7 @@ class Scorer {
     Stopwatch whole;
     own_buffers_.set_aside();
     learner_->before_evaluation();
-    average_buffers(replica_, !on_any_rank(world, "Trainer", trained) || trained);
+    share_mean_buffers(replica_, trained, true);
     std::optional<Snapshot> model_state;
     if (within_pass)
       model_state.emplace(replica_.parameters,
@@ -69,11 +69,14 @@ class Scorer {
     if (model_state) model_state->restore();
     own_buffers_.note_contents();
 
-    Tally times;
-    times.add("seconds", whole.lap());
-    Metrics metrics = results.scores.over_all_ranks(world, std::move(times));
-    metrics.values.merge(pace.over_all_ranks(world));
-    return with_own(world, std::move(metrics), results.metrics);
+    Tally tally;
+    tally.add("seconds", whole.lap());
+    results.scores.add_to(tally);
+    auto [scores, speed, own] =
+        reduce_metrics(world, std::array{tally.part(), pace.part(), results.metrics.part()});
+    Metrics metrics = metrics_of_scores(std::move(scores));
+    metrics.values.merge(speed);
+    return with_own(std::move(metrics), std::move(own));
   }
 
   /// Before a step.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -36,23 +37,49 @@ GRADWIRE_COLD inline double area_under_roc(std::span<double> positives, std::spa
          static_cast<double>(negatives.size());
 }
 
-/// Rank 0 computes values from all ranks' packets, and all get them.
-GRADWIRE_COLD inline NamedValues compute_together(AnyBackend& world, Packet own,
-                                                  FunctionRef<NamedValues(std::span<Packet>)> compute) {
-  std::vector<Packet> packets = gather_packets(world, "metrics", std::move(own));
-  Packet result;
+/// One rank's data for a group of metrics, and the function that computes their values from all ranks' data.
+struct MetricPart {
+  Packet own;
+  NamedValues (*summarize)(std::span<Packet> by_rank);
+};
+
+/// Gives all ranks the values of each part. One gather to rank 0 and one broadcast carry all parts together.
+template <std::size_t N>
+GRADWIRE_COLD std::array<NamedValues, N> reduce_metrics(AnyBackend& world, std::array<MetricPart, N> parts) {
+  Packet own, result;
+  for (MetricPart& part : parts) own.put_all(part.own.bytes());
+  std::vector<Packet> gathered = gather_packets(world, "metrics", std::move(own));
   world.channel().run("metrics", [&] {
-    for (const auto& [name, value] : packets.empty() ? NamedValues() : compute(packets)) {
-      result.put_all(name);
-      result.put(value);
+    if (gathered.empty()) return;
+    for (const MetricPart& part : parts) {
+      std::vector<Packet> by_rank;
+      by_rank.reserve(gathered.size());
+      for (Packet& packet : gathered) by_rank.emplace_back(packet.take_all());
+      const NamedValues values = part.summarize(by_rank);
+      result.put(std::uint64_t{values.size()});
+      for (const auto& [name, value] : values) {
+        result.put_all(name);
+        result.put(value);
+      }
     }
   });
-  NamedValues values;
-  for (result = broadcast_packet(world, "metrics", std::move(result)); !result.exhausted();) {
-    const std::string name = result.take_all();
-    values[name] = result.take<double>();
+  result = broadcast_packet(world, "metrics", std::move(result));
+  std::array<NamedValues, N> all;
+  for (NamedValues& values : all) {
+    for (auto left = result.take<std::uint64_t>(); left > 0; --left) {
+      const std::string name = result.take_all();
+      values[name] = result.take<double>();
+    }
   }
-  return values;
+  return all;
+}
+
+/// Fills the fields of `Metrics` from the values "samples", "loss" and "accuracy".
+inline Metrics metrics_of(NamedValues values) {
+  const auto value = [&](const char* name) { return values.contains(name) ? values.at(name) : 0; };
+  Metrics metrics{static_cast<std::int64_t>(value("samples")), value("loss"), value("accuracy")};
+  metrics.values = std::move(values);
+  return metrics;
 }
 
 }  // namespace detail
@@ -99,20 +126,12 @@ class Tally {
 
   /// All ranks call this together. The fields of the result are the values "samples", "loss" and "accuracy".
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world) const {
-    Metrics metrics;
-    metrics.values = detail::compute_together(world, packed(), [](std::span<detail::Packet> packets) {
-      Tally all;
-      for (detail::Packet& packet : packets) all.unpack(packet);
-      return all.results();
-    });
-    const auto value = [&](const char* name) { return metrics.values.contains(name) ? metrics[name] : 0; };
-    metrics.samples = static_cast<std::int64_t>(value("samples"));
-    metrics.loss = value("loss");
-    metrics.accuracy = value("accuracy");
-    return metrics;
+    return detail::metrics_of(detail::reduce_metrics(world, std::array{part()})[0]);
   }
 
-  // For gradwire's own use. `unpack` merges what is left of a packet.
+  // For gradwire's own use.
+
+  [[nodiscard]] detail::MetricPart part() const { return {packed(), summary_of}; }
 
   [[nodiscard]] detail::Packet packed() const {
     detail::Packet packet;
@@ -127,6 +146,7 @@ class Tally {
     return packet;
   }
 
+  /// Merges the entries that are left in `packet` into this tally.
   void unpack(detail::Packet& packet) {
     using Scores = std::vector<double>;
     while (!packet.exhausted()) {
@@ -161,9 +181,11 @@ class Tally {
     entry.negatives.insert(entry.negatives.end(), more.negatives.begin(), more.negatives.end());
   }
 
-  NamedValues results() {
+  static NamedValues summary_of(std::span<detail::Packet> packets) {
+    Tally all;
+    for (detail::Packet& packet : packets) all.unpack(packet);
     NamedValues values;
-    for (auto& [name, entry] : entries_) {
+    for (auto& [name, entry] : all.entries_) {
       values[name] = entry.kind == Kind::mean ? entry.sum / entry.samples : entry.sum;
       if (entry.kind == Kind::auc) values[name] = detail::area_under_roc(entry.positives, entry.negatives);
     }

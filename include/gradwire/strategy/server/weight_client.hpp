@@ -97,39 +97,32 @@ class WeightClient {
     patch(staging_->take_writes(in_training && !staging_->config.in_full_rounds()));
   }
 
-  /// Under a pull codec, the copy is state that the servers must know too.
+  /// Visits this worker's copy of the weights, which under a pull codec is state that the servers know too.
   GRADWIRE_COLD void visit_copy(StateVisitor visit) {
-    if (!staging_->config.options.pull_codec) return;
-    for (const FlatTensor& flat : staging_->config.layout.tensors) {
-      write_if_changed(
-          visit, copy_array, flat.range,
-          {staging_->tensor(flat).name, "pulled", 0, flat.range.of(weights()), false, Spread::own});
-    }
+    if (staging_->config.options.pull_codec)
+      visit_tensors(visit, copy_array, "pulled", weights(), Spread::own);
   }
 
-  /// Shows the servers' state, one tensor at a time, and takes back what was changed.
+  /// Visits the servers' state, and writes back what the visitor has changed. Each array costs one round trip
+  /// to read and at most one to write, whatever the number of tensors.
   GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& optimizer) {
-    const ServerConfig& config = staging_->config;
     std::vector<double> counts(staging_->formats[0].counter_count());
-    const auto show_counts = [&](const State& /*all*/) {
-      const std::size_t tensors = config.layout.tensors.size();
+    const std::size_t tensors = staging_->config.layout.tensors.size();
+    transfer({.type = RequestType::read, .array = counts_array}, counts);
+    write_if_changed(counts_array, counts, [&] {
       visit(loose_state("server_counts", std::span(counts).first(2 + tensors), Spread::sliced));
       if (optimizer.needs_momentum_product)
         visit(stored_as(Storage::zero_if_absent,
                         loose_state("momentum_products", std::span(counts).last(tensors), Spread::sliced)));
+    });
+    const auto visit_array = [&](int array, std::string_view name) {
+      transfer({.type = RequestType::read, .array = array, .range{0, copy_.size()}}, staging_->values.span());
+      visit_tensors(visit, array, name, staging_->values.span(), Spread::sliced);
     };
-    lend(show_counts, counts_array, {}, loose_state("", counts));
-    for (const FlatTensor& flat : config.layout.tensors) {
-      const auto show = [&](int array, std::string_view name) {
-        lend(visit, array, flat.range,
-             {staging_->tensor(flat).name, name, 0, flat.range.of(staging_->values.span()), false,
-              Spread::sliced});
-      };
-      show(weights_array, "centre");
-      if (config.keeps_mean_square()) show(mean_square_array, "staleness");
-      for (std::size_t i = 0; i < optimizer.state_names.size(); ++i)
-        show(first_state_array + static_cast<int>(i), optimizer.state_names[i]);
-    }
+    visit_array(weights_array, "centre");
+    if (staging_->config.keeps_mean_square()) visit_array(mean_square_array, "staleness");
+    for (std::size_t i = 0; i < optimizer.state_names.size(); ++i)
+      visit_array(first_state_array + static_cast<int>(i), optimizer.state_names[i]);
   }
 
   void each_server(FunctionRef<void(const ShardFormat<T>&, Rpc&)> use) const {
@@ -138,16 +131,19 @@ class WeightClient {
   }
 
  private:
-  void lend(StateVisitor visit, int array, Range range, const State& state) {
-    transfer({.type = RequestType::read, .array = array, .range = range}, state.values);
-    write_if_changed(visit, array, range, state);
+  void visit_tensors(StateVisitor visit, int array, std::string_view name, std::span<T> values,
+                     Spread spread) {
+    write_if_changed(array, values, [&] {
+      for (const FlatTensor& flat : staging_->config.layout.tensors)
+        visit({staging_->tensor(flat).name, name, 0, flat.range.of(values), false, spread});
+    });
   }
 
-  void write_if_changed(StateVisitor visit, int array, Range range, const State& state) {
-    const std::uint64_t before = hash_bytes(state.values.bytes());
-    visit(state);
-    if (hash_bytes(state.values.bytes()) != before)
-      transfer({.type = RequestType::write, .array = array, .range = range}, state.values);
+  void write_if_changed(int array, View values, FunctionRef<void()> change) {
+    const std::uint64_t before = hash_bytes(values.bytes());
+    change();
+    if (hash_bytes(values.bytes()) != before)
+      transfer({.type = RequestType::write, .array = array, .range{0, values.size()}}, values);
   }
 
   /// `values` are those of the request's range. Every server has all of the counts.
