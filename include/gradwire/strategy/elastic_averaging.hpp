@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <concepts>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -65,44 +64,6 @@ GRADWIRE_COLD inline ServerConfig elastic_config(int ranks, const ElasticOptions
   return config;
 }
 
-/// Moves the centre by `alpha` times its distance to `own`, and `own` back by just what the centre has got,
-/// so that nothing is lost to the codec. Tensors that `rest` stay as they are. Weights that are not finite
-/// are replaced by the centre. Returns whether they were finite.
-template <Real T>
-bool exchange_elastically(Service<T>& service, std::span<T> own, FunctionRef<bool(std::size_t)> rests,
-                          double alpha, Request request, std::uint64_t seed) {
-  HostStaging<T>& staging = service.staging();
-  WeightClient<T>& client = service.client();
-  const std::span<T> move = staging.values.span();
-  if (request.has_gradient()) {
-    client.pull(false);
-    staging.host.template for_each<T>(Difference{}, read_only(own), read_only(client.weights()), move);
-    convert<T>(staging.host, move, move, static_cast<T>(alpha));
-    for (std::size_t i = 0; i < staging.config.layout.tensors.size(); ++i) {
-      if (rests(i)) Host::zero(std::as_writable_bytes(staging.config.layout.tensors[i].range.of(move)));
-    }
-    const double squares = sum_of_squares<T>(staging.host, move);
-    request.fault = !is_finite(squares) || squares >= 1e76;  // Below that, each also fits a float.
-    if (request.fault) convert<T>(staging.host, client.weights(), own);
-  } else if (!service.connection().exhausted()) {
-    client.pull(false);  // Or it would count as late.
-  }
-  service.connection().set_request(request);
-  client.each_server([&](const ShardFormat<T>& format, Rpc& rpc) {
-    if (!request.has_gradient()) return;
-    const PushPayload pushed = format.split_push(rpc.room.span());
-    format.take_probe(format.range.of(own), pushed.probe);
-    const std::size_t bytes =
-        format.push
-            .encode(staging.host, format.range.of(move), {pushed.message, derive(seed, format.range.begin)})
-            .value();
-    format.push.decode_add(staging.host, pushed.message.first(bytes), never, -1, format.range.of(own));
-    rpc.request.bytes = pushed.head_bytes + bytes;
-  });
-  service.connection().call("step");
-  return !request.fault;
-}
-
 }  // namespace detail
 
 /// Elastic averaging (Zhang, Choromanska and LeCun, 2015): each worker steps its own weights, and every so
@@ -110,39 +71,34 @@ bool exchange_elastically(Service<T>& service, std::span<T> own, FunctionRef<boo
 /// world, as with a `ParameterServer`. With a Nesterov optimizer this is EAMSGD. The codec runs on the host.
 template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
   requires Codec<C, Host>
-class ElasticAveraging {
+class ElasticAveraging : public detail::Service<T> {
  public:
   /// All ranks call this together, though a server's `parameters` may be empty. The centre and all workers
   /// start with rank 0's weights. `world` must outlive it. The limits on norms act on each worker's gradient.
   ElasticAveraging(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
                    const ElasticOptions& options = {}, const SyncOptions& sync = {})
-      : parameters_(parameters),
+      : detail::Service<T>(world, parameters, detail::elastic_config(world.size(), options, sync, codec),
+                           nullptr),
+        parameters_(parameters),
         rho_(options.rho),
         worker_(world.rank()),
-        service_(std::make_unique<detail::Service<T>>(
-            world, parameters, detail::elastic_config(world.size(), options, sync, codec), nullptr)),
-        alpha_(options.alpha.value_or(0.9 / service_->config().workers)) {
-    if (!is_server()) local_.emplace(service_->peers(), parameters, std::move(optimizer), sync);
+        alpha_(options.alpha.value_or(0.9 / this->config().workers)) {
+    if (!this->is_server()) local_.emplace(this->world(), parameters, std::move(optimizer), sync);
   }
-
-  [[nodiscard]] bool is_server() const { return service_->is_server(); }
-  /// All that a server does. It returns when every worker has left or is lost.
-  void serve() { service_->serve(); }
 
   /// Call it after backward. The gradients are scratch afterwards, and the result is this worker's own.
   StepResult step(const StepOptions& options = {}) {
-    detail::RemoteConnection& connection = service_->connection();
+    detail::RemoteConnection& connection = this->connection();
     const std::uint64_t before = connection.bytes();
     rate_ = detail::knobs_of(optimizer()).lr;
     if (rho_)
-      detail::require_stable(service_->config(), service_->config().workers, alpha(),
-                             ", as rho times the rate");
+      detail::require_stable(this->config(), this->config().workers, alpha(), ", as rho times the rate");
     take_writes();
     StepResult result = local().step(options);
     ++steps_;
     samples_ += result.samples;
     wants_to_stop_ = wants_to_stop_ || options.stop;
-    if (connection.exhausted() || (connection.assignment().step + 1) % service_->config().period == 0) {
+    if (connection.exhausted() || (connection.assignment().step + 1) % this->config().period == 0) {
       exchange(result);
     } else {
       connection.advance();
@@ -155,7 +111,7 @@ class ElasticAveraging {
   /// Gives the centre its share of the steps since the last exchange. All workers call this together, as at
   /// the end of a run.
   StepResult flush() {
-    detail::RemoteConnection& connection = service_->connection();
+    detail::RemoteConnection& connection = this->connection();
     const std::uint64_t before = connection.bytes();
     unsettle();
     connection.mark_exhausted();
@@ -165,17 +121,13 @@ class ElasticAveraging {
     return result;
   }
 
-  /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
-  void leave() { service_->connection().leave(); }
-
   /// Waits for all workers. Their tensors then hold the centre, until `unsettle` gives each its own weights
   /// back, and `world()` is that of those who came.
   void settle() {
-    service_->settle([&] { take_writes(); },
-                     [&] {
-                       if (!settled())
-                         local().settle(world(), [&](std::span<T> common) { read_centre(common); });
-                     });
+    const auto show_centre = [&] {
+      if (!settled()) local().settle(this->world(), [&](std::span<T> common) { read_centre(common); });
+    };
+    this->connection().between_barriers({[&] { take_writes(); }, show_centre});
   }
 
   void unsettle() {
@@ -194,8 +146,8 @@ class ElasticAveraging {
     const auto read_shown = [&](std::span<T> to) {
       local().device().download(std::as_bytes(local().shown()), std::as_writable_bytes(to));
     };
-    service_->broadcast_weights(read_shown);
-    local().device().upload(std::as_bytes(service_->client().weights()),
+    this->broadcast_first_worker(read_shown);
+    local().device().upload(std::as_bytes(this->client().weights()),
                             std::as_writable_bytes(local().weights()));
     local().start_anew();
   }
@@ -204,7 +156,7 @@ class ElasticAveraging {
   /// centre. No worker may step meanwhile.
   void visit_state(StateVisitor visit) {
     take_writes();
-    service_->visit_state(visit, {});
+    this->visit_server_state(visit, {});
     visit_own_state(visit);
   }
 
@@ -213,18 +165,13 @@ class ElasticAveraging {
 
   /// Whether any worker has given `stop`. Workers learn that within seconds, and in rounds all at one step.
   [[nodiscard]] bool stopping() const {
-    const detail::Assignment assignment = service_->connection().assignment();
-    return service_->config().options.asynchronous ? assignment.stop != detail::never
-                                                   : assignment.step >= assignment.stop;
+    const detail::Assignment assignment = this->connection().assignment();
+    return this->config().options.asynchronous ? assignment.stop != detail::never
+                                               : assignment.step >= assignment.stop;
   }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
-  /// Of the workers alone.
-  [[nodiscard]] AnyBackend& world() const { return service_->peers(); }
-  /// By this worker and to it, since construction.
-  [[nodiscard]] std::uint64_t bytes_sent() const { return service_->bytes_sent(); }
 
   // For gradwire's own use.
-  [[nodiscard]] detail::BatchAssigner* servers() const { return &service_->connection(); }
   void forget_stop() { wants_to_stop_ = false; }
   void peek(detail::FunctionRef<void()> use) {
     if (settled()) return use();
@@ -235,11 +182,11 @@ class ElasticAveraging {
   void visit_own_state(StateVisitor visit) {
     take_writes();
     visit(detail::loose_state("last_rate", std::span(&rate_, 1), Spread::own));
-    std::array counts{exchanges_, samples_, service_->connection().assignment().step};
+    std::array counts{exchanges_, samples_, this->connection().assignment().step};
     visit(detail::loose_state("counts", counts, Spread::own));
     exchanges_ = counts[0];
     samples_ = counts[1];
-    service_->connection().advance(counts[2] - service_->connection().assignment().step);
+    this->connection().advance(counts[2] - this->connection().assignment().step);
     visit(detail::stored_as(detail::Storage::zero_if_absent,
                             detail::loose_state("steps", std::span(&steps_, 1), Spread::own)));
     if (steps_ == 0) steps_ = counts[2];  // A checkpoint of format 1 has only the step of the worker's turn.
@@ -247,17 +194,14 @@ class ElasticAveraging {
   }
 
  private:
-  detail::LocalModel<O, T, D>& local() {
-    service_->require_worker();
-    return *local_;
-  }
+  detail::LocalModel<O, T, D>& local() { return *this->of_worker(local_); }
 
   [[nodiscard]] double alpha() const { return rho_ ? *rho_ * rate_ : alpha_; }
 
   void read_centre(std::span<T> to) {
-    const std::span<T> client = service_->staging().values.span();
-    service_->client().read_exact(client);
-    local().device().upload(std::as_bytes(client), std::as_writable_bytes(to));
+    const std::span<T> values = this->staging().values.span();
+    this->client().read_exact(values);
+    local().device().upload(std::as_bytes(values), std::as_writable_bytes(to));
   }
 
   void take_writes() {
@@ -267,42 +211,76 @@ class ElasticAveraging {
       detail::clear_patch(device, patch.span());
       tensor.copy_writes(device, patch.span());
       device.download(std::as_bytes(patch.span()),
-                      std::as_writable_bytes(range.of(service_->staging().values.span())));
-      service_->client().patch(range);
+                      std::as_writable_bytes(range.of(this->staging().values.span())));
+      this->client().patch(range);
     });
   }
 
-  /// Adds what comes of it to the result of a step.
+  /// Moves the centre by alpha times its distance to `own`, and `own` back by just what the centre has got,
+  /// so that nothing is lost to the codec. Tensors that had no gradient stay as they are. Weights that are
+  /// not finite are replaced by the centre, and set the request's `fault`.
+  void push_difference(std::span<T> own, detail::Request& request, std::uint64_t seed) {
+    detail::HostStaging<T>& staging = this->staging();
+    detail::WeightClient<T>& client = this->client();
+    const std::span<T> move = staging.values.span();
+    // A worker with nothing to push pulls too, or the servers would count it as late.
+    if (request.has_gradient() || !this->connection().exhausted()) client.pull(false);
+    if (request.has_gradient()) {
+      staging.host.template for_each<T>(detail::Difference{}, detail::read_only(own),
+                                        detail::read_only(client.weights()), move);
+      detail::convert<T>(staging.host, move, move, static_cast<T>(alpha()));
+      for (std::size_t i = 0; i < staging.config.layout.tensors.size(); ++i) {
+        if (local().rests(i))
+          Host::zero(std::as_writable_bytes(staging.config.layout.tensors[i].range.of(move)));
+      }
+      const double squares = detail::sum_of_squares<T>(staging.host, move);
+      request.fault = !detail::is_finite(squares) || squares >= 1e76;  // Smaller values all fit a float.
+      if (request.fault) detail::convert<T>(staging.host, client.weights(), own);
+    }
+    this->connection().set_request(request);
+    client.each_server([&](const detail::ShardFormat<T>& format, detail::Rpc& rpc) {
+      if (!request.has_gradient()) return;
+      const detail::Range range = format.range;
+      const detail::PushPayload pushed = format.split_push(rpc.room.span());
+      format.take_probe(range.of(own), pushed.probe);
+      const std::size_t bytes =
+          format.push
+              .encode(staging.host, range.of(move), {pushed.message, detail::derive(seed, range.begin)})
+              .value();
+      format.push.decode_add(staging.host, pushed.message.first(bytes), detail::never, -1, range.of(own));
+      rpc.request.bytes = pushed.head_bytes + bytes;
+    });
+    this->connection().call("step");
+  }
+
+  /// Exchanges with the centre, and adds the drift or the failure to `result`.
   void exchange(StepResult& result) {
-    const detail::Request request{.type = detail::RequestType::push,
-                                  .stop = std::exchange(wants_to_stop_, false),
-                                  .samples = std::exchange(samples_, 0)};
-    const std::uint64_t seed = detail::derive(service_->config().sync.seed, exchanges_, worker_);
+    detail::Request request{.type = detail::RequestType::push,
+                            .stop = std::exchange(wants_to_stop_, false),
+                            .samples = std::exchange(samples_, 0)};
+    const std::uint64_t seed = detail::derive(this->config().sync.seed, exchanges_, worker_);
     exchanges_ += request.samples > 0 ? 1 : 0;
-    const auto rests = [&](std::size_t index) { return local().rests(index); };
-    bool finite = false;
     if constexpr (std::same_as<D, Host>) {
-      finite = detail::exchange_elastically(*service_, local().weights(), rests, alpha(), request, seed);
+      push_difference(local().weights(), request, seed);
     } else {
-      const auto own = service_->staging().host.template scratch<T>(local().weights().size());
+      const auto own = this->staging().host.template scratch<T>(local().weights().size());
       local().device().download(std::as_bytes(local().weights()), std::as_writable_bytes(own.span()));
-      finite = detail::exchange_elastically(*service_, own.span(), rests, alpha(), request, seed);
+      push_difference(own.span(), request, seed);
       local().device().upload(std::as_bytes(own.span()), std::as_writable_bytes(local().weights()));
     }
     if (request.samples > 0) local().start_period();
     local().show_own();
-    if (request.samples > 0 && finite) result.drift = service_->client().drift(worker_);
-    failed_exchanges_ = finite ? 0 : failed_exchanges_ + 1;
-    if (finite) return;
+    if (request.has_gradient()) result.drift = this->client().drift(worker_);
+    failed_exchanges_ = request.fault ? failed_exchanges_ + 1 : 0;
+    if (!request.fault) return;
     result = StepResult{false, detail::not_a_number(), result.samples};
-    detail::report_lost_period(world().channel(), parameters_.table()->status(),
+    detail::report_lost_period(this->world().channel(), parameters_.table()->status(),
                                detail::text("the weights of worker ", worker_), failed_exchanges_, true);
   }
 
   Parameters<T, D> parameters_;
   std::optional<double> rho_;
   int worker_;
-  std::unique_ptr<detail::Service<T>> service_;
   double alpha_;
   double rate_ = 0;  ///< Of the last step.
   std::optional<detail::LocalModel<O, T, D>> local_;

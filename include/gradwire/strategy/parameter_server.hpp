@@ -15,25 +15,27 @@
 namespace gradwire {
 namespace detail {
 
+/// Returns the configuration of servers that are to run `optimizer`.
+template <Real T, Optimizer O>
+GRADWIRE_COLD ServerConfig config_for(std::string_view name, const O& optimizer, const ServerOptions& options,
+                                      const SyncOptions& sync, const AnyCodec& codec) {
+  updater(optimizer).validate();
+  if (codec.traits().adds_momentum()) require_no_second_momentum<T>(optimizer, "Dgc");
+  if (options.staleness == Staleness::dana && knobs_of(optimizer).momentum > 0)
+    require_no_second_momentum<T>(optimizer, "DANA");
+  ServerConfig config{name, options, sync, codec};
+  const bool own_momentum = adds_momentum<T>(optimizer, false);
+  config.has_momentum = own_momentum || codec.traits().adds_momentum();
+  config.suits_dana = own_momentum && updater(optimizer).layout().name() == "Sgd" &&
+                      !codec.traits().correction && !adds_momentum<T>(optimizer, true);
+  return config;
+}
+
 /// A worker's optimizer, of which only the settings are used: they go to the servers with each push.
 template <Optimizer O, Real T>
 class RemoteOptimizer {
  public:
   explicit RemoteOptimizer(O given) : settings(std::move(given)) { layout(); }
-
-  /// The charter of servers that are to run this optimizer.
-  GRADWIRE_COLD [[nodiscard]] ServerConfig config(std::string_view name, const ServerOptions& options,
-                                                  const SyncOptions& sync, const AnyCodec& codec) {
-    if (codec.traits().adds_momentum()) require_no_second_momentum<T>(settings, "Dgc");
-    if (options.staleness == Staleness::dana && knobs_of(settings).momentum > 0)
-      require_no_second_momentum<T>(settings, "DANA");
-    ServerConfig config{name, options, sync, codec};
-    const bool own_momentum = adds_momentum<T>(settings, false);
-    config.has_momentum = own_momentum || codec.traits().adds_momentum();
-    config.suits_dana = own_momentum && layout().name() == "Sgd" && !codec.traits().correction &&
-                        !adds_momentum<T>(settings, true);
-    return config;
-  }
 
   void prepare(Pusher<T>& pusher, const StepOptions& options) {
     layout();
@@ -73,26 +75,22 @@ class RemoteOptimizer {
 ///     if (ps.is_server()) return ps.serve();
 template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
   requires Codec<C, Host>
-class ParameterServer {
+class ParameterServer : public detail::Service<T> {
  public:
   /// All ranks call this together, though a server's `parameters` may be empty. Servers and workers start
   /// with rank 0's weights. `world` must outlive it.
   ParameterServer(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
                   const ServerOptions& options = {}, const SyncOptions& sync = {})
-      : parameters_(parameters),
+      : detail::Service<T>(world, parameters,
+                           detail::config_for<T>("ParameterServer", optimizer, options, sync, codec),
+                           std::make_unique<detail::ServerOptimizerOf<T, O>>(optimizer)),
+        parameters_(parameters),
         guard_(*parameters.table(), parameters.device()),
-        optimizer_(optimizer),
-        service_(std::make_unique<detail::Service<T>>(
-            world, parameters, optimizer_.config("ParameterServer", options, sync, codec),
-            std::make_unique<detail::ServerOptimizerOf<T, O>>(std::move(optimizer)))) {
-    if (is_server()) return;
-    pusher_.emplace(service_->staging(), service_->connection(), world.rank());
+        optimizer_(std::move(optimizer)) {
+    if (this->is_server()) return;
+    pusher_.emplace(this->staging(), this->connection(), world.rank());
     traces_.emplace(parameters);
   }
-
-  [[nodiscard]] bool is_server() const { return service_->is_server(); }
-  /// All that a server does. It returns when every worker has left or is lost.
-  void serve() { service_->serve(); }
 
   /// Call it after backward. It pushes the gradients, and the tensors then hold the servers' weights. In a
   /// round, the result is the round's. Otherwise, and for a gradient that was dropped, it is this worker's
@@ -100,11 +98,11 @@ class ParameterServer {
   StepResult step(const StepOptions& options = {}) {
     detail::RemoteConnection& connection = checked_connection();
     const std::uint64_t before = connection.bytes();
-    service_->client().take_writes(!settled_);
+    this->client().take_writes(!settled_);
     optimizer_.prepare(*pusher_, options);
     connection.call("step");
-    show_if(service_->client().take_weights());
-    StepResult result = pusher_->conclude(service_->client());
+    show_if(this->client().take_weights());
+    StepResult result = pusher_->conclude(this->client());
     traces_->conclude(options, result);
     result.bytes_sent = connection.bytes() - before;
     return result;
@@ -114,34 +112,32 @@ class ParameterServer {
   /// payload. Under a `pull_codec`, each call brings more of what that has dropped.
   bool pull() {
     checked_connection();
-    service_->client().take_writes(!settled_);
-    return show_if(service_->client().pull(false));
+    this->client().take_writes(!settled_);
+    return show_if(this->client().pull(false));
   }
 
   /// Replaces the servers' weights with this worker's. For the others' delays, that is an update.
   void publish() {
     checked_connection();
-    service_->client().publish();
+    this->client().publish();
   }
-
-  /// Tells the servers that this worker is done, as the destructor does. The others go on without it.
-  void leave() { service_->connection().leave(); }
 
   /// Waits until all workers have come or are gone, and gives each the servers' exact weights. `world()` is
   /// then that of those who came.
   void settle() {
-    checked_connection();
-    detail::WeightClient<T>& client = service_->client();
-    service_->settle([&] { client.take_writes(false); },
-                     [&] { pulls_lossily() ? client.show_exact() : void(show_if(client.pull(true))); });
+    detail::RemoteConnection& connection = checked_connection();
+    detail::WeightClient<T>& client = this->client();
+    connection.between_barriers(
+        {[&] { client.take_writes(false); },
+         [&] { pulls_lossily() ? client.show_exact() : void(show_if(client.pull(true))); }});
     pusher_->catch_up();
     settled_ = true;
   }
   /// Under a `pull_codec`, the tensors again hold what has come through that. Otherwise they are brought up
   /// to date.
   void unsettle() {
-    service_->client().take_writes(false);
-    show_if(pulls_lossily() || service_->client().pull(true));
+    this->client().take_writes(false);
+    show_if(pulls_lossily() || this->client().pull(true));
   }
   [[nodiscard]] bool settled() const { return settled_; }
 
@@ -153,17 +149,17 @@ class ParameterServer {
   /// this.
   void broadcast_weights() {
     checked_connection();
-    service_->broadcast_weights();
-    service_->client().show_copy();
+    this->broadcast_first_worker();
+    this->client().show_copy();
   }
 
   /// Calls `visit(const State&)` on each piece of this worker's state, and on the first worker also of the
   /// servers'. No worker may step meanwhile.
   void visit_state(StateVisitor visit) {
-    service_->client().take_writes(false);
-    service_->visit_state(visit, optimizer_.layout());
+    this->client().take_writes(false);
+    this->visit_server_state(visit, optimizer_.layout());
     visit_own_state(visit);
-    if (!settled_ && pulls_lossily()) service_->client().show_copy();
+    if (!settled_ && pulls_lossily()) this->client().show_copy();
   }
 
   /// Under rounds, the updates that were applied, and otherwise this worker's calls of `step`, through every
@@ -171,37 +167,32 @@ class ParameterServer {
   [[nodiscard]] std::int64_t steps() const { return pusher_ ? pusher_->steps() : 0; }
 
   /// Whether any worker has given `stop`.
-  [[nodiscard]] bool stopping() const { return service_->connection().assignment().stop != detail::never; }
+  [[nodiscard]] bool stopping() const { return this->connection().assignment().stop != detail::never; }
   [[nodiscard]] const Parameters<T, D>& parameters() const { return parameters_; }
-  /// Of the workers alone.
-  [[nodiscard]] AnyBackend& world() const { return service_->peers(); }
-  /// By this worker and to it, since construction.
-  [[nodiscard]] std::uint64_t bytes_sent() const { return service_->bytes_sent(); }
 
   // For gradwire's own use.
-  [[nodiscard]] detail::BatchAssigner* servers() const { return &service_->connection(); }
   void visit_own_state(StateVisitor visit) {
     pusher_->visit_state(visit);
-    optimizer_.visit_state(visit, service_->config());
+    optimizer_.visit_state(visit, this->config());
   }
   void peek(detail::FunctionRef<void()> use) {
     if (settled_ || !pulls_lossily()) return use();
-    service_->client().take_writes(true);
-    service_->client().show_exact();
+    this->client().take_writes(true);
+    this->client().show_exact();
     use();
-    service_->client().show_copy();
+    this->client().show_copy();
   }
 
  private:
   detail::RemoteConnection& checked_connection() {
     guard_.check(*parameters_.table(), parameters_.device());
-    return service_->connection();
+    return this->connection();
   }
 
-  [[nodiscard]] bool pulls_lossily() const { return service_->config().options.pull_codec.has_value(); }
+  [[nodiscard]] bool pulls_lossily() const { return this->config().options.pull_codec.has_value(); }
 
   bool show_if(bool changed) {
-    if (changed) service_->client().show_copy();
+    if (changed) this->client().show_copy();
     settled_ = false;
     return changed;
   }
@@ -209,7 +200,6 @@ class ParameterServer {
   Parameters<T, D> parameters_;
   detail::TableGuard guard_;
   detail::RemoteOptimizer<O, T> optimizer_;
-  std::unique_ptr<detail::Service<T>> service_;
   std::optional<detail::Pusher<T>> pusher_;
   std::optional<detail::StepTraces> traces_;
   bool settled_ = false;

@@ -15,7 +15,7 @@
 namespace gradwire {
 namespace detail {
 
-class BatchAssigner;
+class RemoteConnection;
 
 /// What `save` and `load` take: a sync, a strategy or a `Trainer`.
 template <class S>
@@ -105,7 +105,7 @@ class StrategyInterface {
   virtual bool is_server() = 0;
   virtual void serve() = 0;
   /// Returns this worker's connection to its servers, or null for a strategy without servers.
-  virtual BatchAssigner* servers() = 0;
+  virtual RemoteConnection* servers() = 0;
 };
 
 /// Implements `StrategyInterface`, with a default for each member that the held type lacks. `Held` is the
@@ -240,9 +240,9 @@ class StrategyAdapter final : public StrategyInterface {
       throw InvalidArgument("serve was called on a strategy that has no servers.");
     }
   }
-  BatchAssigner* servers() override {
-    BatchAssigner* result = nullptr;
-    if constexpr (requires(S& s, BatchAssigner* found) { found = s.servers(); }) result = held_.servers();
+  RemoteConnection* servers() override {
+    RemoteConnection* result = nullptr;
+    if constexpr (requires(S& s, RemoteConnection* found) { found = s.servers(); }) result = held_.servers();
     return result;
   }
 

@@ -6,7 +6,7 @@
 #include <deque>
 #include <utility>
 
-#include "gradwire/strategy/assignment.hpp"
+#include "gradwire/strategy/server/connection.hpp"
 #include "gradwire/train/run_plan.hpp"
 
 namespace gradwire::detail {
@@ -23,7 +23,7 @@ enum class PassEnd : std::uint8_t {
 class AssignedPass {
  public:
   /// `at` is the loop's position, and `idle` the report of a step without a turn.
-  AssignedPass(BatchAssigner& servers, const RunPlan& plan, const Position& at, const StepReport& idle)
+  AssignedPass(RemoteConnection& servers, const RunPlan& plan, const Position& at, const StepReport& idle)
       : servers_(&servers), plan_(&plan), at_(&at), pass_(at.pass), recent_{at}, pending_(idle) {}
 
   /// All workers call this together, and have met when it returns. `work` computes the batch of a seat at
@@ -81,7 +81,7 @@ class AssignedPass {
     return report;
   }
 
-  BatchAssigner* servers_;
+  RemoteConnection* servers_;
   const RunPlan* plan_;
   const Position* at_;
   std::int64_t pass_;

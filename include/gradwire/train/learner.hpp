@@ -9,8 +9,8 @@
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/step/accumulator.hpp"
 #include "gradwire/step/buffer_backup.hpp"
-#include "gradwire/strategy/assignment.hpp"
 #include "gradwire/strategy/replica.hpp"
+#include "gradwire/strategy/server/connection.hpp"
 
 namespace gradwire::detail {
 

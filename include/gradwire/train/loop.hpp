@@ -187,7 +187,7 @@ class TrainingLoop : public Run {
           "with a loss_scale, train_batch must take a BatchContext&, and apply its loss_scale.");
     replica_.require_common_weights("fit");
     check_sample_order(world(), options_, train.size(), at_, order_);
-    const BatchAssigner* servers = strategy().servers();
+    const RemoteConnection* servers = strategy().servers();
     const RunPlan plan(options_, train.size(), servers != nullptr ? servers->worker_count() : world().size());
     if (options_.drop_last && train.size() && train.size() < plan.shape_at({}).samples())
       throw InvalidArgument("the training set does not fill one step, so drop_last would drop all of it.");
@@ -225,7 +225,7 @@ class TrainingLoop : public Run {
     unsettle();
     if (at_.steps_in_epoch == 0) trained_ = 0;
     while (plan.has_step(at_)) {
-      BatchAssigner* servers = strategy().servers();
+      RemoteConnection* servers = strategy().servers();
       const PassEnd end =
           servers != nullptr ? pass_by_assignments(*servers, plan, train) : pass_in_step(plan, train);
       if (end == PassEnd::stopped) return false;
@@ -268,7 +268,7 @@ class TrainingLoop : public Run {
     return PassEnd::reached;
   }
 
-  PassEnd pass_by_assignments(BatchAssigner& servers, const RunPlan& plan, BatchSource& train) {
+  PassEnd pass_by_assignments(RemoteConnection& servers, const RunPlan& plan, BatchSource& train) {
     if (at_.steps_in_pass == 0) assignments_in_pass_ = 0;
     Position from = at_;
     from.steps_in_pass = assignments_in_pass_;
@@ -302,7 +302,7 @@ class TrainingLoop : public Run {
     Stopwatch watch;
     plan.advance(at_);
     const auto talks = [&](const Callback* callback) { return callback->talks_at(report.step); };
-    if (BatchAssigner* servers = strategy().servers();
+    if (RemoteConnection* servers = strategy().servers();
         servers != nullptr && std::ranges::any_of(callbacks_, talks))
       servers->barrier(at_.step);
     if (options_.on_step) options_.on_step(report);

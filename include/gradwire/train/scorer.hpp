@@ -64,7 +64,7 @@ class Scorer {
       if (batches.empty()) break;
       stepper_->run_batches(data, batches, derive(options_->seed, -1, number, world.rank()), false, results);
       pace.add(std::reduce(batches.begin(), batches.end()), watch.lap());
-      if (BatchAssigner* servers = learner_->strategy().servers()) servers->keep_alive();
+      if (RemoteConnection* servers = learner_->strategy().servers()) servers->keep_alive();
     }
     if (model_state) model_state->restore();
     own_buffers_.note_contents();

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "gradwire/comm/backend.hpp"
-#include "gradwire/strategy/assignment.hpp"
+#include "gradwire/strategy/server/connection.hpp"
 #include "gradwire/train/stepper.hpp"
 
 namespace gradwire::detail {

@@ -11,8 +11,8 @@
 #include "gradwire/compress/dense.hpp"
 #include "gradwire/compress/feedback.hpp"
 #include "gradwire/compress/stages.hpp"
-#include "gradwire/strategy/assignment.hpp"
 #include "gradwire/strategy/server/config.hpp"
+#include "gradwire/strategy/server/protocol.hpp"
 
 namespace gradwire::detail {
 

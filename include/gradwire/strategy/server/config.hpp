@@ -44,13 +44,16 @@ struct ServerConfig {
   /// Whether every update is the mean of all workers' gradients, as under `DataParallel`.
   [[nodiscard]] bool in_full_rounds() const { return !options.asynchronous && options.backup_workers == 0; }
 
-  /// Once the number of workers is known.
-  void resolve_staleness() {
-    if (options.staleness != Staleness::automatic) return;
-    automatic = options.asynchronous && !elastic;
-    const bool stale = automatic && workers > 1;
-    if (stale) rate_factor = std::min(1.0, (has_momentum ? 1.0 : 4.0) / workers);
-    options.staleness = stale && suits_dana ? Staleness::dana : Staleness::none;
+  /// Completes the configuration, by resolving `Staleness::automatic`, and validates it.
+  GRADWIRE_COLD void set_workers(int count) {
+    workers = count;
+    if (options.staleness == Staleness::automatic) {
+      automatic = options.asynchronous && !elastic;
+      const bool stale = automatic && workers > 1;
+      if (stale) rate_factor = std::min(1.0, (has_momentum ? 1.0 : 4.0) / workers);
+      options.staleness = stale && suits_dana ? Staleness::dana : Staleness::none;
+    }
+    validate();
   }
 
   /// Whether the server keeps a running mean of squares for each weight.
@@ -80,7 +83,14 @@ struct ServerConfig {
         options.staleness != Staleness::dc_asgd_adaptive)
       refuse("takes lambda only with DC-ASGD.");
     if (sync.check_every > 0) refuse("has no use for check_every, since its workers hold no replicas.");
-    validate_codecs();
+    const CodecTraits push = codec.traits(),
+                      pull = options.pull_codec ? options.pull_codec->traits() : CodecTraits();
+    if (push.low_rank || pull.low_rank)
+      refuse("cannot use PowerSgd, which needs all ranks in each exchange. Use another codec, or LocalSgd.");
+    if (pull.correction || (elastic && push.correction))
+      refuse("cannot use Dgc on differences of weights, as it is made for gradients. Use TopK.");
+    if (push.correction && options.staleness == Staleness::dana)
+      refuse("cannot use Dgc with DANA, since each would add momentum. Use TopK, or another staleness.");
   }
 
   GRADWIRE_COLD [[nodiscard]] Agreement agreement() const {
@@ -102,18 +112,6 @@ struct ServerConfig {
   }
 
   [[noreturn]] void refuse(std::string_view reason) const { throw InvalidArgument(text(name, " ", reason)); }
-
- private:
-  GRADWIRE_COLD void validate_codecs() const {
-    const CodecTraits push = codec.traits(),
-                      pull = options.pull_codec ? options.pull_codec->traits() : CodecTraits();
-    if (push.low_rank || pull.low_rank)
-      refuse("cannot use PowerSgd, which needs all ranks in each exchange. Use another codec, or LocalSgd.");
-    if (pull.correction || (elastic && push.correction))
-      refuse("cannot use Dgc on differences of weights, as it is made for gradients. Use TopK.");
-    if (push.correction && options.staleness == Staleness::dana)
-      refuse("cannot use Dgc with DANA, since each would add momentum. Use TopK, or another staleness.");
-  }
 };
 
 }  // namespace gradwire::detail

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -15,6 +16,13 @@
 #include "gradwire/strategy/server/protocol.hpp"
 
 namespace gradwire::detail {
+
+/// Ranks that step alone check now and then whether one of them wants to stop. Returns the steps until the
+/// next check, about two seconds away, if the last `steps` have taken `seconds`.
+inline std::int64_t steps_to_next_stop_check(std::int64_t steps, double seconds) {
+  const auto last = static_cast<double>(steps);
+  return static_cast<std::int64_t>(std::clamp(2 * last / std::max(seconds, 1e-9), 1.0, 8 * last));
+}
 
 /// A worker's way to its servers. It has a box for each.
 class ServerConnection {
@@ -31,8 +39,8 @@ class ServerConnection {
   }
 };
 
-/// The line of a worker that is a rank.
-class RemoteConnection final : public ServerConnection, public BatchAssigner {
+/// The connection of a worker that is a rank of its own. It also holds the worker's current `Assignment`.
+class RemoteConnection final : public ServerConnection {
  public:
   /// The channel's ranks are the servers and then this worker. `workers` is replaced when some have gone.
   GRADWIRE_COLD RemoteConnection(std::unique_ptr<Channel> channel, std::vector<Rpc> rpcs, AnyBackend& workers,
@@ -69,9 +77,10 @@ class RemoteConnection final : public ServerConnection, public BatchAssigner {
       rpc.request.exhausted = exhausted_;
     }
     channel_->run(operation, [&] {
-      send_requests();
-      receive_replies();
+      send_rpcs(channel_->host().group(), 0, rpcs_, &Rpc::request);
+      receive_rpcs(channel_->host().group(), 0, rpcs_, &Rpc::reply);
     });
+    for (const Rpc& rpc : rpcs_) received_ += sizeof rpc.reply + rpc.reply.bytes;
     answered_ = std::chrono::steady_clock::now();
     const Assignment& assignment = rpcs_[0].reply.assignment;
     assignment_.stop = assignment.stop;
@@ -93,7 +102,8 @@ class RemoteConnection final : public ServerConnection, public BatchAssigner {
     last_report_ = {assignment_.step, answered_};
   }
 
-  void keep_alive() override {
+  /// Call it often during long work without steps, which the servers would otherwise take for silence.
+  void keep_alive() {
     if (std::chrono::steady_clock::now() - answered_ < silence_ / 4) return;
     call_uncounted({.type = RequestType::ping}, "a sign of life");
   }
@@ -101,28 +111,32 @@ class RemoteConnection final : public ServerConnection, public BatchAssigner {
   void leave() {
     if (std::exchange(left_, true)) return;
     set_request({.type = RequestType::leave});
-    channel_->run("leave", [&] { send_requests(); });
+    channel_->run("leave", [&] { send_rpcs(channel_->host().group(), 0, rpcs_, &Rpc::request); });
   }
 
-  [[nodiscard]] int worker_count() const override { return static_cast<int>(members_.size()); }
-  [[nodiscard]] Assignment assignment() const override { return assignment_; }
-  void mark_exhausted() override { exhausted_ = true; }
+  /// The number of workers that the run began with.
+  [[nodiscard]] int worker_count() const { return static_cast<int>(members_.size()); }
+  [[nodiscard]] Assignment assignment() const { return assignment_; }
+  /// Says that this worker has no more batches until the next `reassign`.
+  void mark_exhausted() { exhausted_ = true; }
   [[nodiscard]] bool exhausted() const { return exhausted_; }
-  /// After steps that did not speak to the servers.
+  /// Counts steps that the worker has taken without a push.
   void advance(std::int64_t steps = 1) { assignment_.step += steps; }
 
-  void barrier(std::int64_t step) override { run_barrier(RequestType::barrier, step); }
-  void reassign(std::int64_t step) override { run_barrier(RequestType::reassign, step); }
-  /// Between two meetings, so that no worker pushes meanwhile.
-  void between_barriers(FunctionRef<void()> body) {
-    repeat_barrier();
-    body();
-    repeat_barrier();
+  /// Waits until all workers that are left have come to `step`. The strategy's world then holds just those.
+  void barrier(std::int64_t step) { run_barrier(RequestType::barrier, step); }
+  /// A barrier after which the servers assign batches anew from `step`.
+  void reassign(std::int64_t step) { run_barrier(RequestType::reassign, step); }
+  /// Runs each of `phases` between two barriers, so that no worker pushes or is in another phase meanwhile.
+  void between_barriers(std::initializer_list<FunctionRef<void()>> phases) {
+    barrier(barrier_step_);
+    for (const FunctionRef<void()>& phase : phases) {
+      phase();
+      barrier(barrier_step_);
+    }
   }
 
-  void repeat_barrier() { barrier(barrier_step_); }
-
-  /// In both directions.
+  /// The bytes that were sent and received.
   [[nodiscard]] std::uint64_t bytes() const { return channel_->bytes_sent() + received_ - uncounted_; }
 
  private:
@@ -136,27 +150,6 @@ class RemoteConnection final : public ServerConnection, public BatchAssigner {
     set_request(request);
     call(operation);
     uncounted_ += bytes() - before;
-  }
-
-  void transfer(FunctionRef<void(Group&, int, Rpc&)> list) {
-    Group& group = channel_->host().group();
-    for (int server = 0; server < std::ssize(rpcs_); ++server)
-      list(group, server, rpcs_[static_cast<std::size_t>(server)]);
-    group.transfer();
-  }
-
-  void send_requests() {
-    transfer(
-        [](Group& group, int to, Rpc& rpc) { group.send(to, std::as_bytes(std::span(&rpc.request, 1))); });
-    transfer([](Group& group, int to, Rpc& rpc) { group.send(to, rpc.payload(rpc.request.bytes)); });
-  }
-
-  void receive_replies() {
-    transfer([](Group& group, int from, Rpc& rpc) {
-      group.receive(from, std::as_writable_bytes(std::span(&rpc.reply, 1)));
-    });
-    transfer([](Group& group, int from, Rpc& rpc) { group.receive(from, rpc.payload(rpc.reply.bytes)); });
-    for (const Rpc& rpc : rpcs_) received_ += sizeof rpc.reply + rpc.reply.bytes;
   }
 
   /// If some have gone, the rest open a channel of their own, and meet again so that all know it to be open.

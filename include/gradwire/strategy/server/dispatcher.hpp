@@ -181,10 +181,7 @@ class Dispatcher {
     Group& connection = at(worker).connection->host().group();
     Rpc& rpc = *at(worker).rpc;
     const int sender = servers_->size();
-    connection.receive(sender, std::as_writable_bytes(std::span(&rpc.request, 1)));
-    connection.transfer();
-    connection.receive(sender, rpc.payload(rpc.request.bytes));
-    connection.transfer();
+    receive_rpcs(connection, sender, {&rpc, 1}, &Rpc::request);
     const bool stays = rpc.request.type != RequestType::leave;
 
     std::byte receipt{};
@@ -207,11 +204,7 @@ class Dispatcher {
     worker.answered = false;
     lock.unlock();
     worker.connection->heed_cancellation();
-    Group& connection = worker.connection->host().group();
-    connection.send(servers_->size(), std::as_bytes(std::span(&worker.rpc->reply, 1)));
-    connection.transfer();
-    connection.send(servers_->size(), worker.rpc->payload(worker.rpc->reply.bytes));
-    connection.transfer();
+    send_rpcs(worker.connection->host().group(), servers_->size(), {worker.rpc, 1}, &Rpc::reply);
   }
 
   Channel* servers_;

@@ -54,9 +54,11 @@ class HostStaging {
     }
   }
 
-  /// Leaves what the user has written to the tensors in `values`, as a patch, and returns the range of that.
-  /// With `may_refuse`, any write but the loading of a tensor is an error.
-  Range take_writes(bool may_refuse) {
+  /// Leaves what the user has written to the tensors in `values`, as a patch, and returns the patch's range.
+  /// While `in_training`, a worker that may have missed updates refuses any write but the loading of a
+  /// tensor.
+  Range take_writes(bool in_training) {
+    const bool may_refuse = in_training && !config.in_full_rounds();
     parameters.follow_weights();
     Range all;
     for (const FlatTensor& flat : config.layout.tensors) {

@@ -4,15 +4,30 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 
-#include "gradwire/core/buffer.hpp"
+#include "gradwire/comm/group.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/optim/knobs.hpp"
 #include "gradwire/step/round.hpp"
-#include "gradwire/strategy/assignment.hpp"
 
 namespace gradwire::detail {
+
+inline constexpr std::int64_t never = std::numeric_limits<std::int64_t>::max();
+
+/// The batch that a worker is to compute next: the one that rank `data_rank` would have at `step` if all
+/// workers went in lock-step. Fast workers thus take over the batches of slow ones.
+struct Assignment {
+  static constexpr int no_batch = -1;
+
+  std::int64_t step = 0;
+  std::int64_t first = 0;      ///< No later assignment to this worker lies before this step.
+  std::int64_t stop = never;   ///< All workers stop before this step, since one has asked for that.
+  std::int64_t report_by = 1;  ///< The worker must ask the servers about a stop before this step.
+  int data_rank = no_batch;
+  bool over = false;  ///< All workers have run out of batches before `step`.
+};
 
 enum class RequestType : std::uint8_t {
   push,  ///< Its payload is a `PushPayload`, unless it has nothing to give.
@@ -35,10 +50,9 @@ struct Request {
   bool skip = false;
   bool fault = false;  ///< The gradient is not finite.
   bool stop = false;
-  bool exhausted = false;  ///< See `BatchAssigner::mark_exhausted`.
-  bool exact =
-      false;  ///< A pull that bypasses the codec, or a write of all weights that the worker itself holds.
-  bool patches = false;  ///< A write of weights whose payload is a patch; see `apply_patch`.
+  bool exhausted = false;  ///< The worker has run out of batches.
+  bool exact = false;      ///< A pull bypasses the codec, or a write holds all of the worker's own weights.
+  bool patches = false;    ///< A write of weights whose payload is a patch; see `apply_patch`.
   int array = weights_array;
   int free_channel = 0;     ///< In a meeting: the lowest that this worker has not used.
   std::int64_t step = 0;    ///< Of the worker's turn, or of a meeting.
@@ -97,6 +111,28 @@ struct Rpc {
   Reply reply;
   Buffer<std::byte> room;
 };
+
+/// Sends the `header` of each call, its request or its reply, and then its payload, without waiting for an
+/// answer in between. Call i goes to rank `first_peer + i`.
+template <class Header>
+void send_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*header) {
+  int to = first_peer;
+  for (Rpc& rpc : rpcs) group.send(to++, std::as_bytes(std::span(&(rpc.*header), 1)));
+  group.transfer();
+  to = first_peer;
+  for (Rpc& rpc : rpcs) group.send(to++, rpc.payload((rpc.*header).bytes));
+  group.transfer();
+}
+
+template <class Header>
+void receive_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*header) {
+  int from = first_peer;
+  for (Rpc& rpc : rpcs) group.receive(from++, std::as_writable_bytes(std::span(&(rpc.*header), 1)));
+  group.transfer();
+  from = first_peer;
+  for (Rpc& rpc : rpcs) group.receive(from++, rpc.payload((rpc.*header).bytes));
+  group.transfer();
+}
 
 /// What a server acts on. All servers see the same events in the same order.
 struct ServerEvent {

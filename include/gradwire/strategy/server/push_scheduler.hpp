@@ -41,7 +41,12 @@ class PushScheduler {
         answer(worker);
       });
     } else if (present(event.worker)) {
-      event.kind == ServerEvent::loss ? lose(event.worker) : handle_request(event.worker);
+      if (event.kind == ServerEvent::loss) {
+        at(event.worker) = {Status::gone};
+        ++lost_;
+      } else {
+        handle_request(event.worker);
+      }
       resolve();
     }
     return decision_;
@@ -124,11 +129,6 @@ class PushScheduler {
     }
   }
 
-  void lose(int worker) {
-    at(worker) = {Status::gone};
-    ++lost_;
-  }
-
   /// Once a worker has to report, or else at the end of its block.
   [[nodiscard]] std::int64_t lease_end(int worker, std::int64_t step) const {
     return std::min(step + at(worker).lease, (step / config_->period + 1) * config_->period);
@@ -189,7 +189,7 @@ class PushScheduler {
         (all_wait() || contributors >= worker_count() - config_->options.backup_workers))
       close_round();
     if (count(Status::at_barrier) == 0) {
-      if (all_wait()) end_pass();
+      if (all_wait()) wake_exhausted(reached_, true);
     } else if (count(Status::exhausted) > 0) {
       for_each(Status::at_barrier, [&](int worker) { wake_exhausted(rpc(worker).request.step); });
     } else if (all_wait()) {
@@ -214,8 +214,6 @@ class PushScheduler {
       answer(worker);
     });
   }
-
-  void end_pass() { wake_exhausted(reached_, true); }
 
   void end_barrier() {
     int free_channel = 0;

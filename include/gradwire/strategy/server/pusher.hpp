@@ -1,11 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
+#include <tuple>
 
 #include "gradwire/core/verdict.hpp"
 #include "gradwire/step/inflow.hpp"
@@ -105,59 +106,37 @@ class Pusher {
         "velocity", alone ? unused.span() : feedback_.velocity.current());
   }
 
-  /// The push that waits for its round, if `waits`: the request, its payload, and the feedback that it
-  /// leaves.
+  /// Visits the push that waits for its round, if `waits`: its request, its payload, and the feedback that it
+  /// will leave. The request is stored as doubles, so that its bytes do not depend on the compiler.
   GRADWIRE_COLD void visit_push(StateVisitor visit, bool waits) {
     Rpc& rpc = connection_->rpcs()[0];
     const auto show = [&](const State& state) {
       visit(stored_as(waits ? Storage::plain : Storage::blank, state));
     };
     if (!waits) rpc.request = request_ = {};
-    StoredPush push(rpc.request, waits ? norm_ : 0);
-    Host::zero(rpc.room.span().subspan(rpc.request.bytes));
+    Request& r = rpc.request;
+    double momentum = r.knobs.momentum.value_or(-1), decay = r.knobs.weight_decay.value_or(-1);
+    const auto fields = std::tie(r.samples, r.skip, r.fault, r.pushes, r.norm, r.ceiling, r.knobs.lr,
+                                 momentum, decay, r.bytes, norm_);
+    auto stored = std::apply([](auto... field) { return std::array{static_cast<double>(field)...}; }, fields);
+    if (!waits) stored.back() = 0;
+    Host::zero(rpc.room.span().subspan(r.bytes));
     for (const Carry* carry : {&feedback_.residual, &feedback_.velocity}) {
       if (!request_.has_gradient()) carry->keep(staging_->host, {0, carry->current().size()});
     }
-    show(state_of_fields<double>("push", push, Spread::own));
+    show(loose_state("push", stored, Spread::own));
     show(loose_state("payload", rpc.room.span(), Spread::own));
     visit_array(show, "next_residual", feedback_.residual.next());
     visit_array(show, "next_velocity", feedback_.velocity.next());
-    rpc.request = request_ = push.request();
-    norm_ = push.own_norm;
+    r = {.type = RequestType::push};
+    std::size_t i = 0;
+    std::apply([&]<class... F>(F&... field) { ((field = static_cast<F>(stored.at(i++))), ...); }, fields);
+    if (momentum >= 0) r.knobs.momentum = momentum;
+    if (decay >= 0) r.knobs.weight_decay = decay;
+    request_ = r;
   }
 
  private:
-  /// What matters of a `Request` to push, in a form that does not depend on the compiler.
-  struct StoredPush {
-    double samples, skip, fault, pushes, norm, ceiling, lr, momentum, weight_decay, bytes, own_norm;
-
-    StoredPush(const Request& r, double norm_before_clipping)
-        : samples(static_cast<double>(r.samples)),
-          skip(r.skip ? 1 : 0),
-          fault(r.fault ? 1 : 0),
-          pushes(static_cast<double>(r.pushes)),
-          norm(r.norm),
-          ceiling(r.ceiling),
-          lr(r.knobs.lr),
-          momentum(r.knobs.momentum.value_or(-1)),
-          weight_decay(r.knobs.weight_decay.value_or(-1)),
-          bytes(static_cast<double>(r.bytes)),
-          own_norm(norm_before_clipping) {}
-
-    [[nodiscard]] Request request() const {
-      const auto knob = [](double value) { return value < 0 ? std::nullopt : std::optional(value); };
-      return {.type = RequestType::push,
-              .skip = skip != 0,
-              .fault = fault != 0,
-              .pushes = static_cast<std::int64_t>(pushes),
-              .samples = static_cast<std::int64_t>(samples),
-              .norm = norm,
-              .ceiling = ceiling,
-              .knobs = {lr, knob(momentum), knob(weight_decay)},
-              .bytes = static_cast<std::uint64_t>(bytes)};
-    }
-  };
-
   [[nodiscard]] const ServerConfig& config() const { return staging_->config; }
   [[nodiscard]] bool has_feedback() const {
     return feedback_.residual.enabled() || feedback_.velocity.enabled();

@@ -33,8 +33,14 @@ class Server {
         shard_(config, format_),
         rpcs_(make_rpcs(config.workers, format_.max_payload_bytes())),
         scheduler_(config, rpcs_),
-        copies_(config, format_, filled(shard_.weights(), fill)),
-        used_(config.layout.tensors.size()) {}
+        copies_(config, format_, shard_.weights()),
+        used_(config.layout.tensors.size()) {
+    fill(shard_.weights());
+    for (int worker = 0; worker < config.workers; ++worker) {
+      // An elastic worker's first exchange is then like any other, and costs the same after a resume.
+      copies_.restore(worker, shard_.weights(), !config.elastic);
+    }
+  }
 
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
@@ -62,11 +68,6 @@ class Server {
   [[nodiscard]] const OptimizerMismatch& mismatch() const { return mismatch_; }
 
  private:
-  static std::span<T> filled(std::span<T> weights, FunctionRef<void(std::span<T>)> fill) {
-    fill(weights);
-    return weights;
-  }
-
   static std::vector<Rpc> make_rpcs(int workers, std::size_t bytes) {
     std::vector<Rpc> rpcs;
     while (std::ssize(rpcs) < workers) rpcs.emplace_back(bytes);
@@ -162,7 +163,12 @@ class Server {
       take_mean(workers, samples, room.span());
       verdict = config_->options.asynchronous ? Verdict() : verdict_on(mean, sum);
       if (verdict.applied) {
-        inflow_of(workers, samples).limit(verdict, rpc(first).request.ceiling);
+        Inflow inflow;
+        for (const int worker : workers) {
+          const Request& request = rpc(worker).request;
+          inflow.add(request.norm * static_cast<double>(request.samples) / static_cast<double>(samples));
+        }
+        inflow.limit(verdict, rpc(first).request.ceiling);
         apply(first, mean, verdict, sum);
       }
     }
@@ -190,15 +196,6 @@ class Server {
         return mismatch_ = {*first, worker, lr_of(*first), lr_of(worker)};
     }
     return {};
-  }
-
-  Inflow inflow_of(std::span<const int> workers, std::int64_t samples) {
-    Inflow inflow;
-    for (const int worker : workers) {
-      const Request& request = rpc(worker).request;
-      inflow.add(request.norm * static_cast<double>(request.samples) / static_cast<double>(samples));
-    }
-    return inflow;
   }
 
   /// Also notes which tensors are used.

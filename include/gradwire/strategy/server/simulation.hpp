@@ -43,70 +43,93 @@ inline double gamma_draw(double spread, std::uint64_t key) {
   }
 }
 
-/// A server and its workers in one thread, on a clock of their own.
+/// The base of `Simulator`: a server and its workers in one thread, on a simulated clock.
 template <Real T>
 class Simulation {
  public:
-  GRADWIRE_COLD Simulation(const AnyParameters& parameters, ServerConfig config,
+  /// The worker whose weights the tensors hold.
+  [[nodiscard]] int worker() const { return current_; }
+  /// The time of the last push, in mean step times.
+  [[nodiscard]] double time() const { return now_; }
+  /// The number of gradients that were pushed, through every resume.
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+  /// The bytes that all workers together would have sent and received.
+  [[nodiscard]] std::uint64_t bytes_sent() const {
+    std::uint64_t bytes = 0;
+    for (const auto& worker : workers_) bytes += worker->bytes;
+    return bytes;
+  }
+
+  /// The tensors hold the server's weights from now on, until `unsettle`. Neither call changes the run.
+  void settle() {
+    take_writes(false);
+    current().client.show_exact();
+    settled_ = true;
+  }
+  void unsettle() {
+    take_writes(false);
+    current().client.show_copy();
+    settled_ = false;
+  }
+  [[nodiscard]] bool settled() const { return settled_; }
+
+  /// Gives the server and all workers the tensors' weights.
+  void broadcast_weights() {
+    current().client.publish();
+    refresh_workers();
+  }
+
+  // For gradwire's own use.
+  void peek(FunctionRef<void()> use) {
+    if (settled_) return use();
+    take_writes(true);
+    settle();
+    use();
+    unsettle();
+  }
+  void visit_own_state(StateVisitor visit) { current().pusher.visit_state(visit); }
+
+ protected:
+  GRADWIRE_COLD Simulation(const AnyBackend& world, const AnyParameters& parameters, ServerConfig config,
                            const SimulationOptions& options, std::unique_ptr<ServerOptimizer<T>> optimizer)
-      : config_(checked(std::move(config), parameters, options)),
+      : config_(std::make_unique<ServerConfig>(checked(std::move(config), world, parameters, options))),
         spread_(options.spread),
-        staging_(config_, parameters),
-        server_(config_, 0, std::move(optimizer),
-                [&](std::span<T> weights) { staging_.read_weights(weights); }) {
-    for (int number = 0; number < config_.workers; ++number) {
-      workers_.push_back(std::make_unique<Worker>(*this, number));
-      start_step(*workers_.back());
-    }
+        staging_(std::make_unique<HostStaging<T>>(*config_, parameters)),
+        server_(std::make_unique<Server<T>>(*config_, 0, std::move(optimizer),
+                                            [&](std::span<T> weights) { staging_->read_weights(weights); })) {
+    for (int number = 0; number < config_->workers; ++number)
+      start_step(*workers_.emplace_back(std::make_unique<Worker>(*server_, *staging_, number)));
     choose_next();
   }
 
-  /// The one whose weights the tensors hold.
-  [[nodiscard]] Pusher<T>& pusher() { return current().pusher; }
-  [[nodiscard]] const ServerConfig& config() const { return config_; }
-  [[nodiscard]] int worker() const { return current_; }
-  [[nodiscard]] double time() const { return now_; }
-  [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
+  [[nodiscard]] const ServerConfig& config() const { return *config_; }
 
-  [[nodiscard]] std::int64_t steps() const { return steps_; }
-
-  /// Delivers the push that `pusher` has prepared. If that has to wait for its round, the result is only its
-  /// own.
-  StepResult push() {
-    const std::uint64_t before = bytes_;
-    StepResult result = current().pusher.own_result();
+  /// Delivers the current worker's push, which `prepare` makes, and moves on to the worker that is due next.
+  /// If the push has to wait for its round, the result is only what that worker knows.
+  StepResult push(FunctionRef<void(Pusher<T>&)> prepare) {
+    take_writes(!settled_);
+    Worker& sender = current();
+    prepare(sender.pusher);
+    settled_ = false;
+    const std::uint64_t before = sender.bytes;
+    StepResult result = sender.pusher.own_result();
     ++steps_;
-    now_ = std::exchange(current().due, waiting);
-    for (const int answered : deliver(current_)) {
+    now_ = std::exchange(sender.due, waiting);
+    for (const int answered : sender.deliver()) {
       Worker& worker = at(answered);
       worker.client.take_weights();
       const StepResult concluded = worker.pusher.conclude(worker.client);
       if (answered == current_) result = concluded;
       start_step(worker);
     }
-    result.bytes_sent = bytes_ - before;
+    result.bytes_sent = sender.bytes - before;
     choose_next();
     return result;
   }
 
-  /// Every worker gets them, as each real one would have made them.
-  void take_writes(bool in_training) {
-    const Range range = staging_.take_writes(in_training && !config_.in_full_rounds());
-    if (range.empty()) return;
-    for (const auto& worker : workers_) {
-      if (worker->due != waiting) worker->client.patch(range);
-    }
-  }
-  void show_centre() { observer().show_exact(); }
-  void show_worker() { current().client.show_copy(); }
-
-  void publish() {
-    observer().publish();
-    refresh_workers();
-  }
-
-  GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& optimizer) {
-    observer().visit_state(visit, optimizer);
+  GRADWIRE_COLD void visit_simulation(StateVisitor visit, const Layout& optimizer) {
+    take_writes(false);
+    current().client.visit_state(visit, optimizer);
     Clock clock{1, now_, static_cast<double>(steps_), static_cast<double>(current_)};
     visit(stored_as(Storage::zero_if_absent, state_of_fields<double>("simulation", clock, Spread::own)));
     for (const auto& worker : workers_) {
@@ -118,12 +141,13 @@ class Simulation {
     }
     now_ = clock.now;
     steps_ = static_cast<std::int64_t>(clock.steps);
-    current_ = static_cast<int>(std::clamp(clock.current, 0.0, config_.workers - 1.0));
+    current_ = static_cast<int>(std::clamp(clock.current, 0.0, config_->workers - 1.0));
     if (clock.known == 0) start_from_server();
+    if (!settled_) current().client.show_copy();
   }
 
  private:
-  /// These two are stored in checkpoints.
+  // Checkpoints store these two structs, so their fields must stay as they are.
   struct Clock {
     double known, now, steps, current;
   };
@@ -133,74 +157,84 @@ class Simulation {
 
   static constexpr double waiting = std::numeric_limits<double>::max();
 
+  /// A simulated worker. Its connection shares the server's buffer for it, and calls the server directly.
   struct Worker final : ServerConnection {
-    Worker(Simulation& owner, int own_number)
-        : simulation(&owner),
+    Worker(Server<T>& own_server, HostStaging<T>& staging, int own_number)
+        : server(&own_server),
           number(own_number),
-          client(owner.staging_, *this),
-          pusher(owner.staging_, *this, own_number) {}
+          client(staging, *this),
+          pusher(staging, *this, own_number) {}
 
     [[nodiscard]] std::span<Rpc> rpcs() override {
-      return simulation->server_.rpcs().subspan(static_cast<std::size_t>(number), 1);
+      return server->rpcs().subspan(static_cast<std::size_t>(number), 1);
     }
-    void call(std::string_view /*operation*/) override { simulation->deliver(number); }
+    void call(std::string_view /*operation*/) override { deliver(); }
 
-    Simulation* simulation;
+    /// Hands this worker's request to the server, and returns the workers that have a reply.
+    std::span<const int> deliver() {
+      bytes += sizeof(Request) + rpcs()[0].request.bytes;
+      const auto answered =
+          server->handle({ServerEvent::request, number}, [](std::span<double> /*alone*/) {});
+      for (const int other : answered)
+        bytes += sizeof(Reply) + server->rpcs()[static_cast<std::size_t>(other)].reply.bytes;
+      return answered;
+    }
+
+    Server<T>* server;
     int number;
     WeightClient<T> client;
     Pusher<T> pusher;
-    double due = 0;  ///< When its gradient is ready.
+    double due = 0;  ///< The time at which this worker's gradient is ready.
     std::int64_t steps = 0;
+    std::uint64_t bytes = 0;  ///< The size of this worker's requests, and of the replies that they caused.
   };
 
-  static ServerConfig checked(ServerConfig config, const AnyParameters& parameters,
+  static ServerConfig checked(ServerConfig config, const AnyBackend& world, const AnyParameters& parameters,
                               const SimulationOptions& options) {
+    if (world.size() != 1)
+      throw InvalidArgument(text("a Simulator plays all workers on one rank, and got ", world.size(), "."));
     if (options.workers < 1 || options.workers > 65536)
       config.refuse(text("got ", std::int64_t{options.workers}, " workers. It takes 1 to 65536."));
     if (config.options.servers != 1) config.refuse("has one server, since more would compute the same.");
     require_not_negative("the spread of step times", options.spread);
     if (options.spread > 10 || (options.spread > 0 && options.spread < 1e-6))
       config.refuse(text("got a spread of ", options.spread, ". It takes 0, or 1e-6 to 10."));
-    config.workers = static_cast<int>(options.workers);
     config.simulated = true;
-    config.resolve_staleness();
-    config.validate();
+    config.set_workers(static_cast<int>(options.workers));
     config.layout = FlatLayout::of(parameters.tensors(), static_cast<std::size_t>(config.sync.dense_below));
     return config;
   }
 
   Worker& at(int number) { return *workers_[static_cast<std::size_t>(number)]; }
+  /// The current worker never waits for a round, so its connection is free for other requests.
   Worker& current() { return at(current_); }
-  /// The current worker never waits for a round, so its box is free.
-  WeightClient<T>& observer() { return current().client; }
 
-  std::span<const int> deliver(int worker) {
-    const std::span<Rpc> rpcs = server_.rpcs();
-    bytes_ += sizeof(Request) + rpcs[static_cast<std::size_t>(worker)].request.bytes;
-    const std::span<const int> answered =
-        server_.handle({ServerEvent::request, worker}, [](std::span<double> /*alone*/) {});
-    for (const int other : answered)
-      bytes_ += sizeof(Reply) + rpcs[static_cast<std::size_t>(other)].reply.bytes;
-    return answered;
+  /// Gives the user's writes to every worker, as each real worker would have made them.
+  void take_writes(bool in_training) {
+    const Range range = staging_->take_writes(in_training);
+    for (const auto& worker : workers_) {
+      if (worker->due != waiting) worker->client.patch(range);
+    }
   }
 
   GRADWIRE_COLD void visit_worker(Worker& worker, StateVisitor visit) {
     worker.pusher.visit_state(visit);
-    if (!config_.options.asynchronous) {
+    if (!config_->options.asynchronous) {
       worker.pusher.visit_push(visit, worker.due == waiting);
       Request& request = worker.rpcs()[0].request;
-      if (request.has_gradient()) request.optimizer = server_.optimizer().set_knobs(request.knobs);
+      if (request.has_gradient()) request.optimizer = server_->optimizer().set_knobs(request.knobs);
       worker.rpcs()[0].reply = {};
     }
     WorkerState saved{worker.due, static_cast<double>(worker.steps),
-                      static_cast<double>(server_.scheduler().delay_of(worker.number)),
-                      server_.copies().is_current(worker.number) ? 1.0 : 0.0};
+                      static_cast<double>(server_->scheduler().delay_of(worker.number)),
+                      server_->copies().is_current(worker.number) ? 1.0 : 0.0};
     visit(stored_as(Storage::zero_if_absent, state_of_fields<double>("standing", saved, Spread::own)));
     visit(stored_as(Storage::plain, loose_state("weights", worker.client.weights(), Spread::own)));
     worker.due = saved.due;
     worker.steps = static_cast<std::int64_t>(saved.steps);
-    server_.scheduler().restore(worker.number, static_cast<std::int64_t>(saved.delay), worker.due == waiting);
-    server_.copies().restore(worker.number, worker.client.weights(), saved.is_current != 0);
+    server_->scheduler().restore(worker.number, static_cast<std::int64_t>(saved.delay),
+                                 worker.due == waiting);
+    server_->copies().restore(worker.number, worker.client.weights(), saved.is_current != 0);
   }
 
   /// A checkpoint of format 1 has neither the workers' weights nor their clocks.
@@ -220,29 +254,30 @@ class Simulation {
   }
 
   void start_step(Worker& worker) const {
-    worker.due = now_ + gamma_draw(spread_, derive(config_.sync.seed, -1, worker.number, worker.steps++));
+    worker.due = now_ + gamma_draw(spread_, derive(config_->sync.seed, -1, worker.number, worker.steps++));
   }
 
-  /// Of those that are due together, the one after the last goes first.
+  /// Makes the worker that is due first the current one. Ties go round-robin.
   void choose_next() {
     const int last = current_;
-    current_ = (last + 1) % config_.workers;
-    for (int distance = 2; distance <= config_.workers; ++distance) {
-      const int other = (last + distance) % config_.workers;
+    current_ = (last + 1) % config_->workers;
+    for (int distance = 2; distance <= config_->workers; ++distance) {
+      const int other = (last + distance) % config_->workers;
       if (at(other).due < current().due) current_ = other;
     }
-    show_worker();
+    current().client.show_copy();
   }
 
-  ServerConfig config_;
+  // The parts that point to each other lie on the heap, so that a simulator can be moved.
+  std::unique_ptr<ServerConfig> config_;
   double spread_;
-  HostStaging<T> staging_;
-  Server<T> server_;
+  std::unique_ptr<HostStaging<T>> staging_;
+  std::unique_ptr<Server<T>> server_;
   std::vector<std::unique_ptr<Worker>> workers_;
   int current_ = -1;
   double now_ = 0;
   std::int64_t steps_ = 0;
-  std::uint64_t bytes_ = 0;
+  bool settled_ = false;
 };
 
 }  // namespace detail

@@ -91,11 +91,8 @@ class WeightClient {
     transfer({.type = RequestType::write, .patches = true, .range = range}, written);
   }
 
-  /// Passes on what the user has written to the tensors. Only a worker that has missed no update can do that
-  /// in the middle of training.
-  void take_writes(bool in_training) {
-    patch(staging_->take_writes(in_training && !staging_->config.in_full_rounds()));
-  }
+  /// Passes on to the servers what the user has written to the tensors.
+  void take_writes(bool in_training) { patch(staging_->take_writes(in_training)); }
 
   /// Visits this worker's copy of the weights, which under a pull codec is state that the servers know too.
   GRADWIRE_COLD void visit_copy(StateVisitor visit) {

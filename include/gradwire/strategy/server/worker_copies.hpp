@@ -18,21 +18,16 @@ namespace gradwire::detail {
 template <Real T>
 class WorkerCopies {
  public:
-  /// All workers start with `weights`, which stays the server's own array.
+  /// `weights` is the server's own array. Call `restore` for each worker before anything else.
   GRADWIRE_COLD WorkerCopies(const ServerConfig& config, const ShardFormat<T>& format,
                              std::span<const T> weights)
       : format_(&format),
         weights_(weights),
         copies_(static_cast<std::size_t>(config.workers)),
         server_probe_(format.probe_count()) {
-    for (int worker = 0; worker < config.workers; ++worker) {
-      Copy& copy = at(worker);
+    for (Copy& copy : copies_) {
       if (config.tracks_workers()) copy.whole = allocate_on_host<T>(weights.size());
       copy.probe.resize(server_probe_.size());
-      note_exact(worker);
-      format.take_probe(weights, copy.probe);
-      // So that an elastic worker's first exchange is like any other, and costs the same after a resume.
-      copy.current = !config.elastic;
     }
   }
 
