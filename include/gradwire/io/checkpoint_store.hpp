@@ -22,7 +22,7 @@ class CheckpointStore {
   explicit CheckpointStore(Path folder) : folder_(folder.empty() ? "." : std::move(folder)) {}
 
   [[nodiscard]] const Path& folder() const { return folder_; }
-  /// Where a checkpoint is written while its own name is taken.
+  /// The path at which a checkpoint is written while its own name is taken.
   [[nodiscard]] Path staged() const { return folder_ / staged_name; }
 
   static std::string name_of(std::int64_t step) {
@@ -30,14 +30,15 @@ class CheckpointStore {
     return text(prefix, digits.insert(0, 9 - std::min<std::size_t>(9, digits.size()), '0'));
   }
 
-  /// Where the checkpoint of that name is now. A link is never followed: it may lead to another run's.
+  /// Returns where the checkpoint of that name is now. A link is never followed, since it may lead to another
+  /// run's checkpoint.
   [[nodiscard]] Path place_of(const Path& name) const {
     const Path path = folder_ / name, retired = Path(path) += retired_suffix;
     return !is_taken(path) && is_taken(retired) ? retired : path;
   }
 
-  /// Newest first. Those that have lost their files count too, unless they are older than all that have some:
-  /// pruning leaves such a folder where the user has put files into it.
+  /// Lists the checkpoints, newest first. A folder that has lost its files counts too, unless it is older
+  /// than all that have files: pruning leaves such a folder if the user has put files into it.
   [[nodiscard]] std::vector<Path> list() const {
     std::vector<Path> paths;
     for (const auto& entry : by_step()) paths.push_back(entry.second);
@@ -47,7 +48,8 @@ class CheckpointStore {
     return paths;
   }
 
-  /// Those are damaged or of another run. A resume would prefer them, and so would pruning.
+  /// Lists the checkpoints after `step`, which are damaged or belong to another run. Resuming and pruning
+  /// would both prefer them.
   [[nodiscard]] std::vector<Path> later_than(std::int64_t step) const {
     std::vector<Path> others;
     for (const auto& [later, path] : by_step()) {
@@ -56,7 +58,7 @@ class CheckpointStore {
     return others;
   }
 
-  /// Leaves the newest `keep`, or all if that is 0, and removes what saves that died have left.
+  /// Keeps the newest `keep` checkpoints, or all if that is 0, and removes the remains of interrupted saves.
   void prune(std::size_t keep) const {
     std::size_t count = 0;
     for (const auto& [step, path] : by_step()) {
@@ -68,13 +70,13 @@ class CheckpointStore {
     }
   }
 
-  /// Its folder stays if the user has put files there.
+  /// Removes a checkpoint. Its folder stays if the user has put files there.
   void remove(const Path& name) const {
     const Path path = folder_ / name;
     is_link(path) ? void(std::filesystem::remove(path)) : CheckpointFolder(path).remove();
   }
 
-  /// The checkpoint `other` takes the place of `name`, and the user's files in that move over.
+  /// Replaces the checkpoint `name` with `other`, and keeps the user's files from the old folder.
   void replace(const Path& name, const Path& other) const {
     remove(name);
     for (const Path& entry : entries_of(folder_ / name))
@@ -82,7 +84,7 @@ class CheckpointStore {
     rename_path(folder_ / other, folder_ / name);
   }
 
-  /// Moves them to a new folder, and returns that.
+  /// Moves `paths` to a new folder, and returns that folder.
   [[nodiscard]] Path set_aside(const std::vector<Path>& paths) const {
     Path aside = unused_path((folder_ / "set-aside-").string());
     make_folder(aside);
@@ -94,7 +96,7 @@ class CheckpointStore {
   static constexpr std::string_view prefix = "step-";
   static constexpr std::string_view staged_name = "next.gradwire-staged";
 
-  /// False too if they cannot be seen. A load then says why.
+  /// Returns false also if the files cannot be seen. A load then says why.
   [[nodiscard]] bool has_files(const Path& path) const {
     const Path place = place_of(path.filename());
     std::error_code unseen;

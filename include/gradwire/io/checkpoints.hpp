@@ -20,9 +20,10 @@
 namespace gradwire {
 
 struct CheckpointOptions {
-  Count every_steps = 0;  ///< 0 for never, as with the next.
+  Count every_steps = 0;  ///< The steps between two saves, or 0 for never.
+  /// The epochs between two saves, or 0 for never.
   Count every_epochs = 1;
-  Count keep = 2;  ///< So many of the newest, or 0 for all.
+  Count keep = 2;  ///< The number of newest checkpoints to keep, or 0 for all.
   std::optional<Watch> best{};
 };
 
@@ -45,7 +46,8 @@ class Checkpoints : public Callback {
     if (options.best) best_.emplace(*options.best);
   }
 
-  /// Newest first, as this process sees them, whether whole or damaged. Throws if the folder cannot be read.
+  /// Lists the checkpoints that this process sees, whole or damaged, newest first. Throws if the folder
+  /// cannot be read.
   [[nodiscard]] std::vector<std::filesystem::path> list() const { return store_.list(); }
 
   /// Saves, and then prunes. If it cannot save, it changes nothing. While gradients are not finite it does
@@ -61,8 +63,8 @@ class Checkpoints : public Callback {
     });
   }
 
-  /// Loads the newest that is whole, with a warning for each damaged one, and returns its path. That is the
-  /// best checkpoint if there is no other. It returns nothing if there is none at all, and throws if all are
+  /// Loads the newest whole checkpoint, with a warning for each damaged one, and returns its path. Without
+  /// any other, it loads "best". It returns nothing if there is no checkpoint at all, and throws if all are
   /// damaged or if one cannot be read.
   // NOLINTNEXTLINE(modernize-use-nodiscard)
   std::optional<std::filesystem::path> resume(const detail::Replica& replica) const {
@@ -111,8 +113,8 @@ class Checkpoints : public Callback {
 
   [[nodiscard]] bool talks_at(std::int64_t step) const override { return is_due(step, options_.every_steps); }
 
-  /// An epoch that was cut short may be the best of a run that ends there. The record stays that of the whole
-  /// epochs, and their best is kept, so that a longer run can go on as if nothing had been cut.
+  /// An epoch that was cut short may be the best of a run that ends there. The record still covers only whole
+  /// epochs, and their best checkpoint is kept, so that a longer run can go on as if nothing had been cut.
   void on_epoch(Run& run, const EpochReport& report) override {
     std::optional<BestSoFar> offered = best_;
     bool better = false;
@@ -142,7 +144,7 @@ class Checkpoints : public Callback {
 
  private:
   static constexpr const char* best_name = "best";
-  /// The best of the whole epochs, while "best" is that of an epoch that was cut short.
+  /// Holds the best whole epoch while "best" holds an epoch that was cut short.
   static constexpr const char* whole_best_name = "best-whole-epoch";
 
   static bool is_due(std::int64_t number, std::int64_t every) { return every > 0 && number % every == 0; }
@@ -155,7 +157,7 @@ class Checkpoints : public Callback {
     has_lock_ = true;
   }
 
-  /// What has that name and is no checkpoint of this folder moves away only once the save has succeeded.
+  /// Saves under `name`. Anything else that has that name is moved away only once the save has succeeded.
   void save_as(const std::string& name, const detail::Replica& replica, bool keep_whole_best = false) const {
     const detail::Path path = store_.folder() / name;
     lock(replica.world);
@@ -174,7 +176,7 @@ class Checkpoints : public Callback {
     });
   }
 
-  /// The best checkpoint may be newer than the one that was resumed, so its own record counts.
+  /// Reads the record of the best epoch from the best checkpoint, which may be newer than the resumed one.
   bool recall(const detail::Path& best) try {
     if (!best_ || !detail::holds_checkpoint(best)) return false;
     const detail::SafetensorsReader file(best / detail::state_file);
@@ -189,8 +191,8 @@ class Checkpoints : public Callback {
     return false;
   }
 
-  /// Puts back the best of the whole epochs, or none, where "best" is of an epoch that the run has gone on
-  /// with.
+  /// If "best" holds a partial epoch that the run has since gone on with, this puts back the best whole
+  /// epoch, or removes "best" if there is none.
   void withdraw_partial_best(AnyBackend& world) {
     if (!best_ || ends_within_epoch_) return;
     bool has_record = false;
@@ -222,8 +224,8 @@ class Checkpoints : public Callback {
   CheckpointOptions options_;
   UserState user_;
   std::shared_ptr<detail::PathLock> lock_;
-  mutable bool has_lock_ = false;  ///< True on all ranks once their rank 0 has got the lock.
-  std::optional<BestSoFar> best_;  ///< Of whole epochs.
+  mutable bool has_lock_ = false;  ///< Is true on all ranks once their rank 0 has got the lock.
+  std::optional<BestSoFar> best_;  ///< The record of the whole epochs.
   bool ends_within_epoch_ = false;
   Position saved_;
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-// The Castagnoli CRC, of checkpoints and of TensorBoard's records.
+// The Castagnoli CRC, which checkpoints and TensorBoard's records use.
 
 #include <array>
 #include <cstddef>
@@ -65,7 +65,7 @@ inline std::uint32_t by_instruction(std::uint32_t remainder, std::span<const std
     for (unsigned i = 0; i < lane_bits_log2; ++i) power = product(power, power);
     return power;
   }();
-  // In assembly, since the builtin would need the whole caller built for SSE 4.2.
+  // This is assembly because the builtin would need the whole caller built for SSE 4.2.
   const auto take = [](std::uint64_t& sum, const std::byte* at) {
     __asm__("crc32q %1, %0" : "+r"(sum) : "r"(word_at(at)));
   };
@@ -88,7 +88,7 @@ inline std::uint32_t by_instruction(std::uint32_t remainder, std::span<const std
 
 }  // namespace crc
 
-/// `before` is that of the bytes that came before these.
+/// `before` is the CRC of the bytes that came before these.
 inline std::uint32_t crc32c(std::span<const std::byte> bytes, std::uint32_t before = 0,
                             [[maybe_unused]] Isa isa = best_isa()) {
 #if defined(__x86_64__)

@@ -44,11 +44,11 @@ inline bool is_link(const Path& path) {
   return std::filesystem::is_symlink(path, missing);
 }
 
-/// Whether something has that name, if only a link that leads nowhere.
+/// Whether something has that name, even a dangling link.
 inline bool is_taken(const Path& path) { return is_link(path) || is_there(path); }
 
-/// What lies behind a link that leads nowhere is not missing but out of reach, as on a disk that is not
-/// mounted.
+/// Throws if the path goes through a dangling link. Its target may be out of reach rather than missing, as on
+/// a disk that is not mounted.
 inline void require_no_dangling_link(Path path) {
   while (path.has_relative_path() && !is_taken(path)) path = path.parent_path();
   if (is_link(path) && !is_there(path)) {
@@ -57,7 +57,7 @@ inline void require_no_dangling_link(Path path) {
   }
 }
 
-/// `stem` and the lowest number with which it names nothing yet.
+/// Returns `stem` with the lowest number appended that gives an unused path.
 inline Path unused_path(const std::string& stem) {
   int number = 1;
   while (is_taken(text(stem, number))) ++number;
@@ -76,11 +76,11 @@ inline void rename_path(const Path& from, const Path& to) {
   if (error) refuse_path(text("move ", quoted_path(from), " to"), to, error);
 }
 
-/// What streams lack: errors that name their cause, and a sync.
+/// A file with what the standard streams lack: errors that name their cause, and a sync.
 class File {
  public:
   static File to_read(const Path& path) { return {path, O_RDONLY}; }
-  /// These two also make the file's folder.
+  /// These two also create the file's folder.
   static File to_write(const Path& path) { return {path, O_WRONLY | O_CREAT | O_TRUNC}; }
   static File to_change(const Path& path) { return {path, O_RDWR | O_CREAT}; }
 
@@ -101,7 +101,7 @@ class File {
   void read(std::uint64_t offset, std::span<std::byte> bytes) const {
     while (!bytes.empty()) {
       const ssize_t got = ::pread(fd_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
-      // That is how file systems with checksums of their own report damage.
+      // File systems with checksums of their own report damage as EIO.
       if (got < 0 && errno == EIO)
         throw DamagedFile(text(quoted_path(path_), " is damaged: the disk cannot read it."));
       if (got == 0) throw DamagedFile(text(quoted_path(path_), " is cut short."));
@@ -147,7 +147,7 @@ class File {
 };
 
 inline constexpr std::string_view draft_suffix = ".gradwire-new";
-/// The end of the name of a `PathLock`'s file.
+/// The suffix of a `PathLock`'s file.
 inline constexpr std::string_view lock_suffix = ".gradwire-lock";
 
 /// `write` makes a file beside `path`, which then takes its place in one step.

@@ -17,10 +17,10 @@ inline constexpr std::string_view model_file = "model.safetensors";
 inline constexpr std::string_view state_file = "state.safetensors";
 inline constexpr std::string_view retired_suffix = ".gradwire-old";
 
-/// A model file alone may be anybody's.
+/// A checkpoint is known by its state file, since a model file alone may come from anywhere.
 inline bool holds_checkpoint(const Path& folder) { return is_there(folder / state_file); }
 
-/// It is empty if there is no such folder, and throws if that cannot be read.
+/// Lists a folder. The list is empty if there is no such folder, and it throws if the folder cannot be read.
 inline std::vector<Path> entries_of(const Path& folder) {
   std::error_code error;
   std::vector<Path> entries;
@@ -43,12 +43,12 @@ class CheckpointFolder {
     require_no_dangling_link(path_);
   }
 
-  /// Where its files are now.
+  /// Returns the folder that holds the checkpoint's files now.
   [[nodiscard]] Path current() const { return !is_there(path_) && is_there(retired()) ? retired() : path_; }
 
   void drop_draft() const { remove_own_files(draft()); }
 
-  /// The folder stays if the user has put files there.
+  /// Removes the checkpoint. The folder stays if the user has put files there.
   void remove() const {
     for (const Path& folder : {draft(), retired(), path_}) remove_own_files(folder);
   }

@@ -15,7 +15,7 @@
 namespace gradwire {
 namespace detail {
 
-/// A checkpoint that is whole and fits the ranks' inventory. Only rank 0 has one.
+/// An open checkpoint that is whole and fits the ranks' manifest. Only rank 0 has one.
 class Checkpoint {
  public:
   GRADWIRE_COLD Checkpoint(const Path& folder, const Replica& replica, const Manifest& manifest)
@@ -45,10 +45,10 @@ class Checkpoint {
   }
 
   [[nodiscard]] int ranks() const { return ranks_; }
-  /// Optional state that it lacks.
+  /// The keys of optional state that the checkpoint lacks.
   [[nodiscard]] const std::vector<std::string>& absent() const { return absent_; }
 
-  /// State of the loop's, the model's or the user's that nobody has asked for.
+  /// The keys of the loop's, the model's or the user's state that nobody has asked for.
   [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
 
   [[nodiscard]] std::string read_bytes(const std::string& key) const {
@@ -62,7 +62,7 @@ class Checkpoint {
     model_.read(*model_.find(name), first, to);
   }
 
-  /// What `rank` is to hold, from its element `first` on.
+  /// Reads the values that `rank` is to hold, from their element `first` on.
   void read_state(const StateInfo& info, int rank, std::size_t first, View to) const {
     const StoredArray& array = *state_.find(info.key);
     const Spread spread = info.form.spread;
@@ -118,7 +118,8 @@ class Checkpoint {
     }
   }
 
-  /// State that would be dropped is an error too, unless it is the loop's or the user's.
+  /// Throws if state is missing or does not fit. State that would be dropped is an error too, unless it
+  /// belongs to the loop, the model or the user.
   void match_state(const Manifest& manifest) {
     const std::map<std::string, Manifest::Entry> entries = manifest.entries();
     for (const auto& [key, entry] : entries) {
@@ -155,7 +156,8 @@ class Checkpoint {
 /// Brings a checkpoint from rank 0's files into every rank's memory, as part of an operation of the world.
 class Restorer {
  public:
-  /// `absent` is the checkpoint's, and `resized` says whether it is of another number of ranks.
+  /// `absent` lists the state that the checkpoint lacks. `resized` says that another number of ranks saved
+  /// it.
   Restorer(const Replica& replica, const Manifest& manifest, const Checkpoint* checkpoint, bool resized,
            const std::vector<std::string>& absent)
       : parameters_(&replica.parameters),
@@ -231,7 +233,7 @@ class Restorer {
     stream.finish();
   }
 
-  /// For state that the checkpoint lacks.
+  /// Clears state that the checkpoint lacks, if its storage asks for that.
   void clear_if_asked(const State& state) const {
     if (state.records != nullptr) state.records->clear();
     if (state.storage == Storage::zero_if_absent)

@@ -19,12 +19,12 @@ struct LogRecord {
   NamedValues values;
 };
 
-/// The base of the logs. As a callback on every rank, it has rank 0 write each epoch's report, and every so
-/// many steps that step's. Without a `Trainer`, call `write` on one rank.
+/// The base of the logs. As a callback on every rank, it has rank 0 write each epoch's report, and a step's
+/// report every `every_steps` steps. Without a `Trainer`, call `write` on one rank.
 ///
-/// Its state says how far it had come, so a resumed run drops what was logged after its checkpoint. A new run
-/// starts the log anew, and gives an earlier text log a name such as log.csv.before-1. The report of an epoch
-/// that was cut short stays only until a longer run goes on with that epoch.
+/// Its state says how far the log had come, so a resumed run drops what was logged after its checkpoint. A
+/// new run starts the log anew, and gives an earlier text log a name such as log.csv.before-1. The report of
+/// an epoch that was cut short stays only until a longer run goes on with that epoch.
 class Log : public Callback {
  public:
   /// Throws if another process is writing to the same log.
@@ -125,28 +125,30 @@ class Log : public Callback {
       append_partial(record, mark_);
     });
     if (run.world().rank() == 0) return;
-    // Should rank 0 be lost, another goes on with its log.
+    // If rank 0 is lost, another rank continues its log.
     mark_ = {record.step, Mark::all_lines};
     before_partial_ = {};
     drops_partial_ = false;
   }
 
-  /// Drops all that came after `mark`.
+  /// Opens the log, and drops all that came after `mark`.
   virtual void open(Mark& mark) = 0;
   virtual void append(const LogRecord& record, Mark& mark) = 0;
   /// Appends the report of an epoch that was cut short.
   virtual void append_partial(const LogRecord& record, Mark& mark) { append(record, mark); }
-  /// Drops that report again. `mark` is the one from before it, with the report's step.
+  /// Drops the report of an epoch that was cut short. `mark` is the one from before that report, with the
+  /// report's step.
   virtual void drop_partial(Mark& mark) { open(mark); }
 
   std::filesystem::path path_;
   Count every_steps_;
   std::shared_ptr<detail::PathLock> lock_;
   Mark mark_;
-  Mark before_partial_;  ///< Its step is -1 unless the log ends with the report of a partial epoch.
+  Mark before_partial_;  ///< The step is -1 unless the log ends with the report of a partial epoch.
   bool open_ = false;
-  bool has_lock_ = false;       ///< True within a `fit` whose rank 0 has got the lock.
-  bool drops_partial_ = false;  ///< True from the start of a `fit` that goes on with a partial epoch.
+  bool has_lock_ = false;  ///< Is true within a `fit` whose rank 0 has got the lock.
+  /// Is true from the start of a `fit` that goes on with a partial epoch.
+  bool drops_partial_ = false;
 };
 
 }  // namespace gradwire

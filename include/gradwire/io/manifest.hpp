@@ -1,6 +1,6 @@
 #pragma once
 
-// What the ranks hold that belongs in a checkpoint's state file, and how it is laid out there.
+// Lists the state that the ranks hold for a checkpoint's state file, and lays it out there.
 
 #include <cstddef>
 #include <map>
@@ -17,13 +17,13 @@ namespace gradwire::detail {
 
 constexpr bool is_per_rank(Spread spread) { return spread != Spread::same && spread != Spread::sliced; }
 
-/// What a label in host memory says.
+/// Returns the text of a label in host memory.
 inline std::string text_in(View label) {
   const std::span<char> letters = elements_in<char>(label.bytes());
   return {letters.begin(), std::ranges::find(letters, '\0')};
 }
 
-/// One rank's `State`, without its values.
+/// Describes one piece of a rank's `State`, without its values.
 struct StateInfo {
   struct Form {
     std::size_t offset, count;
@@ -33,7 +33,7 @@ struct StateInfo {
     Storage storage;
   };
 
-  std::string key;  ///< Its name, then a slash and its tensor's, if it has one.
+  std::string key;  ///< The state's name, then a slash and its tensor's name if it has a tensor.
   Form form;
 };
 
@@ -47,13 +47,13 @@ inline std::size_t total_bytes(std::span<const StateInfo> infos,
 
 class Manifest {
  public:
-  /// An array of the file. One of which each rank has its own gets the ranks as its first extent.
+  /// An array of the file. An array of which each rank has its own gets the ranks as its first extent.
   struct Entry {
-    StateInfo::Form form;  ///< With the count of all slices together.
+    StateInfo::Form form;  ///< The count covers all slices together.
     Shape shape;
   };
 
-  /// All ranks call this together. Only for the `operation` "load" does it list state that is blank.
+  /// All ranks call this together. Blank state is listed only if `operation` is "load".
   GRADWIRE_COLD Manifest(const Replica& replica, const UserState& user, std::string_view operation)
       : replica_(&replica), user_(&user), with_blanks_(operation == "load") {
     Agreement agreement;
@@ -78,7 +78,7 @@ class Manifest {
     }
   }
 
-  /// This rank's, in the same order every time.
+  /// Visits this rank's state, in the same order every time.
   void visit(FunctionRef<void(const StateInfo&, const State&)> use) const {
     const auto pass_on = [&](std::string_view prefix, const State& state) {
       if (state.storage == Storage::blank && !with_blanks_) return;
@@ -97,10 +97,10 @@ class Manifest {
   /// Describes this rank's state, in the order of `visit`.
   [[nodiscard]] std::span<const StateInfo> own() const { return own_; }
 
-  /// The text of each label, by key.
+  /// Returns the text of each label, by key.
   [[nodiscard]] const std::map<std::string, std::string>& labels() const { return labels_; }
 
-  // The rest is for rank 0.
+  // Only rank 0 may call the functions below.
 
   [[nodiscard]] std::span<const StateInfo> of_rank(int rank) const {
     return by_rank_[static_cast<std::size_t>(rank)];
@@ -127,7 +127,7 @@ class Manifest {
   }
 
  private:
-  /// State with an element for each of its tensor's has that tensor's shape.
+  /// Gives state that has one element for each weight of its tensor the shape of that tensor.
   void give_shapes(std::map<std::string, Entry>& entries) const {
     std::map<std::string_view, const Tensor*> tensors;
     replica_->parameters.for_each([&](const Tensor& tensor) { tensors[tensor.name] = &tensor; });

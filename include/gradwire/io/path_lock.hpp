@@ -41,11 +41,12 @@ class PathLock {
                 ". A second job that writes to ", quoted_path(guarded_), " would not be refused.");
   }
 
-  /// For a job that has been let in: it goes on even if the lock is taken, since a rank 0 that has been
-  /// dismissed may still hold it.
+  /// Locks again for a job that has acquired the lock before. The job goes on even if the lock is taken,
+  /// since a dismissed rank 0 may still hold it.
   void renew() { static_cast<void>(lock()); }
 
-  /// Removes the file too, unless another process holds it, as the parent of a forked child does.
+  /// Releases the lock and removes its file, unless another process holds it, as the parent of a forked child
+  /// does.
   void release() {
     if (fd_ >= 0 && lock_open_file() != EAGAIN && is_linked()) ::unlink(file_.c_str());
     close();

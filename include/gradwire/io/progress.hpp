@@ -24,7 +24,7 @@ inline std::string fixed(double number, int digits) {
   return out.str();
 }
 
-/// Such as 2:05, or 1:02:05.
+/// Formats a duration as 2:05 or 1:02:05.
 inline std::string clock_time(double seconds) {
   const std::int64_t whole = std::llround(std::min(seconds, 1e15));
   const auto part = [](std::int64_t number) { return text(number < 10 ? ":0" : ":", number); };
@@ -37,7 +37,7 @@ inline std::string clock_time(double seconds) {
 /// else gets a plain line every 10 seconds. As a callback it prints on rank 0.
 class Progress : public Callback {
  public:
-  /// To standard output.
+  /// Prints to standard output.
   Progress() : Progress(std::cout, ::isatty(STDOUT_FILENO) != 0) {}
   Progress(std::ostream& out, bool terminal) : out_(&out), terminal_(terminal) {}
 
@@ -113,7 +113,7 @@ class Progress : public Callback {
   bool terminal_;
   std::int64_t epochs_ = -1;
   std::int64_t first_step_ = 0;
-  double loss_ = 0;  ///< Of this rank's latest batch.
+  double loss_ = 0;  ///< The loss of this rank's latest batch.
   Clock::time_point started_, shown_;
 };
 

@@ -10,13 +10,13 @@
 
 namespace gradwire::detail {
 
-/// Rank 0 does all the work on files, so ranks need not share a file system. What goes wrong there becomes
-/// the same error on every rank, and leaves their world in order.
+/// Runs all work on files on rank 0, so ranks need not share a file system. An error there becomes the same
+/// error on every rank, and leaves their world usable.
 class RootIo {
  public:
   RootIo(AnyBackend& world, std::string_view operation) : world_(&world), operation_(operation) {}
 
-  /// On rank 0, unless something has failed before.
+  /// Runs `work` on rank 0, unless earlier work has failed.
   void attempt(FunctionRef<void()> work) {
     if (world_->rank() != 0 || fault_ != Fault::none) return;
     try {
@@ -62,7 +62,7 @@ class RootIo {
   std::string cause_;
 };
 
-/// All ranks call this together.
+/// Runs `work` on rank 0, and throws its error on every rank. All ranks call this together.
 inline void on_rank_0(AnyBackend& world, std::string_view operation, FunctionRef<void()> work) {
   RootIo root(world, operation);
   root.attempt(work);

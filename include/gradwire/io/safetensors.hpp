@@ -24,7 +24,7 @@
 
 namespace gradwire::detail {
 
-/// The version that is written. Every earlier one is read too.
+/// The format version that is written. Every earlier version is read too.
 inline constexpr int format_version = 2;
 inline constexpr const char* version_key = "gradwire.version";
 inline constexpr const char* header_key = "gradwire.header";
@@ -33,13 +33,13 @@ inline constexpr std::size_t file_chunk_bytes = 512 << 10;
 
 inline std::string checksum_key(std::string_view name) { return text("crc32c:", name); }
 
-/// Of one width, so that a header's length is known before its checksums are.
+/// Formats a checksum at a fixed width, so that a header's length is known before its checksums are.
 inline std::string checksum_text(std::uint32_t checksum) {
   std::string digits = text(checksum);
   return digits.insert(0, 10 - digits.size(), '0');
 }
 
-/// Calls `use(first, count)` on consecutive chunks of so many elements of any type.
+/// Calls `use(first, count)` on consecutive chunks of an array of `count` elements.
 inline void for_each_chunk(std::size_t count, std::size_t element_bytes,
                            FunctionRef<void(std::size_t, std::size_t)> use) {
   const std::size_t length = file_chunk_bytes / element_bytes;
@@ -114,12 +114,13 @@ class SafetensorsReader {
     return found == header_.metadata.end() ? std::nullopt : std::optional<std::string_view>(found->second);
   }
 
-  /// `to` has the array's type.
+  /// Reads a part of an array into `to`, which must have the array's type.
   void read(const StoredArray& array, std::size_t first, View to) const {
     file_.read(data_start_ + array.bytes.begin + first * size_of(to.type()), to.bytes());
   }
 
-  /// Compares every array with its checksum, in a file of gradwire's. Returns the checksum of those.
+  /// Compares every array of a file that gradwire wrote with its checksum. Returns the checksum of all those
+  /// checksums.
   GRADWIRE_COLD std::uint32_t verify() const {  // NOLINT(modernize-use-nodiscard)
     if (version_ == 0) return 0;
     const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
@@ -158,7 +159,7 @@ class SafetensorsReader {
     });
   }
 
-  /// This also finds a name that stands twice, since the first of the two has been dropped.
+  /// This also finds a duplicate name, since the parser has dropped the first of the two arrays.
   void require_no_gaps() const {
     std::vector<std::pair<std::pair<std::size_t, std::size_t>, const StoredArray*>> by_place;
     by_place.reserve(arrays().size());
@@ -183,16 +184,19 @@ class SafetensorsReader {
   int version_ = 0;
 };
 
-/// Takes each array from its start to its end, in pieces, and the arrays in any order.
+/// Writes a safetensors file. Each array comes in pieces from its start to its end, and the arrays may come
+/// in any order.
 class SafetensorsWriter {
  public:
   GRADWIRE_COLD SafetensorsWriter(const Path& path, std::span<const StoredArray> arrays,
                                   Metadata metadata = {})
       : file_(File::to_write(path)), header_{{}, std::move(metadata)} {
     header_.metadata[version_key] = text(format_version);
-    header_.metadata["format"] = "pt";  // Without it, some readers refuse to take the names for PyTorch's.
+    // Without this, some readers refuse to take the names for PyTorch's.
+    header_.metadata["format"] = "pt";
     std::size_t end = 0;
-    for (const std::size_t width : {8U, 4U, 2U, 1U}) {  // So that each lies on a multiple of its width.
+    // The widest come first, so that each array is aligned.
+    for (const std::size_t width : {8U, 4U, 2U, 1U}) {
       for (StoredArray array : arrays) {
         if (size_of(array.type.value()) != width) continue;
         require_storable(array.name);
@@ -215,7 +219,7 @@ class SafetensorsWriter {
     growing.written += bytes.size();
   }
 
-  /// Writes the header and syncs. Returns what `SafetensorsReader::verify` will.
+  /// Writes the header and syncs. Returns the checksum that `SafetensorsReader::verify` will return.
   GRADWIRE_COLD std::uint32_t finish() {
     std::uint32_t of_all = 0;
     for (const auto& [name, growing] : arrays_) {
@@ -244,7 +248,7 @@ class SafetensorsWriter {
                                ". It must be UTF-8, and not ", metadata_key, "."));
   }
 
-  /// A header beyond the reader's limits would be found only when the file is needed.
+  /// Throws for a header beyond the reader's limits, which would otherwise show only when the file is needed.
   void require_readable(std::string_view words) const try {
     HeaderParser::parse(file_.path(), words.size(), [&](std::uint64_t offset, std::span<std::byte> bytes) {
       std::ranges::copy(bytes_in(words).subspan(offset, bytes.size()), bytes.begin());
@@ -255,7 +259,7 @@ class SafetensorsWriter {
                                "reader would say: ", cause_of(std::current_exception())));
   }
 
-  /// With its length in front, and padded to a multiple of 8 bytes.
+  /// Returns the header with its length in front, padded to a multiple of 8 bytes.
   [[nodiscard]] std::string header() {
     for (const auto& [name, growing] : arrays_)
       header_.metadata[checksum_key(name)] = checksum_text(growing.checksum);

@@ -32,10 +32,11 @@ struct HeaderLimits {
   static constexpr std::size_t bytes = 100'000'000;
   static constexpr std::size_t tensors = 500'000;
   static constexpr std::size_t metadata_entries = 600'000;
-  static constexpr std::size_t extents = 64;        ///< Of one tensor.
+  static constexpr std::size_t extents = 64;        ///< The limit for one tensor.
   static constexpr std::size_t values = 4'000'000;  ///< Numbers, strings, arrays and objects.
   static constexpr std::size_t name_bytes = 1 << 16;
-  static constexpr std::size_t value_bytes = 16 << 20;  ///< Of one string, or of the spaces before a value.
+  /// The limit for one string, or for the spaces before a value.
+  static constexpr std::size_t value_bytes = 16 << 20;
   static constexpr std::size_t control_characters = 1'000'000;  ///< Line ends and tabs.
 };
 
@@ -46,10 +47,10 @@ using Metadata = std::map<std::string, std::string, std::less<>>;
 
 struct StoredArray {
   std::string name;
-  std::optional<DType> type;  ///< Unset for one that gradwire has not, such as 8-bit floats.
+  std::optional<DType> type;  ///< Is unset for a type that gradwire lacks, such as 8-bit floats.
   Shape shape;
-  Range bytes{};            ///< After the header.
-  std::string type_name{};  ///< As the file spells it.
+  Range bytes{};            ///< The array's place, counted from the end of the header.
+  std::string type_name{};  ///< The type as the file spells it.
 
   [[nodiscard]] std::size_t size() const { return element_count(shape).value_or(0); }
 };
@@ -151,7 +152,7 @@ class HeaderParser final : std::streambuf, public nlohmann::json::json_sax_t {
     return true;
   }
 
-  /// Takes a value, or the start of one. False ends the parsing.
+  /// Takes a value, or the start of one. Returning false ends the parsing.
   bool take(Kind kind, std::string_view words = {}, std::uint64_t number = 0) {
     require_at_most(++values_, HeaderLimits::values, "values");
     offset_of_value_ = offset_;
@@ -210,7 +211,7 @@ class HeaderParser final : std::streambuf, public nlohmann::json::json_sax_t {
   std::uint64_t offset_of_value_ = 0;  ///< The end of the chunk that held the latest value.
   std::size_t control_characters_ = 0, values_ = 0, tensors_ = 0, metadata_entries_ = 0;
 
-  int depth_ = 0;  ///< 1 in the header, 2 in a tensor or the metadata, and 3 in a field of a tensor.
+  int depth_ = 0;  ///< Is 1 in the header, 2 in a tensor or the metadata, and 3 in a field of a tensor.
   Entry entry_;
   std::string field_;
   SafetensorsHeader header_;

@@ -12,16 +12,17 @@ namespace gradwire {
 namespace detail {
 
 inline constexpr const char* ranks_key = "gradwire.ranks";
-/// The checksum of the model file that a state file belongs to.
+/// The key of the checksum of the model file that a state file belongs to.
 inline constexpr const char* model_key = "gradwire.model";
 
-/// State lies in the order of its tensor's memory. This is "" for one that is row-major.
+/// Describes a tensor's strides, or returns "" if it is row-major. State lies in the order of its tensor's
+/// memory.
 inline std::string strides_of(const Tensor& tensor) {
   return tensor.strides.empty() ? "" : describe(Shape(tensor.strides));
 }
 inline std::string strides_key(const Tensor& tensor) { return text("gradwire.strides/", tensor.name); }
 
-/// Rank 0 hands `append` its own state, and then what each other rank has that it has not.
+/// On rank 0, calls `append` on that rank's state, and then on the state that only the other ranks have.
 inline void collect_state(const Replica& replica, const Manifest& manifest,
                           FunctionRef<void(const std::string&, View)> append) {
   Channel& channel = replica.world.channel();

@@ -14,7 +14,7 @@ namespace gradwire::detail {
 
 enum class Reorder : std::uint8_t { to_row_major, from_row_major };
 
-/// Both arrays are in host memory, and as large as the tensor, which has strides.
+/// Reorders the values of a strided tensor. Both arrays are in host memory, and as large as the tensor.
 inline void reorder(const Tensor& tensor, Reorder way, std::span<const std::byte> from,
                     std::span<std::byte> to) {
   const std::size_t width = size_of(tensor.weights.type());

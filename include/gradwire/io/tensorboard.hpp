@@ -63,7 +63,7 @@ class TensorBoardLog final : public Log {
 
   void open(Mark& mark) override { start_file(mark, ""); }
 
-  /// A reader can only be told to drop all of a step, so this report gets a file that can be removed.
+  /// A reader can only be told to drop a whole step, so a partial epoch gets a file that can be removed.
   void append_partial(const LogRecord& record, Mark& mark) override {
     start_file(mark, partial_suffix(mark));
     append(record, mark);
@@ -95,7 +95,7 @@ class TensorBoardLog final : public Log {
     put(proto::integer(step, record.step) + proto::nested(summary, values));
   }
 
-  /// A reader drops a whole event for one name that is not.
+  /// Replaces invalid UTF-8, since a reader drops a whole event for one invalid name.
   static std::string as_utf8(const std::string& name) {
     using nlohmann::json;
     return json::parse(json(name).dump(-1, ' ', false, json::error_handler_t::replace)).get<std::string>();

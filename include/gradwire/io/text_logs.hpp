@@ -29,7 +29,7 @@ inline std::string line_of(const nlohmann::json& json) {
   return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
 }
 
-/// Quoted, on one line, and with an apostrophe in front of what a spreadsheet would take for a formula.
+/// Quotes a name on one line, with an apostrophe in front of what a spreadsheet would take for a formula.
 inline std::string csv_text(std::string_view name) {
   std::string cell;
   for (const char c : name) cell.append(c == '"' ? 2 : 1, static_cast<unsigned char>(c) < ' ' ? ' ' : c);
@@ -87,7 +87,7 @@ class LineLog : public Log {
 
 }  // namespace detail
 
-/// A row of `epoch,step,name,value` for each value, so that metrics may come and go.
+/// Logs a row of `epoch,step,name,value` for each value, so that metrics may come and go.
 class CsvLog final : public detail::LineLog {
  public:
   explicit CsvLog(const std::filesystem::path& path, Count every_steps = 50) : LineLog(path, every_steps) {}
@@ -106,7 +106,7 @@ class CsvLog final : public detail::LineLog {
   }
 };
 
-/// One JSON object on each line, with "epoch", "step" and "values".
+/// Logs one JSON object on each line, with "epoch", "step" and "values".
 class JsonLinesLog final : public detail::LineLog {
  public:
   explicit JsonLinesLog(const std::filesystem::path& path, Count every_steps = 50)
@@ -120,7 +120,7 @@ class JsonLinesLog final : public detail::LineLog {
   }
 };
 
-/// The lines of NVIDIA's dllogger, whose step is [epoch, step].
+/// Logs lines in the format of NVIDIA's dllogger, whose step is [epoch, step].
 class DlLog final : public detail::LineLog {
  public:
   explicit DlLog(const std::filesystem::path& path, Count every_steps = 50) : LineLog(path, every_steps) {}

@@ -12,9 +12,9 @@
 
 namespace gradwire {
 
-/// What every rank did when, as a Chrome trace that Perfetto opens. As a callback it records the first
-/// `steps` steps of a `fit`. Without a `Trainer`, all ranks call `start`, then `add` as they like, and then
-/// `write`.
+/// Records what every rank did when, as a Chrome trace that Perfetto opens. As a callback it records the
+/// first `steps` steps of a `fit`. Without a `Trainer`, all ranks call `start`, then `add` as they like, and
+/// then `write`.
 class Timeline : public Callback {
  public:
   using Clock = std::chrono::steady_clock;

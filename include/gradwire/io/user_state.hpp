@@ -12,20 +12,20 @@
 
 namespace gradwire {
 
-/// What else goes into a checkpoint, by name. It borrows all that it is given. Ranks add the same names with
-/// the same lengths, and unless told otherwise each keeps values of its own.
+/// The user's own state for a checkpoint, by name. It borrows all that it is given. Ranks add the same names
+/// with the same lengths, and by default each rank keeps values of its own.
 class UserState {
  public:
   UserState() = default;
 
-  /// All the state of one holder, such as a `LossScale`.
+  /// Takes all the state of one holder, such as a `LossScale`.
   template <Stateful S>
     requires(!std::same_as<S, UserState>)
   UserState(S& holder) {
     add("", holder);
   }
 
-  /// A vector or a span, on the host or on the model's GPU. A vector may be resized before it is used.
+  /// Adds a vector or a span, on the host or on the model's GPU. A vector may be resized before it is used.
   template <WritableElements R>
     requires std::ranges::borrowed_range<R>
   UserState& add(const std::string& name, R&& values, Spread spread = Spread::own) {
@@ -38,8 +38,8 @@ class UserState {
     }
   }
 
-  /// A number, or the bytes of an object such as a std::mt19937. Those suit only builds that lay it out
-  /// alike.
+  /// Adds a number, or the bytes of an object such as a std::mt19937. Only a build with the same layout of
+  /// that object can load them.
   template <detail::Plain T>
     requires(!std::ranges::range<T> && !Stateful<T> && !std::is_const_v<T>)
   UserState& add(const std::string& name, T& value, Spread spread = Spread::own) {

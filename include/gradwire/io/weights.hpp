@@ -1,6 +1,6 @@
 #pragma once
 
-// Weights and buffers alone, in one safetensors file, with no other rank involved.
+// Saves and loads weights and buffers alone, in one safetensors file, with no other rank involved.
 
 #include <algorithm>
 #include <cstddef>
@@ -18,11 +18,11 @@
 namespace gradwire {
 
 struct LoadOptions {
-  /// False loads what fits by name and shape, as for fine-tuning with a new last layer.
+  /// If false, the tensors that fit by name and shape are loaded, as for fine-tuning with a new last layer.
   bool strict = true;
 };
 
-/// The names that were left out.
+/// The names of the tensors that `load_weights` has left out.
 struct LoadReport {
   std::vector<std::string> missing;     ///< The file has no such tensor, or has it in another shape.
   std::vector<std::string> unexpected;  ///< The model has no such tensor.
@@ -30,7 +30,7 @@ struct LoadReport {
 
 namespace detail {
 
-/// Hands `values` over chunk by chunk, in host memory.
+/// Calls `use` on `values` chunk by chunk, in host memory.
 inline void fetch_chunks(const AnyParameters& parameters, View values, std::span<std::byte> room,
                          FunctionRef<void(View)> use) {
   for_each_chunk(values.size(), size_of(values.type()), [&](std::size_t first, std::size_t count) {
@@ -46,7 +46,7 @@ inline void store_chunks(const AnyParameters& parameters, View values, std::span
   });
 }
 
-/// `fetch_chunks` of a tensor's weights, in row-major order.
+/// Like `fetch_chunks`, for a tensor's weights in row-major order.
 inline void fetch_weights(const AnyParameters& parameters, const Tensor& tensor, std::span<std::byte> room,
                           FunctionRef<void(View)> use) {
   if (tensor.strides.empty()) return fetch_chunks(parameters, tensor.weights, room, use);
@@ -58,7 +58,7 @@ inline void fetch_weights(const AnyParameters& parameters, const Tensor& tensor,
   fetch_chunks(parameters, View(in_order.span(), tensor.weights.type()), room, use);
 }
 
-/// `store_chunks` of a tensor's weights, in row-major order.
+/// Like `store_chunks`, for a tensor's weights in row-major order.
 inline void store_weights(const AnyParameters& parameters, const Tensor& tensor, std::span<std::byte> room,
                           FunctionRef<void(std::size_t, View)> fill) {
   if (tensor.strides.empty()) return store_chunks(parameters, tensor.weights, room, fill);
@@ -70,7 +70,7 @@ inline void store_weights(const AnyParameters& parameters, const Tensor& tensor,
                    [&](View to) { reorder(tensor, Reorder::from_row_major, in_order.span(), to.bytes()); });
 }
 
-/// Returns the file's checksum.
+/// Writes the weights and buffers, and returns the file's checksum.
 GRADWIRE_COLD inline std::uint32_t write_weights(const Path& path, const AnyParameters& parameters) {
   if (!parameters.status().whole()) refuse_torn_weights();
   std::vector<StoredArray> arrays;
@@ -83,7 +83,8 @@ GRADWIRE_COLD inline std::uint32_t write_weights(const Path& path, const AnyPara
     fetch_weights(parameters, tensor, room.span(),
                   [&](View chunk) { writer.append(tensor.name, chunk.bytes()); });
   });
-  if (!parameters.status().whole()) refuse_torn_weights();  // Reading them has waited for a GPU.
+  // A GPU's failure may show only once the weights have been read.
+  if (!parameters.status().whole()) refuse_torn_weights();
   return writer.finish();
 }
 
@@ -98,7 +99,7 @@ inline bool fits(const StoredArray& array, const Tensor& tensor) {
   throw InvalidArgument(text(quoted_path(file.path()), " ", fault, ". ", advice));
 }
 
-/// With `advice`, anything that is left out is an error.
+/// Lists the tensors that the file and the model do not share. With `advice`, any such tensor is an error.
 GRADWIRE_COLD inline LoadReport match_weights(const SafetensorsReader& file, const AnyParameters& parameters,
                                               std::string_view advice) {
   LoadReport report;

@@ -15,25 +15,25 @@
 namespace gradwire {
 
 struct ElasticOptions {
-  /// So many last ranks of the world hold the centre. The others are the workers.
+  /// The number of servers, which are the world's last ranks and hold the centre.
   Count servers = 1;
-  /// Whether a worker goes on at once after it has moved the centre, and does not wait for the others to do
-  /// so.
+  /// Whether a worker goes on as soon as it has moved the centre, without waiting for the other workers.
   bool asynchronous = false;
   /// The steps from one exchange to the next.
   Count period = 4;
-  /// The share of their distance by which a worker and the centre each move. Unset, it is the present rate
-  /// times `rho`, or without that 0.9 / workers.
+  /// The share of their distance by which a worker and the centre each move. The default is the present rate
+  /// times `rho`, or 0.9 / workers without `rho`.
   std::optional<double> alpha{};
   std::optional<double> rho{};
-  /// As in `ServerOptions`.
+  /// These two mean the same as in `ServerOptions`.
   std::optional<AnyCodec> pull_codec{};
   std::optional<Seconds> silence{};
 };
 
 namespace detail {
 
-/// A round multiplies the distance from the workers' mean to the centre by 1 - (workers + 1) alpha.
+/// Throws if `alpha` would diverge. A round multiplies the distance from the workers' mean to the centre by 1
+/// - (workers + 1) alpha.
 inline void require_stable(const ServerConfig& config, std::int64_t workers, double alpha,
                            std::string_view origin = "") {
   const double bound = 2 / static_cast<double>(std::max<std::int64_t>(workers, 1) + 1);
@@ -74,7 +74,7 @@ template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
 class ElasticAveraging : public detail::Service<T> {
  public:
   /// All ranks call this together, though a server's `parameters` may be empty. The centre and all workers
-  /// start with rank 0's weights. `world` must outlive it. The limits on norms act on each worker's gradient.
+  /// start with rank 0's weights. `world` must outlive the strategy. Clipping acts on each worker's gradient.
   ElasticAveraging(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
                    const ElasticOptions& options = {}, const SyncOptions& sync = {})
       : detail::Service<T>(world, parameters, detail::elastic_config(world.size(), options, sync, codec),
@@ -108,8 +108,8 @@ class ElasticAveraging : public detail::Service<T> {
     return result;
   }
 
-  /// Gives the centre its share of the steps since the last exchange. All workers call this together, as at
-  /// the end of a run.
+  /// Exchanges with the centre now, so that it gets the steps of the unfinished period. All workers call this
+  /// together, as at the end of a run.
   StepResult flush() {
     detail::RemoteConnection& connection = this->connection();
     const std::uint64_t before = connection.bytes();
@@ -122,7 +122,7 @@ class ElasticAveraging : public detail::Service<T> {
   }
 
   /// Waits for all workers. Their tensors then hold the centre, until `unsettle` gives each its own weights
-  /// back, and `world()` is that of those who came.
+  /// back. `world()` then holds the workers that came.
   void settle() {
     const auto show_centre = [&] {
       if (!settled()) local().settle(this->world(), [&](std::span<T> common) { read_centre(common); });
@@ -140,8 +140,8 @@ class ElasticAveraging : public detail::Service<T> {
   /// Any setting may change between steps.
   [[nodiscard]] O& optimizer() { return local().optimizer(); }
 
-  /// Makes the first worker's weights the centre and every worker's own, and copies its buffers. All call
-  /// this.
+  /// All workers call this. It makes the first worker's weights the centre and every worker's own weights,
+  /// and copies the first worker's buffers.
   void broadcast_weights() {
     const auto read_shown = [&](std::span<T> to) {
       local().device().download(std::as_bytes(local().shown()), std::as_writable_bytes(to));
@@ -160,7 +160,7 @@ class ElasticAveraging : public detail::Service<T> {
     visit_own_state(visit);
   }
 
-  /// This worker's calls of `step`, through every resume.
+  /// Counts this worker's calls of `step`, through every resume.
   [[nodiscard]] std::int64_t steps() const { return steps_; }
 
   /// Whether any worker has given `stop`. Workers learn that within seconds, and in rounds all at one step.
@@ -189,7 +189,8 @@ class ElasticAveraging : public detail::Service<T> {
     this->connection().advance(counts[2] - this->connection().assignment().step);
     visit(detail::stored_as(detail::Storage::zero_if_absent,
                             detail::loose_state("steps", std::span(&steps_, 1), Spread::own)));
-    if (steps_ == 0) steps_ = counts[2];  // A checkpoint of format 1 has only the step of the worker's turn.
+    // A checkpoint of format 1 has only the step of the worker's assignment.
+    if (steps_ == 0) steps_ = counts[2];
     local().visit_state(visit);
   }
 
@@ -282,12 +283,12 @@ class ElasticAveraging : public detail::Service<T> {
   std::optional<double> rho_;
   int worker_;
   double alpha_;
-  double rate_ = 0;  ///< Of the last step.
+  double rate_ = 0;  ///< The learning rate of the last step.
   std::optional<detail::LocalModel<O, T, D>> local_;
   std::int64_t exchanges_ = 0;
-  std::int64_t samples_ = 0;  ///< Since the last one.
+  std::int64_t samples_ = 0;  ///< The samples since the last exchange.
   std::int64_t steps_ = 0;
-  int failed_exchanges_ = 0;  ///< In a row.
+  int failed_exchanges_ = 0;  ///< The number of exchanges in a row whose weights were not finite.
   bool wants_to_stop_ = false;
 };
 

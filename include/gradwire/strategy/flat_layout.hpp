@@ -15,7 +15,7 @@ struct FlatTensor {
   TensorOptions options;
 };
 
-/// The tensors that train, laid end to end in one array. Those that a codec may compress come first.
+/// The trainable tensors, laid end to end in one array. Those that a codec may compress come first.
 struct FlatLayout {
   std::vector<FlatTensor> tensors;
   std::size_t compressible = 0;

@@ -42,8 +42,8 @@ class RemoteOptimizer {
     pusher.prepare(options, knobs_of(settings), fingerprint<T>(settings, Isa::portable));
   }
 
-  /// A checkpoint whose server did not lower the rate itself has the rate at which gradients were applied, so
-  /// that is what goes on.
+  /// A checkpoint from a server that did not lower the rate itself holds the rate that was applied. That rate
+  /// is divided by the automatic factor here, so that the run goes on at the same effective rate.
   GRADWIRE_COLD void visit_state(StateVisitor visit, const ServerConfig& config) {
     visit_settings(settings, visit);
     if (!config.options.asynchronous) return;
@@ -52,7 +52,7 @@ class RemoteOptimizer {
     if (config.automatic && automatic == 0) turn(settings.lr, knobs_of(settings).lr / config.rate_factor);
   }
 
-  /// With all states that its settings have ever needed. It also checks them.
+  /// Validates the settings, and returns the layout of all states that they have ever needed.
   const Layout& layout() {
     updater(settings).validate();
     if (const Layout now = updater(settings).layout(); now.state_names.size() >= layout_.state_names.size())
@@ -78,7 +78,7 @@ template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
 class ParameterServer : public detail::Service<T> {
  public:
   /// All ranks call this together, though a server's `parameters` may be empty. Servers and workers start
-  /// with rank 0's weights. `world` must outlive it.
+  /// with rank 0's weights. `world` must outlive the strategy.
   ParameterServer(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
                   const ServerOptions& options = {}, const SyncOptions& sync = {})
       : detail::Service<T>(world, parameters,
@@ -93,8 +93,7 @@ class ParameterServer : public detail::Service<T> {
   }
 
   /// Call it after backward. It pushes the gradients, and the tensors then hold the servers' weights. In a
-  /// round, the result is the round's. Otherwise, and for a gradient that was dropped, it is this worker's
-  /// own.
+  /// round, the result covers the whole round. Otherwise, and for a dropped gradient, it covers this worker.
   StepResult step(const StepOptions& options = {}) {
     detail::RemoteConnection& connection = checked_connection();
     const std::uint64_t before = connection.bytes();
@@ -109,21 +108,22 @@ class ParameterServer : public detail::Service<T> {
   }
 
   /// Fetches the servers' weights without a step. Returns false if this worker had them, which costs no
-  /// payload. Under a `pull_codec`, each call brings more of what that has dropped.
+  /// payload. Under a `pull_codec`, each call brings more of what the codec has dropped.
   bool pull() {
     checked_connection();
     this->client().take_writes(!settled_);
     return show_if(this->client().pull(false));
   }
 
-  /// Replaces the servers' weights with this worker's. For the others' delays, that is an update.
+  /// Replaces the servers' weights with this worker's. That counts as one update in the other workers'
+  /// delays.
   void publish() {
     checked_connection();
     this->client().publish();
   }
 
-  /// Waits until all workers have come or are gone, and gives each the servers' exact weights. `world()` is
-  /// then that of those who came.
+  /// Waits until all workers have come or are gone, and gives each the servers' exact weights. `world()` then
+  /// holds the workers that came.
   void settle() {
     detail::RemoteConnection& connection = checked_connection();
     detail::WeightClient<T>& client = this->client();
@@ -133,20 +133,20 @@ class ParameterServer : public detail::Service<T> {
     pusher_->catch_up();
     settled_ = true;
   }
-  /// Under a `pull_codec`, the tensors again hold what has come through that. Otherwise they are brought up
-  /// to date.
+  /// Under a `pull_codec`, the tensors again hold the weights that came through that codec. Otherwise they
+  /// are brought up to date.
   void unsettle() {
     this->client().take_writes(false);
     show_if(pulls_lossily() || this->client().pull(true));
   }
   [[nodiscard]] bool settled() const { return settled_; }
 
-  /// Its rate, momentum and weight decay may change between steps. All workers of a round must
-  /// have the same, but with backup workers it takes those of its first.
+  /// The rate, momentum and weight decay may change between steps. All workers of a round must have the same
+  /// settings, except with backup workers, where those of the round's first worker apply.
   [[nodiscard]] O& optimizer() { return optimizer_.settings; }
 
-  /// Copies the first worker's weights to the servers, and with its buffers to all workers, which all call
-  /// this.
+  /// All workers call this. It copies the first worker's weights to the servers, and its weights and buffers
+  /// to the other workers.
   void broadcast_weights() {
     checked_connection();
     this->broadcast_first_worker();
@@ -162,7 +162,7 @@ class ParameterServer : public detail::Service<T> {
     if (!settled_ && pulls_lossily()) this->client().show_copy();
   }
 
-  /// Under rounds, the updates that were applied, and otherwise this worker's calls of `step`, through every
+  /// Counts the applied updates under rounds, and otherwise this worker's calls of `step`, through every
   /// resume.
   [[nodiscard]] std::int64_t steps() const { return pusher_ ? pusher_->steps() : 0; }
 

@@ -9,9 +9,9 @@
 
 namespace gradwire::detail {
 
-/// What the user has written to one rank's own weights since it last shared them. Where all ranks have
-/// written the same to a tensor, that is a change of the model, and belongs in the common weights as it is.
-/// Otherwise it is a part of each rank's progress.
+/// What the user has written to one rank's own weights since that rank last shared them. If all ranks have
+/// written the same values to a tensor, those go into the common weights unchanged. Otherwise they count as
+/// each rank's own progress.
 template <Real T, Device D>
 class PendingWrites {
  public:
@@ -21,7 +21,7 @@ class PendingWrites {
   [[nodiscard]] bool any() const { return any_ != 0; }
   void clear() { any_ = 0; }
 
-  /// Laid out like the flat weights. It takes memory from the first write on.
+  /// Returns the patch, which is laid out like the flat weights, and allocated at the first write.
   std::span<T> patch() {
     if (patch_.empty()) patch_ = parameters_.device().template allocate<T>(count_);
     if (std::exchange(any_, std::uint8_t{1}) == 0) clear_patch(parameters_.device(), patch_.span());
@@ -41,7 +41,7 @@ class PendingWrites {
     });
   }
 
-  /// `show` is given the patch, and how checkpoints are to treat it.
+  /// `show` visits the patch, and is told how checkpoints are to store it.
   GRADWIRE_COLD void visit_state(StateVisitor visit, FunctionRef<void(std::span<T>, Storage)> show) {
     const bool had_memory = !patch_.empty();
     std::uint8_t any = any_;
@@ -54,7 +54,7 @@ class PendingWrites {
  private:
   GRADWIRE_COLD void compare_and_apply(Channel& channel, const FlatLayout& layout, std::span<T> common,
                                        FunctionRef<void(std::size_t)> on_agreed) {
-    // The maximum of a hash and that of its complement say whether it is the same everywhere.
+    // A hash is the same on all ranks just if its maximum is the complement of its complement's maximum.
     std::vector<std::uint64_t> hashes;
     for (const FlatTensor& tensor : layout.tensors) {
       hashes.push_back(checksum_of(parameters_, tensor.range.of(patch())));

@@ -68,7 +68,7 @@ class Replica {
     if (status.checked && differ) channel.run(operation, [&] { require_same_weights(channel, parameters); });
   }
 
-  /// Runs `body` while the tensors hold the weights that all ranks share. All ranks call this together.
+  /// Runs `body` while the tensors hold the ranks' common weights. All ranks call this together.
   void while_settled(FunctionRef<void()> body) const {
     const bool was_settled = target_->settled();
     target_->settle();

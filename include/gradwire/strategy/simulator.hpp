@@ -8,9 +8,9 @@
 
 namespace gradwire {
 
-/// Plays all workers of a `ParameterServer` on one rank, through the same code, and the same way every time.
-/// The tensors hold the weights of the worker whose gradient is due next. `step` pushes that gradient, and
-/// moves on.
+/// Simulates all workers of a `ParameterServer` on one rank, through the same code and repeatably. The
+/// tensors hold the weights of the worker whose gradient is due next. `step` pushes that gradient, and moves
+/// on to the next worker.
 template <Backend B, class C, Optimizer O, Real T = float, Device D = Host>
   requires Codec<C, Host>
 class Simulator : public detail::Simulation<T> {

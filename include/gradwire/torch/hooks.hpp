@@ -9,8 +9,8 @@
 
 namespace gradwire::detail {
 
-/// While it lives, autograd calls `finished` whenever it has written a tensor's gradient. A tensor has room
-/// for one hook, so this one first calls that which it has found, and gives it its place back.
+/// While this object lives, autograd calls `finished` whenever it has written a tensor's gradient. A tensor
+/// has room for one hook, so this hook first calls the one that it has replaced, and restores it at the end.
 class GradientHook {
  public:
   GradientHook(at::Tensor tensor, std::function<void()> finished)

@@ -66,7 +66,8 @@ class SeededGenerator {
   at::Tensor state_;
 };
 
-/// Afterwards each submodule has its own mode again, so a part that the user keeps out of training stays so.
+/// Puts a module into evaluation mode. Afterwards each submodule has its own mode again, so a part that the
+/// user keeps out of training stays so.
 class EvaluationMode {
  public:
   explicit EvaluationMode(torch::nn::Module& root) {
@@ -87,10 +88,10 @@ class EvaluationMode {
 
 }  // namespace detail
 
-/// A module and its loss as a `Model`. `forward` gets what `train_batch` would, and returns the mean loss or
-/// a `TorchScore`. This sets the module's mode, seeds LibTorch's generators with the batch's
-/// seed, so that dropout repeats in a resumed run, clears its gradients and runs backward. The module must
-/// outlive it, and may have a `Model`'s optional members.
+/// Makes a `Model` of a module and its loss. `forward` gets the arguments of `train_batch`, and returns the
+/// mean loss or a `TorchScore`. The wrapper sets the module's mode, clears its gradients and runs backward.
+/// It seeds LibTorch's generators with the batch's seed, so that dropout repeats in a resumed run. The module
+/// must outlive the wrapper, and may have a `Model`'s optional members.
 template <std::derived_from<torch::nn::Module> M, std::move_constructible Forward>
 class TorchModel {
  public:

@@ -20,8 +20,8 @@
 
 namespace gradwire {
 
-/// Gives the options of a module's parameter, from its name and itself. With nothing, a parameter or buffer
-/// is left out, and stays each rank's own.
+/// Gives the options of a module's tensor, from its name and the tensor itself. If it returns nothing, the
+/// parameter or buffer is left out, and stays each rank's own.
 using TorchTensorOptions =
     std::function<std::optional<TensorOptions>(const std::string& name, const at::Tensor& tensor)>;
 
@@ -119,7 +119,7 @@ class TorchFramework final : public Framework {
              ". gradwire::parameters<double> takes doubles alone, and gradwire::parameters the rest."));
   }
 
-  /// Autograd would give each of the two a gradient of its own.
+  /// Refuses two tensors in the same memory, since autograd would give each a gradient of its own.
   static void require_own_memory(TrackedTensor& tracked, const TensorTable& table) {
     const View weights = tracked.weights();
     for (const Tensor& other : table.parameters()) {
@@ -132,7 +132,8 @@ class TorchFramework final : public Framework {
   const torch::nn::Module* module_;
   std::weak_ptr<const torch::nn::Module> owner_;
   bool shared_;  ///< Whether a std::shared_ptr owns the module, so that `owner_` tells when it is gone.
-  /// Also those that were left out. They are held, so that no new tensor can take the address of one.
+  /// All tensors of the module, even those left out. They are held, so that no new tensor can reuse an
+  /// address.
   std::map<const at::TensorImpl*, at::Tensor> seen_;
   std::vector<TrackedTensor> parameters_, buffers_;
   std::function<void(std::size_t)> ready_;
@@ -141,9 +142,9 @@ class TorchFramework final : public Framework {
 
 }  // namespace detail
 
-/// The parameters and buffers of a module on `device`, under their names. Syncs find the gradients anew at
-/// each step, and after `begin`, backward itself calls `ready`. Call it once the module has its type, device
-/// and memory format. Parameters that do not require a gradient then are frozen. A module that no
+/// Returns the parameters and buffers of a module on `device`, under their names. Syncs find the gradients
+/// anew at each step, and after `begin`, backward itself calls `ready`. Call it once the module has its type,
+/// device and memory format. Parameters that do not require a gradient then are frozen. A module that no
 /// std::shared_ptr owns must stay where it is while syncs step or save. A `Cuda` must have the stream on
 /// which the module runs.
 template <Real T = float, Device D>
@@ -156,7 +157,7 @@ Parameters<T, D> parameters(const torch::nn::Module& module, const D& device,
   return result;
 }
 
-/// The same for a module on the CPU.
+/// Returns the parameters and buffers of a module on the CPU.
 template <Real T = float>
 Parameters<T> parameters(const torch::nn::Module& module, const TorchTensorOptions& options = {}) {
   return parameters<T>(module, Host(), options);

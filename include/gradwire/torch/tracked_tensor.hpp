@@ -34,7 +34,7 @@ inline std::optional<DType> dtype_of(at::ScalarType type) {
 inline constexpr std::string_view or_leave_it_out =
     " The last argument of gradwire::parameters can also leave it out.";
 
-/// A tensor of a module, wherever LibTorch moves it. It keeps alive the memory that it last showed.
+/// Tracks a tensor of a module, wherever LibTorch moves it. It keeps alive the memory that it last returned.
 class TrackedTensor {
  public:
   GRADWIRE_COLD TrackedTensor(std::string name, at::Tensor tensor)
@@ -68,8 +68,8 @@ class TrackedTensor {
     return view_of(tensor_);
   }
 
-  /// A gradient that autograd made may be sparse, or share its memory with another, even with one that
-  /// backward has yet to read. Then a copy takes its place.
+  /// Returns the gradient. Autograd may have made it sparse, or let it share memory with another gradient,
+  /// even one that backward has yet to read. A dense copy then takes its place.
   [[nodiscard]] View gradient() {
     if (frozen_ && tensor_.requires_grad())
       refuse("was frozen when gradwire::parameters was called. Call that again, and make a new sync.");
@@ -87,13 +87,13 @@ class TrackedTensor {
 
   void set_has_gradient(bool has) { tensor_.mutable_grad() = has ? spare_gradient() : at::Tensor(); }
 
-  /// A backward through a graph that has saved the old weights then fails, as after LibTorch's own
-  /// optimizers.
+  /// Bumps the tensor's version, so that a backward through a graph that has saved the old weights fails, as
+  /// it does after LibTorch's own optimizers.
   void note_write() const {
     if (!frozen_ && !tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
   }
 
-  /// Notes the gradient as it is now, until `unseal`.
+  /// Notes the gradient's version, so that a change before `unseal` can be detected.
   void seal() { sealed_version_ = gradient_._version(); }
   void unseal() { sealed_version_.reset(); }
   [[nodiscard]] bool sealed() const { return sealed_version_.has_value(); }
@@ -108,7 +108,8 @@ class TrackedTensor {
   }
 
  private:
-  /// The stride of an extent of 1 means nothing.
+  /// Whether `tensor` has the tracked type, device, shape and strides. The stride of an extent of 1 is
+  /// ignored.
   [[nodiscard]] bool fits(const at::Tensor& tensor) const {
     if (tensor.layout() != at::kStrided || tensor.scalar_type() != type_ || tensor.device() != device_ ||
         tensor.sizes() != at::IntArrayRef(sizes_))
@@ -123,14 +124,15 @@ class TrackedTensor {
     return {std::span(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()), dtype_of(type_).value()};
   }
 
-  /// `to_dense` would allocate, and loses a lone row whose values have a stride of 0.
+  /// Writes a sparse tensor to `dense`. `to_dense` would allocate, and loses a lone row whose values have a
+  /// stride of 0.
   static at::Tensor& scatter(const at::Tensor& sparse, at::Tensor& dense) {
     c10::List<std::optional<at::Tensor>> places;
     for (const at::Tensor& axis : sparse.indices().unbind()) places.push_back(axis);
     return dense.zero_().index_put_(places, sparse.values());
   }
 
-  /// The last gradient's memory, unless somebody still looks at it.
+  /// Returns memory for a gradient: that of the last gradient, unless somebody still refers to it.
   at::Tensor& spare_gradient() {
     if (gradient_.use_count() != 1 || !fits(gradient_) || gradient_.storage().use_count() != 1)
       gradient_ = at::empty_strided(sizes_, strides_, at::TensorOptions(type_).device(device_));

@@ -12,22 +12,21 @@
 namespace gradwire::detail {
 
 enum class PassEnd : std::uint8_t {
-  reached,  ///< Its last step, or that of the epoch or the run.
+  reached,  ///< The pass, the epoch or the run has reached its last step.
   stopped,
   exhausted  ///< No rank's stream has a batch left.
 };
 
-/// One pass over the data under a strategy that deals turns. A worker may have several turns at one step and
-/// none at another, but it reports every step once and in order, so that callbacks run as they do in
-/// lock-step.
+/// One pass over the data where servers assign the batches. A worker may get several batches of one step and
+/// none of another, but it reports every step once and in order, so that callbacks run as in lock-step.
 class AssignedPass {
  public:
-  /// `at` is the loop's position, and `idle` the report of a step without a turn.
+  /// `at` is the loop's position, and `idle` is the report of a step at which this worker had no batch.
   AssignedPass(RemoteConnection& servers, const RunPlan& plan, const Position& at, const StepReport& idle)
       : servers_(&servers), plan_(&plan), at_(&at), pass_(at.pass), recent_{at}, pending_(idle) {}
 
-  /// All workers call this together, and have met when it returns. `work` computes the batch of a seat at
-  /// some position, and steps. `finish` advances the loop's position past a step.
+  /// All workers call this together, and it ends with a barrier. `work` computes one rank's batch at some
+  /// position, and steps. `finish` advances the loop's position past a step.
   PassEnd run(FunctionRef<StepReport(const Position&, int)> work,
               FunctionRef<void(const StepReport&)> finish) {
     servers_->reassign(at_->step);
@@ -54,7 +53,7 @@ class AssignedPass {
     return at_->pass == pass_ && plan_->has_step(*at_) && at_->step < servers_->assignment().stop;
   }
 
-  /// The report of a step sums up the turns since the one before.
+  /// Merges `report` into the pending one, which sums up the assignments since the last reported step.
   void add(StepReport report) {
     const std::int64_t count = pending_.count + report.count;
     if (pending_.count > 0) {
@@ -85,7 +84,7 @@ class AssignedPass {
   const RunPlan* plan_;
   const Position* at_;
   std::int64_t pass_;
-  std::deque<Position> recent_;  ///< From the earliest step at which a turn can still come.
+  std::deque<Position> recent_;  ///< The positions since the earliest step that can still be assigned.
   StepReport pending_;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Brings the batches of each step from the data to the model. This is all that is instantiated per kind of
-// data.
+// Brings the batches of each step from the data to the model. No other part of the loop is instantiated per
+// type of data.
 
 #include <algorithm>
 #include <cstddef>
@@ -20,7 +20,7 @@
 
 namespace gradwire::detail {
 
-/// A `Score` of which all but the loss may be missing.
+/// A `Score` in which every field but the loss may be missing.
 struct BatchScore {
   double loss = 0;
   std::optional<double> correct{};
@@ -35,20 +35,19 @@ class BatchSource {
  public:
   virtual ~BatchSource() = default;
 
-  /// Nothing for a stream.
+  /// Returns the number of samples, or nothing for a stream.
   [[nodiscard]] virtual std::optional<std::size_t> size() const = 0;
   [[nodiscard]] virtual bool trains_with_context() const = 0;
 
-  /// Starts on the rest of the pass that `from` is in.
+  /// Starts to read the rest of the pass that `from` is in.
   virtual void open(const RunPlan& plan, const Position& from) = 0;
   virtual void close() = 0;
 
-  /// Takes the batches of the next step, and returns the samples of each: 0 for one that only warms up.
+  /// Loads the batches of the next step, and returns the samples of each. A warm-up batch has 0.
   virtual std::span<const std::size_t> fetch() = 0;
-  /// The same for any step of the pass, and any rank's share of it. A stream gives its next, whatever the
-  /// seat.
+  /// Like `fetch`, for any step of the pass and any rank's share of it. A stream gives its next batches.
   virtual std::span<const std::size_t> fetch_at(const Position& at, int data_rank) = 0;
-  /// What a batch counts for, unless the model says otherwise.
+  /// Returns the weight of a batch in the means, which holds unless the model gives a count.
   [[nodiscard]] virtual std::size_t count_of(std::size_t batch) const = 0;
 
   virtual BatchScore train(std::size_t batch, BatchContext& context) = 0;

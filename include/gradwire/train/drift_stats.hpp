@@ -55,7 +55,7 @@ class DriftStats {
     }
   }
 
-  /// Adds what `pack` has put.
+  /// Adds the statistics that `pack` has written.
   GRADWIRE_COLD void unpack(Packet& packet) {
     std::ranges::transform(bins_, packet.take<decltype(bins_)>(), bins_.begin(), std::plus());
     const auto [count, dropped, delays] = packet.take<std::array<double, 3>>();
@@ -82,7 +82,8 @@ class DriftStats {
   std::array<double, exact_bins + 60> bins_{};
   std::int64_t count_ = 0;
   double dropped_ = 0, delays_ = 0;
-  std::map<int, Distances> distances_;  ///< By worker, of which a simulator has many.
+  /// The key is the worker, since a simulator has many on one rank.
+  std::map<int, Distances> distances_;
 };
 
 }  // namespace gradwire::detail

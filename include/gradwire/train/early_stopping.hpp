@@ -17,14 +17,14 @@ struct Watch {
   double min_delta = 0;  ///< A gain must be larger than this to count.
 };
 
-/// The best value so far, and how long ago it came. A NaN is never the best.
+/// Tracks the best value so far, and how long ago it came. A NaN is never the best.
 class BestSoFar {
  public:
   explicit BestSoFar(Watch watch) : watch_(std::move(watch)) {
     detail::require_not_negative("min_delta", watch_.min_delta);
   }
 
-  /// Returns whether it is the new best.
+  /// Returns whether `value` is the new best.
   bool offer(double value) {
     const double gain = watch_.goal == Goal::lower ? record_.best - value : value - record_.best;
     const bool better = !detail::is_nan(value) && (record_.has_best == 0 || gain > watch_.min_delta);
@@ -32,8 +32,8 @@ class BestSoFar {
     return better;
   }
 
-  /// An epoch lacks some training metrics if it applied no step, and its speed if it took none since it was
-  /// resumed. That is no gain, where otherwise a missing metric is an error.
+  /// A missing metric is an error, except in an epoch that applied no step or took none since it was resumed.
+  /// Such an epoch lacks some training metrics, and counts as no gain.
   bool offer(const EpochReport& report) {
     const bool idle = report.train.samples == 0 || !report.train.values.contains("samples_per_second");
     const bool excused =

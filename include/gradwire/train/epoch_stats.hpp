@@ -16,15 +16,16 @@
 
 namespace gradwire::detail {
 
-/// Sums, not means, so that short batches and idle ranks weigh what they should.
+/// Holds sums rather than means, so that short batches and idle ranks get their right weight.
 struct ScoreSums {
   double samples = 0, loss = 0;
   double scored = 0, correct = 0;
-  double count_beyond_samples = 0;  ///< So that sums from a checkpoint without it count their samples.
+  /// Is stored as a difference, so that a checkpoint without it counts its samples.
+  double count_beyond_samples = 0;
 
   [[nodiscard]] double count() const { return samples + count_beyond_samples; }
 
-  /// What a batch of `rows` samples says is ignored if its `count` is 0.
+  /// Adds a batch of `rows` samples. Its score is ignored if its `count` is 0.
   void add(std::size_t rows, std::int64_t count, const BatchScore& batch_score) {
     const auto more = static_cast<double>(rows), weight = static_cast<double>(count);
     merge({more, count > 0 ? weight * batch_score.loss : 0,
@@ -72,7 +73,7 @@ GRADWIRE_COLD inline Metrics with_own(Metrics metrics, NamedValues own) {
                              ", and so does Trainer. Give it another name."));
 }
 
-/// What one rank notes of the steps of an epoch. A checkpoint keeps all but the latencies.
+/// One rank's statistics of the steps of an epoch. A checkpoint keeps all of them but the latencies.
 class EpochStats {
  public:
   explicit EpochStats(Count untimed_steps) : pace_(untimed_steps) {}
@@ -98,7 +99,7 @@ class EpochStats {
 
   void add_seconds(double seconds) { costs_.seconds += seconds; }
 
-  /// With those of the epochs before.
+  /// Returns the totals of this epoch and of all before it.
   [[nodiscard]] Totals totals() const {
     return {before_.seconds + costs_.seconds, before_.bytes_sent + costs_.bytes_sent,
             before_.skipped_steps + costs_.skipped_steps};
@@ -110,7 +111,7 @@ class EpochStats {
     return next;
   }
 
-  /// All ranks call this together. A dense step would send `dense_bytes`.
+  /// All ranks call this together. `dense_bytes` is what an uncompressed step would send.
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, double dense_bytes,
                                                      std::optional<double> residual_norm) const {
     Tally tally = drifts_.tally();
@@ -155,7 +156,7 @@ class EpochStats {
     if (records != own) take_records(Packet(std::move(records)), world);
   }
 
-  /// `results` is how the ranks' results of a step relate.
+  /// `results` says whether the ranks share the result of a step or each has its own.
   void visit_state(StateVisitor visit, Spread results) {
     scores_.visit_state(visit);
     visit(state_of_fields<double>("applied", applied_, results));
@@ -174,7 +175,7 @@ class EpochStats {
             {"slowest_rank_seconds", *slowest}};
   }
 
-  /// This rank's drifts, last step and own metrics, which vary in length.
+  /// Packs the statistics whose length varies: this rank's drifts, last step and the model's own metrics.
   [[nodiscard]] std::string record(int rank) const {
     Packet body, record;
     drifts_.pack(body);
@@ -185,7 +186,7 @@ class EpochStats {
     return std::move(record.bytes());
   }
 
-  /// On fewer ranks than have saved, each takes several records.
+  /// If fewer ranks load than have saved, each rank merges several records.
   GRADWIRE_COLD void take_records(Packet records, const AnyBackend& world) {
     drifts_ = {};
     own_metrics_ = {};

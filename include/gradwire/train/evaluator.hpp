@@ -20,9 +20,9 @@
 
 namespace gradwire {
 
-/// Scores snapshots of a model on a thread of its own, while training goes on, and keeps the best. As a
-/// callback it works on rank 0: whenever it is idle and that rank has the ranks' common weights, it takes a
-/// snapshot of them, and one of the final weights. At the end, all ranks get the best.
+/// Scores snapshots of a model on a thread of its own while training goes on, and keeps the best. As a
+/// callback it works on rank 0, and takes a snapshot whenever it is idle and that rank has the common
+/// weights. It also scores the final weights, and then gives all ranks the best.
 class Evaluator : public Callback {
  public:
   struct Result {
@@ -30,8 +30,8 @@ class Evaluator : public Callback {
     std::int64_t step = -1;
   };
 
-  /// `twin` has the tensors of the model that trains, in memory of its own. Each snapshot is put there, and
-  /// `score` is then called on the thread. It must not call collectives.
+  /// `twin` has the tensors of the model that trains, in memory of its own. Each snapshot is copied there,
+  /// and `score` is then called on the thread. `score` must not call collectives.
   Evaluator(detail::AnyParameters twin, std::function<double()> score, Goal goal = Goal::higher)
       : twin_(std::move(twin)),
         score_(std::move(score)),
@@ -47,7 +47,7 @@ class Evaluator : public Callback {
   Evaluator(const Evaluator&) = delete;
   Evaluator& operator=(const Evaluator&) = delete;
 
-  /// It waits for a call of `score` that is under way.
+  /// Waits for a call of `score` that is under way.
   ~Evaluator() override {
     if (maker_.in_forked_child()) {
       detail::reset_after_fork(thread_, mutex_, changed_);
@@ -57,8 +57,8 @@ class Evaluator : public Callback {
     thread_.join();
   }
 
-  /// Takes a snapshot, unless it is still scoring the last, and returns whether it did. It throws what
-  /// `score` has.
+  /// Takes a snapshot, unless the last one is still being scored, and returns whether it took one. It
+  /// rethrows an exception of `score`.
   bool offer(const detail::AnyParameters& model, Count step) {
     if (busy()) return false;
     rethrow();
@@ -72,7 +72,7 @@ class Evaluator : public Callback {
     return true;
   }
 
-  /// Until the last snapshot is scored.
+  /// Waits until the last snapshot is scored.
   void wait() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return !busy_; });
@@ -80,12 +80,12 @@ class Evaluator : public Callback {
     rethrow();
   }
 
-  /// Nothing until a score has come that is a number.
+  /// Returns nothing until some score has been a number.
   [[nodiscard]] std::optional<Result> best() const {
     const std::scoped_lock lock(mutex_);
     return best_.step < 0 ? std::nullopt : std::optional(best_);
   }
-  /// Of each snapshot that this object has scored, oldest first.
+  /// Returns the result of each snapshot that this object has scored, oldest first.
   [[nodiscard]] std::vector<Result> results() const {
     const std::scoped_lock lock(mutex_);
     return results_;
@@ -131,7 +131,7 @@ class Evaluator : public Callback {
     });
   }
 
-  /// It waits, so that the best score and the best weights belong together.
+  /// Waits for the scoring thread first, so that the best score and the best weights belong together.
   void visit_state(StateVisitor visit) override {
     wait();
     const std::scoped_lock lock(mutex_);
@@ -179,7 +179,7 @@ class Evaluator : public Callback {
     changed_.notify_all();
   }
 
-  /// While the thread is idle.
+  /// Call it only while the scoring thread is idle.
   void rethrow() {
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
@@ -215,7 +215,7 @@ class Evaluator : public Callback {
   std::vector<Result> results_;
   Buffer<std::byte> room_;
   Copy snapshot_, best_weights_;
-  std::int64_t step_ = 0;  ///< Of the snapshot.
+  std::int64_t step_ = 0;  ///< The step at which the snapshot was taken.
   std::exception_ptr error_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -19,10 +19,10 @@
 
 namespace gradwire::detail {
 
-/// All of `Trainer` but the types of model, strategy and data.
+/// The part of `Trainer` that does not depend on the types of model, strategy and data.
 class TrainingLoop : public Run {
  public:
-  /// `callback` must outlive this. It throws if a checkpoint that was loaded before had state for it.
+  /// `callback` must outlive the trainer. Throws if a checkpoint that was already loaded had state for it.
   void add(Callback& callback) {
     if (!unused_state_.empty()) callback.visit_state([&](const State& state) { require_not_missed(state); });
     const auto last = [](const Callback* other) { return other->goes_last(); };
@@ -81,7 +81,7 @@ class TrainingLoop : public Run {
         loose_state("failed_steps", std::span(&replica_.parameters.status().failed_steps, 1), results)));
     finished_ = finished_ && at_ == before;
 
-    NamedValues seen;  // Two callbacks of one kind get two names.
+    NamedValues seen;  // Two callbacks of one kind get different keys.
     const auto attached = [&](State state) {
       const double number = ++seen[text(state.name, "/", state.tensor)];
       state.optional = true;
@@ -144,7 +144,7 @@ class TrainingLoop : public Run {
     return scorer_.score(data, trained_ != 0, at_.steps_in_pass > 0);
   }
 
-  /// Shows weights that have the steps of an unfinished period too.
+  /// Settles on weights that include the steps of an unfinished period.
   StepResult settle_with_all_steps() {
     const StepResult result = strategy().flushes() && !strategy().in_lock_step()
                                   ? scorer_.settle_as_if_flushed()
@@ -203,7 +203,7 @@ class TrainingLoop : public Run {
                      std::ranges::count_if(callbacks_, &Callback::goes_last));
   }
 
-  /// A wish lasts until the end of the `fit`.
+  /// Once this rank has asked for a stop, that holds until the end of the `fit`.
   [[nodiscard]] bool wants_to_stop() {
     if (!stop_ && options_.stop_when && options_.stop_when()) stop_ = true;
     return stop_;
@@ -219,7 +219,7 @@ class TrainingLoop : public Run {
         place, train, fetch, [&] { return wants_to_stop(); }, results);
   }
 
-  /// Returns false after a stop.
+  /// Returns false if the run was stopped.
   bool train_epoch(const RunPlan& plan, BatchSource& train) {
     const SourceCloser closer(&train);
     unsettle();
@@ -341,14 +341,14 @@ class TrainingLoop : public Run {
   Position at_;
   std::uint64_t order_ = 0;  ///< A hash of what decides the order of the samples.
   EpochStats stats_;
-  /// Of sharing the steps of an open period for a score. They count only if the run takes no further step.
+  /// The bytes sent to share an unfinished period for scoring. They count only if no further step follows.
   std::uint64_t ending_bytes_ = 0;
   std::set<std::string> unused_state_;  ///< The keys of the last checkpoint that nobody has asked for.
   std::int64_t last_step_ = -1;
-  std::int64_t assignments_in_pass_ =
-      0;  ///< This rank's, where they are dealt. So far it has read its stream.
+  /// The assignments that this worker has computed, which is how far it has read its stream.
+  std::int64_t assignments_in_pass_ = 0;
   bool settled_ = false;
-  std::uint8_t trained_ = 0;  ///< 1 if this rank has had a batch in the latest epoch.
+  std::uint8_t trained_ = 0;  ///< Is 1 if this rank has had a batch in the latest epoch.
   bool finished_ = false;     ///< A `fit` of this object has ended the run, so the next one starts another.
   std::atomic<bool> stop_ = false;
 };

@@ -20,17 +20,18 @@ using Batch = std::span<const std::size_t>;
 
 /// A model's result on one batch.
 struct Score {
-  double loss = 0;    ///< The mean over the batch, without the loss scale.
-  Count correct = 0;  ///< How many it got right: of `count` if that is set, or else of the samples.
-  /// What the loss and the gradients are the mean over, such as tokens. It weighs the batch against others,
-  /// and may be 0. Unset, it is the batch's size.
+  double loss = 0;  ///< The mean over the batch, without the loss scale.
+  /// The right predictions, out of `count` if that is set, or else out of the samples.
+  Count correct = 0;
+  /// The number of items, such as tokens, that the loss and the gradients are the mean over. It weighs the
+  /// batch against others, and may be 0. The default is the batch's size.
   std::optional<Count> count{};
 };
 
 /// An optional last argument of a model's `train_batch` and `evaluate_batch`.
 struct BatchContext {
-  double loss_scale;   ///< The gradients must be this many times too large.
-  std::uint64_t seed;  ///< Differs by step, rank and batch, and is the same in a resumed run.
+  double loss_scale;   ///< The model must multiply its gradients by this factor.
+  std::uint64_t seed;  ///< The seed differs by step, rank and batch, and is the same in a resumed run.
   Tally& metrics;
   /// Under `overlap`, says that a gradient is final. Otherwise it does nothing.
   detail::FunctionRef<void(Slot)> ready;
@@ -43,19 +44,19 @@ struct BatchContext {
   }
 };
 
-/// This rank's own batches, of a number that nobody need know. `restart(pass)` begins a pass, counted from 0,
-/// and `next(batch_size)` gives an optional batch, whose `size()` is its number of samples.
+/// A stream of this rank's own batches, whose number need not be known. `restart(pass)` begins a pass,
+/// counted from 0, and `next(batch_size)` gives an optional batch, whose `size()` is its number of samples.
 ///
 /// For recurrent models a batch may have `resets()`, the rows for which the model's `reset_state(row)` is
-/// called first, and `warm_up`, which makes it run forward only and count for nothing.
+/// called first, and `warm_up`, which makes the batch run forward only and count for nothing.
 template <class Data>
 concept BatchStream = requires(Data& data, std::int64_t pass, std::size_t batch_size) {
   data.restart(pass);
   { data.next(batch_size)->size() } -> std::integral;
 };
 
-/// Every rank has the whole data set. If it has `load(Batch, seed) const`, the model gets what that returns,
-/// and otherwise the data set and the `Batch`.
+/// An indexed data set, of which every rank has the whole. If it has `load(Batch, seed) const`, the model
+/// gets what that returns. Otherwise the model gets the data set and the `Batch`.
 template <class Data>
 concept Dataset = !BatchStream<Data> && requires(const Data& data) {
   { data.size() } -> std::integral;
@@ -101,7 +102,7 @@ concept TrainsOn = Trains<M, Input...> || Trains<M, Input..., BatchContext>;
 template <class M, class... Input>
 concept EvaluatesOn = Evaluates<M, Input...> || Evaluates<M, Input..., BatchContext>;
 
-// These are what a compiler names when a model does not fit.
+// A compiler names these concepts in its error when a model does not fit.
 
 template <class Data>
 concept DatasetOrBatchStream = Dataset<Data> || BatchStream<Data>;

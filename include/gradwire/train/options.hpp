@@ -14,9 +14,9 @@ namespace gradwire {
 enum class Unit : std::uint8_t { steps, epochs };
 
 struct TrainerOptions {
-  std::optional<Count> epochs{};  ///< Unset, it is 1, or as many as `steps` takes.
-  Count batch_size = 64;          ///< Per rank.
-  Seed seed = 0;                  ///< Of the order of the samples, and of each batch's own seed.
+  std::optional<Count> epochs{};  ///< The default is 1, or as many as `steps` takes.
+  Count batch_size = 64;          ///< The samples of one batch on one rank.
+  Seed seed = 0;                  ///< Decides the order of the samples, and each batch's own seed.
   bool shuffle = true;
   /// Training leaves out the samples that do not fill the last step of a pass, and a stream's short batches.
   bool drop_last = false;
@@ -25,29 +25,33 @@ struct TrainerOptions {
   Schedule schedule{};
   Schedule momentum_schedule{};
   Schedule decay_schedule{};
-  Unit schedule_unit = Unit::steps;  ///< Of those three. Epochs come with their fraction.
+  /// The unit of the three schedules above. Epochs come with their fraction.
+  Unit schedule_unit = Unit::steps;
   /// Factors on `batch_size` and `replicas`. They decide the number of steps, so they always count epochs.
   Schedule batch_schedule{};
   Schedule replica_schedule{};
-  std::optional<Count> replicas{};  ///< Only so many first ranks get batches to train on.
+  std::optional<Count> replicas{};  ///< Only this many ranks, from rank 0 on, get batches to train on.
   RateScaling rate_scaling{};
 
-  std::optional<Count> steps{};            ///< The most in the whole run.
-  std::optional<Count> steps_per_epoch{};  ///< The most. Each epoch starts on freshly shuffled data.
-  Count min_steps_per_epoch = 0;           ///< The data is passed over again until then.
-  std::optional<Count> epochs_per_run{};   ///< The most in one call of `fit`. Schedules do not see it.
+  std::optional<Count> steps{};  ///< The limit on the steps of the whole run.
+  /// The limit on an epoch's steps. Each epoch starts on freshly shuffled data.
+  std::optional<Count> steps_per_epoch{};
+  Count min_steps_per_epoch = 0;  ///< An epoch repeats the data until it has this many steps.
+  /// The limit on the epochs of one `fit`. Schedules do not see it.
+  std::optional<Count> epochs_per_run{};
 
-  Count accumulate = 1;  ///< Batches per step.
+  Count accumulate = 1;  ///< The number of batches in one step.
   std::optional<LossScaleOptions> loss_scale{};
   bool overlap = false;  ///< Calls the strategy's `begin` before each batch; see `BatchContext::ready`.
   std::optional<Count> evaluation_batch_size{};
-  Count prefetch = 0;       ///< So many steps' batches are loaded ahead, on a thread.
-  Count untimed_steps = 5;  ///< Of each epoch and evaluation; see `Pace`.
+  Count prefetch = 0;  ///< The batches of this many steps are loaded ahead, on a thread.
+  /// Speed and latency leave out this many first steps of each epoch and evaluation.
+  Count untimed_steps = 5;
 
-  /// Asked before each step. If it is true on any rank, all end the run after that step, or within seconds
-  /// where ranks step alone.
+  /// Is asked before each step. If it returns true on any rank, all end the run after that step, or within
+  /// seconds where ranks step alone.
   std::function<bool()> stop_when{};
-  /// Called on every rank, before any `Callback`.
+  /// These two are called on every rank, before any `Callback`.
   std::function<void(const StepReport&)> on_step{};
   std::function<void(const EpochReport&)> on_epoch{};
 };

@@ -12,10 +12,10 @@
 
 namespace gradwire {
 
-/// Throughput and latency of steps or batches.
+/// Measures the throughput and latency of steps or batches.
 class Pace {
  public:
-  /// So many first ones warm caches and allocate, and are left out, unless there are no others.
+  /// The first `untimed` steps, which warm caches and allocate, are left out unless there are no others.
   explicit Pace(Count untimed = 5) : untimed_(static_cast<std::size_t>(std::max<std::int64_t>(untimed, 0))) {}
 
   void add(Count samples, double seconds) {
@@ -27,8 +27,8 @@ class Pace {
     latencies_.push_back(static_cast<float>(seconds));
   }
 
-  /// All ranks call this together. It gives "samples_per_second", by the time of the slowest rank, and of all
-  /// ranks' latencies "latency_ms_mean", "_p50", "_p90", "_p95", "_p99" and "_max".
+  /// All ranks call this together. It gives "samples_per_second", by the time of the slowest rank, and
+  /// "latency_ms_mean", "_p50", "_p90", "_p95", "_p99" and "_max" over the latencies of all ranks.
   GRADWIRE_COLD [[nodiscard]] NamedValues over_all_ranks(AnyBackend& world) const {
     return detail::reduce_metrics(world, std::array{part()})[0];
   }

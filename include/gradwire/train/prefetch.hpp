@@ -32,7 +32,7 @@ class Prefetch {
   Prefetch(const Prefetch&) = delete;
   Prefetch& operator=(const Prefetch&) = delete;
 
-  /// It waits for a call of `produce` that is under way.
+  /// Waits for a call of `produce` that is under way.
   ~Prefetch() {
     if (maker_.in_forked_child()) detail::reset_after_fork(thread_, mutex_, changed_);
     if (!thread_.joinable()) return;
@@ -44,7 +44,7 @@ class Prefetch {
     thread_.join();
   }
 
-  /// What `produce` threw is thrown here, in its turn.
+  /// Returns the next item. An exception of `produce` is rethrown here, after the items before it.
   std::optional<T> next() {
     if (depth_ == 0) {
       std::optional<T> item = ended_ ? std::nullopt : produce_();

@@ -25,21 +25,22 @@ GRADWIRE_COLD inline double value_named(const NamedValues& values, std::string_v
 
 }  // namespace detail
 
-/// Over all ranks, and the same on each. With no samples, the first three are 0.
+/// Metrics over all ranks, which are the same on each. Without samples, the first three fields are 0.
 struct Metrics {
   std::int64_t samples = 0;
   double loss = 0;
   double accuracy = 0;
-  NamedValues values{};  ///< Those and all others.
+  NamedValues values{};  ///< All metrics by name, with the three above.
 
   double operator[](std::string_view name) const { return detail::value_named(values, name); }
 };
 
 /// Where a rank's time went, in seconds.
 struct Times {
-  double loading = 0;     ///< Waiting for batches.
-  double computing = 0;   ///< In the model.
-  double exchanging = 0;  ///< In the strategy's step, with the update and the wait for slower ranks.
+  double loading = 0;    ///< The time spent waiting for batches.
+  double computing = 0;  ///< The time spent in the model.
+  /// The time in the strategy's step, with the update and the wait for slower ranks.
+  double exchanging = 0;
 
   [[nodiscard]] double all() const { return loading + computing + exchanging; }
   Times& operator+=(const Times& more) {
@@ -47,38 +48,39 @@ struct Times {
   }
 };
 
-/// One rank's, since the first step of a run and through every resume.
+/// One rank's totals since the first step of a run, through every resume.
 struct Totals {
-  double seconds = 0;  ///< Without validation.
+  double seconds = 0;  ///< The time of training, without validation.
   double bytes_sent = 0;
   double skipped_steps = 0;
 };
 
-/// This rank's view of a step. Where a server deals the batches, it sums up those that this rank has had
-/// since the step before, and has the rate and the result of the latest.
+/// This rank's view of a step. Where servers assign the batches, the report sums up the batches that this
+/// rank has had since the step before, and has the rate and the result of the latest.
 struct StepReport {
-  std::int64_t epoch = 0;   ///< From 1.
-  std::int64_t step = 0;    ///< From 1, over all epochs.
-  std::int64_t steps = -1;  ///< Of the whole run, or -1 if that is not known.
+  std::int64_t epoch = 0;   ///< Counts from 1.
+  std::int64_t step = 0;    ///< Counts from 1, over all epochs.
+  std::int64_t steps = -1;  ///< The steps of the whole run, or -1 if that is not known.
   double lr = 0;
   double loss_scale = 1;
   std::int64_t samples = 0;
-  double loss = 0;  ///< The mean over `count`, or 0.
+  double loss = 0;  ///< The mean loss over `count` items, or 0 without any.
   StepResult result{};
   std::chrono::steady_clock::time_point start{};
   Times seconds{};
-  std::int64_t count = 0;  ///< Of those samples; see `Score`.
+  std::int64_t count = 0;  ///< The items that those samples hold; see `Score::count`.
 };
 
-/// The same on every rank.
+/// The results of an epoch, which are the same on every rank.
 struct EpochReport {
-  std::int64_t epoch = 0;  ///< From 1.
-  std::int64_t step = 0;   ///< The last one.
-  Metrics train;           ///< Its loss and the model's own metrics leave out steps that were not applied.
+  std::int64_t epoch = 0;  ///< Counts from 1.
+  std::int64_t step = 0;   ///< The epoch's last step.
+  Metrics train;           ///< The loss and the model's own metrics leave out steps that were not applied.
   Metrics validation;
-  bool whole = true;  ///< False if the limit on steps has cut it short. A longer run would go on with it.
+  /// Is false if the limit on steps cut the epoch short. A longer run would go on with it.
+  bool whole = true;
 
-  /// Both kinds, as "train/loss" or "validation/accuracy".
+  /// Returns all metrics under names such as "train/loss" and "validation/accuracy".
   GRADWIRE_COLD [[nodiscard]] NamedValues values() const {
     NamedValues all;
     for (const auto& [name, value] : train.values) all["train/" + name] = value;

@@ -10,7 +10,7 @@
 
 namespace gradwire::detail {
 
-/// Ranks that differed in any of these would see some samples twice and others never.
+/// Throws if ranks differ in their data or options, since they would see some samples twice and others never.
 GRADWIRE_COLD inline void require_same_run(AnyBackend& world, const TrainerOptions& options,
                                            std::optional<std::size_t> samples, std::int64_t step,
                                            Count saving_callbacks) {
@@ -28,8 +28,8 @@ GRADWIRE_COLD inline void require_same_run(AnyBackend& world, const TrainerOptio
   channel.run("Trainer", [&] { agreement.require(channel, "Give every rank the same data and options."); });
 }
 
-/// A position within a pass means something only if the data still comes in the same order. `order` is a hash
-/// of what decides that, which this brings up to date.
+/// A position within a pass is valid only while the data comes in the same order. This checks and updates
+/// `order`, a hash of the settings that decide that order.
 GRADWIRE_COLD inline void check_sample_order(AnyBackend& world, const TrainerOptions& o,
                                              std::optional<std::size_t> samples, Position& at,
                                              std::uint64_t& order) {

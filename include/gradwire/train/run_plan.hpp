@@ -16,34 +16,36 @@ namespace gradwire {
 struct Position {
   std::int64_t epoch = 0;
   std::int64_t step = 0;
-  std::int64_t pass = 0;  ///< Over the data. An epoch has one, unless `min_steps_per_epoch` asks for more.
+  /// Passes over the data. An epoch has one, unless `min_steps_per_epoch` asks for more.
+  std::int64_t pass = 0;
 
   // For gradwire's own use.
   std::int64_t steps_in_epoch = 0;
   std::int64_t passes_in_epoch = 0;
   std::int64_t steps_in_pass = 0;
-  std::int64_t samples_in_pass = 0;  ///< Of indexed data, over all ranks.
+  /// The samples of indexed data that all ranks together have taken.
+  std::int64_t samples_in_pass = 0;
 
   bool operator==(const Position&) const = default;
 };
 
 namespace detail {
 
-/// What one step takes of the data.
+/// How much data one step takes.
 struct BatchShape {
   std::size_t batch_size;
-  std::size_t batches;  ///< Per rank.
+  std::size_t batches;  ///< The number of batches on each rank.
   int replicas;
 
   [[nodiscard]] std::size_t per_rank() const { return batch_size * batches; }
   [[nodiscard]] std::size_t samples() const { return per_rank() * static_cast<std::size_t>(replicas); }
 };
 
-/// The arithmetic of a run: what each step draws, and where passes, epochs and the run end. It depends on the
-/// position alone, so a thread that loads ahead and a resumed run come to the same steps.
+/// Computes how much data each step takes, and where passes, epochs and the run end. All of that depends on
+/// the position alone, so a prefetching thread and a resumed run come to the same steps.
 class RunPlan {
  public:
-  /// A stream has no `samples`. `options` must outlive this.
+  /// `samples` is unset for a stream. `options` must outlive the plan.
   RunPlan(const TrainerOptions& options, std::optional<std::size_t> samples, int ranks)
       : options_(&options), samples_(samples), ranks_(ranks) {}
 
@@ -51,12 +53,12 @@ class RunPlan {
 
   [[nodiscard]] int ranks() const { return ranks_; }
 
-  /// The same data under other options and on other ranks.
+  /// Returns the plan for the same data under other options and on other ranks.
   [[nodiscard]] RunPlan with(const TrainerOptions& options, int ranks) const {
     return {options, samples_, ranks};
   }
 
-  /// -1 if only the steps are limited.
+  /// Returns -1 if only the steps are limited.
   [[nodiscard]] std::int64_t epochs() const { return options_->epochs.value_or(options_->steps ? -1 : 1); }
 
   [[nodiscard]] BatchShape shape_at(const Position& at) const {
@@ -75,7 +77,7 @@ class RunPlan {
     return shape;
   }
 
-  /// With the fraction of the present one. Where that is not known, it counts as half done throughout.
+  /// Includes the fraction of the present epoch. An epoch of unknown length counts as half done throughout.
   [[nodiscard]] double epochs_done(const Position& at) const {
     const auto share = [](auto part, auto all) {
       return static_cast<double>(part) / static_cast<double>(all);
@@ -119,11 +121,12 @@ class RunPlan {
     return (epochs() >= 0 && at.epoch >= epochs()) || (at.step >= step_limit() && !epoch_over(at));
   }
 
-  /// The number of the last step, or -1 if that is not known. For a stream it is an upper bound.
+  /// Returns the number of the last step, or -1 if that is not known. For a stream it is an upper bound.
   GRADWIRE_COLD [[nodiscard]] std::int64_t last_step(Position at) const {
     if (epochs() < 0) return step_limit();
     if (!samples_ && !options_->steps_per_epoch) return options_->steps.value_or(-1);
-    if (!samples_) at = {};  // Its epochs may have been shorter than the bound, which must not move.
+    // A stream's epochs may have been shorter than the bound, which must not move.
+    if (!samples_) at = {};
     const bool epochs_differ = options_->batch_schedule || options_->replica_schedule;
     while (!run_over(at)) {
       const Position start = at;
@@ -142,7 +145,7 @@ class RunPlan {
 
   [[nodiscard]] std::int64_t step_limit() const { return options_->steps.value_or(unlimited); }
 
-  /// The samples that the steps of a pass have room for.
+  /// The number of samples that the steps of a pass have room for.
   [[nodiscard]] std::size_t pass_length() const {
     const std::size_t step = plain_shape().samples(), all = samples_.value_or(0);
     return options_->drop_last ? std::max(all / step * step, step) : round_up(all, step);

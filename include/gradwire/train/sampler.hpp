@@ -17,7 +17,7 @@ namespace gradwire {
 
 struct SamplerOptions {
   Count samples = 0;
-  Count batch_size = 1;  ///< Per rank.
+  Count batch_size = 1;  ///< The samples of one batch on one rank.
   int rank = 0;
   int ranks = 1;
   Seed seed = 0;
@@ -25,11 +25,12 @@ struct SamplerOptions {
   bool drop_last = false;  ///< Leaves out the samples that do not fill a last step.
 };
 
-/// Deals the indices of a data set to the ranks, each index once per epoch, with no padding and no message.
+/// Splits the indices of a data set among the ranks, each index once per epoch, with no padding and no
+/// message.
 ///
-/// The ranks' batches of one step are together the batch that one rank would get with `ranks` times the
-/// batch size. An epoch's last samples go to as few ranks as can hold them, since batch norm fails on a
-/// batch of one, so its last batches may be short or empty.
+/// The ranks' batches of one step are together the batch that one rank would get with `ranks` times the batch
+/// size. An epoch's last samples go to as few ranks as can hold them, since batch norm fails on a batch of
+/// one. So a rank's last batch may be short or empty.
 class Sampler {
  public:
   explicit Sampler(const SamplerOptions& options)
@@ -41,13 +42,13 @@ class Sampler {
   void start_epoch(std::int64_t epoch) {
     std::iota(order_.begin(), order_.end(), std::size_t{0});
     if (!options_.shuffle) return;
-    // Not std::shuffle, whose result differs between standard libraries.
+    // The result of std::shuffle would differ between standard libraries.
     const std::uint64_t key = detail::derive(options_.seed, epoch);
     for (std::size_t i = order_.size(); i > 1; --i)
       std::swap(order_[i - 1], order_[detail::mix64(key + i) % i]);
   }
 
-  /// Per epoch, and the same on every rank.
+  /// The steps of one epoch, which are the same on every rank.
   [[nodiscard]] std::int64_t steps() const {
     return static_cast<std::int64_t>(options_.drop_last ? order_.size() / global_batch()
                                                         : detail::ceil_div(order_.size(), global_batch()));
@@ -59,8 +60,8 @@ class Sampler {
                     options_.rank);
   }
 
-  /// For gradwire's own use, with steps that vary: the batch of `rank` once `consumed` samples have gone, if
-  /// the first `ranks` ranks take `batch_size` each.
+  /// For gradwire's own use, where steps vary in size. Returns the batch of `rank` after `consumed` samples,
+  /// if the first `ranks` ranks take `batch_size` each.
   [[nodiscard]] std::span<const std::size_t> batch_at(Count consumed, Count batch_size, int ranks,
                                                       int rank) const {
     if (rank < 0 || rank >= ranks) return {};

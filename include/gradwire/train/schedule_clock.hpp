@@ -11,7 +11,7 @@ namespace gradwire::detail {
 /// resume with another batch size or number of ranks moves neither the rate nor where the schedule ends.
 class ScheduleClock {
  public:
-  /// At the start of a `fit`, which will take the run from `at` to `last_step`.
+  /// Call it at the start of a `fit` that will take the run from `at` to `last_step`.
   GRADWIRE_COLD void start(const RunPlan& plan, const Position& at, std::int64_t last_step) {
     const TrainerOptions& options = plan.options();
     const StepSize size{options.batch_size, options.accumulate, options.replicas.value_or(plan.ranks()),
@@ -41,7 +41,7 @@ class ScheduleClock {
     return line_.time + (static_cast<double>(step) - line_.step) * line_.time_per_step;
   }
 
-  /// -1 if it is not known.
+  /// Returns the time at which the run ends, or -1 if that is not known.
   [[nodiscard]] double length() const { return line_.length; }
 
   void visit_state(StateVisitor visit) {

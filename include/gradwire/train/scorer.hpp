@@ -13,10 +13,10 @@ struct CloseSource {
 };
 using SourceCloser = std::unique_ptr<BatchSource, CloseSource>;
 
-/// Makes the model that is scored and exported, and scores it. Training goes on from what it was before.
+/// Prepares the model for scoring and export, and scores it. Training then goes on from its earlier state.
 class Scorer {
  public:
-  /// All three must outlive this.
+  /// All three arguments must outlive the scorer.
   Scorer(Learner& learner, Stepper& stepper, const TrainerOptions& options)
       : learner_(&learner),
         stepper_(&stepper),
@@ -37,7 +37,7 @@ class Scorer {
     return result;
   }
 
-  /// The strategy is settled. `trained` says whether this rank has had a batch in the latest epoch, and
+  /// The strategy must be settled. `trained` says whether this rank has had a batch in the latest epoch, and
   /// `within_pass` whether the model may hold a recurrent state that the next batch goes on from.
   Metrics score(BatchSource& data, bool trained, bool within_pass) {
     AnyBackend& world = replica_.world;
@@ -79,7 +79,7 @@ class Scorer {
     return with_own(std::move(metrics), std::move(own));
   }
 
-  /// Before a step.
+  /// Gives this rank its own buffers back. Call it before each step.
   void resume_training() { own_buffers_.restore(); }
 
   void visit_state(StateVisitor visit) { own_buffers_.visit_state(visit); }

@@ -13,31 +13,32 @@
 
 namespace gradwire {
 
-/// For each row of a batch, the next stretch of one long sequence.
+/// Says for each row of a batch which stretch of which sequence it reads.
 struct SequenceBatch {
   struct Row {
     std::size_t sequence = 0;
     std::size_t begin = 0;
-    std::size_t length = 0;  ///< Short at the end of a sequence, and 0 once none is left for this row.
+    /// Is short at the end of a sequence, and 0 once no sequence is left for this row.
+    std::size_t length = 0;
   };
 
   std::vector<Row> rows;
   bool warm_up = false;
 
-  /// The rows that are not empty.
+  /// Counts the rows that are not empty.
   [[nodiscard]] std::size_t size() const {
     return static_cast<std::size_t>(
         std::ranges::count_if(rows, [](const Row& row) { return row.length > 0; }));
   }
 
-  /// The time steps of all rows, over which a `Trainer` takes the loss and the gradients to be the mean.
+  /// Counts the time steps of all rows. A `Trainer` takes the loss and the gradients to be means over those.
   [[nodiscard]] std::size_t count() const {
     std::size_t steps = 0;
     for (const Row& row : rows) steps += row.length;
     return steps;
   }
 
-  /// The rows in which a sequence starts.
+  /// Returns the rows in which a sequence starts.
   [[nodiscard]] std::vector<std::size_t> resets() const {
     std::vector<std::size_t> starting;
     for (std::size_t i = 0; i < rows.size(); ++i) {
@@ -48,16 +49,17 @@ struct SequenceBatch {
 };
 
 struct SequenceOptions {
-  Count stretch = 1;  ///< Time steps per batch.
+  Count stretch = 1;  ///< The time steps in one batch.
   int rank = 0;
   int ranks = 1;
   Seed seed = 0;
   bool shuffle = true;
-  Count warm_up_batches = 0;  ///< So many first batches of each pass only bring the state up to speed.
+  /// This many first batches of each pass only warm up the recurrent state.
+  Count warm_up_batches = 0;
 };
 
-/// A `BatchStream` for stateful recurrent models. It deals sequences of any lengths to the ranks, and each to
-/// a row that keeps it from one batch to the next, until it ends and another takes its place.
+/// A `BatchStream` for stateful recurrent models. It splits sequences of any lengths among the ranks. Each
+/// sequence stays in one row from batch to batch, until it ends and another takes its place.
 class SequenceStream {
  public:
   SequenceStream(std::vector<std::size_t> lengths, const SequenceOptions& options)
@@ -74,7 +76,7 @@ class SequenceStream {
     consumed_ = batches_ = 0;
   }
 
-  /// If `rows` has fallen, the rows beyond it finish their sequences and get no more.
+  /// If `rows` is lower than before, the rows beyond it finish their sequences and get no more.
   std::optional<SequenceBatch> next(std::size_t rows) {
     rows_.resize(std::max(rows, rows_.size()));
     for (std::size_t i = 0; i < rows_.size(); ++i) {

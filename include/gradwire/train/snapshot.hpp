@@ -1,4 +1,4 @@
-// Scoring a run must change nothing that its training goes on from. These keep what it would change.
+// Scoring a run must not change its training. These classes save and restore the state that scoring touches.
 
 #pragma once
 
@@ -16,7 +16,7 @@ class Snapshot {
  public:
   using Visit = std::function<void(StateVisitor)>;
 
-  /// `parameters` says how to reach the device.
+  /// `parameters` gives access to the device's memory.
   GRADWIRE_COLD Snapshot(AnyParameters parameters, Visit visit_state)
       : parameters_(std::move(parameters)), visit_state_(std::move(visit_state)) {
     visit_state_([&](const State& state) {
@@ -45,12 +45,12 @@ class Snapshot {
   std::map<std::string, std::vector<std::byte>> pieces_;
 };
 
-/// A rank's own buffers, while the tensors hold the mean of all ranks' for an evaluation.
+/// Keeps a rank's own buffers while the tensors hold the mean of all ranks' buffers for an evaluation.
 class OwnBuffers {
  public:
   explicit OwnBuffers(AnyParameters parameters) : parameters_(std::move(parameters)) {}
 
-  /// Before an evaluation changes them.
+  /// Saves the buffers, before an evaluation changes them.
   GRADWIRE_COLD void set_aside() {
     restore();
     each([&](const Tensor& buffer, std::span<std::byte> own, std::uint64_t& /*hash*/) {
@@ -58,7 +58,7 @@ class OwnBuffers {
     });
   }
 
-  /// After it.
+  /// Notes what an evaluation has left in the buffers, so that `restore` can detect later writes.
   GRADWIRE_COLD void note_contents() {
     each([&](const Tensor& buffer, std::span<std::byte> /*own*/, std::uint64_t& hash) {
       hash = hash_of(buffer);
@@ -66,7 +66,7 @@ class OwnBuffers {
     lent_ = !hashes_.empty();
   }
 
-  /// A buffer that has been written meanwhile stays as it is.
+  /// Puts the saved buffers back. A buffer that has been written since the evaluation stays as it is.
   void restore() {
     if (!std::exchange(lent_, false)) return;
     each([&](const Tensor& buffer, std::span<std::byte> own, std::uint64_t& hash) {
@@ -87,7 +87,7 @@ class OwnBuffers {
   }
 
  private:
-  /// It is never 0.
+  /// The hash is never 0, which marks a buffer that is not set aside.
   [[nodiscard]] std::uint64_t hash_of(const Tensor& buffer) const {
     return checksum_of(parameters_, buffer.weights) | 1U;
   }
@@ -107,7 +107,7 @@ class OwnBuffers {
 
   AnyParameters parameters_;
   std::vector<Buffer<std::byte>> copies_;
-  std::vector<std::uint64_t> hashes_;  ///< Of what the tensors were left with, or zeros.
+  std::vector<std::uint64_t> hashes_;  ///< The hashes of the buffers after the evaluation, or zeros.
   bool lent_ = false;
 };
 

@@ -22,7 +22,7 @@ class Stopwatch {
   using Clock = std::chrono::steady_clock;
 
   [[nodiscard]] Clock::time_point last() const { return last_; }
-  /// The seconds since the last lap.
+  /// Returns the seconds since the last lap.
   double lap() {
     const Clock::time_point before = std::exchange(last_, Clock::now());
     return Seconds(last_ - before).count();
@@ -32,16 +32,16 @@ class Stopwatch {
   Clock::time_point last_ = Clock::now();
 };
 
-/// What the model has said about some batches.
+/// The scores and metrics that the model has reported for some batches.
 struct BatchResults {
   ScoreSums scores;
   Tally metrics;
 };
 
-/// Takes one step's batches through the model, and the gradients through the strategy, with the schedules on.
+/// Runs one step: its batches through the model, and the gradients through the strategy, under the schedules.
 class Stepper {
  public:
-  /// Which batches of a run these are.
+  /// The place of one rank's batches in a run.
   struct Place {
     const RunPlan& plan;
     const Position& at;
@@ -49,7 +49,7 @@ class Stepper {
     std::int64_t last_step;
   };
 
-  /// Both must outlive this.
+  /// Both arguments must outlive the stepper.
   GRADWIRE_COLD Stepper(Learner& learner, const TrainerOptions& options)
       : learner_(&learner),
         options_(&options),
@@ -62,7 +62,7 @@ class Stepper {
       throw InvalidArgument("a Trainer got a decay_schedule, but its optimizer has no weight_decay.");
   }
 
-  /// Without batches there is still a step, unless `fetch` gives nothing at all.
+  /// Takes a step, even without batches. Only if `fetch` returns nullopt is there no step and no report.
   std::optional<StepReport> train(const Place& place, BatchSource& data,
                                   FunctionRef<std::optional<std::span<const std::size_t>>()> fetch,
                                   FunctionRef<bool()> wants_to_stop, BatchResults& results) {
@@ -90,7 +90,8 @@ class Stepper {
     options.stop = wants_to_stop();
     report.result = scheduled_step(place, options, report.lr);
     if (status_->counted_steps == counted)
-      learner_->traces().conclude(options, report.result);  // A user's strategy.
+      // A user's strategy does not do this itself.
+      learner_->traces().conclude(options, report.result);
     loss_scale_.update(report.result);
     if (!is_finite(report.result.grad_norm) && has_failed(most_failed_steps))
       report_divergence(text("the gradients of ", status_->failed_steps, " steps in a row, up to step ",
@@ -142,7 +143,7 @@ class Stepper {
 
   [[nodiscard]] StrategyInterface& strategy() const { return learner_->strategy(); }
 
-  /// Between steps, the optimizer's settings are the user's to read and change.
+  /// Applies the schedules for this step only, since the optimizer's settings are the user's between steps.
   StepResult scheduled_step(const Place& place, const StepOptions& options, double& lr) {
     const RunPlan& plan = place.plan;
     const bool in_steps = options_->schedule_unit == Unit::steps;

@@ -8,8 +8,8 @@
 
 namespace gradwire::detail {
 
-/// Lets ranks that step alone hear of a stop within seconds, however long their period is. They meet after
-/// a number of steps that they agree on at each meeting, from the pace of the slowest.
+/// Lets ranks that step alone hear of a stop within seconds, however long their period is. At each check they
+/// agree on the number of steps until the next, from the speed of the slowest rank.
 class StopCheck {
  public:
   /// All ranks call this after each step. It returns the same on all.

@@ -18,7 +18,7 @@
 namespace gradwire {
 namespace detail {
 
-/// The chance that a positive outscores a negative, with ties as halves. It sorts both.
+/// Returns the chance that a positive outscores a negative, with ties as halves. It sorts both arrays.
 GRADWIRE_COLD inline double area_under_roc(std::span<double> positives, std::span<double> negatives) {
   const auto unordered = [](double score) { return is_nan(score); };
   if (positives.empty() || negatives.empty() || std::ranges::any_of(positives, unordered) ||
@@ -103,7 +103,7 @@ bool in_top(Count k, const Scores& scores, Count label) {
 /// Metrics by name, which come out as if one rank had seen all samples. Ranks may have different names.
 class Tally {
  public:
-  /// Adds to a mean: `value` is that of so many samples.
+  /// Adds to a mean. `value` is itself the mean over `samples`.
   void add(std::string_view name, double value, Count samples = 1) {
     if (samples <= 0) return;
     Entry& entry = find(name, Kind::mean);
@@ -114,7 +114,8 @@ class Tally {
   /// Adds to a sum.
   void count(std::string_view name, double amount = 1) { find(name, Kind::sum).sum += amount; }
 
-  /// Adds a sample to an area under the ROC curve, which is NaN until both kinds have come. Scores are kept.
+  /// Adds a sample to an area under the ROC curve, which is NaN until there are positives and negatives. The
+  /// tally keeps every score.
   void add_auc(std::string_view name, double score, bool positive) {
     Entry& entry = find(name, Kind::auc);
     (positive ? entry.positives : entry.negatives).push_back(score);

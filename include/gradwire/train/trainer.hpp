@@ -9,8 +9,8 @@
 
 namespace gradwire {
 
-/// The whole loop. All ranks make the same calls; the model and the strategy must outlive it. Data is a
-/// `Dataset` or a `BatchStream`. See `Run` for what else it offers, and `add` for callbacks.
+/// The whole training loop. All ranks make the same calls, and the model and the strategy must outlive the
+/// trainer. Data is a `Dataset` or a `BatchStream`. See `Run` for its other members, and `add` for callbacks.
 template <class M, Strategy S>
 class Trainer : public detail::TrainingLoop {
  public:

@@ -16,18 +16,18 @@
 
 namespace gradwire::detail {
 
-/// Maps one shard's values to a message and back. The first `lossy()` of them go through the codec, in chunks
-/// that each follow their length, and the rest go as they are.
+/// Maps one shard's values to a message and back. The first `lossy()` values go through the codec, in chunks
+/// that are each prefixed by their length. The rest are sent as they are.
 template <Real T>
 class Coder {
  public:
-  /// Where a message goes.
+  /// The destination and the settings of one `encode`.
   struct Target {
     std::span<std::byte> room;
     std::uint64_t seed = 0;
-    std::int64_t step = never;    ///< For the codec's warm-up.
-    bool leaves_rest = false;     ///< The lossy values become what the message does not carry.
-    std::span<float> velocity{};  ///< Of `Dgc`, which loses what is sent.
+    std::int64_t step = never;    ///< The step that a codec's warm-up sees.
+    bool leaves_rest = false;     ///< The lossy values are replaced by the residual.
+    std::span<float> velocity{};  ///< The velocity of `Dgc`, which is zeroed where values are sent.
   };
 
   GRADWIRE_COLD Coder(const AnyCodec& codec, const ServerConfig& config, Range shard)
@@ -48,7 +48,7 @@ class Coder {
     return bytes;
   }
 
-  /// `lossy` are finite, and `plain` are the values after them. Returns the bytes that it used.
+  /// Encodes the finite values `lossy` and the values `plain` that follow them. Returns the bytes used.
   std::size_t encode(Host& host, std::span<float> lossy, std::span<const T> plain,
                      const Target& target) const {
     const AnyCodec& codec = stages_.at(target.step);
@@ -67,8 +67,7 @@ class Coder {
     return at + plain.size_bytes();
   }
 
-  /// The same for all values, which stay as they are. It gives nothing if the codec would see an inf or a
-  /// NaN.
+  /// Encodes all `values` and leaves them unchanged. Returns nothing if the codec would see an inf or a NaN.
   std::optional<std::size_t> encode(Host& host, std::span<T> values, const Target& target) const {
     const auto lossy = host.scratch<float>(lossy_);
     double faults = 0;

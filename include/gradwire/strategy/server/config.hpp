@@ -12,21 +12,21 @@
 
 namespace gradwire::detail {
 
-/// What servers and workers agree on before they start.
+/// The settings that servers and workers agree on before they start.
 struct ServerConfig {
   std::string_view name;
   ServerOptions options;
   SyncOptions sync;
   AnyCodec codec;
-  /// Workers push differences, which are added to the weights, and step alone for `period` steps in between.
+  /// Elastic workers take `period` steps alone, and then push a difference that is added to the weights.
   bool elastic = false;
   std::int64_t period = 1;
-  std::string pull_strength{};  ///< Of elastic workers, in words.
+  std::string pull_strength{};  ///< The elastic alpha as text, for ranks to compare.
   bool simulated = false;
-  bool has_momentum = false;  ///< From the optimizer or from the codec.
+  bool has_momentum = false;  ///< The optimizer or the codec adds momentum.
   bool suits_dana = false;
   int workers = 0;
-  bool automatic = false;  ///< It is asynchronous, and has chosen its staleness and `rate_factor` itself.
+  bool automatic = false;  ///< `Staleness::automatic` has chosen the policy and `rate_factor`.
   double rate_factor = 1;
   FlatLayout layout{};
   Isa isa = best_isa();
@@ -36,7 +36,7 @@ struct ServerConfig {
     return Partition{layout.count, servers(), most_lanes}[server];
   }
 
-  /// Whether gradients have their momentum when they are pushed.
+  /// Whether workers add the momentum to their gradients before they push them.
   [[nodiscard]] bool workers_keep_momentum() const {
     return options.staleness == Staleness::dana || codec.traits().adds_momentum();
   }

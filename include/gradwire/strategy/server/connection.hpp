@@ -24,16 +24,16 @@ inline std::int64_t steps_to_next_stop_check(std::int64_t steps, double seconds)
   return static_cast<std::int64_t>(std::clamp(2 * last / std::max(seconds, 1e-9), 1.0, 8 * last));
 }
 
-/// A worker's way to its servers. It has a box for each.
+/// A worker's connection to its servers, with one `Rpc` for each server.
 class ServerConnection {
  public:
   virtual ~ServerConnection() = default;
 
   [[nodiscard]] virtual std::span<Rpc> rpcs() = 0;
-  /// Sends the boxes' requests, and waits for their replies.
+  /// Sends each server its request, and waits for all replies.
   virtual void call(std::string_view operation) = 0;
 
-  /// Gives every box the same request, without a payload.
+  /// Sets the same request for every server, without a payload.
   void set_request(const Request& request) {
     for (Rpc& rpc : rpcs()) rpc.request = request;
   }
@@ -42,7 +42,7 @@ class ServerConnection {
 /// The connection of a worker that is a rank of its own. It also holds the worker's current `Assignment`.
 class RemoteConnection final : public ServerConnection {
  public:
-  /// The channel's ranks are the servers and then this worker. `workers` is replaced when some have gone.
+  /// The channel's ranks are the servers and then this worker. `workers` is replaced when workers have gone.
   GRADWIRE_COLD RemoteConnection(std::unique_ptr<Channel> channel, std::vector<Rpc> rpcs, AnyBackend& workers,
                                  Seconds silence)
       : channel_(std::move(channel)),
@@ -91,8 +91,8 @@ class RemoteConnection final : public ServerConnection {
     last_report_ = {assignment_.step, answered_};
   }
 
-  /// After a step that did not speak to the servers. In a long period it does so every few seconds, and at
-  /// once for a `stop`. Its bytes are not counted, since their number depends on timing.
+  /// Call it after a step without a push. It asks the servers every few seconds, and at once for a `stop`.
+  /// Its bytes are not counted, since their number depends on timing.
   void check_for_stop(bool stop) {
     if (assignment_.step < assignment_.report_by && (!stop || assignment_.stop != never)) return keep_alive();
     const Seconds since = std::chrono::steady_clock::now() - last_report_.time;
@@ -152,7 +152,8 @@ class RemoteConnection final : public ServerConnection {
     uncounted_ += bytes() - before;
   }
 
-  /// If some have gone, the rest open a channel of their own, and meet again so that all know it to be open.
+  /// If some workers have gone, the rest open a channel of their own. They then repeat the barrier, so that
+  /// nobody uses that channel before all have opened it.
   void run_barrier(RequestType type, std::int64_t step) {
     barrier_step_ = step;
     for (;; type = RequestType::barrier) {
@@ -165,7 +166,7 @@ class RemoteConnection final : public ServerConnection {
       for (std::size_t i = 0; i < came.size(); ++i) {
         if (came[i] == std::byte{1}) members.push_back(members_[i]);
       }
-      // What was built on the old world may still point into its channel.
+      // Objects that were built on the old world may still point into its channel.
       former_.push_back(*workers_);
       *workers_ = AnyBackend(workers_->channel().open_among(members, rpcs_[0].reply.free_channel));
     }
@@ -175,7 +176,7 @@ class RemoteConnection final : public ServerConnection {
   std::vector<Rpc> rpcs_;
   AnyBackend* workers_;
   std::vector<AnyBackend> former_;
-  std::vector<int> members_;  ///< All workers, as ranks of the whole world.
+  std::vector<int> members_;  ///< The ranks that the workers have in the whole world.
   Assignment assignment_;
   Seconds silence_;
   std::chrono::steady_clock::time_point answered_ = std::chrono::steady_clock::now();

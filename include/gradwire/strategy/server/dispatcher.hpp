@@ -18,13 +18,13 @@
 namespace gradwire::detail {
 
 /// Carries requests to one server and its replies back. Each worker has a channel and a thread of its own
-/// here, so one that is slow or dead holds up no other. Server 0 puts the events in order, keeps the time,
-/// and tells the other servers.
+/// here, so a slow or dead worker holds up no other. Server 0 orders the events, keeps the time, and
+/// broadcasts each event to the other servers.
 class Dispatcher {
  public:
   using Handle = FunctionRef<std::span<const int>(const ServerEvent&)>;
 
-  /// A line's ranks are the servers and then its worker.
+  /// The ranks of each connection are the servers and then one worker.
   GRADWIRE_COLD Dispatcher(Channel& servers, std::span<const std::unique_ptr<Channel>> connections,
                            std::span<Rpc> rpcs, const PushScheduler& scheduler, Seconds silence)
       : servers_(&servers),
@@ -40,7 +40,7 @@ class Dispatcher {
     }
   }
 
-  /// Until all workers have left or are lost.
+  /// Returns when all workers have left or are lost.
   void serve(Handle handle) {
     try {
       servers_->run("serve", [&] {
@@ -62,11 +62,11 @@ class Dispatcher {
     Channel* connection = nullptr;
     Rpc* rpc = nullptr;
     std::thread thread;
-    Seconds heard{};  ///< Or answered.
-    // These are guarded by the mutex.
+    Seconds heard{};  ///< When the server last heard from this worker or answered it.
+    // The mutex guards the fields below.
     std::condition_variable changed;
     bool answered = false, disconnected = false;
-    std::string loss_reason;  ///< Why it is lost.
+    std::string loss_reason;
   };
 
   Worker& at(int worker) { return workers_[static_cast<std::size_t>(worker)]; }
@@ -75,12 +75,13 @@ class Dispatcher {
     return at(worker).connection->group().world_rank(servers_->size());
   }
 
-  // The server's own thread.
+  // These functions run on the server's own thread.
 
   void dispatch_next(Handle handle) {
     ServerEvent event = is_leader() ? next_event() : ServerEvent();
     servers_->host().broadcast(std::as_writable_bytes(std::span(&event, 1)), 0);
-    std::unique_lock lock(mutex_);  // From here on, what the worker's thread has put into its box is seen.
+    // The lock makes what the worker's thread has written to its `Rpc` visible here.
+    std::unique_lock lock(mutex_);
     const std::string loss_reason = event.kind == ServerEvent::loss ? at(event.worker).loss_reason : "";
     lock.unlock();
 
@@ -100,7 +101,7 @@ class Dispatcher {
 
   ServerEvent next_event() {
     std::unique_lock lock(mutex_);
-    // It sleeps in short spells, so that the clock can tell a quiet job from one that was stopped.
+    // The thread sleeps in short spells, so that the clock can tell a quiet job from a suspended one.
     while (events_.empty() && Clock::now() < next_tick_) {
       posted_.wait_for(lock, std::min<Seconds>(clock_.longest_sleep(), next_tick_ - Clock::now()));
       clock_.now();
@@ -163,7 +164,7 @@ class Dispatcher {
     }
   }
 
-  // A worker's thread.
+  // These functions run on the thread of one worker.
 
   void serve_worker(int worker) try {
     at(worker).connection->run("serve", [&] {
@@ -176,7 +177,8 @@ class Dispatcher {
     posted_.notify_one();
   }
 
-  /// Returns whether it needs a reply. Server 0 makes it an event once every server has its part.
+  /// Receives a request, and returns whether it needs a reply. Server 0 posts it as an event once every
+  /// server has confirmed that it has its part.
   bool take_request(int worker) {
     Group& connection = at(worker).connection->host().group();
     Rpc& rpc = *at(worker).rpc;
@@ -211,12 +213,12 @@ class Dispatcher {
   const PushScheduler* scheduler_;
   Seconds silence_;
   std::vector<Worker> workers_;
-  RunningClock clock_;  ///< For the server's own thread, and for all times in `Seconds`.
+  RunningClock clock_;  ///< Gives all times in `Seconds`. Only the server's own thread reads it.
   Seconds last_heard_{}, awaited_since_{};
   Clock::time_point next_tick_ = Clock::now();
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::vector<ServerEvent> events_;  ///< At most a request and two losses for each worker.
+  std::vector<ServerEvent> events_;  ///< Holds at most one request and two losses for each worker.
 };
 
 }  // namespace gradwire::detail

@@ -14,7 +14,7 @@
 namespace gradwire::detail {
 
 /// Moves a model's tensors, wherever they lie, to and from flat arrays on the host. Simulated workers share
-/// one.
+/// one `HostStaging`.
 template <Real T>
 class HostStaging {
  public:
@@ -30,8 +30,8 @@ class HostStaging {
 
   [[nodiscard]] const Tensor& tensor(const FlatTensor& flat) const { return parameters.tensors()[flat.slot]; }
 
-  /// The tensors count as showing `to` afterwards. With `keeps_precision`, it holds earlier weights, and
-  /// those stay whose rounding the tensors still hold.
+  /// Reads the tensors' weights into `to`, against which later writes are detected. With `keeps_precision`, a
+  /// value in `to` stays if its tensor still holds the rounding of it.
   void read_weights(std::span<T> to, bool keeps_precision = false) {
     parameters.follow_weights();
     shown_ = to;
@@ -43,7 +43,8 @@ class HostStaging {
     }
   }
 
-  /// `from` must stay as it is until the next call, since it tells what the user writes meanwhile.
+  /// Writes `from` to the tensors. It must stay unchanged until the next call, since the user's writes are
+  /// detected against it.
   void write_weights(std::span<T> from) {
     parameters.follow_weights();
     shown_ = from;
@@ -79,13 +80,13 @@ class HostStaging {
     return all;
   }
 
-  /// Room for the servers' exact weights, beside a worker's copy. It takes memory from its first use on.
+  /// Returns memory for the servers' exact weights, which is allocated at the first call.
   std::span<T> exact() {
     if (exact_.empty()) exact_ = allocate_on_host<T>(values.size());
     return exact_.span();
   }
 
-  /// Into `values` and `used`.
+  /// Reads the gradients, times `factor`, into `values`, and notes in `used` which tensors have one.
   void read_gradient(T factor) {
     for (std::size_t i = 0; i < used.size(); ++i) {
       const FlatTensor& flat = config.layout.tensors[i];
@@ -103,9 +104,9 @@ class HostStaging {
   const ServerConfig& config;
   AnyParameters parameters;
   Host host;
-  std::vector<ShardFormat<T>> formats;  ///< By server.
+  std::vector<ShardFormat<T>> formats;  ///< One for each server.
   Buffer<T> values;
-  std::vector<std::uint8_t> used;  ///< By tensor of the layout.
+  std::vector<std::uint8_t> used;  ///< Holds 1 for each tensor of the layout that has a gradient.
 
  private:
   GRADWIRE_COLD [[noreturn]] void refuse_write(const Tensor& written) const {

@@ -1,6 +1,7 @@
 #pragma once
 
-// A worker sends each server a request and then waits for all their replies. Either may have a payload.
+// A worker sends each server a request and then waits for all their replies. Each message is a header of
+// fixed size, followed by a payload whose length the header gives.
 
 #include <cstddef>
 #include <cstdint>
@@ -30,19 +31,19 @@ struct Assignment {
 };
 
 enum class RequestType : std::uint8_t {
-  push,  ///< Its payload is a `PushPayload`, unless it has nothing to give.
+  push,  ///< The payload is a `PushPayload`, or empty if the worker has no gradient.
   pull,
-  ping,            ///< A sign of life.
-  check_for_stop,  ///< Within a period, to ask for a stop or to learn of one.
-  barrier,         ///< The reply's payload has a byte for each worker, which is 1 if it came.
-  reassign,        ///< The same.
-  read,            ///< A range of one of the server's arrays.
+  ping,            ///< Shows that the worker is alive.
+  check_for_stop,  ///< Asks for a stop, or learns of one, between two pushes.
+  barrier,         ///< The reply's payload has a byte for each worker, which is 1 if that worker came.
+  reassign,        ///< A barrier after which batches are assigned anew.
+  read,            ///< Reads a range of one of the server's arrays.
   write,
-  leave  ///< It has no reply.
+  leave  ///< This request gets no reply.
 };
 
-/// The numbers of a server's arrays. The first is its copy of the asking worker's weights, and the
-/// optimizer's states follow.
+/// The numbers of a server's arrays. `copy_array` is the server's copy of the requesting worker's weights,
+/// and the optimizer's states start at `first_state_array`.
 enum Array : int { copy_array = -2, counts_array, weights_array, mean_square_array, first_state_array };
 
 struct Request {
@@ -52,17 +53,18 @@ struct Request {
   bool stop = false;
   bool exhausted = false;  ///< The worker has run out of batches.
   bool exact = false;      ///< A pull bypasses the codec, or a write holds all of the worker's own weights.
-  bool patches = false;    ///< A write of weights whose payload is a patch; see `apply_patch`.
+  bool patches = false;    ///< The payload of this write is a patch; see `apply_patch`.
   int array = weights_array;
-  int free_channel = 0;     ///< In a meeting: the lowest that this worker has not used.
-  std::int64_t step = 0;    ///< Of the worker's turn, or of a meeting.
-  std::int64_t pushes = 0;  ///< Those of this worker that were applied, for a codec's warm-up.
+  int free_channel = 0;     ///< At a barrier, the lowest channel id that this worker has not used.
+  std::int64_t step = 0;    ///< The step of the worker's assignment, or of a barrier.
+  std::int64_t pushes = 0;  ///< The number of this worker's applied pushes, for a codec's warm-up.
   std::int64_t samples = 0;
-  std::int64_t lease = 1;        ///< The steps that this worker takes from one check-in to the next.
-  double norm = 0, ceiling = 0;  ///< Of its gradient, and of its `InflowLimit`.
-  Range range{};                 ///< In the flat layout.
+  std::int64_t lease = 1;  ///< The steps that this worker takes between two checks for a stop.
+  /// The gradient's norm, and the ceiling of the worker's `InflowLimit`.
+  double norm = 0, ceiling = 0;
+  Range range{};  ///< The range of the flat layout to read or write.
   Knobs knobs{};
-  std::uint64_t optimizer = 0;  ///< Its fingerprint.
+  std::uint64_t optimizer = 0;  ///< The fingerprint of the worker's optimizer.
   std::uint64_t bytes = 0;
 
   [[nodiscard]] bool has_gradient() const { return samples > 0 && !skip && !fault; }
@@ -70,7 +72,7 @@ struct Request {
 
 enum class WeightsPayload : std::uint8_t { none, exact, change };
 
-/// Two workers of one round whose optimizers differ.
+/// Names two workers of one round whose optimizers differ. There is no mismatch if `first` equals `other`.
 struct OptimizerMismatch {
   int first = 0, other = 0;
   float first_lr = 0, other_lr = 0;
@@ -84,21 +86,22 @@ struct Reply {
   WeightsPayload weights = WeightsPayload::none;  ///< What the payload holds.
   bool applied = false;
   bool dropped = false;
-  bool again = false;  ///< The meeting is not complete. This reply only renews the worker's deadline.
+  /// The barrier is not complete, and this reply only renews the worker's deadline.
+  bool again = false;
   int free_channel = 0;
   Assignment assignment{};
   std::int64_t delay = 0;
-  std::int64_t samples = 0;  ///< Of a round, as is the norm.
+  std::int64_t samples = 0;  ///< The samples of the whole round, which `norm` also covers.
   double norm = 0;
   double inflow = 0, admitted = 1;  ///< See `Verdict`.
-  std::int64_t updates = 0;         ///< Of the server so far.
+  std::int64_t updates = 0;         ///< The number of updates that the server has applied.
   OptimizerMismatch mismatch{};
-  double to_centre = 0, to_mean = 0;  ///< Squared, and of this server's shard.
+  double to_centre = 0, to_mean = 0;  ///< The worker's squared distances within this server's shard.
   std::uint64_t bytes = 0;
 };
 
-/// All that is under way between one worker and one server. A worker has one request open at a time, so a box
-/// for each worker is the server's whole queue.
+/// The buffers of one remote call between a worker and a server. A worker has one request open at a time, so
+/// one `Rpc` for each worker is the server's whole queue.
 struct Rpc {
   explicit Rpc(std::size_t bytes) : room(allocate_on_host<std::byte>(bytes)) {}
 
@@ -134,7 +137,7 @@ void receive_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc:
   group.transfer();
 }
 
-/// What a server acts on. All servers see the same events in the same order.
+/// An input of the server's state machine. All servers see the same events in the same order.
 struct ServerEvent {
   enum Kind : int { request, loss, tick };
 

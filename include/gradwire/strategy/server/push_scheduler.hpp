@@ -11,16 +11,16 @@
 
 namespace gradwire::detail {
 
-/// Decides, event by event, whose pushes are applied, who gets a reply and what turn comes with it. It has no
-/// clock and sees no weights, so every server's referee decides alike.
+/// Decides, event by event, whose pushes are applied, who gets a reply, and which batch each worker computes
+/// next. It has no clock and sees no weights, so the schedulers of all servers decide alike.
 ///
-/// Steps are dealt in blocks of `period`. In a round, all workers have the same block. Otherwise each push
-/// draws the next ticket, and as many tickets as there were workers make up a block.
+/// Steps are assigned in blocks of `period`. In a round, all workers have the same block. Otherwise each push
+/// draws the next ticket, and a block has one ticket for each worker that the run began with.
 class PushScheduler {
  public:
   struct Decision {
-    std::vector<int> counted;   ///< Their pushes are one update, in this order.
-    std::vector<int> answered;  ///< After that update.
+    std::vector<int> counted;   ///< The workers whose pushes form one update, in this order.
+    std::vector<int> answered;  ///< The workers that get a reply after that update.
   };
 
   GRADWIRE_COLD PushScheduler(const ServerConfig& config, std::span<Rpc> rpcs)
@@ -30,7 +30,7 @@ class PushScheduler {
     reassign(0);
   }
 
-  /// It also fills in the replies, all but their weights and what comes of the update.
+  /// Decides on one event. It also fills in the replies, except for the weights and the update's result.
   const Decision& handle(const ServerEvent& event) {
     decision_.counted.clear();
     decision_.answered.clear();
@@ -55,16 +55,16 @@ class PushScheduler {
   [[nodiscard]] bool present(int worker) const { return at(worker).status != Status::gone; }
   [[nodiscard]] bool working(int worker) const { return at(worker).status == Status::working; }
   [[nodiscard]] bool over() const { return count(Status::gone) == worker_count(); }
-  /// Whether some worker's progress depends on those that are working.
+  /// Whether some worker is waiting for those that are still computing.
   [[nodiscard]] bool awaits_workers() const {
     return count(Status::in_round) > 0 || std::ranges::any_of(workers_, &Worker::waits);
   }
   [[nodiscard]] std::int64_t version() const { return version_; }
 
-  /// The updates that a worker has missed.
+  /// The number of updates that a worker has missed.
   [[nodiscard]] std::int64_t delay_of(int worker) const { return version_ - at(worker).version; }
 
-  /// For a simulation that is resumed.
+  /// Restores a worker's state when a simulation is resumed.
   void restore(int worker, std::int64_t delay, bool in_round) {
     at(worker).version = version_ - delay;
     at(worker).status = in_round ? Status::in_round : Status::working;
@@ -81,8 +81,8 @@ class PushScheduler {
 
   struct Worker {
     Status status = Status::working;
-    bool waits = false;        ///< It is dry or in a meeting, if for the moment awake.
-    std::int64_t version = 0;  ///< Of the weights that it has.
+    bool waits = false;        ///< The worker is exhausted or at a barrier, even if it was just woken.
+    std::int64_t version = 0;  ///< The version of the weights that the worker holds.
     std::int64_t lease = 1;
     Assignment assignment{};
   };
@@ -129,12 +129,12 @@ class PushScheduler {
     }
   }
 
-  /// Once a worker has to report, or else at the end of its block.
+  /// Returns the step at which a worker must check for a stop, which is at most the end of its block.
   [[nodiscard]] std::int64_t lease_end(int worker, std::int64_t step) const {
     return std::min(step + at(worker).lease, (step / config_->period + 1) * config_->period);
   }
 
-  /// A stop comes at the first step that no worker can pass without hearing of it.
+  /// A stop is set for the first step that no worker can pass without hearing of it.
   void handle_stop_check(int worker) {
     const Request& request = rpc(worker).request;
     if (request.stop && stop_ == never) {
@@ -172,7 +172,7 @@ class PushScheduler {
     release(worker);
   }
 
-  /// After its push.
+  /// Answers a worker's push with its next assignment. An exhausted worker waits instead.
   void release(int worker) {
     at(worker).status = Status::exhausted;
     if (rpc(worker).request.exhausted) return;
@@ -180,7 +180,7 @@ class PushScheduler {
     answer(worker);
   }
 
-  /// Does what has become due.
+  /// Ends the round, the pass or the barrier if all the workers that it needs have come.
   void resolve() {
     std::int64_t contributors = 0;
     for_each(Status::in_round, [&](int worker) { contributors += rpc(worker).request.samples > 0 ? 1 : 0; });
@@ -205,7 +205,8 @@ class PushScheduler {
     for (const int worker : decision_.counted) release(worker);
   }
 
-  /// To come to a meeting at `step`, or just so that their waits do not run out.
+  /// Answers the exhausted workers without a batch: to bring them to a barrier at `step`, to renew their
+  /// deadlines, or to tell them that the pass is `over`.
   void wake_exhausted(std::int64_t step, bool over = false) {
     for_each(Status::exhausted, [&](int worker) {
       const std::int64_t next = std::max(step, rpc(worker).request.step);
@@ -256,7 +257,7 @@ class PushScheduler {
   std::span<Rpc> rpcs_;
   std::vector<Worker> workers_;
   Decision decision_;
-  std::int64_t version_ = 0;  ///< Counts updates.
+  std::int64_t version_ = 0;  ///< The number of updates so far.
   std::int64_t first_step_ = 0, block_ = 0, ticket_ = 0;
   std::int64_t reached_ = 0;  ///< The step after the last one that any worker has come to.
   std::int64_t stop_ = never;

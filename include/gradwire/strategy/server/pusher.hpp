@@ -32,7 +32,7 @@ class Pusher {
       inflow_limit_ = InflowLimit(config().sync.clip_norm);
   }
 
-  /// Fills the line's boxes.
+  /// Fills the request and the payload for each server.
   void prepare(const StepOptions& options, const Knobs& knobs, std::uint64_t fingerprint) {
     validate(options);
     request_ = {.type = RequestType::push,
@@ -54,7 +54,7 @@ class Pusher {
     if (request_.has_gradient()) pack(lossy);
   }
 
-  /// Once the replies have come. A push that was not applied leaves residual and velocity as they were.
+  /// Reads the replies to a push. A push that was not applied leaves residual and velocity as they were.
   StepResult conclude(const WeightClient<T>& client) {
     const Reply& reply = connection_->rpcs()[0].reply;
     reply.mismatch.require_none();
@@ -74,16 +74,16 @@ class Pusher {
     return result;
   }
 
-  /// As far as this worker knows it.
+  /// The result of the step as far as this worker knows it before any reply.
   [[nodiscard]] StepResult own_result() const { return {request_.has_gradient(), norm_, request_.samples}; }
 
-  /// The servers' updates under rounds, and otherwise this worker's pushes. A checkpoint of format 1 has only
-  /// those that were applied.
+  /// Returns the servers' updates under rounds, and otherwise this worker's pushes. A checkpoint of format 1
+  /// counts only the pushes that were applied.
   [[nodiscard]] std::int64_t steps() const { return steps_ > 0 ? steps_ : pushes_; }
 
   [[nodiscard]] std::int64_t pushes() const { return pushes_; }
 
-  /// After a meeting, at which a worker that rounds have left behind learns how far they have come.
+  /// Call it after a barrier, where a worker that rounds have left behind learns how far they have come.
   void catch_up() {
     if (!config().options.asynchronous) steps_ = connection_->rpcs()[0].reply.updates;
   }
@@ -95,8 +95,8 @@ class Pusher {
     visit_array(visit, "residual", feedback_.residual.current());
     if (!config().automatic || !config().suits_dana)
       return visit_array(visit, "velocity", feedback_.velocity.current());
-    // A lone worker leaves the momentum to the server, as all did in format 1. Either's checkpoint suits
-    // both.
+    // A lone worker leaves the momentum to the server, as all workers did in format 1. The velocity is
+    // optional, so that a checkpoint with it or without it suits any number of workers.
     const bool alone = !feedback_.velocity.enabled();
     const Buffer<float> unused = zeros<float>(staging_->host, alone ? config().layout.count : 0);
     visit_array(
@@ -153,7 +153,8 @@ class Pusher {
     return config().codec.traits().identity ? 0 : config().layout.compressible;
   }
 
-  /// Unscaled and clipped. Returns whether it is finite. The mean of a round is clipped by the servers.
+  /// Reads the gradient, unscales and clips it, and returns whether it is finite. The servers clip the mean
+  /// of a round.
   bool read_gradient(double loss_scale) {
     const std::span<T> values = staging_->values.span();
     staging_->read_gradient(static_cast<T>(1 / loss_scale));
@@ -167,7 +168,7 @@ class Pusher {
     return true;
   }
 
-  /// Fills `lossy` with what the codec is to see. Returns whether that is finite.
+  /// Fills `lossy` with the codec's input, and returns whether that is finite.
   [[nodiscard]] bool add_feedback(const Knobs& knobs, std::span<float> lossy) const {
     const Host& host = staging_->host;
     const Correction dana{static_cast<float>(knobs.momentum.value_or(0)), true};
@@ -207,7 +208,7 @@ class Pusher {
                               feedback_.residual.enabled(),
                               masks ? coded_of(feedback_.velocity.next()) : std::span<float>()});
     }
-    // A tensor that will not be updated holds its residual and its velocity back.
+    // A tensor without a gradient keeps its residual and its velocity for a later step.
     for (std::size_t i = 0; i < staging_->used.size(); ++i) {
       const Range range = config().layout.tensors[i].range;
       for (const Carry* carry : {&feedback_.residual, &feedback_.velocity}) {
@@ -221,7 +222,7 @@ class Pusher {
   ServerConnection* connection_;
   int worker_;
   Feedback feedback_;
-  std::int64_t pushes_ = 0;  ///< Those that were applied.
+  std::int64_t pushes_ = 0;  ///< The number of pushes that were applied.
   std::int64_t steps_ = 0;
   InflowLimit inflow_limit_;
   Request request_;

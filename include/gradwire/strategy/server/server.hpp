@@ -18,11 +18,12 @@
 
 namespace gradwire::detail {
 
-/// One server, without threads or a network: requests are put into its boxes, and it leaves replies there.
+/// One server, without threads or a network. Its caller puts requests into its `Rpc`s, and finds the replies
+/// there.
 template <Real T>
 class Server {
  public:
-  /// `fill` writes the first weights of its shard. An elastic server has no `optimizer`.
+  /// `fill` writes the initial weights of the shard. An elastic server has no `optimizer`.
   GRADWIRE_COLD Server(const ServerConfig& config, int number, std::unique_ptr<ServerOptimizer<T>> optimizer,
                        FunctionRef<void(std::span<T>)> fill)
       : config_(&config),
@@ -46,12 +47,12 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server() = default;
 
-  /// Returns the workers whose replies are now ready.
+  /// Handles one event, and returns the workers whose replies are now ready.
   std::span<const int> handle(const ServerEvent& event, SumOverServers sum) {
     const bool heard = event.kind == ServerEvent::request && scheduler_.present(event.worker);
     if (heard) receive(event.worker);
     const PushScheduler::Decision& decision = scheduler_.handle(event);
-    // Those of a round are measured once all have come, so that their order of arrival does not matter.
+    // A round's workers are measured once all have come, so that their order of arrival does not matter.
     for (const int worker : decision.counted) copies_.measure(worker, scheduler_, rpc(worker).reply);
     if (heard && rpc(event.worker).reply.dropped)
       copies_.measure(event.worker, scheduler_, rpc(event.worker).reply);
@@ -85,8 +86,8 @@ class Server {
     if (request.type == RequestType::write && request.patches) {
       const Range part = shard_.within(request.range);
       const std::span<T> patch = elements_in<T>(rpc(worker).payload(part.size() * sizeof(T)));
-      // Workers make the same writes, each in its own time. A late one must not undo the updates since the
-      // first.
+      // Each worker makes the same write in its own time. A late write must not undo the updates that have
+      // been applied since the first one.
       const std::int64_t version = scheduler_.version();
       const bool made_before = last_patch_.worker != worker && last_patch_.version < version &&
                                last_patch_.version >= version - scheduler_.delay_of(worker);
@@ -112,7 +113,8 @@ class Server {
       copies_.probe_what_was_sent(worker);
   }
 
-  /// How often a worker that has run dry is woken depends on timing, and each lossy pull changes its weights.
+  /// A reply that only wakes an exhausted worker carries no lossy pull. The number of such replies depends on
+  /// timing, and each pull would change the worker's weights.
   [[nodiscard]] bool only_wakes(const Reply& reply) const {
     return config_->options.pull_codec && reply.assignment.data_rank == Assignment::no_batch &&
            !reply.assignment.over;
@@ -145,7 +147,7 @@ class Server {
     count_update();
   }
 
-  /// As under `DataParallel`, one worker's skip or fault costs a round its update.
+  /// Applies the mean of the workers' pushes. As under `DataParallel`, one skip or fault cancels the update.
   void update(std::span<const int> workers, SumOverServers sum) {
     const auto any = [&](bool Request::*flag) {
       return std::ranges::any_of(workers, [&](int worker) { return rpc(worker).request.*flag; });
@@ -183,8 +185,8 @@ class Server {
     }
   }
 
-  /// With backup workers, or in a simulation, those of one round may rightly be at different points of a
-  /// schedule.
+  /// Finds two workers whose optimizers differ. With backup workers or in a simulation there is no check,
+  /// since the workers of one round may rightly be at different points of a schedule.
   OptimizerMismatch mismatch_among(std::span<const int> workers) {
     if (!config_->in_full_rounds() || config_->simulated) return {};
     const auto lr_of = [&](int worker) { return static_cast<float>(rpc(worker).request.knobs.lr); };
@@ -198,7 +200,7 @@ class Server {
     return {};
   }
 
-  /// Also notes which tensors are used.
+  /// Writes the weighted mean of the pushes to `mean`, and notes in `used_` which tensors have a gradient.
   void take_mean(std::span<const int> workers, std::int64_t samples, std::span<T> mean) {
     std::ranges::fill(used_, std::uint8_t{0});
     Host::zero(std::as_writable_bytes(mean));
@@ -212,7 +214,8 @@ class Server {
     }
   }
 
-  /// A codec need not turn the zeros of an unused tensor into zeros, so those are left out.
+  /// Adds one push to `mean`. Unused tensors are left out, since a codec need not decode their zeros as
+  /// zeros.
   void add_push(const PushPayload& pushed, std::int64_t step, T weight, std::span<T> mean) {
     if (std::ranges::count(pushed.used, 0) == 0)
       return format_.push.decode_add(host_, pushed.message, step, weight, mean);
@@ -236,7 +239,7 @@ class Server {
     return {std::sqrt(squares), clip_factor(std::sqrt(squares), config_->sync.clip_norm), true};
   }
 
-  /// With the settings that `worker` has pushed.
+  /// Updates the shard, with the optimizer settings that `worker` has pushed.
   void apply(int worker, std::span<T> gradient, const Verdict& verdict, SumOverServers sum) {
     const Request& request = rpc(worker).request;
     if (optimizer_->set_knobs(request.knobs) != request.optimizer) {
@@ -273,8 +276,8 @@ class Server {
     int worker = -1;
     std::int64_t version = std::numeric_limits<std::int64_t>::min();
   } last_patch_;
-  OptimizerMismatch mismatch_;      ///< The last that a round has had.
-  std::vector<std::uint8_t> used_;  ///< By tensor.
+  OptimizerMismatch mismatch_;      ///< The last mismatch that a round has had.
+  std::vector<std::uint8_t> used_;  ///< Holds 1 for each tensor that has a gradient in this update.
 };
 
 }  // namespace gradwire::detail

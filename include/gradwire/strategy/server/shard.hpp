@@ -14,13 +14,13 @@
 
 namespace gradwire::detail {
 
-/// A server's optimizer. This is all of a server that is instantiated per optimizer.
+/// A server's optimizer without its type, so that the rest of a server is not instantiated per optimizer.
 template <Real T>
 class ServerOptimizer {
  public:
   virtual ~ServerOptimizer() = default;
 
-  /// Returns the fingerprint that it then has.
+  /// Sets the rate, momentum and weight decay, and returns the optimizer's new fingerprint.
   virtual std::uint64_t set_knobs(const Knobs& knobs) = 0;
   [[nodiscard]] virtual Layout layout() const = 0;
   virtual void update(const Host& host, double rate_factor, const UpdateJob<T>& job) = 0;
@@ -52,17 +52,17 @@ class ServerOptimizerOf final : public ServerOptimizer<T> {
 /// Adds up some numbers over all servers.
 using SumOverServers = FunctionRef<void(std::span<double>)>;
 
-/// One server's share of the weights, with what its optimizer remembers of them.
+/// One server's share of the weights, with the optimizer's state for them.
 template <Real T>
 class Shard {
  public:
   struct Update {
     ServerOptimizer<T>& optimizer;
     std::span<const T> gradient;
-    std::span<const std::uint8_t> used;  ///< By tensor.
+    std::span<const std::uint8_t> used;  ///< Holds 1 for each tensor that has a gradient.
     Verdict verdict;
     double rate_factor;
-    double momentum;  ///< Or 0, if the optimizer has none.
+    double momentum;  ///< Is 0 if the optimizer has no momentum.
   };
 
   GRADWIRE_COLD Shard(const ServerConfig& config, const ShardFormat<T>& format)
@@ -82,7 +82,7 @@ class Shard {
   }
   std::span<T> weights() { return array(weights_array); }
 
-  /// What this server has of a request to read or write.
+  /// Returns this server's part of the range that a request reads or writes.
   std::span<std::byte> bytes_of(const Request& request) {
     if (request.array == counts_array) return std::as_writable_bytes(std::span(counts_));
     return std::as_writable_bytes(within(request.range).of(array(request.array)));
@@ -128,7 +128,7 @@ class Shard {
   Range range_;
   std::vector<Buffer<T>> arrays_;
   std::vector<double> counts_;
-  std::vector<double> squares_;  ///< Two for each tensor, if the optimizer is layerwise.
+  std::vector<double> squares_;  ///< Two squared norms for each tensor, for a layerwise optimizer.
   std::vector<std::span<T>> states_;
   std::vector<UpdateRange<T>> ranges_;
 };

@@ -10,15 +10,15 @@
 
 namespace gradwire::detail {
 
-/// The payload of a push, in its parts.
+/// The parts of a push's payload.
 struct PushPayload {
-  std::span<std::uint8_t> used;  ///< 1 for each tensor that has a gradient.
-  std::span<float> probe;        ///< Of an elastic worker's own weights.
+  std::span<std::uint8_t> used;  ///< Holds 1 for each tensor that has a gradient.
+  std::span<float> probe;        ///< A sample of an elastic worker's own weights.
   std::span<std::byte> message;
-  std::size_t head_bytes;  ///< Before the message.
+  std::size_t head_bytes;  ///< The number of bytes before `message`.
 };
 
-/// What both sides know about the payloads that concern one shard.
+/// The layout and the coders of the payloads for one shard, which workers and the server both know.
 template <Real T>
 class ShardFormat {
  public:
@@ -29,7 +29,8 @@ class ShardFormat {
         tensors_(config.layout.tensors.size()),
         sends_probe_(config.elastic),
         workers_(static_cast<std::size_t>(config.workers)) {
-    // One from each of so many equal stretches, at a place that no stride of a matrix falls in with.
+    // The probe takes one weight from each of `count` equal stretches, at a random place, so that it cannot
+    // line up with the stride of a matrix.
     const std::size_t count =
         std::min(range.size(), ceil_div(probe_length, static_cast<std::size_t>(config.servers())));
     for (std::size_t i = 0; i < count; ++i) {
@@ -38,8 +39,7 @@ class ShardFormat {
     }
   }
 
-  /// Of a server's counts: its updates, its largest rate, each tensor's updates, and each one's product of
-  /// momenta.
+  /// A server counts its updates, its largest rate, and for each tensor its updates and product of momenta.
   [[nodiscard]] std::size_t counter_count() const { return 2 + 2 * tensors_; }
 
   GRADWIRE_COLD [[nodiscard]] std::size_t max_payload_bytes() const {
@@ -53,7 +53,7 @@ class ShardFormat {
             elements_in<float>(payload.first(probe_bytes())), payload.subspan(head_bytes()), head_bytes()};
   }
 
-  /// Distances between workers are estimated from a few of the shard's weights, so that no server needs all.
+  /// A probe is a small sample of the shard's weights, from which servers estimate distances between workers.
   [[nodiscard]] std::size_t probe_count() const { return probed_.size(); }
   void take_probe(std::span<const T> weights, std::span<float> probe) const {
     for (std::size_t i = 0; i < probed_.size(); ++i) probe[i] = static_cast<float>(weights[probed_[i]]);

@@ -20,14 +20,14 @@ namespace gradwire {
 struct SimulationOptions {
   Count workers = 4;
   /// The standard deviation of a step's time over its mean. Above 0, times follow a gamma distribution. With
-  /// 0, workers take turns.
+  /// 0, workers go round-robin.
   double spread = 0;
 };
 
 namespace detail {
 
-/// A draw with mean 1 and standard deviation `spread` (Marsaglia and Tsang, 2000). Not
-/// std::gamma_distribution, whose draws differ between standard libraries.
+/// Draws from a gamma distribution with mean 1 and standard deviation `spread` (Marsaglia and Tsang, 2000).
+/// The draws of std::gamma_distribution would differ between standard libraries.
 inline double gamma_draw(double spread, std::uint64_t key) {
   if (spread == 0) return 1;
   const auto uniform = [&] { return (static_cast<double>((key = mix64(key)) >> 11U) + 0.5) * 0x1p-53; };

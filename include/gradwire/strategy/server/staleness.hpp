@@ -11,8 +11,8 @@
 
 namespace gradwire::detail {
 
-/// The square of the gradient stands in for the Hessian in a first-order step from the pulled weights to the
-/// present ones.
+/// DC-ASGD: a first-order correction from the pulled weights to the present ones, in which the square of the
+/// gradient stands in for the Hessian.
 template <Real T>
 struct CompensateDelay {
   T lambda;
@@ -42,7 +42,8 @@ struct PenalizeGap {
   }
 };
 
-/// An update divided by its rate is SGD's velocity, and means the same for any other optimizer.
+/// Keeps Gap-Aware's running mean of squared steps. An update divided by its rate is SGD's velocity, and has
+/// the same meaning for any other optimizer.
 template <Real T>
 struct NoteStep {
   T per_rate;
@@ -85,7 +86,7 @@ void update_despite_delay(Host& host, const ServerOptions& options, Shard<T>& sh
     default: return update(1);
   }
 
-  constexpr double least_rate = 1e-20;  // Below it, quotients could leave the range of a float.
+  constexpr double least_rate = 1e-20;  // With a lower rate, quotients could overflow a float.
   if (gradient.rate < least_rate) return update(1);
   const std::span<T> mean_square = shard.array(mean_square_array);
   shard.largest_rate() = std::max(shard.largest_rate(), gradient.rate);

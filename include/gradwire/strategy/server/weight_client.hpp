@@ -16,11 +16,11 @@
 
 namespace gradwire::detail {
 
-/// The servers' arrays as one worker reaches them, and its copy of their weights.
+/// A worker's access to the arrays on the servers. It also keeps the worker's copy of the servers' weights.
 template <Real T>
 class WeightClient {
  public:
-  /// The tensors hold the servers' first weights.
+  /// The tensors must hold the servers' initial weights.
   GRADWIRE_COLD WeightClient(HostStaging<T>& staging, ServerConnection& connection)
       : staging_(&staging),
         connection_(&connection),
@@ -30,14 +30,14 @@ class WeightClient {
 
   [[nodiscard]] std::span<T> weights() const { return copy_.span(); }
 
-  /// Returns whether the copy has changed.
+  /// Brings the copy up to date, and returns whether it has changed.
   bool pull(bool exact) {
     connection_->set_request({.type = RequestType::pull, .exact = exact});
     connection_->call("pull");
     return take_weights();
   }
 
-  /// The same, from the replies that have just come.
+  /// Updates the copy from the replies that have just come, and returns whether it has changed.
   bool take_weights() {
     bool changed = false;
     each_server([&](const ShardFormat<T>& format, Rpc& rpc) {
@@ -51,7 +51,7 @@ class WeightClient {
     return changed;
   }
 
-  /// From the replies to a push.
+  /// Computes the worker's drift from the replies to its last push.
   [[nodiscard]] Drift drift(int worker) const {
     Drift drift{worker, connection_->rpcs()[0].reply.delay, connection_->rpcs()[0].reply.dropped};
     for (const Rpc& rpc : connection_->rpcs()) {
@@ -63,7 +63,7 @@ class WeightClient {
 
   void show_copy() const { staging_->write_weights(weights()); }
 
-  /// The servers' weights. It leaves the copy, and so the run, as it is.
+  /// Reads the servers' exact weights. The copy stays as it is, so the run does not change.
   void read_exact(std::span<T> to) { transfer({.type = RequestType::read, .range{0, copy_.size()}}, to); }
 
   void show_exact() {
@@ -71,8 +71,8 @@ class WeightClient {
     staging_->write_weights(staging_->exact());
   }
 
-  /// Replaces the servers' weights with the tensors'. Where 16-bit tensors still hold the rounding of the
-  /// weights that `read_precise` gives, or else of the servers', those keep their precision.
+  /// Replaces the servers' weights with the tensors'. A 16-bit weight keeps its full precision if it is still
+  /// the rounding of the precise weight, which `read_precise` gives, or else the servers.
   void publish(std::optional<FunctionRef<void(std::span<T>)>> read_precise = {}) {
     const auto is_narrow = [&](const FlatTensor& flat) {
       return !staging_->tensor(flat).weights.template holds<T>();
@@ -83,7 +83,7 @@ class WeightClient {
     transfer({.type = RequestType::write, .exact = true, .range{0, copy_.size()}}, weights());
   }
 
-  /// Applies a range of the workbench's `values`, as a patch, to the servers' weights and to the copy.
+  /// Applies a range of the staged `values`, as a patch, to the servers' weights and to the copy.
   void patch(Range range) {
     if (range.empty()) return;
     const std::span<T> written = range.of(staging_->values.span());
@@ -143,7 +143,7 @@ class WeightClient {
       transfer({.type = RequestType::write, .array = array, .range{0, values.size()}}, values);
   }
 
-  /// `values` are those of the request's range. Every server has all of the counts.
+  /// Reads or writes `values`, which cover the request's range. Every server holds all of the counts.
   void transfer(const Request& request, View values) {
     const RequestType type = request.type;
     const Range range = request.range;

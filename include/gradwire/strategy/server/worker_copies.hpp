@@ -14,7 +14,7 @@
 
 namespace gradwire::detail {
 
-/// What a server knows of the weights that its workers hold, and how it brings them up to date.
+/// Tracks which weights each worker holds, and brings the workers up to date.
 template <Real T>
 class WorkerCopies {
  public:
@@ -35,11 +35,11 @@ class WorkerCopies {
     for (Copy& copy : copies_) copy.current = false;
   }
 
-  /// Empty unless the charter tracks workers.
+  /// Returns the server's copy of a worker's weights, which is empty unless `ServerConfig::tracks_workers`.
   [[nodiscard]] std::span<T> of(int worker) { return at(worker).whole.span(); }
   [[nodiscard]] std::span<float> probe_of(int worker) { return at(worker).probe; }
 
-  /// Puts into the reply what the worker lacks.
+  /// Puts the weights, or their coded change, into the reply, unless the worker has them already.
   void send(Host& host, int worker, Rpc& rpc, std::uint64_t seed) {
     Copy& copy = at(worker);
     if (copy.current) return;
@@ -55,7 +55,7 @@ class WorkerCopies {
     note_exact(worker);
   }
 
-  /// The worker holds the server's weights.
+  /// Notes that the worker now holds the server's exact weights.
   void note_exact(int worker) {
     Copy& copy = at(worker);
     if (!copy.whole.empty()) Host::copy(std::as_bytes(weights_), std::as_writable_bytes(copy.whole.span()));
@@ -64,7 +64,7 @@ class WorkerCopies {
 
   [[nodiscard]] bool is_current(int worker) { return at(worker).current; }
 
-  /// For a simulation that is resumed: the worker holds `weights`.
+  /// Notes that the worker holds `weights`, at the start or when a simulation is resumed.
   void restore(int worker, std::span<const T> weights, bool current) {
     Copy& copy = at(worker);
     if (!copy.whole.empty()) Host::copy(std::as_bytes(weights), std::as_writable_bytes(copy.whole.span()));
@@ -72,12 +72,13 @@ class WorkerCopies {
     copy.current = current;
   }
 
-  /// For a worker that computes with what it was sent.
+  /// Updates the probe of a worker that computes with the weights that it was sent.
   void probe_what_was_sent(int worker) {
     Copy& copy = at(worker);
     format_->take_probe(copy.whole.empty() ? weights_ : copy.whole.span(), copy.probe);
   }
 
+  /// Estimates a worker's squared distances to the server's weights and to the mean of all workers'.
   void measure(int worker, const PushScheduler& scheduler, Reply& reply) {
     if (server_probe_.empty()) return;
     const std::span<const float> own = at(worker).probe;
@@ -109,7 +110,8 @@ class WorkerCopies {
 
   Copy& at(int worker) { return copies_[static_cast<std::size_t>(worker)]; }
 
-  /// The worker adds the same message to the same values, so what the codec drops is part of the next change.
+  /// Encodes the difference to the worker's copy. The worker adds the same message to the same values, so
+  /// what the codec drops becomes part of the next difference.
   std::optional<std::size_t> encode_change(Host& host, const Copy& copy, std::span<std::byte> room,
                                            std::uint64_t seed) const {
     const auto change = host.scratch<T>(weights_.size());
@@ -122,7 +124,7 @@ class WorkerCopies {
   const ShardFormat<T>* format_;
   std::span<const T> weights_;
   std::vector<Copy> copies_;
-  std::vector<float> server_probe_;  ///< Room for a probe.
+  std::vector<float> server_probe_;  ///< Scratch memory for one probe.
 };
 
 }  // namespace gradwire::detail
