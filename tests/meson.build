@@ -70,6 +70,7 @@ on_threads_only = [
   'step/fork_test.cpp',
   'step/tiles_test.cpp',
   'step/traffic_test.cpp',
+  'train/flights_test.cpp',
   'train/sampler_test.cpp',
 ]
 

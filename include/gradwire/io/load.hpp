@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -14,10 +15,10 @@
 namespace gradwire {
 namespace detail {
 
-/// A checkpoint that is whole and fits the ranks' inventory. Only rank 0 has one.
+/// An open checkpoint that is whole and fits the ranks' manifest. Only rank 0 has one.
 class Checkpoint {
  public:
-  GRADWIRE_COLD Checkpoint(const Path& folder, const Replica& replica, const Inventory& inventory)
+  GRADWIRE_COLD Checkpoint(const Path& folder, const Replica& replica, const Manifest& manifest)
       : model_(part_of(folder, model_file)),
         state_(part_of(folder, state_file)),
         ranks_now_(replica.world.size()) {
@@ -39,15 +40,15 @@ class Checkpoint {
             text("has the state of ", in_quotes(tensor.name), " in another memory format than the model"),
             advice);
     });
-    match_labels(inventory);
-    match_state(inventory);
+    match_labels(manifest);
+    match_state(manifest);
   }
 
   [[nodiscard]] int ranks() const { return ranks_; }
-  /// Optional state that it lacks.
+  /// The keys of optional state that the checkpoint lacks.
   [[nodiscard]] const std::vector<std::string>& absent() const { return absent_; }
 
-  /// State of the loop's, the model's or the user's that nobody has asked for.
+  /// The keys of the loop's, the model's or the user's state that nobody has asked for.
   [[nodiscard]] const std::vector<std::string>& unused() const { return unused_; }
 
   [[nodiscard]] std::string read_bytes(const std::string& key) const {
@@ -61,14 +62,14 @@ class Checkpoint {
     model_.read(*model_.find(name), first, to);
   }
 
-  /// What `rank` is to hold, from its element `first` on.
-  void read_state(const Holding& holding, int rank, std::size_t first, View to) const {
-    const StoredArray& array = *state_.find(holding.key);
-    const Spread spread = holding.form.spread;
+  /// Reads the values that `rank` is to hold, from their element `first` on.
+  void read_state(const StateInfo& info, int rank, std::size_t first, View to) const {
+    const StoredArray& array = *state_.find(info.key);
+    const Spread spread = info.form.spread;
     const auto read_row = [&](int row) {
-      state_.read(array, static_cast<std::size_t>(row) * holding.form.count + first, to);
+      state_.read(array, static_cast<std::size_t>(row) * info.form.count + first, to);
     };
-    if (!is_per_rank(spread)) return state_.read(array, holding.form.offset + first, to);
+    if (!is_per_rank(spread)) return state_.read(array, info.form.offset + first, to);
     if (ranks_ == ranks_now_ || spread == Spread::own) return read_row(rank % ranks_);
     if (!is_floating(to.type())) return read_row(0);
 
@@ -105,8 +106,8 @@ class Checkpoint {
   }
 
   /// A checkpoint of format 1 has no labels.
-  void match_labels(const Inventory& inventory) const {
-    for (const auto& [key, label] : inventory.labels()) {
+  void match_labels(const Manifest& manifest) const {
+    for (const auto& [key, label] : manifest.labels()) {
       if (state_.find(key) == nullptr) continue;
       std::string stored = read_bytes(key);
       stored = text_in(std::as_writable_bytes(std::span(stored)));
@@ -117,9 +118,10 @@ class Checkpoint {
     }
   }
 
-  /// State that would be dropped is an error too, unless it is the loop's or the user's.
-  void match_state(const Inventory& inventory) {
-    const std::map<std::string, Inventory::Entry> entries = inventory.entries();
+  /// Throws if state is missing or does not fit. State that would be dropped is an error too, unless it
+  /// belongs to the loop, the model or the user.
+  void match_state(const Manifest& manifest) {
+    const std::map<std::string, Manifest::Entry> entries = manifest.entries();
     for (const auto& [key, entry] : entries) {
       const StoredArray* array = state_.find(key);
       if (array == nullptr) {
@@ -154,54 +156,84 @@ class Checkpoint {
 /// Brings a checkpoint from rank 0's files into every rank's memory, as part of an operation of the world.
 class Restorer {
  public:
-  /// `absent` is the checkpoint's, and `resized` says whether it is of another number of ranks.
-  Restorer(const Replica& replica, const Inventory& inventory, const Checkpoint* checkpoint, bool resized,
+  /// `absent` lists the state that the checkpoint lacks. `resized` says that another number of ranks saved
+  /// it.
+  Restorer(const Replica& replica, const Manifest& manifest, const Checkpoint* checkpoint, bool resized,
            const std::vector<std::string>& absent)
       : parameters_(&replica.parameters),
         channel_(&replica.world.channel()),
-        inventory_(&inventory),
+        manifest_(&manifest),
         checkpoint_(checkpoint),
         resized_(resized),
         absent_(absent.begin(), absent.end()) {}
 
   void restore_weights() const {
+    std::size_t bytes = 0;
+    parameters_->for_each([&](const Tensor& tensor) { bytes += tensor.weights.bytes().size(); });
+    const auto broadcast = [&](std::span<std::byte> message) { channel_->host().broadcast(message, 0); };
+    ByteStream stream(bytes, broadcast);
     parameters_->for_each([&](const Tensor& tensor) {
       store_weights(*parameters_, tensor, room_.span(), [&](std::size_t first, View to) {
-        share(to, [&] { checkpoint_->read_weights(tensor.name, first, to); });
+        share(stream, to, [&] { checkpoint_->read_weights(tensor.name, first, to); });
       });
     });
+    stream.finish();
   }
 
   void restore_state() const {
-    inventory_->visit([&](const Holding& holding, const State& state) {
-      if (route_of(holding) != Route::to_all) return;
-      if (state.records != nullptr) return share_records(holding.key, *state.records);
-      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
-        share(to, [&] { checkpoint_->read_state(holding, 0, first, to); });
-      });
-    });
-    inventory_->visit([&](const Holding& holding, const State& state) {
-      if (route_of(holding) == Route::none) return clear_if_asked(state);
-      if (route_of(holding) != Route::to_each) return;
-      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
-        checkpoint_ != nullptr ? checkpoint_->read_state(holding, 0, first, to)
-                               : receive_message(*channel_, 0, to.type(), to.bytes());
-      });
-    });
+    restore_common_state();
+    restore_own_state();
     for (int rank = 1; rank < channel_->size() && checkpoint_ != nullptr; ++rank) serve(rank);
   }
 
  private:
-  enum class Route : std::uint8_t { none, to_all, to_each };
+  enum class Route : std::uint8_t { none, records, to_all, to_each };
 
-  [[nodiscard]] Route route_of(const Holding& holding) const {
-    if (absent_.contains(holding.key)) return Route::none;
-    const Spread spread = holding.form.spread;
-    const bool alike = spread == Spread::same || (resized_ && spread == Spread::averaged);
-    return alike || holding.form.storage == Storage::records ? Route::to_all : Route::to_each;
+  [[nodiscard]] Route route_of(const StateInfo& info) const {
+    if (absent_.contains(info.key)) return Route::none;
+    if (info.form.storage == Storage::records) return Route::records;
+    const Spread spread = info.form.spread;
+    return spread == Spread::same || (resized_ && spread == Spread::averaged) ? Route::to_all
+                                                                              : Route::to_each;
   }
 
-  /// For state that the checkpoint lacks.
+  [[nodiscard]] std::size_t bytes_on(Route route, std::span<const StateInfo> infos) const {
+    return total_bytes(infos, [&](const StateInfo& info) { return route_of(info) == route; });
+  }
+
+  void restore_common_state() const {
+    std::map<std::string, std::string> records;
+    for (const StateInfo& info : manifest_->own()) {
+      if (route_of(info) == Route::records) records[info.key] = share_records(info.key);
+    }
+    const auto broadcast = [&](std::span<std::byte> message) { channel_->host().broadcast(message, 0); };
+    ByteStream stream(bytes_on(Route::to_all, manifest_->own()), broadcast);
+    manifest_->visit([&](const StateInfo& info, const State& state) {
+      if (route_of(info) == Route::records) *state.records = records[info.key];
+      if (route_of(info) != Route::to_all) return;
+      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
+        share(stream, to, [&] { checkpoint_->read_state(info, 0, first, to); });
+      });
+    });
+    stream.finish();
+  }
+
+  void restore_own_state() const {
+    const auto receive = [&](std::span<std::byte> message) {
+      receive_message(*channel_, 0, DType::u8, message);
+    };
+    ByteStream stream(checkpoint_ != nullptr ? 0 : bytes_on(Route::to_each, manifest_->own()), receive);
+    manifest_->visit([&](const StateInfo& info, const State& state) {
+      if (route_of(info) == Route::none) return clear_if_asked(state);
+      if (route_of(info) != Route::to_each) return;
+      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
+        checkpoint_ != nullptr ? checkpoint_->read_state(info, 0, first, to) : stream.read(to.bytes());
+      });
+    });
+    stream.finish();
+  }
+
+  /// Clears state that the checkpoint lacks, if its storage asks for that.
   void clear_if_asked(const State& state) const {
     if (state.records != nullptr) state.records->clear();
     if (state.storage == Storage::zero_if_absent)
@@ -209,37 +241,41 @@ class Restorer {
                    [](std::size_t /*first*/, View to) { Host::zero(to.bytes()); });
   }
 
-  /// Rank 0 calls `read`, which fills the chunk, and all get that.
-  void share(View chunk, FunctionRef<void()> read) const {
-    if (checkpoint_ != nullptr) read();
-    channel_->host().broadcast(chunk.bytes(), 0);
+  /// Rank 0 calls `read`, which fills the chunk. The other ranks get the chunk through `stream`.
+  void share(ByteStream& stream, View chunk, FunctionRef<void()> read) const {
+    if (checkpoint_ == nullptr) return stream.read(chunk.bytes());
+    read();
+    stream.write(chunk.bytes());
   }
 
-  void share_records(const std::string& key, std::string& records) const {
-    std::array<std::uint64_t, 1> length{};
-    share(length, [&] {
-      records = checkpoint_->read_bytes(key);
-      length[0] = records.size();
-    });
-    records.resize(length[0]);
-    share(std::as_writable_bytes(std::span(records)), [] {});
+  [[nodiscard]] std::string share_records(const std::string& key) const {
+    std::string records = checkpoint_ != nullptr ? checkpoint_->read_bytes(key) : "";
+    std::uint64_t length = records.size();
+    channel_->host().broadcast(std::as_writable_bytes(std::span(&length, 1)), 0);
+    records.resize(length);
+    channel_->host().broadcast(std::as_writable_bytes(std::span(records)), 0);
+    return records;
   }
 
+  /// Rank 0 sends `rank` the state that is that rank's own.
   void serve(int rank) const {
-    for (const Holding& holding : inventory_->of_rank(rank)) {
-      if (route_of(holding) != Route::to_each) continue;
-      for_each_chunk(holding.form.count, size_of(holding.form.type),
-                     [&](std::size_t first, std::size_t count) {
-                       const View chunk = View(room_.span(), holding.form.type).subview(0, count);
-                       checkpoint_->read_state(holding, rank, first, chunk);
-                       send_message(*channel_, rank, chunk.type(), chunk.bytes());
-                     });
+    const auto send = [&](std::span<std::byte> message) {
+      send_message(*channel_, rank, DType::u8, message);
+    };
+    ByteStream stream(bytes_on(Route::to_each, manifest_->of_rank(rank)), send);
+    for (const StateInfo& info : manifest_->of_rank(rank)) {
+      if (route_of(info) != Route::to_each) continue;
+      for_each_chunk(info.form.count, size_of(info.form.type), [&](std::size_t first, std::size_t count) {
+        const View chunk = View(room_.span(), info.form.type).subview(0, count);
+        checkpoint_->read_state(info, rank, first, chunk);
+        stream.write(chunk.bytes());
+      });
     }
   }
 
   const AnyParameters* parameters_;
   Channel* channel_;
-  const Inventory* inventory_;
+  const Manifest* manifest_;
   const Checkpoint* checkpoint_;
   bool resized_;
   std::set<std::string> absent_;
@@ -258,30 +294,31 @@ inline std::vector<std::string> take_keys(Packet& packet) {
 }
 
 GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica, const UserState& user) {
-  const Inventory inventory(replica, user, "load");
-  Clerk clerk(replica.world, "load");
+  const Manifest manifest(replica, user, "load");
+  RootIo root(replica.world, "load");
   std::unique_ptr<Checkpoint> checkpoint;
-  Packet news;
-  clerk.attempt([&] {
-    checkpoint = std::make_unique<Checkpoint>(CheckpointFolder(path).current(), replica, inventory);
-    news.put(checkpoint->ranks());
-    put_keys(news, checkpoint->absent());
-    put_keys(news, checkpoint->unused());
+  Packet result;
+  root.attempt([&] {
+    checkpoint = std::make_unique<Checkpoint>(CheckpointFolder(path).current(), replica, manifest);
+    result.put(checkpoint->ranks());
+    put_keys(result, checkpoint->absent());
+    put_keys(result, checkpoint->unused());
   });
-  news = clerk.report(std::move(news));
-  const bool resized = news.take<int>() != replica.world.size();
-  const Restorer restorer(replica, inventory, checkpoint.get(), resized, take_keys(news));
+  result = root.share_result(std::move(result));
+  const bool resized = result.take<int>() != replica.world.size();
+  const Restorer restorer(replica, manifest, checkpoint.get(), resized, take_keys(result));
 
   WeightStatus& status = replica.parameters.status();
   status.torn = true;
   replica.world.channel().run("load", [&] { restorer.restore_weights(); });
-  // A strategy takes those for the user's writes. It must be done with that before its own state comes.
-  if (replica.settle) replica.settle();
+  // A strategy treats the restored weights as the user's writes. It must take them over before its own state
+  // is restored.
+  replica->settle();
   replica.world.channel().run("load", [&] { restorer.restore_state(); });
   status.restored_best = false;
   replica.parameters.table().note_rewrite();
   replica.world.barrier();  // Rank 0 may still be restoring what servers hold.
-  if (replica.note_load) replica.note_load(take_keys(news));
+  replica->note_load(take_keys(result));
 }
 
 }  // namespace detail
@@ -292,7 +329,7 @@ GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica,
 GRADWIRE_COLD inline void load(const std::filesystem::path& path, const detail::Replica& replica,
                                const UserState& user = {}) {
   // A `Trainer` stays settled until its next step, so that its tensors hold the model that was saved.
-  if (replica.note_load) replica.settle();
+  if (replica->is_trainer()) replica->settle();
   replica.while_settled([&] { detail::load_settled(path, replica, user); });
 }
 

@@ -28,6 +28,14 @@ struct UpdateRange {
   TensorOptions options;
   double* squares = nullptr;    ///< Of the whole tensor's weights and direction, in the device's memory.
   double momentum_product = 0;  ///< See `Step`.
+
+  /// The part whose states lie in a range of the state arrays.
+  [[nodiscard]] UpdateRange only(Range states) const {
+    const Range all{state_offset, state_offset + weights.size()}, kept = all.intersect(states);
+    const Range part = kept.empty() ? Range{} : kept.within(all);
+    return {part.of(weights), part.of(gradient), state_offset + part.begin, t,
+            options,          squares,           momentum_product};
+  }
 };
 
 /// The updates that one tensor has had. Tensors differ, since one without a gradient sits a step out.

@@ -227,10 +227,10 @@ class Pipeline {
   GRADWIRE_COLD void set_up(const SyncOptions& options, std::size_t sample_bytes) {
     const Agreement settings =
         agreement_on_settings(D::name, dtype_of<T>(), step_.codec, sample_bytes, options);
-    const Introduction others(channel(), parameters_, settings, device().architecture(), options.broadcast);
+    const Introduction others(channel(), parameters_, settings, device().architecture(), options);
     if constexpr (std::same_as<D, Host>) {
       if (!others.same_processors) device() = Host(common_isa(channel(), device().isa()));
-      device().set_threads(options.threads > 0 ? static_cast<std::size_t>(options.threads) : others.threads);
+      device().set_threads(others.threads);
     } else if (!others.same_processors) {
       compare_architectures(channel(), device().architecture());
     }

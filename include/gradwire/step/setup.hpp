@@ -75,10 +75,6 @@ GRADWIRE_COLD inline Agreement agreement_on_settings(std::string_view device, DT
   return agreement;
 }
 
-GRADWIRE_COLD inline void require_same_settings(Channel& channel, const Agreement& settings) {
-  settings.require(channel, "Use the same codec and options on every rank.");
-}
-
 /// The instruction set that all ranks run. Sets round differently, so replicas that used two would drift.
 GRADWIRE_COLD inline Isa common_isa(Channel& channel, Isa own) {
   channel.meet(Call("set-up check"), own);
@@ -121,11 +117,11 @@ GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, TensorTable& table
 /// What ranks learn of each other in the one flight with which a sync starts.
 struct Introduction {
   bool same_processors = true, same_weights = true;
-  std::size_t threads = 1;  ///< This rank's share of the cores that it may run on.
+  std::size_t threads = 1;  ///< By default, this rank's share of the cores that it may run on.
 
   /// Only if ranks disagree on their `settings` or their tensors does it take more flights, to say on what.
   GRADWIRE_COLD Introduction(Channel& channel, const AnyParameters& parameters, const Agreement& settings,
-                             int processor, bool hashes_weights) {
+                             int processor, const SyncOptions& options) {
     struct Note {
       std::uint64_t facts, weights;
       std::uint32_t cores;
@@ -135,7 +131,7 @@ struct Introduction {
     Note own{derive(settings.hash(), agreement_on("", parameters.tensors()).hash(),
                     agreement_on("", parameters.buffers()).hash()),
              0, cores.id, processor};
-    if (hashes_weights && channel.size() > 1)
+    if (options.broadcast && channel.size() > 1)
       parameters.for_each([&](const Tensor& tensor) {
         own.weights = derive(own.weights, checksum_of(parameters, tensor.weights));
       });
@@ -157,8 +153,9 @@ struct Introduction {
     // Ranks of this host that are outside the channel are taken to share cores as its members do.
     for (int rank = 0; rank < link.size(); ++rank) near_ranks += is_near(rank);
     threads = std::max<std::size_t>(1, cores.count * near_members / (on_same_cores * near_ranks));
+    if (options.threads > 0) threads = static_cast<std::size_t>(options.threads);
     if (same_facts) return;
-    require_same_settings(channel, settings);
+    settings.require(channel, "Use the same codec and options on every rank.");
     require_same_tensors(channel, "parameter", parameters.tensors());
     require_same_tensors(channel, "buffer", parameters.buffers());
   }

@@ -11,8 +11,8 @@
 #include <span>
 #include <utility>
 
+#include "gradwire/train/epoch_stats.hpp"
 #include "gradwire/train/learner.hpp"
-#include "gradwire/train/ledger.hpp"
 #include "gradwire/train/schedule_clock.hpp"
 
 namespace gradwire::detail {
@@ -22,7 +22,7 @@ class Stopwatch {
   using Clock = std::chrono::steady_clock;
 
   [[nodiscard]] Clock::time_point last() const { return last_; }
-  /// The seconds since the last lap.
+  /// Returns the seconds since the last lap.
   double lap() {
     const Clock::time_point before = std::exchange(last_, Clock::now());
     return Seconds(last_ - before).count();
@@ -32,28 +32,28 @@ class Stopwatch {
   Clock::time_point last_ = Clock::now();
 };
 
-/// What the model has said about some batches.
-struct BatchMarks {
+/// The scores and metrics that the model has reported for some batches.
+struct BatchResults {
   ScoreSums scores;
   Tally metrics;
 };
 
-/// Takes one step's batches through the model, and the gradients through the strategy, with the schedules on.
+/// Runs one step: its batches through the model, and the gradients through the strategy, under the schedules.
 class Stepper {
  public:
-  /// Which batches of a run these are.
+  /// The place of one rank's batches in a run.
   struct Place {
-    const Course& course;
+    const RunPlan& plan;
     const Position& at;
-    int seat;
+    int data_rank;
     std::int64_t last_step;
   };
 
-  /// Both must outlive this.
+  /// Both arguments must outlive the stepper.
   GRADWIRE_COLD Stepper(Learner& learner, const TrainerOptions& options)
       : learner_(&learner),
         options_(&options),
-        status_(&strategy().replica().parameters.status()),
+        status_(&learner.replica().parameters.status()),
         loss_scale_(options.loss_scale.value_or(LossScaleOptions{.initial = 1, .dynamic = false})) {
     const Knobs knobs = strategy().knobs();
     if (options.momentum_schedule && !knobs.momentum)
@@ -62,10 +62,10 @@ class Stepper {
       throw InvalidArgument("a Trainer got a decay_schedule, but its optimizer has no weight_decay.");
   }
 
-  /// Without batches there is still a step, unless `fetch` gives nothing at all.
-  std::optional<StepReport> train(const Place& place, Feed& data,
+  /// Takes a step, even without batches. Only if `fetch` returns nullopt is there no step and no report.
+  std::optional<StepReport> train(const Place& place, BatchSource& data,
                                   FunctionRef<std::optional<std::span<const std::size_t>>()> fetch,
-                                  FunctionRef<bool()> wants_to_stop, BatchMarks& marks) {
+                                  FunctionRef<bool()> wants_to_stop, BatchResults& results) {
     Stopwatch watch;
     StepReport report{.epoch = place.at.epoch + 1,
                       .step = place.at.step + 1,
@@ -82,27 +82,28 @@ class Stepper {
     learner_->traces().buffers().keep_before_forward();
     const std::int64_t counted = status_->counted_steps;
     if (options_->overlap) strategy().begin(options);
-    run_batches(data, batches, derive(options_->seed, place.at.step, place.seat), true, marks);
+    run_batches(data, batches, derive(options_->seed, place.at.step, place.data_rank), true, results);
     if (options_->accumulate > 1) learner_->finish_accumulating();
     report.seconds.computing = watch.lap();
 
-    options.samples = report.count = static_cast<std::int64_t>(marks.scores.count());
+    options.samples = report.count = static_cast<std::int64_t>(results.scores.count());
     options.stop = wants_to_stop();
     report.result = scheduled_step(place, options, report.lr);
     if (status_->counted_steps == counted)
-      learner_->traces().conclude(options, report.result);  // A user's strategy.
+      // A user's strategy does not do this itself.
+      learner_->traces().conclude(options, report.result);
     loss_scale_.update(report.result);
     if (!is_finite(report.result.grad_norm) && has_failed(most_failed_steps))
       report_divergence(text("the gradients of ", status_->failed_steps, " steps in a row, up to step ",
                              report.step, ", were not finite"));
     report.seconds.exchanging = watch.lap();
-    report.samples = static_cast<std::int64_t>(marks.scores.samples);
-    report.loss = marks.scores.loss / std::max(marks.scores.count(), 1.0);
+    report.samples = static_cast<std::int64_t>(results.scores.samples);
+    report.loss = results.scores.loss / std::max(results.scores.count(), 1.0);
     return report;
   }
 
-  void run_batches(Feed& data, std::span<const std::size_t> batches, std::uint64_t seed, bool training,
-                   BatchMarks& marks) {
+  void run_batches(BatchSource& data, std::span<const std::size_t> batches, std::uint64_t seed, bool training,
+                   BatchResults& results) {
     const auto ready = [&](Slot slot) { strategy().ready(slot); };
     for (std::size_t i = 0; i < batches.size(); ++i) {
       Tally ignored;
@@ -115,11 +116,11 @@ class Stepper {
         stated = count = given;
       };
       BatchContext context{learns ? loss_scale_.value() : 1, derive(seed, i),
-                           counts ? marks.metrics : ignored, ready, set_count};
-      Outcome outcome = learns ? data.train(i, context) : data.evaluate(i, context);
-      if (outcome.count) set_count(*outcome.count);
-      outcome.count = stated;
-      if (counts) marks.scores.add(batches[i], count, outcome);
+                           counts ? results.metrics : ignored, ready, set_count};
+      BatchScore batch_score = learns ? data.train(i, context) : data.evaluate(i, context);
+      if (batch_score.count) set_count(*batch_score.count);
+      batch_score.count = stated;
+      if (counts) results.scores.add(batches[i], count, batch_score);
       if (learns && options_->accumulate > 1) learner_->accumulate(static_cast<std::size_t>(count));
     }
   }
@@ -140,21 +141,21 @@ class Stepper {
  private:
   static constexpr std::int64_t most_failed_steps = 10;
 
-  [[nodiscard]] Steering& strategy() const { return learner_->strategy(); }
+  [[nodiscard]] StrategyInterface& strategy() const { return learner_->strategy(); }
 
-  /// Between steps, the optimizer's settings are the user's to read and change.
+  /// Applies the schedules for this step only, since the optimizer's settings are the user's between steps.
   StepResult scheduled_step(const Place& place, const StepOptions& options, double& lr) {
-    const Course& course = place.course;
+    const RunPlan& plan = place.plan;
     const bool in_steps = options_->schedule_unit == Unit::steps;
-    const double now = in_steps ? clock_.time_at(place.at.step) : course.epochs_done(place.at);
+    const double now = in_steps ? clock_.time_at(place.at.step) : plan.epochs_done(place.at);
     const auto factor = [&](const Schedule& schedule) {
-      return schedule ? schedule(now, in_steps ? clock_.length() : static_cast<double>(course.epochs())) : 1;
+      return schedule ? schedule(now, in_steps ? clock_.length() : static_cast<double>(plan.epochs())) : 1;
     };
 
     const Knobs plain = strategy().knobs();
     Knobs knobs = plain;
-    knobs.lr = options_->rate_scaling(plain.lr * factor(options_->schedule), course.draw(place.at).replicas,
-                                      course.ranks());
+    knobs.lr = options_->rate_scaling(plain.lr * factor(options_->schedule), plan.shape_at(place.at).replicas,
+                                      plan.ranks());
     if (plain.momentum.value_or(0) > 0) {
       // At exactly 0 an optimizer may take another formula, which leaves its velocity behind.
       const double momentum = plain.momentum.value_or(0) * factor(options_->momentum_schedule);
@@ -162,8 +163,8 @@ class Stepper {
     }
     if (knobs.weight_decay) *knobs.weight_decay *= factor(options_->decay_schedule);
 
-    const auto restore = [&](Steering* steering) { steering->set_knobs(plain); };
-    const std::unique_ptr<Steering, decltype(restore)> restorer(&strategy(), restore);
+    const auto restore = [&](StrategyInterface* scheduled) { scheduled->set_knobs(plain); };
+    const std::unique_ptr<StrategyInterface, decltype(restore)> restorer(&strategy(), restore);
     strategy().set_knobs(knobs);
     lr = strategy().knobs().lr;
     return strategy().step(options);

@@ -9,8 +9,8 @@
 
 namespace gradwire {
 
-/// The whole loop. All ranks make the same calls; the model and the strategy must outlive it. Data is a
-/// `Dataset` or a `BatchStream`. See `Run` for what else it offers, and `add` for callbacks.
+/// The whole training loop. All ranks make the same calls, and the model and the strategy must outlive the
+/// trainer. Data is a `Dataset` or a `BatchStream`. See `Run` for its other members, and `add` for callbacks.
 template <class M, Strategy S>
 class Trainer : public detail::TrainingLoop {
  public:
@@ -23,15 +23,15 @@ class Trainer : public detail::TrainingLoop {
   template <class Train, class Validation>
     requires Model<M, std::remove_reference_t<Train>> && Model<M, std::remove_reference_t<Validation>>
   std::vector<EpochReport> fit(Train&& train, Validation&& validation) {
-    auto training = feed_of(train);
-    auto validating = feed_of(validation);
+    auto training = source_of(train);
+    auto validating = source_of(validation);
     return fit_on(training, &validating);
   }
 
   template <class Train>
     requires Model<M, std::remove_reference_t<Train>>
   std::vector<EpochReport> fit(Train&& train) {
-    auto training = feed_of(train);
+    auto training = source_of(train);
     return fit_on(training, nullptr);
   }
 
@@ -39,20 +39,22 @@ class Trainer : public detail::TrainingLoop {
   template <class Data>
     requires Model<M, std::remove_reference_t<Data>>
   Metrics evaluate(Data&& data) {
-    auto feed = feed_of(data);
-    return evaluate_on(feed);
+    auto source = source_of(data);
+    return evaluate_on(source);
   }
 
  private:
   template <Real T, Device D>
   static std::unique_ptr<detail::Learner> learner_for(M& model, S& strategy,
                                                       const Parameters<T, D>& parameters) {
-    return std::make_unique<detail::LearnerOf<M, S, T, D>>(model, strategy, parameters);
+    static_assert(detail::HasKnobs<S>, "a strategy's optimizer() must return a reference to an Optimizer");
+    return std::make_unique<detail::LearnerOf<M, T, D>>(model, strategy, parameters);
   }
 
   template <class Data>
-  [[nodiscard]] auto feed_of(Data& data) const {
-    return detail::FeedOf<M, std::conditional_t<Dataset<Data>, const Data, Data>>(*model_, data, world());
+  [[nodiscard]] auto source_of(Data& data) const {
+    return detail::BatchSourceOf<M, std::conditional_t<Dataset<Data>, const Data, Data>>(*model_, data,
+                                                                                         world());
   }
 
   M* model_;

@@ -11,47 +11,45 @@
 #include "gradwire/compress/any_codec.hpp"
 #include "gradwire/compress/dense.hpp"
 #include "gradwire/compress/feedback.hpp"
-#include "gradwire/strategy/dealer.hpp"
-#include "gradwire/strategy/server/charter.hpp"
+#include "gradwire/strategy/server/config.hpp"
+#include "gradwire/strategy/server/protocol.hpp"
 
 namespace gradwire::detail {
 
-/// Maps one shard's values to a message and back. The first `lossy()` of them go through the codec, in chunks
-/// that each follow their length, and the rest go as they are.
+/// Maps one shard's values to a message and back. The first `lossy()` values go through the codec, in chunks
+/// that are each prefixed by their length. The rest are sent as they are.
 template <Real T>
 class Coder {
  public:
-  /// Where a message goes.
+  /// The destination and the settings of one `encode`.
   struct Target {
     std::span<std::byte> room;
     std::uint64_t seed = 0;
-    std::int64_t step = never;    ///< For the codec's warm-up.
-    bool leaves_rest = false;     ///< The lossy values become what the message does not carry.
-    std::span<float> velocity{};  ///< Of `Dgc`, which loses what is sent.
+    std::int64_t step = never;           ///< The step that a codec's warm-up sees.
+    const Feedback* feedback = nullptr;  ///< It gets what the message does not carry.
   };
 
-  GRADWIRE_COLD Coder(const AnyCodec& codec, const Charter& charter, Range shard)
+  GRADWIRE_COLD Coder(const AnyCodec& codec, const ServerConfig& config, Range shard)
       : codec_(codec),
-        count_(shard.size()),
-        lossy_(codec.traits().identity ? 0 : shard.intersect({0, charter.layout.compressible}).size()),
+        shard_(shard),
+        lossy_(codec.traits().identity ? 0 : shard.intersect({0, config.layout.compressible}).size()),
         chunk_length_(
-            std::max<std::size_t>(static_cast<std::size_t>(charter.sync.bucket_bytes) / sizeof(T), 1)) {}
+            std::max<std::size_t>(static_cast<std::size_t>(config.sync.bucket_bytes) / sizeof(T), 1)) {}
 
   [[nodiscard]] std::size_t lossy() const { return lossy_; }
 
   GRADWIRE_COLD [[nodiscard]] std::size_t max_bytes() const {
-    std::size_t bytes = (count_ - lossy_) * sizeof(T);
+    std::size_t bytes = (shard_.size() - lossy_) * sizeof(T);
     for (std::size_t i = 0; i < chunks(); ++i) {
-      const std::size_t count = chunk(i).size();
-      bytes += framed(std::max(codec_.at_step(0).max_bytes(count), codec_.at_step(never).max_bytes(count)));
+      bytes += framed(codec_.at_step(0).max_bytes(chunk(i).size()));
     }
     return bytes;
   }
 
-  /// `lossy` are finite, and `plain` are the values after them. Returns the bytes that it used.
+  /// Encodes the finite values `lossy` and the values `plain` that follow them. Returns the bytes used.
   std::size_t encode(Host& host, std::span<float> lossy, std::span<const T> plain,
                      const Target& target) const {
-    const AnyCodec& codec = codec_.at_step(target.step);
+    const AnyCodec codec = codec_.at_step(target.step);
     std::size_t at = 0;
     for (std::size_t i = 0; i < chunks(); ++i) {
       const std::span<float> values = chunk(i).of(lossy);
@@ -60,17 +58,14 @@ class Coder {
       std::memcpy(&target.room[at], &length, sizeof length);
       Host::zero(room.subspan(length, framed(length) - sizeof length - length));
       at += framed(length);
-      if (target.leaves_rest) codec.decode_add(host, room.first(length), -1, values);
-      if (!target.velocity.empty()) {
-        Feedback f;
-      }
+      if (target.feedback)
+        target.feedback->subtract(host, codec, room.first(length), shard_.window(chunk(i)));
     }
     Host::copy(std::as_bytes(plain), target.room.subspan(at));
     return at + plain.size_bytes();
   }
 
-  /// The same for all values, which stay as they are. It gives nothing if the codec would see an inf or a
-  /// NaN.
+  /// Encodes all `values` and leaves them unchanged. Returns nothing if the codec would see an inf or a NaN.
   std::optional<std::size_t> encode(Host& host, std::span<T> values, const Target& target) const {
     const auto lossy = host.scratch<float>(lossy_);
     double faults = 0;
@@ -85,12 +80,12 @@ class Coder {
     for (std::size_t i = 0; i < chunks(); ++i) {
       Length length = never;
       if (message.size() >= sizeof length) std::memcpy(&length, message.data(), sizeof length);
-      if (length > message.size() || framed(length) > message.size()) refuse_message(message, count_);
+      if (length > message.size() || framed(length) > message.size()) refuse_message(message, shard_.size());
       add_chunk(host, codec_.at_step(step), message.subspan(sizeof length, length), factor,
                 chunk(i).of(sums));
       message = message.subspan(framed(length));
     }
-    if (message.size() != (count_ - lossy_) * sizeof(T)) refuse_message(message, count_);
+    if (message.size() != (shard_.size() - lossy_) * sizeof(T)) refuse_message(message, shard_.size());
     host.for_each<T>(AddScaled<T>{factor}, elements_in<const T>(message), sums.subspan(lossy_));
   }
 
@@ -114,7 +109,7 @@ class Coder {
   }
 
   AnyCodec codec_;
-  std::size_t count_;
+  Range shard_;
   std::size_t lossy_;
   std::size_t chunk_length_;
 };

@@ -1,63 +1,79 @@
 #pragma once
 
-// A worker sends each server a request and then waits for all their replies. Either may have a payload.
+// A worker sends each server a request and then waits for all their replies. Each message is a header of
+// fixed size, followed by a payload whose length the header gives.
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 
-#include "gradwire/core/buffer.hpp"
+#include "gradwire/comm/group.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/optim/knobs.hpp"
 #include "gradwire/step/step_agreement.hpp"
-#include "gradwire/strategy/dealer.hpp"
 
 namespace gradwire::detail {
 
-enum class Ask : std::uint8_t {
-  push,  ///< Its payload is a `Parcel`, unless it has nothing to give.
-  pull,
-  ping,      ///< A sign of life.
-  check_in,  ///< Within a period, to ask for a stop or to learn of one.
-  meet,      ///< The reply's payload has a byte for each worker, which is 1 if it came.
-  deal,      ///< The same.
-  read,      ///< A range of one of the server's arrays.
-  write,
-  leave  ///< It has no reply.
+inline constexpr std::int64_t never = std::numeric_limits<std::int64_t>::max();
+
+/// The batch that a worker is to compute next: the one that rank `data_rank` would have at `step` if all
+/// workers went in lock-step. Fast workers thus take over the batches of slow ones.
+struct Assignment {
+  static constexpr int no_batch = -1;
+
+  std::int64_t step = 0;
+  std::int64_t first = 0;      ///< No later assignment to this worker lies before this step.
+  std::int64_t stop = never;   ///< All workers stop before this step, since one has asked for that.
+  std::int64_t report_by = 1;  ///< The worker must ask the servers about a stop before this step.
+  int data_rank = no_batch;
+  bool over = false;  ///< All workers have run out of batches before `step`.
 };
 
-/// The numbers of a server's arrays. The first is its copy of the asking worker's weights, and the
-/// optimizer's states follow.
+enum class RequestType : std::uint8_t {
+  push,  ///< The payload is a `PushPayload`, or empty if the worker has no gradient.
+  pull,
+  ping,            ///< Shows that the worker is alive.
+  check_for_stop,  ///< Asks for a stop, or learns of one, between two pushes.
+  barrier,         ///< The reply's payload has a byte for each worker, which is 1 if that worker came.
+  reassign,        ///< A barrier after which batches are assigned anew.
+  read,            ///< Reads a range of one of the server's arrays.
+  write,
+  leave  ///< This request gets no reply.
+};
+
+/// The numbers of a server's arrays. `copy_array` is the server's copy of the requesting worker's weights,
+/// and the optimizer's states start at `first_state_array`.
 enum Array : int { copy_array = -2, counts_array, weights_array, mean_square_array, first_state_array };
 
 struct Request {
-  Ask ask = Ask::pull;
+  RequestType type = RequestType::pull;
   bool skip = false;
   bool fault = false;  ///< The gradient is not finite.
   bool stop = false;
-  bool dry = false;  ///< See `Dealer::run_dry`.
-  bool exact =
-      false;  ///< A pull that bypasses the codec, or a write of all weights that the worker itself holds.
-  bool patches = false;  ///< A write of weights whose payload is a patch; see `apply_patch`.
+  bool exhausted = false;  ///< The worker has run out of batches.
+  bool exact = false;      ///< A pull bypasses the codec, or a write holds all of the worker's own weights.
+  bool patches = false;    ///< The payload of this write is a patch; see `apply_patch`.
   int array = weights_array;
-  int free_channel = 0;     ///< In a meeting: the lowest that this worker has not used.
-  std::int64_t step = 0;    ///< Of the worker's turn, or of a meeting.
-  std::int64_t pushes = 0;  ///< Those of this worker that were applied, for a codec's warm-up.
+  int free_channel = 0;     ///< At a barrier, the lowest channel id that this worker has not used.
+  std::int64_t step = 0;    ///< The step of the worker's assignment, or of a barrier.
+  std::int64_t pushes = 0;  ///< The number of this worker's applied pushes, for a codec's warm-up.
   std::int64_t samples = 0;
-  std::int64_t lease = 1;        ///< The steps that this worker takes from one check-in to the next.
-  double norm = 0, ceiling = 0;  ///< Of its gradient, and of its `InflowLimit`.
-  Range range{};                 ///< In the flat layout.
+  std::int64_t lease = 1;  ///< The steps that this worker takes between two checks for a stop.
+  /// The gradient's norm, and the ceiling of the worker's `InflowLimit`.
+  double norm = 0, ceiling = 0;
+  Range range{};  ///< The range of the flat layout to read or write.
   Knobs knobs{};
-  std::uint64_t optimizer = 0;  ///< Its fingerprint.
+  std::uint64_t optimizer = 0;  ///< The fingerprint of the worker's optimizer.
   std::uint64_t bytes = 0;
 
-  [[nodiscard]] bool gives() const { return samples > 0 && !skip && !fault; }
+  [[nodiscard]] bool has_gradient() const { return samples > 0 && !skip && !fault; }
 };
 
-enum class Weights : std::uint8_t { none, exact, change };
+enum class WeightsPayload : std::uint8_t { none, exact, change };
 
-/// Two workers of one round whose optimizers differ.
-struct Dissent {
+/// Names two workers of one round whose optimizers differ. There is no mismatch if `first` equals `other`.
+struct OptimizerMismatch {
   int first = 0, other = 0;
   float first_lr = 0, other_lr = 0;
 
@@ -67,26 +83,27 @@ struct Dissent {
 };
 
 struct Reply {
-  Weights weights = Weights::none;  ///< What the payload holds.
+  WeightsPayload weights = WeightsPayload::none;  ///< What the payload holds.
   bool applied = false;
   bool dropped = false;
-  bool again = false;  ///< The meeting is not complete. This reply only renews the worker's deadline.
+  /// The barrier is not complete, and this reply only renews the worker's deadline.
+  bool again = false;
   int free_channel = 0;
-  Turn turn{};
+  Assignment assignment{};
   std::int64_t delay = 0;
-  std::int64_t samples = 0;  ///< Of a round, as is the norm.
+  std::int64_t samples = 0;  ///< The samples of the whole round, which `norm` also covers.
   double norm = 0;
   double inflow = 0, admitted = 1;  ///< See `Verdict`.
-  std::int64_t updates = 0;         ///< Of the server so far.
-  Dissent dissent{};
-  double to_centre = 0, to_mean = 0;  ///< Squared, and of this server's shard.
+  std::int64_t updates = 0;         ///< The number of updates that the server has applied.
+  OptimizerMismatch mismatch{};
+  double to_centre = 0, to_mean = 0;  ///< The worker's squared distances within this server's shard.
   std::uint64_t bytes = 0;
 };
 
-/// All that is under way between one worker and one server. A worker has one request open at a time, so a box
-/// for each worker is the server's whole queue.
-struct Box {
-  explicit Box(std::size_t bytes) : room(allocate_on_host<std::byte>(bytes)) {}
+/// The buffers of one remote call between a worker and a server. A worker has one request open at a time, so
+/// one `Rpc` for each worker is the server's whole queue.
+struct Rpc {
+  explicit Rpc(std::size_t bytes) : room(allocate_on_host<std::byte>(bytes)) {}
 
   [[nodiscard]] std::span<std::byte> payload(std::uint64_t bytes) const {
     if (bytes <= room.size()) return room.span().first(bytes);
@@ -98,7 +115,29 @@ struct Box {
   Buffer<std::byte> room;
 };
 
-/// What a server acts on. All servers see the same events in the same order.
+/// Sends the `header` of each call, its request or its reply, and then its payload, without waiting for an
+/// answer in between. Call i goes to rank `first_peer + i`.
+template <class Header>
+void send_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*header) {
+  int to = first_peer;
+  for (Rpc& rpc : rpcs) group.send(to++, std::as_bytes(std::span(&(rpc.*header), 1)));
+  group.transfer();
+  to = first_peer;
+  for (Rpc& rpc : rpcs) group.send(to++, rpc.payload((rpc.*header).bytes));
+  group.transfer();
+}
+
+template <class Header>
+void receive_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*header) {
+  int from = first_peer;
+  for (Rpc& rpc : rpcs) group.receive(from++, std::as_writable_bytes(std::span(&(rpc.*header), 1)));
+  group.transfer();
+  from = first_peer;
+  for (Rpc& rpc : rpcs) group.receive(from++, rpc.payload((rpc.*header).bytes));
+  group.transfer();
+}
+
+/// An input of the server's state machine. All servers see the same events in the same order.
 struct ServerEvent {
   enum Kind : int { request, loss, tick };
 

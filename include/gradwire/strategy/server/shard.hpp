@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -9,21 +10,23 @@
 
 #include "gradwire/optim/probe.hpp"
 #include "gradwire/optim/update.hpp"
-#include "gradwire/strategy/server/parcel.hpp"
 #include "gradwire/strategy/server/protocol.hpp"
+#include "gradwire/strategy/server/shard_format.hpp"
 
 namespace gradwire::detail {
 
-/// A server's optimizer. This is all of a server that is instantiated per optimizer.
+/// A server's optimizer without its type, so that the rest of a server is not instantiated per optimizer.
 template <Real T>
 class ServerOptimizer {
  public:
   virtual ~ServerOptimizer() = default;
 
-  /// Returns the fingerprint that it then has.
+  /// Sets the rate, momentum and weight decay, and returns the optimizer's new fingerprint.
   virtual std::uint64_t set_knobs(const Knobs& knobs) = 0;
   [[nodiscard]] virtual Layout layout() const = 0;
-  virtual void update(const Host& host, double rate_factor, const UpdateJob<T>& job) = 0;
+  /// Multiplies the rate that `set_knobs` has set.
+  virtual void scale_rate(double factor) = 0;
+  virtual void update(const Host& host, const UpdateJob<T>& job) const = 0;
 };
 
 template <Real T, Optimizer O>
@@ -39,8 +42,8 @@ class ServerOptimizerOf final : public ServerOptimizer<T> {
     return fingerprint<T>(optimizer_, Isa::portable);
   }
   [[nodiscard]] Layout layout() const override { return updater(optimizer_).layout(); }
-  void update(const Host& host, double rate_factor, const UpdateJob<T>& job) override {
-    turn(optimizer_.lr, rate_ * rate_factor);
+  void scale_rate(double factor) override { turn(optimizer_.lr, rate_ * factor); }
+  void update(const Host& host, const UpdateJob<T>& job) const override {
     updater(optimizer_).update(host, job);
   }
 
@@ -52,25 +55,25 @@ class ServerOptimizerOf final : public ServerOptimizer<T> {
 /// Adds up some numbers over all servers.
 using SumOverServers = FunctionRef<void(std::span<double>)>;
 
-/// One server's share of the weights, with what its optimizer remembers of them.
+/// One server's share of the weights, with the optimizer's state for them.
 template <Real T>
 class Shard {
  public:
   struct Update {
     ServerOptimizer<T>& optimizer;
     std::span<const T> gradient;
-    std::span<const std::uint8_t> used;  ///< By tensor.
+    std::span<const std::uint8_t> used;  ///< Holds 1 for each tensor that has a gradient.
     Verdict verdict;
     double rate_factor;
-    double momentum;  ///< Or 0, if the optimizer has none.
+    double momentum;  ///< Is 0 if the optimizer has no momentum.
   };
 
-  GRADWIRE_COLD Shard(const Charter& charter, const Freight<T>& freight)
-      : charter_(&charter),
-        range_(freight.range),
-        counts_(freight.count_of_counts()),
-        squares_(2 * charter.layout.tensors.size()) {
-    ranges_.reserve(charter.layout.tensors.size());
+  GRADWIRE_COLD Shard(const ServerConfig& config, const ShardFormat<T>& format)
+      : config_(&config),
+        range_(format.range),
+        counts_(format.counter_count()),
+        squares_(2 * config.layout.tensors.size()) {
+    ranges_.reserve(config.layout.tensors.size());
   }
 
   /// An array is allocated, as zeros, when it is first needed.
@@ -82,7 +85,7 @@ class Shard {
   }
   std::span<T> weights() { return array(weights_array); }
 
-  /// What this server has of a request to read or write.
+  /// Returns this server's part of the range that a request reads or writes.
   std::span<std::byte> bytes_of(const Request& request) {
     if (request.array == counts_array) return std::as_writable_bytes(std::span(counts_));
     return std::as_writable_bytes(within(request.range).of(array(request.array)));
@@ -91,7 +94,7 @@ class Shard {
   double& updates() { return counts_[0]; }
   double& largest_rate() { return counts_[1]; }
 
-  void update(const Host& host, const Update& update, SumOverServers sum) {
+  void update(Host& host, const Update& update, SumOverServers sum) {
     const Layout layout = update.optimizer.layout();
     states_.clear();
     for (std::size_t i = 0; i < layout.state_names.size(); ++i)
@@ -99,22 +102,29 @@ class Shard {
     ranges_.clear();
     for (std::size_t i = 0; i < update.used.size(); ++i) {
       if (update.used[i] == 0) continue;
-      const FlatTensor& tensor = charter_->layout.tensors[i];
-      const auto t = static_cast<std::int64_t>(++counts_[2 + i]);
-      double& product = counts_[2 + update.used.size() + i];
+      const FlatTensor& tensor = config_->layout.tensors[i];
+      double &steps = counts_[2 + i], &product = counts_[2 + update.used.size() + i];
+      UpdateCount count{static_cast<std::int64_t>(steps++), product};
       if (const Range part = within(tensor.range); !part.empty())
-        ranges_.push_back({part.of(weights()), part.of(update.gradient), part.begin, t, tensor.options,
-                           &squares_[2 * i], product});
-      if (layout.needs_momentum_product) product = next_momentum_product(product, update.momentum, t - 1);
+        ranges_.push_back({part.of(weights()), part.of(update.gradient), part.begin, count.steps + 1,
+                           tensor.options, &squares_[2 * i], product});
+      count.advance(layout.needs_momentum_product ? std::optional(update.momentum) : std::nullopt);
+      product = count.momentum_product;
     }
-    UpdateJob<T> job{ranges_, states_, &update.verdict, charter_->workers_keep_momentum(), layout.layerwise};
+    update.optimizer.scale_rate(update.rate_factor);
+    const bool has_momentum = config_->workers_keep_momentum();
     if (layout.layerwise) {
       std::ranges::fill(squares_, 0);
-      update.optimizer.update(host, update.rate_factor, job);
+      update.optimizer.update(host, {ranges_, states_, &update.verdict, has_momentum, true});
       sum(squares_);
-      job.measures = false;
     }
-    update.optimizer.update(host, update.rate_factor, job);
+    host.in_parallel(range_.size(), [&](Host& worker, Range share) {
+      for (const UpdateRange<T>& whole : ranges_) {
+        const std::array own{whole.only(share)};
+        if (!own[0].weights.empty())
+          update.optimizer.update(worker, {own, states_, &update.verdict, has_momentum});
+      }
+    });
   }
 
   /// The part of a range of the flat layout that lies in this shard, counted from the shard's start.
@@ -124,11 +134,11 @@ class Shard {
   }
 
  private:
-  const Charter* charter_;
+  const ServerConfig* config_;
   Range range_;
   std::vector<Buffer<T>> arrays_;
   std::vector<double> counts_;
-  std::vector<double> squares_;  ///< Two for each tensor, if the optimizer is layerwise.
+  std::vector<double> squares_;  ///< Two squared norms for each tensor, for a layerwise optimizer.
   std::vector<std::span<T>> states_;
   std::vector<UpdateRange<T>> ranges_;
 };

@@ -9,33 +9,33 @@
 
 #include "gradwire/step/user_writes.hpp"
 #include "gradwire/strategy/replica.hpp"
-#include "gradwire/strategy/server/parcel.hpp"
+#include "gradwire/strategy/server/shard_format.hpp"
 
 namespace gradwire::detail {
 
 /// Moves a model's tensors, wherever they lie, to and from flat arrays on the host. Simulated workers share
-/// one.
+/// one `HostStaging`.
 template <Real T>
-class Workbench {
+class HostStaging {
  public:
-  GRADWIRE_COLD Workbench(const Charter& agreed, AnyParameters tensors)
-      : charter(agreed),
+  GRADWIRE_COLD HostStaging(const ServerConfig& agreed, AnyParameters tensors)
+      : config(agreed),
         parameters(std::move(tensors)),
         host(agreed.isa),
         values(allocate_on_host<T>(agreed.layout.count)),
         used(agreed.layout.tensors.size(), 1),
         room_(parameters.room_for_one()) {
-    for (int server = 0; server < agreed.servers(); ++server) freights.emplace_back(agreed, server);
+    for (int server = 0; server < agreed.servers(); ++server) formats.emplace_back(agreed, server);
   }
 
   [[nodiscard]] const Tensor& tensor(const FlatTensor& flat) const { return parameters.tensors()[flat.slot]; }
 
-  /// The tensors count as showing `to` afterwards. With `keeps_precision`, it holds earlier weights, and
-  /// those stay whose rounding the tensors still hold.
+  /// Reads the tensors' weights into `to`, against which later writes are detected. With `keeps_precision`, a
+  /// value in `to` stays if its tensor still holds the rounding of it.
   void read_weights(std::span<T> to, bool keeps_precision = false) {
     parameters.follow_weights();
     shown_ = to;
-    for (const FlatTensor& flat : charter.layout.tensors) {
+    for (const FlatTensor& flat : config.layout.tensors) {
       parameters.status().replaced[flat.slot] = 0;
       ShownTensor<T>{parameters.fetch(tensor(flat).weights, room_.span()), flat.range.of(to),
                      !keeps_precision}
@@ -43,23 +43,26 @@ class Workbench {
     }
   }
 
-  /// `from` must stay as it is until the next call, since it tells what the user writes meanwhile.
+  /// Writes `from` to the tensors. It must stay unchanged until the next call, since the user's writes are
+  /// detected against it.
   void write_weights(std::span<T> from) {
     parameters.follow_weights();
     shown_ = from;
-    for (const FlatTensor& flat : charter.layout.tensors) {
+    for (const FlatTensor& flat : config.layout.tensors) {
       parameters.store(tensor(flat).weights, room_.span(),
                        [&](View to) { narrow(host, flat.range.of(from), to); });
       parameters.table().note_write(flat.slot);
     }
   }
 
-  /// Leaves what the user has written to the tensors in `values`, as a patch, and returns the range of that.
-  /// With `may_refuse`, any write but the loading of a tensor is an error.
-  Range take_writes(bool may_refuse) {
+  /// Leaves what the user has written to the tensors in `values`, as a patch, and returns the patch's range.
+  /// While `in_training`, a worker that may have missed updates refuses any write but the loading of a
+  /// tensor.
+  Range take_writes(bool in_training) {
+    const bool may_refuse = in_training && !config.in_full_rounds();
     parameters.follow_weights();
     Range all;
-    for (const FlatTensor& flat : charter.layout.tensors) {
+    for (const FlatTensor& flat : config.layout.tensors) {
       const ShownTensor<T> shown{parameters.fetch(tensor(flat).weights, room_.span()), flat.range.of(shown_),
                                  parameters.status().replaced[flat.slot] != 0};
       double writes = 0;
@@ -77,16 +80,16 @@ class Workbench {
     return all;
   }
 
-  /// Room for the servers' exact weights, beside a worker's copy. It takes memory from its first use on.
+  /// Returns memory for the servers' exact weights, which is allocated at the first call.
   std::span<T> exact() {
     if (exact_.empty()) exact_ = allocate_on_host<T>(values.size());
     return exact_.span();
   }
 
-  /// Into `values` and `used`.
+  /// Reads the gradients, times `factor`, into `values`, and notes in `used` which tensors have one.
   void read_gradient(T factor) {
     for (std::size_t i = 0; i < used.size(); ++i) {
-      const FlatTensor& flat = charter.layout.tensors[i];
+      const FlatTensor& flat = config.layout.tensors[i];
       const std::span<T> to = flat.range.of(values.span());
       used[i] = tensor(flat).gradient.empty() ? 0 : 1;
       if (used[i] == 0) {
@@ -98,16 +101,16 @@ class Workbench {
     }
   }
 
-  const Charter& charter;
+  const ServerConfig& config;
   AnyParameters parameters;
   Host host;
-  std::vector<Freight<T>> freights;  ///< By server.
+  std::vector<ShardFormat<T>> formats;  ///< One for each server.
   Buffer<T> values;
-  std::vector<std::uint8_t> used;  ///< By tensor of the layout.
+  std::vector<std::uint8_t> used;  ///< Holds 1 for each tensor of the layout that has a gradient.
 
  private:
   GRADWIRE_COLD [[noreturn]] void refuse_write(const Tensor& written) const {
-    charter.refuse(
+    config.refuse(
         text("cannot take over what was written to tensor ", in_quotes(written.name),
              ", since that would undo the updates which this worker has missed. Write between settle and "
              "unsettle, or replace all weights with broadcast_weights or publish."));

@@ -12,31 +12,32 @@
 
 namespace gradwire::detail {
 
-/// What servers and workers agree on before they start.
-struct Charter {
+/// The settings that servers and workers agree on before they start.
+struct ServerConfig {
   std::string_view name;
   ServerOptions options;
   SyncOptions sync;
   AnyCodec codec;
-  /// Workers push differences, which are added to the weights, and step alone for `period` steps in between.
+  /// Elastic workers take `period` steps alone, and then push a difference that is added to the weights.
   bool elastic = false;
   std::int64_t period = 1;
-  std::string pull_strength{};  ///< Of elastic workers, in words.
+  std::string pull_strength{};  ///< The elastic alpha as text, for ranks to compare.
   bool simulated = false;
-  bool has_momentum = false;  ///< From the optimizer or from the codec.
+  bool has_momentum = false;  ///< The optimizer or the codec adds momentum.
   bool suits_dana = false;
   int workers = 0;
-  bool automatic = false;  ///< It is asynchronous, and has chosen its staleness and `rate_factor` itself.
+  bool automatic = false;  ///< `Staleness::automatic` has chosen the policy and `rate_factor`.
   double rate_factor = 1;
   FlatLayout layout{};
   Isa isa = best_isa();
+  std::size_t threads = 1;  ///< For a server's updates.
 
   [[nodiscard]] int servers() const { return static_cast<int>(options.servers); }
   [[nodiscard]] Range shard(int server) const {
     return Partition{layout.count, servers(), most_lanes}[server];
   }
 
-  /// Whether gradients have their momentum when they are pushed.
+  /// Whether workers add the momentum to their gradients before they push them.
   [[nodiscard]] bool workers_keep_momentum() const {
     return options.staleness == Staleness::dana || codec.traits().adds_momentum();
   }
@@ -44,13 +45,16 @@ struct Charter {
   /// Whether every update is the mean of all workers' gradients, as under `DataParallel`.
   [[nodiscard]] bool in_full_rounds() const { return !options.asynchronous && options.backup_workers == 0; }
 
-  /// Once the number of workers is known.
-  void resolve_staleness() {
-    if (options.staleness != Staleness::automatic) return;
-    automatic = options.asynchronous && !elastic;
-    const bool stale = automatic && workers > 1;
-    if (stale) rate_factor = std::min(1.0, (has_momentum ? 1.0 : 4.0) / workers);
-    options.staleness = stale && suits_dana ? Staleness::dana : Staleness::none;
+  /// Completes the configuration, by resolving `Staleness::automatic`, and validates it.
+  GRADWIRE_COLD void set_workers(int count) {
+    workers = count;
+    if (options.staleness == Staleness::automatic) {
+      automatic = options.asynchronous && !elastic;
+      const bool stale = automatic && workers > 1;
+      if (stale) rate_factor = std::min(1.0, (has_momentum ? 1.0 : 4.0) / workers);
+      options.staleness = stale && suits_dana ? Staleness::dana : Staleness::none;
+    }
+    validate();
   }
 
   /// Whether the server keeps a running mean of squares for each weight.
@@ -80,7 +84,14 @@ struct Charter {
         options.staleness != Staleness::dc_asgd_adaptive)
       refuse("takes lambda only with DC-ASGD.");
     if (sync.check_every > 0) refuse("has no use for check_every, since its workers hold no replicas.");
-    validate_codecs();
+    const CodecTraits push = codec.traits(),
+                      pull = options.pull_codec ? options.pull_codec->traits() : CodecTraits();
+    if (push.rounds > 0 || pull.rounds > 0)
+      refuse("cannot use PowerSgd, which needs all ranks in each exchange. Use another codec, or LocalSgd.");
+    if (pull.correction || (elastic && push.correction))
+      refuse("cannot use Dgc on differences of weights, as it is made for gradients. Use TopK.");
+    if (push.correction && options.staleness == Staleness::dana)
+      refuse("cannot use Dgc with DANA, since each would add momentum. Use TopK, or another staleness.");
   }
 
   GRADWIRE_COLD [[nodiscard]] Agreement agreement() const {
@@ -102,18 +113,6 @@ struct Charter {
   }
 
   [[noreturn]] void refuse(std::string_view reason) const { throw InvalidArgument(text(name, " ", reason)); }
-
- private:
-  GRADWIRE_COLD void validate_codecs() const {
-    const CodecTraits push = codec.traits(),
-                      pull = options.pull_codec ? options.pull_codec->traits() : CodecTraits();
-    if (push.rounds > 0 || pull.rounds > 0)
-      refuse("cannot use PowerSgd, which needs all ranks in each exchange. Use another codec, or LocalSgd.");
-    if (pull.correction || (elastic && push.correction))
-      refuse("cannot use Dgc on differences of weights, as it is made for gradients. Use TopK.");
-    if (push.correction && options.staleness == Staleness::dana)
-      refuse("cannot use Dgc with DANA, since each would add momentum. Use TopK, or another staleness.");
-  }
 };
 
 }  // namespace gradwire::detail

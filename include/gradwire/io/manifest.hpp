@@ -1,6 +1,6 @@
 #pragma once
 
-// What the ranks hold that belongs in a checkpoint's state file, and how it is laid out there.
+// Lists the state that the ranks hold for a checkpoint's state file, and lays it out there.
 
 #include <cstddef>
 #include <map>
@@ -17,14 +17,14 @@ namespace gradwire::detail {
 
 constexpr bool is_per_rank(Spread spread) { return spread != Spread::same && spread != Spread::sliced; }
 
-/// What a label in host memory says.
+/// Returns the text of a label in host memory.
 inline std::string text_in(View label) {
   const std::span<char> letters = elements_in<char>(label.bytes());
   return {letters.begin(), std::ranges::find(letters, '\0')};
 }
 
-/// One rank's `State`, without its values.
-struct Holding {
+/// Describes one piece of a rank's `State`, without its values.
+struct StateInfo {
   struct Form {
     std::size_t offset, count;
     DType type;
@@ -33,44 +33,53 @@ struct Holding {
     Storage storage;
   };
 
-  std::string key;  ///< Its name, then a slash and its tensor's, if it has one.
+  std::string key;  ///< The state's name, then a slash and its tensor's name if it has a tensor.
   Form form;
 };
 
-class Inventory {
+/// Adds up the bytes of those pieces that `selects` accepts.
+inline std::size_t total_bytes(std::span<const StateInfo> infos,
+                               FunctionRef<bool(const StateInfo&)> selects) {
+  std::size_t bytes = 0;
+  for (const StateInfo& info : infos) bytes += selects(info) ? info.form.count * size_of(info.form.type) : 0;
+  return bytes;
+}
+
+class Manifest {
  public:
-  /// An array of the file. One of which each rank has its own gets the ranks as its first extent.
+  /// An array of the file. An array of which each rank has its own gets the ranks as its first extent.
   struct Entry {
-    Holding::Form form;  ///< With the count of all slices together.
+    StateInfo::Form form;  ///< The count covers all slices together.
     Shape shape;
   };
 
-  /// All ranks call this together. Only for the `operation` "load" does it list state that is blank.
-  GRADWIRE_COLD Inventory(const Replica& replica, const UserState& user, std::string_view operation)
+  /// All ranks call this together. Blank state is listed only if `operation` is "load".
+  GRADWIRE_COLD Manifest(const Replica& replica, const UserState& user, std::string_view operation)
       : replica_(&replica), user_(&user), with_blanks_(operation == "load") {
     Agreement agreement;
     Packet own;
     std::size_t number = 0;
-    visit([&](const Holding& holding, const State& state) {
-      if (state.storage == Storage::label) labels_[holding.key] = text_in(state.values);
-      own.put_all(holding.key);
-      own.put(holding.form);
-      if (holding.form.spread == Spread::sliced) return;
+    visit([&](const StateInfo& info, const State& state) {
+      if (state.storage == Storage::label) labels_[info.key] = text_in(state.values);
+      own_.push_back(info);
+      own.put_all(info.key);
+      own.put(info.form);
+      if (info.form.spread == Spread::sliced) return;
       agreement.add(text("piece ", number++, " of the state"),
-                    text(in_quotes(holding.key), " with ", holding.form.count, " ",
-                         name_of(holding.form.type), is_per_rank(holding.form.spread) ? " of its own" : ""));
+                    text(in_quotes(info.key), " with ", info.form.count, " ", name_of(info.form.type),
+                         is_per_rank(info.form.spread) ? " of its own" : ""));
     });
     Channel& channel = replica.world.channel();
     channel.run(operation,
                 [&] { agreement.require(channel, "Give every rank the same callbacks and state."); });
     for (Packet& packet : gather_packets(replica.world, operation, std::move(own))) {
-      std::vector<Holding>& holdings = by_rank_.emplace_back();
-      while (!packet.exhausted()) holdings.push_back({packet.take_all(), packet.take<Holding::Form>()});
+      std::vector<StateInfo>& infos = by_rank_.emplace_back();
+      while (!packet.exhausted()) infos.push_back({packet.take_all(), packet.take<StateInfo::Form>()});
     }
   }
 
-  /// This rank's, in the same order every time.
-  void visit(FunctionRef<void(const Holding&, const State&)> use) const {
+  /// Visits this rank's state, in the same order every time.
+  void visit(FunctionRef<void(const StateInfo&, const State&)> use) const {
     const auto pass_on = [&](std::string_view prefix, const State& state) {
       if (state.storage == Storage::blank && !with_blanks_) return;
       use({text(prefix, state.name, state.tensor.empty() ? "" : "/", state.tensor),
@@ -78,19 +87,22 @@ class Inventory {
             state.storage}},
           state);
     };
-    replica_->visit_state([&](const State& state) { pass_on("", state); });
+    (*replica_)->visit_state([&](const State& state) { pass_on("", state); });
     // Until the ranks next average them, each has buffers of its own.
     for (const Tensor& buffer : replica_->parameters.buffers())
       pass_on("", {buffer.name, "buffer", 0, buffer.weights, true, Spread::averaged});
     user_->visit_state([&](const State& state) { pass_on("user/", state); });
   }
 
-  /// The text of each label, by key.
+  /// Describes this rank's state, in the order of `visit`.
+  [[nodiscard]] std::span<const StateInfo> own() const { return own_; }
+
+  /// Returns the text of each label, by key.
   [[nodiscard]] const std::map<std::string, std::string>& labels() const { return labels_; }
 
-  // The rest is for rank 0.
+  // Only rank 0 may call the functions below.
 
-  [[nodiscard]] std::span<const Holding> of_rank(int rank) const {
+  [[nodiscard]] std::span<const StateInfo> of_rank(int rank) const {
     return by_rank_[static_cast<std::size_t>(rank)];
   }
 
@@ -101,7 +113,7 @@ class Inventory {
         const bool sliced = form.spread == Spread::sliced;
         if (rank > 0 && !sliced) continue;
         const auto [place, is_new] = entries.try_emplace(key, Entry{form, {}});
-        Holding::Form& whole = place->second.form;
+        StateInfo::Form& whole = place->second.form;
         const bool goes_on = sliced && whole.spread == Spread::sliced &&
                              (form.offset == whole.count || form.storage == Storage::records);
         if (is_new ? form.offset != 0 : !goes_on)
@@ -115,7 +127,7 @@ class Inventory {
   }
 
  private:
-  /// State with an element for each of its tensor's has that tensor's shape.
+  /// Gives state that has one element for each weight of its tensor the shape of that tensor.
   void give_shapes(std::map<std::string, Entry>& entries) const {
     std::map<std::string_view, const Tensor*> tensors;
     replica_->parameters.for_each([&](const Tensor& tensor) { tensors[tensor.name] = &tensor; });
@@ -133,7 +145,8 @@ class Inventory {
   const UserState* user_;
   bool with_blanks_;
   std::map<std::string, std::string> labels_;
-  std::vector<std::vector<Holding>> by_rank_;
+  std::vector<StateInfo> own_;
+  std::vector<std::vector<StateInfo>> by_rank_;
 };
 
 }  // namespace gradwire::detail

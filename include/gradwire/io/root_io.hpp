@@ -10,13 +10,13 @@
 
 namespace gradwire::detail {
 
-/// Rank 0 does all the work on files, so ranks need not share a file system. What goes wrong there becomes
-/// the same error on every rank, and leaves their world in order.
-class Clerk {
+/// Runs all work on files on rank 0, so ranks need not share a file system. An error there becomes the same
+/// error on every rank, and leaves their world usable.
+class RootIo {
  public:
-  Clerk(AnyBackend& world, std::string_view operation) : world_(&world), operation_(operation) {}
+  RootIo(AnyBackend& world, std::string_view operation) : world_(&world), operation_(operation) {}
 
-  /// On rank 0, unless something has failed before.
+  /// Runs `work` on rank 0, unless earlier work has failed.
   void attempt(FunctionRef<void()> work) {
     if (world_->rank() != 0 || fault_ != Fault::none) return;
     try {
@@ -30,12 +30,16 @@ class Clerk {
     }
   }
 
-  /// All ranks call this together. They get rank 0's `news`, or throw what it has met.
-  Packet report(Packet news = {}) const {  // NOLINT(modernize-use-nodiscard)
+  /// All ranks call this together. They get rank 0's `result`, or throw the error that rank 0 has met.
+  /// Success without a result sends no data, and so costs one flight.
+  Packet share_result(Packet result = {}) const {  // NOLINT(modernize-use-nodiscard)
     Packet packet;
-    packet.put(fault_);
-    packet.put_all(fault_ != Fault::none ? cause_ : news.bytes());
+    if (fault_ != Fault::none || !result.bytes().empty()) {
+      packet.put(fault_);
+      packet.put_all(fault_ != Fault::none ? cause_ : result.bytes());
+    }
     packet = broadcast_packet(*world_, operation_, std::move(packet));
+    if (packet.exhausted()) return {};
     const auto fault = packet.take<Fault>();
     std::string words = packet.take_all();
     if (fault == Fault::damaged) throw DamagedFile(words);
@@ -58,11 +62,11 @@ class Clerk {
   std::string cause_;
 };
 
-/// All ranks call this together.
+/// Runs `work` on rank 0, and throws its error on every rank. All ranks call this together.
 inline void on_rank_0(AnyBackend& world, std::string_view operation, FunctionRef<void()> work) {
-  Clerk clerk(world, operation);
-  clerk.attempt(work);
-  clerk.report();
+  RootIo root(world, operation);
+  root.attempt(work);
+  root.share_result();
 }
 
 }  // namespace gradwire::detail

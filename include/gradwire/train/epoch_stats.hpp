@@ -10,26 +10,27 @@
 #include <vector>
 
 #include "gradwire/core/state.hpp"
-#include "gradwire/train/drifts.hpp"
-#include "gradwire/train/feed.hpp"
+#include "gradwire/train/batch_source.hpp"
+#include "gradwire/train/drift_stats.hpp"
 #include "gradwire/train/pace.hpp"
 
 namespace gradwire::detail {
 
-/// Sums, not means, so that short batches and idle ranks weigh what they should.
+/// Holds sums rather than means, so that short batches and idle ranks get their right weight.
 struct ScoreSums {
   double samples = 0, loss = 0;
   double scored = 0, correct = 0;
-  double count_beyond_samples = 0;  ///< So that sums from a checkpoint without it count their samples.
+  /// Is stored as a difference, so that a checkpoint without it counts its samples.
+  double count_beyond_samples = 0;
 
   [[nodiscard]] double count() const { return samples + count_beyond_samples; }
 
-  /// What a batch of `rows` samples says is ignored if its `count` is 0.
-  void add(std::size_t rows, std::int64_t count, const Outcome& outcome) {
+  /// Adds a batch of `rows` samples. Its score is ignored if its `count` is 0.
+  void add(std::size_t rows, std::int64_t count, const BatchScore& batch_score) {
     const auto more = static_cast<double>(rows), weight = static_cast<double>(count);
-    merge({more, count > 0 ? weight * outcome.loss : 0,
-           outcome.correct && count > 0 ? static_cast<double>(outcome.count.value_or(rows)) : 0,
-           count > 0 ? outcome.correct.value_or(0) : 0, weight - more});
+    merge({more, count > 0 ? weight * batch_score.loss : 0,
+           batch_score.correct && count > 0 ? static_cast<double>(batch_score.count.value_or(rows)) : 0,
+           count > 0 ? batch_score.correct.value_or(0) : 0, weight - more});
   }
 
   void merge(const ScoreSums& other) {
@@ -37,18 +38,12 @@ struct ScoreSums {
              count_beyond_samples + other.count_beyond_samples};
   }
 
-  /// With what else `tally` holds. All ranks call this together.
-  GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, Tally tally) const {
+  /// Adds the sums to `tally`, in the form that `metrics_of_scores` expects.
+  GRADWIRE_COLD void add_to(Tally& tally) const {
     tally.count("samples", samples);
     tally.count("scored", scored);
     if (count() > 0) tally.add("loss", loss / count(), static_cast<std::int64_t>(count()));
-    if (scored > 0) tally.count("accuracy", correct);  // A whole number, until it is divided below.
-    Metrics metrics = tally.over_all_ranks(world);
-    const double all_scored = metrics.values.extract("scored").mapped();
-    if (all_scored > 0) metrics.values["accuracy"] = metrics.accuracy /= all_scored;
-    if (metrics.samples > 0 && !metrics.values.contains("loss"))
-      metrics.values["loss"] = metrics.loss = not_a_number();
-    return metrics;
+    if (scored > 0) tally.count("accuracy", correct);  // It is divided once ranks have added it up.
   }
 
   void visit_state(StateVisitor visit) {
@@ -60,19 +55,28 @@ struct ScoreSums {
   }
 };
 
-/// Adds the model's own metrics. All ranks call this together.
-GRADWIRE_COLD inline Metrics with_own(AnyBackend& world, Metrics metrics, const Tally& tally) {
-  NamedValues own = tally.over_all_ranks(world).values;
+/// Turns the reduced values of a tally that `ScoreSums::add_to` has filled into metrics.
+GRADWIRE_COLD inline Metrics metrics_of_scores(NamedValues values) {
+  Metrics metrics = metrics_of(std::move(values));
+  const double scored = metrics.values.extract("scored").mapped();
+  if (scored > 0) metrics.values["accuracy"] = metrics.accuracy /= scored;
+  if (metrics.samples > 0 && !metrics.values.contains("loss"))
+    metrics.values["loss"] = metrics.loss = not_a_number();
+  return metrics;
+}
+
+/// Adds the model's `own` metrics to the Trainer's, and throws if a name stands in both.
+GRADWIRE_COLD inline Metrics with_own(Metrics metrics, NamedValues own) {
   metrics.values.merge(own);
   if (own.empty()) return metrics;
   throw InvalidArgument(text("the model reports a metric ", in_quotes(own.begin()->first),
                              ", and so does Trainer. Give it another name."));
 }
 
-/// What one rank notes of the steps of an epoch. A checkpoint keeps all but the latencies.
-class Ledger {
+/// One rank's statistics of the steps of an epoch. A checkpoint keeps all of them but the latencies.
+class EpochStats {
  public:
-  explicit Ledger(Count untimed_steps) : pace_(untimed_steps) {}
+  explicit EpochStats(Count untimed_steps) : pace_(untimed_steps) {}
 
   void add(const StepReport& step, const ScoreSums& scores, const Tally& own_metrics) {
     last_ = {step.lr, step.loss_scale};
@@ -95,19 +99,19 @@ class Ledger {
 
   void add_seconds(double seconds) { costs_.seconds += seconds; }
 
-  /// With those of the epochs before.
+  /// Returns the totals of this epoch and of all before it.
   [[nodiscard]] Totals totals() const {
     return {before_.seconds + costs_.seconds, before_.bytes_sent + costs_.bytes_sent,
             before_.skipped_steps + costs_.skipped_steps};
   }
 
-  [[nodiscard]] Ledger of_next_epoch(Count untimed_steps) const {
-    Ledger next(untimed_steps);
+  [[nodiscard]] EpochStats of_next_epoch(Count untimed_steps) const {
+    EpochStats next(untimed_steps);
     next.before_ = totals();
     return next;
   }
 
-  /// All ranks call this together. A dense step would send `dense_bytes`.
+  /// All ranks call this together. `dense_bytes` is what an uncompressed step would send.
   GRADWIRE_COLD [[nodiscard]] Metrics over_all_ranks(AnyBackend& world, double dense_bytes,
                                                      std::optional<double> residual_norm) const {
     Tally tally = drifts_.tally();
@@ -129,15 +133,20 @@ class Ledger {
       tally.add("lr", last_->lr);
       tally.add("loss_scale", last_->loss_scale);
     }
-    Metrics metrics = scores_.over_all_ranks(world, std::move(tally));
+    scores_.add_to(tally);
+    Packet busy;
+    busy.put(times_.loading + times_.computing);
+    auto [scores, speed, slowest, own] = reduce_metrics(
+        world, std::array{tally.part(), pace_.part(), MetricPart{busy, slowest_rank}, own_metrics_.part()});
+    Metrics metrics = metrics_of_scores(std::move(scores));
     NamedValues& values = metrics.values;
-    values.merge(pace_.over_all_ranks(world));
+    values.merge(speed);
+    values.merge(slowest);
     values.try_emplace("grad_norm", not_a_number());
     if (values["bytes_sent"] > 0 && dense_bytes > 0)
       values["compression"] = dense_bytes * values["steps"] / values["bytes_sent"];
-    values.merge(slowest_rank(world));
     if (metrics.samples == 0) values["loss"] = metrics.loss = not_a_number();
-    return with_own(world, std::move(metrics), own_metrics_);
+    return with_own(std::move(metrics), std::move(own));
   }
 
   GRADWIRE_COLD void visit_records(StateVisitor visit, const AnyBackend& world) {
@@ -147,7 +156,7 @@ class Ledger {
     if (records != own) take_records(Packet(std::move(records)), world);
   }
 
-  /// `results` is how the ranks' results of a step relate.
+  /// `results` says whether the ranks share the result of a step or each has its own.
   void visit_state(StateVisitor visit, Spread results) {
     scores_.visit_state(visit);
     visit(state_of_fields<double>("applied", applied_, results));
@@ -157,16 +166,16 @@ class Ledger {
   }
 
  private:
-  /// The one that took longest to load and compute, and so kept the others waiting.
-  [[nodiscard]] NamedValues slowest_rank(AnyBackend& world) const {
-    std::vector<double> busy(static_cast<std::size_t>(world.size()));
-    world.all_gather(std::array{times_.loading + times_.computing}, busy);
+  /// Finds the rank that took longest to load and compute, and so kept the others waiting.
+  static NamedValues slowest_rank(std::span<Packet> packets) {
+    std::vector<double> busy;
+    for (Packet& packet : packets) busy.push_back(packet.take<double>());
     const auto slowest = std::ranges::max_element(busy);
     return {{"slowest_rank", static_cast<double>(slowest - busy.begin())},
             {"slowest_rank_seconds", *slowest}};
   }
 
-  /// This rank's drifts, last step and own metrics, which vary in length.
+  /// Packs the statistics whose length varies: this rank's drifts, last step and the model's own metrics.
   [[nodiscard]] std::string record(int rank) const {
     Packet body, record;
     drifts_.pack(body);
@@ -177,7 +186,7 @@ class Ledger {
     return std::move(record.bytes());
   }
 
-  /// On fewer ranks than have saved, each takes several records.
+  /// If fewer ranks load than have saved, each rank merges several records.
   GRADWIRE_COLD void take_records(Packet records, const AnyBackend& world) {
     drifts_ = {};
     own_metrics_ = {};
@@ -205,7 +214,7 @@ class Ledger {
   Times times_;
   Totals costs_, before_;
   Tally own_metrics_;
-  Drifts drifts_;
+  DriftStats drifts_;
   Pace pace_;
   std::optional<LastStep> last_;
 };
