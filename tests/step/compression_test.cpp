@@ -248,3 +248,73 @@ TEST_CASE("a block codec gives the same bits whether its chunks overlap on the w
       },
       {.sizes = {2}});
 }
+
+namespace {
+
+/// `Dgc` without its warm-up, from what the manual offers a user's selector. It does not say what it keeps.
+struct OwnDgc {
+  gw::TopK top{0.01};
+
+  [[nodiscard]] static gw::MomentumCorrection momentum_correction() { return {.momentum = 0.5f}; }
+  [[nodiscard]] static OwnDgc at_step(std::int64_t step) { return {{step < 2 ? 0.1 : 0.01}}; }
+  [[nodiscard]] std::size_t max_kept(std::size_t count) const { return top.max_kept(count); }
+  std::size_t select(gw::Host& host, std::span<const float> values, std::span<std::uint32_t> indices,
+                     std::span<float> kept) const {
+    return top.select(host, values, indices, kept);
+  }
+};
+
+/// Sends the mean of a matrix's rows.
+struct MeanRow : gw::Bf16 {
+  static constexpr bool feedback = true;
+  static constexpr std::size_t rounds = 1;
+
+  static std::size_t factor_length(gw::MatrixShape shape, std::size_t /*round*/) { return shape.columns; }
+  static void find_factor(gw::Host& /*host*/, gw::MatrixShape shape, std::size_t /*round*/,
+                          std::span<float> matrix, gw::Factors factors) {
+    std::ranges::fill(factors[0], 0.0f);
+    for (std::size_t i = 0; i < matrix.size(); ++i)
+      factors[0][i % shape.columns] += matrix[i] / static_cast<float>(shape.rows);
+  }
+  static void expand(gw::Host& /*host*/, gw::MatrixShape shape, gw::Factors factors,
+                     std::size_t /*first_row*/, std::span<float> some) {
+    for (std::size_t i = 0; i < some.size(); ++i) some[i] = factors[0][i % shape.columns];
+  }
+};
+
+}  // namespace
+
+TEST_CASE("a user's selector gets momentum correction and a warm-up, as Dgc does") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    Model model({1000});
+    Sync sync(world, model.params, OwnDgc{} | gw::Dense{});
+    PaperDgc paper;
+    for (std::size_t step = 0; step < 5; ++step) {
+      model.set_gradient(gradient_of(0, step, 1000));
+      sync.average();
+      CHECK(distance(model.g, paper.send(gradient_of(0, step, 1000), step < 2 ? 100 : 10, 0.5, false)) <
+            1e-4);
+    }
+  });
+}
+
+TEST_CASE("a user's codec for matrices has its factors averaged, and feedback keeps the rest") {
+  gw::run_threads(3, [](gw::AnyBackend& world) {
+    Matrix model;
+    Sync sync(world, model.params, MeanRow{});
+    model.set_gradient(gradient_of(rank_of(world), 0, rows * columns));
+    sync.average();
+    const Doubles mean = mean_gradient(3, 0, rows * columns);
+    Doubles expected(mean.size());
+    for (std::size_t i = 0; i < mean.size(); ++i) {
+      for (std::size_t row = 0; row < rows; ++row) expected[i] += mean[row * columns + i % columns] / rows;
+    }
+    CHECK(distance(model.g, expected) < 1e-5);
+    Floats all = model.g;
+    sync.visit_state([&](const gw::State& state) {
+      if (state.name == "residual")
+        std::ranges::transform(all, state.values.as<float>(), all.begin(), std::plus());
+    });
+    CHECK(distance(all, gradient_of(rank_of(world), 0, rows * columns)) < 1e-5);
+  });
+}
