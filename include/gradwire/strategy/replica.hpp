@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -14,13 +15,18 @@
 namespace gradwire {
 namespace detail {
 
+template <class S>
+concept IsErased = requires(S& s) {
+  { s.erased() } -> std::same_as<StrategyInterface&>;
+};
+
 /// A borrowed sync, strategy or `Trainer`, and so one rank's copy of the model with all its state. Each of
 /// those converts to a `Replica`, and `->` leads to its `StrategyInterface`.
 class Replica {
  public:
   template <HoldsReplica S>
   Replica(S& holder) : world(holder.world()), parameters(holder.parameters()) {
-    if constexpr (requires(S& s, StrategyInterface* found) { found = &s.erased(); }) {
+    if constexpr (IsErased<S>) {
       target_ = &holder.erased();
     } else {
       adapter_ = std::make_shared<StrategyAdapter<S&>>(holder);

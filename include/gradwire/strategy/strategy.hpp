@@ -55,6 +55,10 @@ concept Overlaps = Strategy<S> && requires(S& s, StepOptions options, Slot slot)
 template <class S>
 concept Flushes = Strategy<S> && requires(S& s) { s.flush(); };
 template <class S>
+concept HasServers = requires(S& s) {
+  { s.servers() } -> std::same_as<RemoteConnection*>;
+};
+template <class S>
 concept MayServe = requires(S& s) {
   s.serve();
   { s.is_server() } -> std::convertible_to<bool>;
@@ -207,15 +211,15 @@ class StrategyAdapter final : public StrategyInterface {
     return result;
   }
   std::int64_t steps() override {
-    if constexpr (requires(S& s, std::int64_t count) { count = s.steps(); }) {
-      return held_.steps();
+    if constexpr (requires(S& s) { static_cast<std::int64_t>(s.steps()); }) {
+      return static_cast<std::int64_t>(held_.steps());
     } else {
       throw InvalidArgument("steps was called on a strategy that does not count them.");
     }
   }
   std::uint64_t bytes_sent() override {
     std::uint64_t result = 0;
-    if constexpr (requires(S& s, std::uint64_t count) { count = s.bytes_sent(); })
+    if constexpr (requires(S& s) { static_cast<std::uint64_t>(s.bytes_sent()); })
       result = static_cast<std::uint64_t>(held_.bytes_sent());
     return result;
   }
@@ -242,7 +246,7 @@ class StrategyAdapter final : public StrategyInterface {
   }
   RemoteConnection* servers() override {
     RemoteConnection* result = nullptr;
-    if constexpr (requires(S& s, RemoteConnection* found) { found = s.servers(); }) result = held_.servers();
+    if constexpr (HasServers<S>) result = held_.servers();
     return result;
   }
 
