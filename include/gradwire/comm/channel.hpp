@@ -238,7 +238,7 @@ class Channel {
   std::shared_ptr<Link> link_;
   WaitPolicy wait_policy_;
   Deadline deadline_;
-  HostMemory host_memory_;
+  HostMemory host_memory_{link_.get()};
   Collectives host_;
   WaitMonitor monitor_;
   std::unique_ptr<Accelerator> accelerator_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <exception>
 #include <memory>
 #include <span>
 #include <utility>
@@ -37,6 +38,26 @@ class Collectives {
   bool all_to_all(Task& task, ReadParts outgoing, Parts incoming) {
     Route::list_all_to_all(group_, outgoing, incoming);
     return alone() || group_.run_round(task);
+  }
+
+  /// The same for messages that are needed only while `use` runs, which gets them wherever they lie. They are
+  /// all equally long. `use` must not wait.
+  bool all_to_all(Task& task, ReadParts outgoing, Parts incoming, FunctionRef<void(ReadParts)> use) {
+    if (alone()) {
+      use(incoming);
+      return true;
+    }
+    Route::list_all_to_all(group_, outgoing, incoming);
+    std::exception_ptr error;  // A wire must end its reading first.
+    const bool done = group_.run_round(task, [&](std::span<const Receive> arrived) {
+      try {
+        use([&](int from) { return arrived[static_cast<std::size_t>(group_.after(-from - 1))].bytes; });
+      } catch (...) {
+        error = std::current_exception();
+      }
+    });
+    if (error) std::rethrow_exception(error);
+    return done;
   }
 
   /// The room that an `all_reduce` of so many bytes needs.

@@ -54,6 +54,11 @@ class BasicAnyCodec {
 
   [[nodiscard]] const detail::CodecTraits& traits() const { return held_->traits; }
 
+  bool encode_weighed(D& device, std::span<const float> values, float factor, Room room,
+                      std::uint64_t seed) const {
+    return held_->encode_weighed(step_, device, values, factor, room, seed);
+  }
+
   // The members of a `Chain`. Any other codec counts as keeping all values.
   [[nodiscard]] std::size_t most_kept(std::size_t length) const { return held_->most_kept(step_, length); }
   [[nodiscard]] std::size_t kept_in(D& device, Message message, std::size_t length) const {
@@ -88,6 +93,7 @@ class BasicAnyCodec {
     virtual std::size_t encode(Step, D&, std::span<const float>, Room, std::uint64_t) const = 0;
     virtual void decode_add(Step, D&, Message, float, Values) const = 0;
     virtual void decode(Step, D&, Message, Values) const = 0;
+    virtual bool encode_weighed(Step, D&, std::span<const float>, float, Room, std::uint64_t) const = 0;
     [[nodiscard]] virtual std::size_t most_kept(Step, std::size_t) const = 0;
     virtual std::size_t kept_in(Step, D&, Message, std::size_t) const = 0;
     virtual std::size_t encode_lazy(Step, D&, const detail::LazyValues<D>&, Room, std::uint64_t) const = 0;
@@ -117,6 +123,10 @@ class BasicAnyCodec {
     }
     void decode(Step step, D& device, Message message, Values values) const override {
       detail::decode(device, at(step), message, values);
+    }
+    bool encode_weighed(Step step, D& device, std::span<const float> values, float factor, Room room,
+                        std::uint64_t seed) const override {
+      return detail::encode_weighed(device, at(step), values, factor, room, seed);
     }
 
     [[nodiscard]] std::size_t most_kept(Step step, std::size_t length) const override {

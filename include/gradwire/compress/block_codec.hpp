@@ -14,6 +14,8 @@ namespace gradwire {
 /// packing.
 template <detail::BlockFormat Format>
 struct BlockCodec {
+  using Blocks = BlockCodec;  ///< For gradwire's own use.
+
   static constexpr std::size_t fixed_block = detail::block_length;
 
   static std::string describe() {
@@ -31,7 +33,12 @@ struct BlockCodec {
   static std::size_t encode(D& device, std::span<const float> values, std::span<std::byte> message,
                             std::uint64_t seed) {
     detail::require_message_room(message, max_bytes(values.size()));
-    device.template encode_blocks<Format>(values, message, seed);
+    if constexpr (std::same_as<D, Host>) {
+      if (!encode_weighed(device, values, 1, message, seed))
+        throw InvalidArgument("encode got an inf or a NaN.");
+    } else {
+      device.template encode_blocks<Format>(values, message, seed);
+    }
     return max_bytes(values.size());
   }
 
@@ -45,6 +52,13 @@ struct BlockCodec {
                      std::span<float> values) {
     if (message.size() != max_bytes(values.size())) detail::refuse_message(message, values.size());
     host.template decode_blocks<Format>(message, values);
+  }
+
+  /// For gradwire's own use: encodes `factor` times the values in one pass, or returns false if one is not
+  /// finite.
+  static bool encode_weighed(std::same_as<Host> auto& host, std::span<const float> values, float factor,
+                             std::span<std::byte> message, std::uint64_t seed) {
+    return host.template encode_blocks<Format>(values, message, seed, factor);
   }
 };
 

@@ -11,7 +11,7 @@ namespace detail {
 /// Limits |x| to the float with the bits `largest`, so that rounding cannot carry it up to infinity.
 template <Value V>
 GRADWIRE_INLINE V saturate(const V& x, std::uint32_t largest) {
-  return from_bits(min(to_bits(x) & magnitude_bits, largest) | (to_bits(x) & sign_bit));
+  return max(min(x, from_bits(largest)), -from_bits(largest));
 }
 
 struct Fp16Format {

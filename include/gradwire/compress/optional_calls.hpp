@@ -24,8 +24,12 @@ template <class C>
 concept ChangesByStep = requires(const C codec, std::int64_t step) { codec.at_step(step); };
 
 template <class C, class D>
-concept Overwrites = requires(const C codec, D& device, std::span<const std::byte> message,
-                              std::span<float> values) { codec.decode(device, message, values); };
+concept Overwrites =
+    requires(const C codec, D& device, std::span<const std::byte> message, std::span<float> values) {
+      codec.decode(device, message, values);
+      requires !requires { typename C::Blocks; } ||
+                   &C::template decode_add<D> == &C::Blocks::template decode_add<D>;
+    };
 
 template <class C>
 decltype(auto) codec_at(const C& codec, [[maybe_unused]] std::int64_t step) {
@@ -89,6 +93,24 @@ std::size_t unpack([[maybe_unused]] D& device, [[maybe_unused]] const C& codec,
   std::size_t count = 0;
   if constexpr (MaySelect<C>) count = codec.unpack(device, message, length, indices, kept);
   return count;
+}
+
+/// A codec that derives from a `BlockCodec` and has an `encode` of its own must not be bypassed.
+template <class C, class D>
+concept EncodesWeighed =
+    requires(const C codec, D& device, std::span<const float> values, std::span<std::byte> room) {
+      codec.encode_weighed(device, values, 1.0f, room, 0);
+      requires !requires { typename C::Blocks; } || &C::template encode<D> == &C::Blocks::template encode<D>;
+    };
+
+/// Returns false if the codec has no such pass, or if a value is not finite.
+template <class C, Device D>
+bool encode_weighed([[maybe_unused]] D& device, [[maybe_unused]] const C& codec,
+                    [[maybe_unused]] std::span<const float> values, [[maybe_unused]] float factor,
+                    [[maybe_unused]] std::span<std::byte> room, [[maybe_unused]] std::uint64_t seed) {
+  bool done = false;
+  if constexpr (EncodesWeighed<C, D>) done = codec.encode_weighed(device, values, factor, room, seed);
+  return done;
 }
 
 template <class C>

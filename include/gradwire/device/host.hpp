@@ -129,22 +129,28 @@ class Host {
 
   // For gradwire's own use.
 
-  /// Writes `values` in the layout of `detail::BlockLayout<F>`.
+  /// Writes `factor` times `values` in the layout of `detail::BlockLayout<F>`. Returns false if one is not
+  /// finite.
   template <detail::BlockFormat F>
-  void encode_blocks(std::span<const float> values, std::span<std::byte> message, std::uint64_t seed) const {
-    detail::encode_blocks<F>(isa_, values, detail::elements_in<std::uint32_t>(message), seed);
+  [[nodiscard]] bool encode_blocks(std::span<const float> values, std::span<std::byte> message,
+                                   std::uint64_t seed, float factor) const {
+    return detail::encode_blocks<F>(isa_, values, factor, detail::elements_in<std::uint32_t>(message), seed);
   }
 
   template <detail::BlockFormat F>
-  void add_blocks(std::span<const std::byte> message, float factor, std::span<float> sums) const {
-    detail::decode_blocks<F, true>(isa_, detail::elements_in<const std::uint32_t>(message), factor, sums);
+  void add_blocks(std::span<const std::byte> message, float factor, std::span<float> sums) {
+    detail::decode_blocks<F, true>(isa_, detail::elements_in<const std::uint32_t>(message), factor, sums,
+                                   ahead_);
   }
 
   /// Like `add_blocks` with a factor of 1, but it overwrites `values`.
   template <detail::BlockFormat F>
-  void decode_blocks(std::span<const std::byte> message, std::span<float> values) const {
-    detail::decode_blocks<F, false>(isa_, detail::elements_in<const std::uint32_t>(message), 1, values);
+  void decode_blocks(std::span<const std::byte> message, std::span<float> values) {
+    detail::decode_blocks<F, false>(isa_, detail::elements_in<const std::uint32_t>(message), 1, values,
+                                    ahead_);
   }
+
+  [[nodiscard]] detail::ReadAhead& read_ahead() { return ahead_; }
 
   static constexpr std::string_view name = "the host";
   /// So many floats of a few arrays stay in a core's own cache through several passes.
@@ -261,6 +267,7 @@ class Host {
 
   Isa isa_ = best_isa();
   detail::ScratchPool pool_;
+  detail::ReadAhead ahead_;
   std::size_t threads_ = 1;
   std::shared_ptr<Team> team_;  ///< Only with several threads.
 };

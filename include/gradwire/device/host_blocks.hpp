@@ -2,6 +2,7 @@
 
 // The host's loops over blocks of fixed-width codes.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -9,27 +10,33 @@
 #include "gradwire/core/random.hpp"
 #include "gradwire/device/block_layout.hpp"
 #include "gradwire/device/host_map.hpp"
+#include "gradwire/device/read_ahead.hpp"
 
 namespace gradwire::detail {
 
 template <BlockFormat F>
 struct EncodeKernel {
-  using Result = void;
+  using Result = bool;
   using Layout = BlockLayout<F>;
 
+  /// Encodes `factor` times the values, and stops with false at a block in which one of those is not finite.
   /// `values` and `words` start at block `blocks.begin`; `scales` starts at block 0. Of a padded block,
   /// `live` values count.
   template <class Set>
-  GRADWIRE_HOST_INLINE static void run(Range blocks, std::size_t live, std::uint64_t seed,
+  GRADWIRE_HOST_INLINE static bool run(Range blocks, std::size_t live, std::uint64_t seed, float factor,
                                        const float* values, std::uint32_t* words, std::uint32_t* scales) {
     using V = Pack<float, Set>;
     using U = Bits<V>;
-    for (std::size_t block = blocks.begin; block < blocks.end; ++block) {
-      float scale = 1;
-      if constexpr (Layout::scaled) {
-        scale = scale_of<V>(values, live);
-        scales[block] = to_bits(scale);
-      }
+    // A block's scale is found while the block before it is coded, which hides the latency of that.
+    std::array<std::array<float, block_length>, 2> weighed;
+    float most = blocks.empty() ? 0 : weigh<V>(values, factor, weighed[blocks.begin % 2].data());
+    for (std::size_t block = blocks.begin; block < blocks.end; ++block, words += Layout::block_words) {
+      if (to_bits(most) >= infinity_bits) return false;
+      const float* const own = weighed[block % 2].data();
+      const float scale = scale_of<V>(own, most, live);
+      if constexpr (Layout::scaled) scales[block] = to_bits(scale);
+      values += block_length;
+      if (block + 1 < blocks.end) most = weigh<V>(values, factor, weighed[(block + 1) % 2].data());
       const U counters = lane_indices<U>() + static_cast<std::uint32_t>(mix64(seed + block));
       for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
         const std::size_t first =
@@ -38,38 +45,43 @@ struct EncodeKernel {
         GRADWIRE_UNROLL
         for (unsigned slot = 0; slot < Layout::codes_per_word; ++slot) {
           const std::size_t at = first + slot * Layout::group_words;
-          prefetch_ahead(values + at);
-          packed |= F::code(load<V>(values + at), scale, draw(counters + at)) << (slot * F::bits);
+          if (slot % 2 == 0) prefetch_ahead(values + at);
+          packed |= F::code(load<V>(own + at), scale, draw(counters + at)) << (slot * F::bits);
         }
         store(packed, words + word);
       }
-      values += block_length;
-      words += Layout::block_words;
     }
+    return true;
   }
 
  private:
   template <class V>
-  GRADWIRE_HOST_INLINE static float scale_of(const float* values, [[maybe_unused]] std::size_t live) {
-    const float most = largest<V>(values);
+  GRADWIRE_HOST_INLINE static float scale_of([[maybe_unused]] const float* values,
+                                             [[maybe_unused]] float most, [[maybe_unused]] std::size_t live) {
     if constexpr (Layout::summed) {
       Bits<V> terms;
       for (std::size_t i = 0; i < block_length; i += V::lanes) terms += F::term(load<V>(values + i), most);
       std::uint32_t sum = 0;
       for (std::size_t lane = 0; lane < V::lanes; ++lane) sum += terms.raw[lane];
       return F::scale(most, sum, static_cast<std::uint32_t>(live));
-    } else {
+    } else if constexpr (Layout::scaled) {
       return F::scale(most);
+    } else {
+      return 1;
     }
   }
 
-  /// Magnitudes order as their bits do, and integer maxima have the shorter latency.
+  /// Returns the largest magnitude. Magnitudes order as their bits do, and integer maxima have the shorter
+  /// latency.
   template <class V>
-  GRADWIRE_HOST_INLINE static float largest(const float* values) {
+  GRADWIRE_HOST_INLINE static float weigh(const float* values, float factor, float* weighed) {
     Bits<V> most;
     GRADWIRE_UNROLL
-    for (std::size_t i = 0; i < block_length; i += V::lanes)
-      most = max(most, to_bits(abs(load<V>(values + i))));
+    for (std::size_t i = 0; i < block_length; i += V::lanes) {
+      const V x = factor * load<V>(values + i);
+      store(x, weighed + i);
+      most = max(most, to_bits(abs(x)));
+    }
     std::uint32_t bits = 0;
     for (std::size_t lane = 0; lane < V::lanes; ++lane) bits = max(bits, most.raw[lane]);
     return from_bits(bits);
@@ -84,10 +96,12 @@ struct DecodeKernel {
 
   template <class Set>
   GRADWIRE_HOST_INLINE static void run(Range blocks, [[maybe_unused]] float factor,
-                                       const std::uint32_t* words, const std::uint32_t* scales, float* sums) {
+                                       const std::uint32_t* words, const std::uint32_t* scales, float* sums,
+                                       ReadAhead* ahead) {
     using V = Pack<float, Set>;
     using U = Bits<V>;
     for (std::size_t block = blocks.begin; block < blocks.end; ++block) {
+      ahead->fetch_some();
       const float scale = Layout::scaled ? from_bits(scales[block]) : 1.0f;
       for (std::size_t word = 0; word < Layout::block_words; word += V::lanes) {
         const std::size_t first =
@@ -113,32 +127,35 @@ struct DecodeKernel {
 };
 
 template <BlockFormat F>
-void encode_blocks(Isa isa, std::span<const float> values, std::span<std::uint32_t> message,
+bool encode_blocks(Isa isa, std::span<const float> values, float factor, std::span<std::uint32_t> message,
                    std::uint64_t seed) {
   using Layout = BlockLayout<F>;
   const std::size_t whole = values.size() / block_length;
   const auto words = message.first(Layout::code_words(values.size()));
   std::uint32_t* scales = message.data() + words.size();
-  run_kernel<EncodeKernel<F>>(isa, Range{0, whole}, block_length, seed, values.data(), words.data(), scales);
-  if (values.size() % block_length == 0) return;
+  if (!run_kernel<EncodeKernel<F>>(isa, Range{0, whole}, block_length, seed, factor, values.data(),
+                                   words.data(), scales))
+    return false;
+  if (values.size() % block_length == 0) return true;
   PaddedTail<const float, block_length> last_values(values.subspan(whole * block_length));
   PaddedTail<std::uint32_t, Layout::block_words> last_words(words.subspan(whole * Layout::block_words));
-  run_kernel<EncodeKernel<F>>(isa, Range{whole, whole + 1}, values.size() % block_length, seed,
-                              last_values.data(), last_words.data(), scales);
+  return run_kernel<EncodeKernel<F>>(isa, Range{whole, whole + 1}, values.size() % block_length, seed, factor,
+                                     last_values.data(), last_words.data(), scales);
 }
 
 template <BlockFormat F, bool Adds>
-void decode_blocks(Isa isa, std::span<const std::uint32_t> message, float factor, std::span<float> sums) {
+void decode_blocks(Isa isa, std::span<const std::uint32_t> message, float factor, std::span<float> sums,
+                   ReadAhead& ahead) {
   using Layout = BlockLayout<F>;
   const std::size_t whole = sums.size() / block_length;
   const auto words = message.first(Layout::code_words(sums.size()));
   const std::uint32_t* scales = message.data() + words.size();
-  run_kernel<DecodeKernel<F, Adds>>(isa, Range{0, whole}, factor, words.data(), scales, sums.data());
+  run_kernel<DecodeKernel<F, Adds>>(isa, Range{0, whole}, factor, words.data(), scales, sums.data(), &ahead);
   if (sums.size() % block_length == 0) return;
   PaddedTail<const std::uint32_t, Layout::block_words> last_words(words.subspan(whole * Layout::block_words));
   PaddedTail<float, block_length> last_sums(sums.subspan(whole * block_length));
   run_kernel<DecodeKernel<F, Adds>>(isa, Range{whole, whole + 1}, factor, last_words.data(), scales,
-                                    last_sums.data());
+                                    last_sums.data(), &ahead);
 }
 
 }  // namespace gradwire::detail

@@ -11,11 +11,13 @@
 
 namespace gradwire::detail {
 
-/// Each thread writes its share of the values, and has `scan(tile, selection)` collect from each tile. Thread
-/// number t gets the part `room_of(t)` of `all`. Afterwards `all` has what they collected, in order.
+static_assert(Host::tile_length <= TopSelector::chunk_length);
+
+/// Each thread writes its share of the values, and collects those that reach the key `least`. Thread number t
+/// gets the part `room_of(t)` of `all`, where a `selector` makes room if there is one. Afterwards `all` has
+/// what they collected, in order.
 inline void collect_lazily(Host& host, const LazyValues<Host>& lazy, Selection& all,
-                           FunctionRef<Range(int)> room_of,
-                           FunctionRef<void(Range, std::uint32_t& least, Selection&)> scan,
+                           FunctionRef<Range(int)> room_of, const TopSelector* selector,
                            std::uint32_t least) {
   const Partition shares = host.thread_shares(lazy.values.size());
   const auto counts = host.scratch<std::uint64_t>(static_cast<std::size_t>(shares.parts));
@@ -23,8 +25,10 @@ inline void collect_lazily(Host& host, const LazyValues<Host>& lazy, Selection& 
     Selection own{room_of(number).of(all.indices), room_of(number).of(all.values)};
     std::uint32_t own_least = least;
     for_tiles_in(worker, shares[number], [&](Host& /*worker*/, Range tile) {
+      if (selector != nullptr) selector->make_room(tile.size(), own_least, own);
+      if (write_and_collect(host.isa(), lazy.values, tile, lazy.formula(tile), own_least, own)) return;
       lazy.write(worker, tile);
-      scan(tile, own_least, own);
+      collect(host.isa(), lazy.values, tile, own_least, own);
     });
     counts.span()[static_cast<std::size_t>(number)] = own.count;
   });
@@ -41,11 +45,7 @@ inline std::size_t select_at_least(Host& host, const LazyValues<Host>& lazy, flo
   require_room(into.values.size(), lazy.values.size());
   const Partition shares = host.thread_shares(lazy.values.size());
   collect_lazily(
-      host, lazy, into, [&](int number) { return shares[number]; },
-      [&](Range tile, std::uint32_t& bar, Selection& own) {
-        collect(host.isa(), lazy.values, tile, bar, own);
-      },
-      std::max(key_of(least), 1U));
+      host, lazy, into, [&](int number) { return shares[number]; }, nullptr, std::max(key_of(least), 1U));
   return into.count;
 }
 
@@ -71,10 +71,7 @@ inline std::size_t select_largest(Host& host, const LazyValues<Host>& lazy, Sele
       [&](int number) {
         return Range{0, room}.chunk(static_cast<std::size_t>(number), selector.room());
       },
-      [&](Range tile, std::uint32_t& bar, Selection& own) {
-        selector.scan(host.isa(), lazy.values, tile, bar, own);
-      },
-      hint.cutoff - std::min(hint.cutoff, hint.margin));
+      &selector, hint.cutoff - std::min(hint.cutoff, hint.margin));
   // The margin settles where it lets between 1.2 and 1.6 times k through.
   if (5 * candidates.count < 6 * k) hint.margin = std::min(2 * hint.margin, 1U << 24U);
   if (5 * candidates.count > 8 * k) hint.margin -= hint.margin / 4;

@@ -6,6 +6,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "gradwire/core/inline.hpp"
 #include "gradwire/device/isa.hpp"
@@ -40,6 +41,9 @@ struct Narrow {
   static void splat(T x, Raw& all) {
     all = x - Raw{};
   }
+
+  static void stream(const Vector<float, 4>& x, float* to) { std::memcpy(to, &x, sizeof x); }
+  static void end_streams() {}
 };
 
 struct Portable : Narrow {
@@ -85,6 +89,17 @@ struct Avx2 {
   GRADWIRE_AVX2 static std::uint32_t lane_bits(const Words& mask) {
     return static_cast<std::uint32_t>(__builtin_ia32_movmskps256(reinterpret_cast<Floats>(mask)));
   }
+  /// Stores past the cache, and so without first reading what it overwrites. `to` is aligned like `x`. Other
+  /// threads see the values after `end_streams`.
+  GRADWIRE_AVX2 static void stream(const Floats& x, float* to) {
+#if defined(__clang__)
+    __builtin_nontemporal_store(x, reinterpret_cast<Floats*>(to));
+#else
+    __builtin_ia32_movntps256(to, x);
+#endif
+  }
+  static void end_streams() { __builtin_ia32_sfence(); }
+
   GRADWIRE_AVX2 static void to_halves(const Floats& x, Words& codes) {
     const Vector<short, 8> halves = __builtin_ia32_vcvtps2ph256(x, 0);  // 0 rounds to nearest even.
 #if defined(__clang__)

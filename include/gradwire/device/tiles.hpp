@@ -28,12 +28,22 @@ struct SelectionHint {
   std::uint32_t margin = 1U << 20U;  ///< The next one looks so far below that, in the same unit.
 };
 
+/// Values that are just `factor * gradient + residual`, so that a kernel can compute them as it reads.
+struct WeighedValues {
+  std::span<const float> gradient;  ///< Empty if the values are not that simple.
+  float factor = 1;
+  std::span<const float> residual{};
+  bool beyond_cache = false;  ///< All values of the step will not fit into the cache.
+};
+
 /// An array whose values are still to be computed. A reader has each tile written just before it reads it, so
 /// that the two are one pass over memory.
 template <class D>
 struct LazyValues {
   std::span<float> values;
   FunctionRef<void(D& worker, Range tile)> write;  ///< To be called once for each tile of `for_tiles`.
+  FunctionRef<WeighedValues(Range tile)>
+      formula;  ///< A reader may write a tile by this instead, if all comes out finite.
   SelectionHint* hint;
 
   void write_all(D& device) const { for_tiles(device, values.size(), write); }

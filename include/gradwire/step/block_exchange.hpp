@@ -9,9 +9,9 @@
 
 namespace gradwire::detail {
 
-/// For codecs of fixed size: all-to-all, a sum in float by the owner of each share, a second encoding, and
-/// all-gather. With a message of m bytes, a rank sends 2 m (N - 1) / N. Each tile is encoded on its own, and
-/// its mean stays in that code until the update.
+/// For codecs of fixed size: all-to-all, a sum in float by the owner of each share, an encoding of that mean,
+/// and all-gather. With a message of m bytes, a rank sends 2 m (N - 1) / N. Each tile is encoded on its own,
+/// and its mean stays in that code until the update.
 template <class C, Real T, Device D>
 class BlockExchange final : public Exchange<T, D> {
  public:
@@ -33,12 +33,14 @@ class BlockExchange final : public Exchange<T, D> {
     Collectives& collectives = step->channel->device();
     if (task.stage == 0) {
       if (!task.resumed()) encode_all(job);
+      const auto sum_all = [&](ReadParts terms) {
+        step->plan.for_each_tile(step->device, job.tiles(self),
+                                 [&](D& worker, std::size_t tile) { sum(worker, job, terms, tile); });
+      };
       if (!collectives.all_to_all(
               task, [&](int to) { return job.message(outbox, to, to); },
-              [&](int from) { return job.message(inbox, from, self); }))
+              [&](int from) { return job.message(inbox, from, self); }, sum_all))
         return false;
-      step->plan.for_each_tile(step->device, job.tiles(self),
-                               [&](D& worker, std::size_t tile) { sum(worker, job, tile); });
       --step->unreported;
       task.stage = 1;
     }
@@ -46,7 +48,7 @@ class BlockExchange final : public Exchange<T, D> {
       return false;
     for (int rank = 0; rank < step->ranks(); ++rank) {
       for (std::size_t tile = job.tiles(rank).begin; tile < job.tiles(rank).end; ++tile)
-        step->means.stash(step->device, tile, job.code(outbox, rank, rank, tile), false,
+        step->means.stash(step->device, tile, job.code(rank, tile), false,
                           step->means.gradient_memory(step->tile(tile)));
     }
     return true;
@@ -85,11 +87,16 @@ class BlockExchange final : public Exchange<T, D> {
                                bytes_of(part));
     }
 
-    [[nodiscard]] std::span<std::byte> code(int box, int place, int part, std::size_t tile) const {
+    /// Where a tile's code lies in a message about its part.
+    [[nodiscard]] Range code_in(int part, std::size_t tile) const {
       const Range range = exchange.step->tile(tile).range;
-      return message(box, place, part)
-          .subspan(range.within(chunk[part]).begin / bucket.tile_length * tile_bytes,
-                   exchange.codec().max_bytes(range.size()));
+      const std::size_t first = range.within(chunk[part]).begin / bucket.tile_length * tile_bytes;
+      return {first, first + exchange.codec().max_bytes(range.size())};
+    }
+
+    /// In the outbox, which first holds this rank's terms, and then the means.
+    [[nodiscard]] std::span<std::byte> code(int part, std::size_t tile) const {
+      return code_in(part, tile).of(message(outbox, part, part));
     }
   };
 
@@ -98,41 +105,71 @@ class BlockExchange final : public Exchange<T, D> {
   void encode_all(const Job& job) const {
     if (job.tile_bytes != codec().max_bytes(job.bucket.tile_length))
       step->device.zero(job.task.room);  // The padding travels.
-    const Feedback& feedback = step->feedback[job.task.item];
     for (int rank = 0; rank < step->ranks(); ++rank) {
-      step->plan.for_each_tile(step->device, job.tiles(rank), [&](D& worker, std::size_t tile) {
-        const Range range = step->tile(tile).range;
-        const auto room = worker.template scratch<float>(range.size());
-        const std::span<float> input =
-            feedback.residual.enabled() ? range.of(feedback.residual.next()) : room.span();
-        const std::span<std::byte> code = job.code(rank == step->rank() ? inbox : outbox, rank, rank, tile);
-        step->load(worker, job.task.item, range, input, step->votes.findings(tile));
-        encode(worker, input, code, derive(step->seed_of(job.task.item), tile, 0));
-        feedback.subtract(worker, codec(), code, range);
-      });
+      if (rank == step->rank()) continue;
+      step->plan.for_each_tile(step->device, job.tiles(rank),
+                               [&](D& worker, std::size_t tile) { encode_term(worker, job, rank, tile); });
     }
   }
 
-  /// With feedback, the owner keeps what the second encoding drops: N times over, since it does so for all.
-  void sum(D& worker, const Job& job, std::size_t tile) const {
+  void encode_term(D& worker, const Job& job, int owner, std::size_t tile) const {
+    const Feedback& feedback = step->feedback[job.task.item];
+    const Range range = step->tile(tile).range;
+    const std::span<std::byte> code = job.code(owner, tile);
+    const std::uint64_t seed = derive(step->seed_of(job.task.item), tile);
+    const auto room = worker.template scratch<float>(range.size());
+    const WeighedValues simple = step->formula_of(job.task.item, range);
+    if (simple.residual.empty() && encode_in_one_pass(worker, simple, code, seed)) return;
+    const std::span<float> input =
+        feedback.residual.enabled() ? range.of(feedback.residual.next()) : room.span();
+    step->load(worker, job.task.item, range, input, step->votes.findings(tile));
+    encode(worker, input, code, seed);
+    feedback.subtract(worker, codec(), code, range);
+  }
+
+  /// The owner adds its own term as it is. With feedback, it keeps what the encoding of the mean drops: N
+  /// times over, since it does so for all.
+  void sum(D& worker, const Job& job, ReadParts terms, std::size_t tile) const {
     const int self = step->rank();
     const auto ranks = static_cast<float>(step->ranks());
     const Range range = step->tile(tile).range;
+    const std::span<std::byte> code = job.code(self, tile);
+    const std::uint64_t seed = derive(step->seed_of(job.task.item), tile);
     const auto room = worker.template scratch<float>(range.size());
     const std::span<float> mean = room.span();
     Findings* const findings = step->votes.findings(tile);
-    worker.zero(std::as_writable_bytes(mean));
-    for (int rank = 0; rank < step->ranks(); ++rank)
-      codec().decode_add(worker, job.code(inbox, rank, self, tile), 1 / ranks, mean);
-    weigh(worker, mean, 1, {}, mean, &findings->faults);  // The sum may have overflowed.
-    const std::span<std::byte> code = job.code(outbox, self, self, tile);
-    encode(worker, mean, code, derive(step->seed_of(job.task.item), tile, 1));
+    const WeighedValues simple = step->formula_of(job.task.item, range);
+    if (simple.residual.empty() && !simple.gradient.empty()) {
+      convert<float>(worker, simple.gradient, mean, simple.factor / ranks);
+    } else {
+      step->load(worker, job.task.item, range, mean, findings);
+      convert<float>(worker, mean, mean, 1 / ranks);
+    }
+    if constexpr (std::same_as<D, Host>) {
+      if (tile + 1 < job.bucket.tiles.end)
+        worker.read_ahead().arrays = {
+            std::as_bytes(step->formula_of(job.task.item, step->tile(tile + 1).range).gradient)};
+    }
+    for (int rank = 0; rank < step->ranks(); ++rank) {
+      if (rank != self) codec().decode_add(worker, job.code_in(self, tile).of(terms(rank)), 1 / ranks, mean);
+    }
+    if (!encode_in_one_pass(worker, {mean}, code, seed)) {
+      weigh(worker, mean, 1, {}, mean, &findings->faults);
+      encode(worker, mean, code, seed);
+    }
     if (const Carry& residual = step->feedback[job.task.item].residual; residual.enabled()) {
       codec().decode_add(worker, code, -1, mean);
-      weigh(worker, mean, ranks, range.of(residual.next()), range.of(residual.next()), &findings->faults);
+      weigh(worker, mean, ranks, {}, range.of(residual.next()), &findings->faults);
     }
     decode(worker, codec(), code, mean);
     step->count_in_norm(worker, job.bucket, range, mean, &findings->squares);
+  }
+
+  bool encode_in_one_pass(D& worker, const WeighedValues& values, std::span<std::byte> code,
+                          std::uint64_t seed) const {
+    const FlushToZero guard;
+    return !values.gradient.empty() &&
+           encode_weighed(worker, codec(), values.gradient, values.factor, code, seed);
   }
 
   void encode(D& worker, std::span<const float> values, std::span<std::byte> code, std::uint64_t seed) const {

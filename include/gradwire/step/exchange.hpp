@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradwire/compress/feedback.hpp"
+#include "gradwire/device/stream_copy.hpp"
 #include "gradwire/step/means.hpp"
 #include "gradwire/step/step_agreement.hpp"
 #include "gradwire/step/vote.hpp"
@@ -145,6 +146,22 @@ struct StepContext {
       if (is_used(member))
         load_run(gradient.empty() ? gradient : part_of(gradient, run.within(member.range)), run);
     });
+  }
+
+  /// What `load` would compute for a range, if that is simple enough for a codec's own loop.
+  [[nodiscard]] WeighedValues formula_of(std::size_t index, Range range) const {
+    WeighedValues values{{}, static_cast<float>(own_weight() * ranks())};
+    if (inflow_limit.enabled() || codec.correction) return values;
+    bucket(index).for_members(range, [&](const Member& member, Range run) {
+      const View gradient = agreement.gradient(member.slot);
+      if (run.size() == range.size() && !gradient.empty() && gradient.holds<float>())
+        values.gradient = run.within(member.range).of(gradient.as<float>());
+    });
+    if (const Carry& residual = feedback[index].residual; residual.enabled())
+      values.residual = range.of(residual.current());
+    values.beyond_cache =
+        plan.extent({0, plan.tiles().size()}).size() * sizeof(float) >= beyond_cache_bytes / 2;
+    return values;
   }
 
   /// Adds the squares of `mean`, which is for `range`. A codec need not keep zeros, and what it makes of

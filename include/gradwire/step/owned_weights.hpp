@@ -155,6 +155,17 @@ class OwnedWeights {
     });
   }
 
+  /// While the host expands a mean, it fetches the weights and the first states that the update will need.
+  void read_ahead([[maybe_unused]] D& worker, [[maybe_unused]] std::span<T> weights,
+                  [[maybe_unused]] const Piece& piece, [[maybe_unused]] Range part) const {
+    if constexpr (on_host) {
+      auto& arrays = worker.read_ahead().arrays;
+      arrays = {std::as_bytes(weights)};
+      for (std::size_t i = 0; i + 1 < arrays.size() && i < states_.size(); ++i)
+        arrays[i + 1] = std::as_bytes(part.of(array_of(piece, i)));
+    }
+  }
+
   /// The host takes a tile at a time, which stays in the cache from the expansion of its mean to the rounding
   /// of its weights. A GPU takes as many in one launch as need no more room to expand than one bucket.
   void apply(const Update& update, Range tiles, bool measures) {
@@ -188,21 +199,24 @@ class OwnedWeights {
     for_tiles([&](std::size_t number, const Tile& tile) {
       std::span<T> mean;
       for_parts(tile, [&](std::size_t slot, Range part, Range run) {
-        if (mean.empty())
-          mean = step_->mean_of(worker, number, room.span().subspan(std::exchange(at, at + room_of(number))));
         const Piece& piece = pieces_[slot];
+        const std::span<T> weights =
+            part.of(piece.master.empty() ? weights_of(slot).template as<T>() : piece.master.span());
+        if (mean.empty()) {
+          read_ahead(worker, weights, piece, part);
+          mean = step_->mean_of(worker, number, room.span().subspan(std::exchange(at, at + room_of(number))));
+        }
         take_writes(worker, slot, part);
         double* const squares =
             squares_.empty() ? nullptr
                              : squares_.data() + 2 * (measures && on_host ? pieces_.size() + end : slot);
-        ranges_[end++] = {
-            part.of(piece.master.empty() ? weights_of(slot).template as<T>() : piece.master.span()),
-            run.of(mean),
-            piece.state_offset + part.begin,
-            piece.count.steps + 1,
-            step_->tensor(slot).options,
-            squares,
-            piece.count.momentum_product};
+        ranges_[end++] = {weights,
+                          run.of(mean),
+                          piece.state_offset + part.begin,
+                          piece.count.steps + 1,
+                          step_->tensor(slot).options,
+                          squares,
+                          piece.count.momentum_product};
       });
     });
     if (end == first) return;

@@ -137,8 +137,10 @@ class SparseExchange final : public Exchange<T, D> {
       step->load(worker, index, range, range.of(input),
                  step->votes.findings(bucket.tiles.begin + range.begin / D::tile_length));
     };
-    const std::size_t bytes = encode_lazy(
-        step->device, codec(), LazyValues<D>{input, load, &states_[index].hint}, room, step->seed_of(index));
+    const auto formula = [&](Range range) { return step->formula_of(index, range); };
+    const std::size_t bytes =
+        encode_lazy(step->device, codec(), LazyValues<D>{input, load, formula, &states_[index].hint}, room,
+                    step->seed_of(index));
     const std::span<std::byte> message =
         room.first(checked_length(step->codec, bucket.count, bytes, room.size()));
     feedback.subtract(step->device, codec(), message, {0, bucket.count});
