@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "gradwire/io/byte_stream.hpp"
+#include "gradwire/comm/byte_stream.hpp"
 #include "gradwire/io/manifest.hpp"
 #include "gradwire/io/root_io.hpp"
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradwire/comm/agreement.hpp"
+#include "gradwire/comm/byte_stream.hpp"
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/step/any_parameters.hpp"
 #include "gradwire/step/tensor_runs.hpp"
@@ -113,11 +114,15 @@ GRADWIRE_COLD [[noreturn]] inline void refuse_torn_weights(std::string_view wher
 /// an operation.
 GRADWIRE_COLD inline void broadcast_through_host(Channel& channel, const AnyParameters& parameters) {
   const Buffer<std::byte> room = parameters.room_for_one();
-  const auto broadcast = [&](View values) { channel.host().broadcast(values.bytes(), 0); };
+  std::size_t bytes = 0;
+  parameters.for_each([&](const Tensor& tensor) { bytes += tensor.weights.bytes().size(); });
+  const auto broadcast = [&](std::span<std::byte> message) { channel.host().broadcast(message, 0); };
+  ByteStream stream(bytes, broadcast);
   if (channel.rank() != 0) parameters.status().torn = true;
   parameters.for_each([&](const Tensor& tensor) {
-    channel.rank() == 0 ? broadcast(parameters.fetch(tensor.weights, room.span()))
-                        : parameters.store(tensor.weights, room.span(), broadcast);
+    channel.rank() == 0
+        ? stream.write(parameters.fetch(tensor.weights, room.span()).bytes())
+        : parameters.store(tensor.weights, room.span(), [&](View to) { stream.read(to.bytes()); });
   });
   parameters.status().restored_best = false;
   std::ranges::fill(parameters.status().replaced, std::uint8_t{0});
