@@ -16,7 +16,7 @@ namespace gradwire::detail {
 
 /// A block works through one tile at a time, each thread with a few elements of it.
 inline constexpr unsigned thread_elements = 8;
-inline constexpr std::size_t tile_length = std::size_t{block_threads} * thread_elements;
+inline constexpr std::size_t block_elements = std::size_t{block_threads} * thread_elements;
 
 template <std::size_t Place, class E>
 struct ArrayAt {
@@ -36,13 +36,13 @@ class BasicLoop<T, F, std::index_sequence<Place...>, E...> : ArrayAt<Place, E>..
   BasicLoop(const F& formula, std::size_t count, E*... arrays)
       : ArrayAt<Place, E>(arrays)..., formula_(formula), count_(count) {}
 
-  [[nodiscard]] GRADWIRE_INLINE std::size_t tiles() const { return ceil_div(count_, tile_length); }
+  [[nodiscard]] GRADWIRE_INLINE std::size_t tiles() const { return ceil_div(count_, block_elements); }
   __device__ F& formula() { return formula_; }
 
   /// Returns the sum of what the formula returns for this thread's elements.
   // NOLINTNEXTLINE(modernize-use-nodiscard): most formulas return nothing
   __device__ T run(std::size_t tile) const {
-    const std::size_t first = tile * tile_length + std::size_t{threadIdx.x} * width;
+    const std::size_t first = tile * block_elements + std::size_t{threadIdx.x} * width;
     return apply(first, Part<E>(ArrayAt<Place, E>::data, first, count_)...);
   }
 
