@@ -14,7 +14,7 @@ AS_MODEL = "gw::DataParallel dp(world, params, gw::Dense{}, gw::Sgd{}); gw::Trai
 
 
 class Misfits(unittest.TestCase):
-    def is_refused(self, members, use, *words):
+    def errors_of(self, members, use):
         source = f"""#include <gradwire/gradwire.hpp>
             namespace gw = gradwire;
             struct Misfit {{ {members} }};
@@ -22,9 +22,19 @@ class Misfits(unittest.TestCase):
         done = subprocess.run([os.environ["CXX"], "-std=c++20", "-fsyntax-only", "-I", INCLUDE, "-x", "c++", "-"], input=source,
                               capture_output=True, text=True, check=False)
         self.assertNotEqual(done.returncode, 0)
-        self.assertLess(done.stderr.count("\n"), 50, done.stderr)
+        return done.stderr
+
+    def is_refused(self, members, use, *words):
+        errors = self.errors_of(members, use)
+        self.assertLess(errors.count("\n"), 50, errors)
         for word in words:
-            self.assertIn(word, done.stderr)
+            self.assertIn(word, errors)
+
+    def test_a_formula_that_calls_std_sqrt(self):
+        errors = self.errors_of("float lr; static constexpr std::array<const char*, 0> state{};"
+                                "template <class V> void operator()(const gw::Step&, V& weight, V grad) const { weight -= std::sqrt(grad); }",
+                                AS_OPTIMIZER + "dp.step();")
+        self.assertIn("gw::sqrt", errors[:errors.index("note: candidate")])
 
     def test_a_codec_that_cannot_decode(self):
         self.is_refused(ENCODES, "gw::GradientSync sync(world, params, misfit);", "Codec<", "codec.decode_add(")

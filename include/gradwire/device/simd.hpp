@@ -46,6 +46,10 @@ struct Narrow {
   static void end_streams() {}
 };
 
+// A formula that calls std::sqrt on a pack fails here first, and the compiler's message then prints this
+// type's name.
+namespace use::gw::sqrt::not_std_sqrt {
+
 struct Portable : Narrow {
   static constexpr bool converts_halves = false;
 
@@ -66,6 +70,10 @@ struct Portable : Narrow {
     return Kernel::template run<Portable>(args...);
   }
 };
+
+}  // namespace use::gw::sqrt::not_std_sqrt
+
+using use::gw::sqrt::not_std_sqrt::Portable;
 
 #if defined(__x86_64__)
 
