@@ -1,6 +1,7 @@
 // Codecs that are more than a map from values to bytes, against their formulas in double.
 
 #include <atomic>
+#include <numeric>
 
 #include "support/codecs.hpp"
 #include "support/model.hpp"
@@ -316,5 +317,55 @@ TEST_CASE("a user's codec for matrices has its factors averaged, and feedback ke
         std::ranges::transform(all, state.values.as<float>(), all.begin(), std::plus());
     });
     CHECK(distance(all, gradient_of(rank_of(world), 0, rows * columns)) < 1e-5);
+  });
+}
+
+namespace {
+
+/// Keeps the first values, though it derives from a selector of the largest.
+struct First : gw::TopK {
+  std::size_t select(gw::Host& /*host*/, std::span<const float> values, std::span<std::uint32_t> indices,
+                     std::span<float> kept) const {
+    std::iota(indices.begin(), indices.end(), 0U);
+    std::ranges::copy(values.first(kept.size()), kept.begin());
+    return max_kept(values.size());
+  }
+};
+
+struct StillDense : gw::Dense {};
+
+}  // namespace
+
+TEST_CASE("a codec that derives from a built-in one is used as it is") {
+  gw::run_threads(2, [](gw::AnyBackend& world) {
+    Model model({3, 5});
+    Floats apart(5, 2);
+    model.params.rebind({1}, model.weights(1), apart);
+    model.fill_gradient(1);
+    gw::GradientSync(world, model.params, StillDense{}).average();
+    CHECK((apart == Floats(5, 2) && model.g[0] == 1));
+    gw::GradientSync(world, model.params, First{{0.25}} | gw::Dense{}).average();
+    CHECK((apart == Floats(5, 0) && model.g[1] == 1 && model.g[2] == 0));
+  });
+}
+
+TEST_CASE("a sparse mean is right when one rank's message is much longer than the others'") {
+  gw::run_threads(8, [](gw::AnyBackend& world) {
+    Model model({1'000'000});
+    Sync sync(world, model.params, gw::Threshold{0.5f} | gw::Quantize<2>{});
+    for (std::size_t i = 0; i < model.g.size() && world.rank() == 0; i += 1000) model.g[i] = 8;
+    sync.average();
+    CHECK((std::ranges::count(model.g, 1.0f) == 1000 && std::ranges::count(model.g, 0.0f) == 999'000));
+  });
+}
+
+TEST_CASE("what a sparse message says of a tensor without a gradient is not in the norm") {
+  gw::run_threads(2, [](gw::AnyBackend& world) {
+    Model model({100, 100'000});
+    model.params.rebind({1}, model.weights(1), {});
+    Sync sync(world, model.params, gw::TopK{0.01} | gw::Sign{});
+    std::ranges::fill(model.gradient(0), 1.0f);
+    const double norm = sync.average().grad_norm;
+    CHECK(norm == doctest::Approx(norm_of({model.g.begin(), model.g.end()})));
   });
 }

@@ -96,6 +96,8 @@ TEST_CASE("a step takes a fixed number of flights, whatever its tensors and its 
           gw::DataParallel dp(clocked.world, model.params, gw::parse_codec(budget.spec),
                               gw::AnyOptimizer(gw::AdamW{}), small_buckets);
           model.set_gradient(gradient_of(rank_of(clocked.world), 0, model.g.size()));
+          sync.average();  // The first step learns how long messages of varying size are.
+          dp.step();
           CHECK(clocked.flights_of([&] { sync.average(); }) == budget.to_average);
           CHECK(clocked.flights_of([&] { dp.step(); }) == budget.to_step);
 

@@ -132,3 +132,19 @@ TEST_CASE("after begin, a bucket leaves once it and those before it are ready, a
     CHECK(buckets_sent(3) == 3);
   });
 }
+
+TEST_CASE("hosts of different sizes keep their rounds in one order when more is sent than may be in flight") {
+  on_hosts({0, 0, 2}, [](gw::AnyBackend& world, MeteredTransport& /*transport*/) {
+    for (const gw::AnyCodec& codec : {gw::AnyCodec(gw::PowerSgd{.dense_steps = 1}), gw::AnyCodec(gw::Dense{}),
+                                      gw::AnyCodec(gw::Bf16{})}) {
+      Model model(std::vector<std::size_t>(16, 262'140));
+      Sync sync(world, model.params, codec, {.bucket_bytes = 1 << 20});
+      for (std::size_t i = 0; i < 16; ++i)
+        std::ranges::fill(model.gradient(i), static_cast<float>(3 * i * rank_of(world)));
+      sync.average();
+      for (std::size_t i = 0; i < 16; ++i)
+        CHECK(distance(Floats(model.gradient(i).begin(), model.gradient(i).end()),
+                       Floats(262'140, static_cast<float>(3 * i))) < 1e-4);
+    }
+  });
+}

@@ -44,11 +44,17 @@ concept SizesSelections = requires(const S selector, std::size_t count) { select
 template <class S>
 concept ExactSelector = requires { requires S::exact; };
 
+/// A selector that derives from a built-in one and has a `select` of its own must not be bypassed.
 template <class S>
-concept KeepsLargest = requires { requires S::largest; };
+concept MeansWhatItInherits = !requires { typename S::Builtin; } || requires {
+  requires& S::template select<Host> == &S::Builtin::template select<Host>;
+};
 
 template <class S>
-concept KeepsAtLeast = requires(const S selector) { selector.least_kept(); };
+concept KeepsLargest = requires { requires S::largest; } && MeansWhatItInherits<S>;
+
+template <class S>
+concept KeepsAtLeast = requires(const S selector) { selector.least_kept(); } && MeansWhatItInherits<S>;
 
 inline void require_ratio(std::string_view codec, double ratio) {
   if (!is_finite(ratio) || ratio <= 0 || ratio > 1)
@@ -217,7 +223,8 @@ auto operator|(Chain<S, C> chain, Next next) {
 
 /// For gradwire's own use: members by which a selector alone is a codec, which sends the kept values as
 /// floats. A base class for them would break `TopK{0.01}`.
-#define GRADWIRE_SELECTOR_AS_CODEC                                                                     \
+#define GRADWIRE_SELECTOR_AS_CODEC(Self)                                                               \
+  using Builtin = Self;                                                                                \
   [[nodiscard]] auto as_chain() const { return *this | Dense{}; }                                      \
   [[nodiscard]] std::size_t max_bytes(std::size_t count) const { return as_chain().max_bytes(count); } \
   template <Device D>                                                                                  \

@@ -65,7 +65,7 @@ struct Dgc {
     return detail::select_largest(device, max_kept(values.size()), values, indices, kept);
   }
 
-  GRADWIRE_SELECTOR_AS_CODEC
+  GRADWIRE_SELECTOR_AS_CODEC(Dgc)
 };
 
 }  // namespace gradwire

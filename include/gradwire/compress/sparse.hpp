@@ -36,7 +36,7 @@ struct TopK {
     return detail::select_largest(device, max_kept(values.size()), values, indices, kept);
   }
 
-  GRADWIRE_SELECTOR_AS_CODEC
+  GRADWIRE_SELECTOR_AS_CODEC(TopK)
 };
 
 /// Keeps the values whose magnitude is at least `tau` (after Strom, 2015). Zeros never travel.
@@ -58,7 +58,7 @@ struct Threshold {
     return device.select_at_least(values, tau, indices, kept);
   }
 
-  GRADWIRE_SELECTOR_AS_CODEC
+  GRADWIRE_SELECTOR_AS_CODEC(Threshold)
 };
 
 }  // namespace gradwire

@@ -40,6 +40,11 @@ class SparseSum {
     for_entries(range, [&](std::size_t at, float value) { sums[at] += value; });
   }
 
+  /// Undoes `add_to` on zeros.
+  void clear_from(Range range, std::span<float> sums) const {
+    for_entries(range, [&](std::size_t at, float /*value*/) { sums[at] = 0; });
+  }
+
   /// Of the sum's `range`. `zeros` is as long, and holds zeros before and after.
   [[nodiscard]] double squares(Range range, std::span<float> zeros) const {
     add_to(range, zeros);

@@ -150,6 +150,13 @@ class Host {
                                     ahead_);
   }
 
+  /// A tile of zeros, which its user must leave as zeros. A few values are cleared faster than the whole
+  /// tile.
+  [[nodiscard]] std::span<float> zero_tile() {
+    if (zero_tile_.empty()) zero_tile_.resize(tile_length);
+    return zero_tile_;
+  }
+
   [[nodiscard]] detail::ReadAhead& read_ahead() { return ahead_; }
 
   static constexpr std::string_view name = "the host";
@@ -268,6 +275,7 @@ class Host {
   Isa isa_ = best_isa();
   detail::ScratchPool pool_;
   detail::ReadAhead ahead_;
+  std::vector<float> zero_tile_;
   std::size_t threads_ = 1;
   std::shared_ptr<Team> team_;  ///< Only with several threads.
 };

@@ -60,8 +60,9 @@ inline std::size_t select_largest(Host& host, const LazyValues<Host>& lazy, Sele
   }
   require_room(lazy.values.size(), k);
   const TopSelector selector(lazy.values.size(), k);
-  const std::size_t room =
-      selector.room() * static_cast<std::size_t>(host.thread_shares(lazy.values.size()).parts);
+  const Partition shares = host.thread_shares(lazy.values.size());
+  const std::size_t each = std::min(selector.room(), shares.longest());
+  const std::size_t room = std::max(selector.room(), each * static_cast<std::size_t>(shares.parts));
   const auto indices = host.scratch<std::uint32_t>(room);
   const auto values = host.scratch<float>(room);
   Selection candidates{indices.span(), values.span()};
@@ -69,7 +70,7 @@ inline std::size_t select_largest(Host& host, const LazyValues<Host>& lazy, Sele
   collect_lazily(
       host, lazy, candidates,
       [&](int number) {
-        return Range{0, room}.chunk(static_cast<std::size_t>(number), selector.room());
+        return Range{0, room}.chunk(static_cast<std::size_t>(number), each);
       },
       &selector, hint.cutoff - std::min(hint.cutoff, hint.margin));
   // The margin settles where it lets between 1.2 and 1.6 times k through.

@@ -39,6 +39,7 @@ struct Compression {
       static_assert(C::fixed_block > 0, "a codec's fixed_block is a constant above 0");
       exchange = std::make_unique<BlockExchange<C, T, D>>(codec);
     } else if constexpr (!std::same_as<C, Dense>) {
+      traits.block = 0;  // A codec that derives from `Dense` inherits one.
       exchange = std::make_unique<SparseExchange<decltype(as_codec(codec)), T, D>>(as_codec(codec));
     }
   }

@@ -54,7 +54,7 @@ class Exchange {
   /// Work that is too rare to be pipelined, once all means are complete.
   virtual void conclude() {}
 
-  /// Writes a tile of a mean that is not plain. Several threads may call it at once.
+  /// Writes a tile of a mean that is neither plain nor sparse. Several threads may call it at once.
   virtual void expand(D& /*worker*/, std::size_t /*tile*/, std::span<float> /*values*/) const {}
 
  protected:
@@ -185,22 +185,38 @@ struct StepContext {
                      [&](std::size_t slot) { return agreement.used(slot); });
   }
 
-  /// The mean of a tile of a tensor that is used: where it lies if it is `ready`, and else expanded into
-  /// `room`.
+  /// The mean of a tile of a tensor that is used: where it lies if it is `ready`, and else expanded, for
+  /// which it may use `room`. Its zeros must stay zeros until `release_mean`, which comes before the worker's
+  /// next tile.
   std::span<T> mean_of(D& worker, std::size_t number, std::span<T> room) {
     const TileMean<T>& mean = means[number];
     if (mean.ready()) return mean.values.template as<T>();
-    const std::span<T> values = room.first(tile(number).range.size());
+    const Range range = tile(number).range;
+    const std::span<T> values = room.first(range.size());
     if (mean.plain) {
       widen(worker, mean.values, values, mean.scale);
-    } else if constexpr (std::same_as<T, float>) {
-      codec_exchange->expand(worker, number, values);
-    } else {
-      const auto narrow = worker.template scratch<float>(values.size());
-      codec_exchange->expand(worker, number, narrow.span());
-      convert<T>(worker, narrow.span(), values);
+      return values;
     }
-    return values;
+    const auto narrow = worker.template scratch<float>(std::same_as<T, float> ? 0 : range.size());
+    std::span<float> expanded =
+        std::same_as<T, float> ? elements_in<float>(std::as_writable_bytes(values)) : narrow.span();
+    if constexpr (std::same_as<D, Host>) {
+      if (mean.sparse) expanded = worker.zero_tile().first(range.size());
+    }
+    mean.sparse ? mean.sparse->add_to(range, expanded) : codec_exchange->expand(worker, number, expanded);
+    if constexpr (std::same_as<T, float>) {
+      return expanded;
+    } else {
+      convert<T>(worker, expanded, values);
+      return values;
+    }
+  }
+
+  void release_mean([[maybe_unused]] D& worker, [[maybe_unused]] std::size_t number) {
+    if constexpr (std::same_as<D, Host>) {
+      if (const SparseSum* sum = means[number].sparse)
+        sum->clear_from(tile(number).range, worker.zero_tile());
+    }
   }
 
   /// Calls `use(worker, tile, member, run, mean)` on each part of some tiles whose tensor is used, on the
@@ -216,6 +232,7 @@ struct StepContext {
         if (mean.empty()) mean = mean_of(worker, number, room.span());
         use(worker, number, member, run, run.within(own.range).of(mean));
       });
+      if (!mean.empty()) release_mean(worker, number);
     });
   }
 };

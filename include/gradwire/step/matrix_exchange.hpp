@@ -42,7 +42,7 @@ class MatrixExchange final : public Exchange<T, D> {
       bytes = std::max(bytes, array(index, round).size_bytes());
     const std::size_t room = round_up(is_dense_step() ? bytes : 0, cache_line) +
                              std::max(collectives.room_to_reduce(bytes, mean_), 8 * short_message_bytes);
-    step->channel->device().scheduler().submit(*this, {.item = index}, room, room);
+    step->channel->device().scheduler().submit(*this, {.item = index}, room, 2 * bytes);
   }
 
   bool operator()(Task& task) {

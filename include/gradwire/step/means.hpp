@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/compress/sparse_sum.hpp"
 #include "gradwire/step/packing.hpp"
 #include "gradwire/step/plan.hpp"
 
@@ -17,6 +18,8 @@ struct TileMean {
   View values{};  ///< Plain values, or else the bytes that the exchange needs to expand it.
   bool plain = false;
   T scale = 1;  ///< A factor that plain 16-bit values still lack.
+
+  const SparseSum* sparse = nullptr;  ///< Its bucket's mean, if that is sparse.
 
   /// Whether an update can read it where it lies.
   [[nodiscard]] bool ready() const { return plain && values.holds<T>(); }

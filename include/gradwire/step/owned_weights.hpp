@@ -223,7 +223,8 @@ class OwnedWeights {
     update.run(worker, {Range{first, end}.of(std::span(ranges_)),
                         std::span(states_).first(update.layout.state_names.size()), update.verdict,
                         step_->codec.adds_momentum(), measures});
-    for_tiles([&](std::size_t /*number*/, const Tile& tile) {
+    for_tiles([&](std::size_t number, const Tile& tile) {
+      step_->release_mean(worker, number);
       for_parts(tile, [&](std::size_t slot, Range part, Range /*run*/) {
         if (!measures && !pieces_[slot].master.empty())
           narrow(worker, part.of(pieces_[slot].master.span()), part_of(weights_of(slot), part));

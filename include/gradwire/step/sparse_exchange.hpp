@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/compress/sparse_sum.hpp"
 #include "gradwire/step/exchange.hpp"
 #include "gradwire/step/owner_sum.hpp"
 
@@ -35,19 +34,22 @@ class SparseExchange final : public Exchange<T, D> {
   void submit(std::size_t index) override {
     State& state = states_[index];
     const std::size_t count = step->bucket(index).count, bound = codec().max_bytes(count);
+    const std::size_t last_bytes = std::ranges::max(state.sizes, {}, &Size::bytes).bytes;
     std::ranges::fill(state.sizes, Size{bound, most_kept(codec(), count)});
     // A codec whose messages can grow long may change routes, and that step should not allocate.
-    const bool may_sum = !gathering_sends_less(state, count) ||
-                         (!step->codec.exact && bound * (ranks() - 1) > count * sizeof(float));
+    state.may_sum = !gathering_sends_less(state, count) ||
+                    (!step->codec.exact && bound * (ranks() - 1) > count * sizeof(float));
     state.stride = round_up(std::min(bound, 2 * sizeof(float) * count / ranks() + header_bytes), cache_line);
     RoomLayout layout;
     state.outbox = layout.add(bound);
-    state.inbox = layout.add(std::max(state.stride * ranks(), may_sum ? state.owner_sum.room_bytes() : 0));
-    // On the host, pages that no message reaches cost nothing, and messages of unknown size are taken to be
-    // short.
+    state.inbox =
+        layout.add(std::max(state.stride * ranks(), state.may_sum ? state.owner_sum.room_bytes() : 0));
+    // On the host, pages that no message reaches cost nothing, so messages of varying size count as they last
+    // were.
+    const bool guesses = on_host && !step->codec.exact && last_bytes > 0;
     step->channel->device().scheduler().submit(
         *this, {.item = index}, layout.bytes,
-        on_host && !step->codec.exact ? layout.bytes / 256 : layout.bytes);
+        guesses ? std::min(layout.bytes, 2 * ranks() * last_bytes) : layout.bytes);
   }
 
   bool operator()(Task& task) {
@@ -70,7 +72,7 @@ class SparseExchange final : public Exchange<T, D> {
                                     task, [&](int /*to*/) { return note(step->rank()); }, note))
         return false;
       require_within_bound(state);
-      task.stage = gathering_sends_less(state, bucket.count) ? gathers : sums;
+      task.stage = state.may_sum && !gathering_sends_less(state, bucket.count) ? sums : gathers;
     }
     const View home = std::same_as<T, float> && bucket.members.size() == 1
                           ? step->agreement.gradient(bucket.members[0].slot)
@@ -95,11 +97,6 @@ class SparseExchange final : public Exchange<T, D> {
     return true;
   }
 
-  void expand(D& worker, std::size_t tile, std::span<float> values) const override {
-    worker.zero(std::as_writable_bytes(values));
-    states_[step->tile(tile).bucket].mean.add_to(step->tile(tile).range, values);
-  }
-
  private:
   using Exchange<T, D>::step;
 
@@ -120,6 +117,7 @@ class SparseExchange final : public Exchange<T, D> {
     SparseSum mean;
     OwnerSum<D> owner_sum;
     SelectionHint hint{};
+    bool may_sum = false;     ///< Its room has space for an `OwnerSum`.
     Range outbox{}, inbox{};  ///< In the room of its task.
     std::size_t stride = 0;   ///< From one rank's place in the inbox to the next.
   };
@@ -158,13 +156,12 @@ class SparseExchange final : public Exchange<T, D> {
       mean.clear();
       for (int rank = 0; rank < step->ranks(); ++rank)
         mean.add(step->device, codec(), message(rank), bucket.count, share());
-      step->plan.in_parallel(step->device, bucket.tiles, [&](Host& worker, Range tiles) {
-        const auto zeros = worker.scratch<float>(std::min(bucket.count, Host::tile_length));
-        Host::zero(std::as_writable_bytes(zeros.span()));
-        for (std::size_t tile = tiles.begin; tile < tiles.end; ++tile) {
-          step->means[tile] = {};
-          step->votes.findings(tile)->common_squares = mean.squares(step->tile(tile).range, zeros.span());
-        }
+      step->plan.for_each_tile(step->device, bucket.tiles, [&](Host& worker, std::size_t tile) {
+        step->means[tile] = {.sparse = &mean};
+        bucket.for_members(step->tile(tile).range, [&](const Member& member, Range run) {
+          if (step->agreement.used(member.slot))
+            step->votes.findings(tile)->common_squares = mean.squares(run, worker.zero_tile());
+        });
       });
     }
     return on_host;
