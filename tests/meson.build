@@ -100,12 +100,18 @@ if meson.is_cross_build()
   subdir_done()
 endif
 
+# -O1 takes a third less time than the default. With this flag, g++ still fuses multiply-adds as it does at -O2.
+quickly = get_option('optimization') == '2' ? ['-O1', cpp.get_supported_arguments('-fexpensive-optimizations')] : []
 backend_tests = static_library('backend_tests', sources['step'], sources['comm'],
-  cpp_args: '-DGRADWIRE_FIXTURES="@0@"'.format(tests_root / 'io/fixtures'), dependencies: [test_dep, json_dep])
+  cpp_args: [quickly, '-DGRADWIRE_FIXTURES="@0@"'.format(tests_root / 'io/fixtures')], dependencies: [test_dep, json_dep])
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 
 thread_tests = executable('thread_tests', counted_new, dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
-test('threads', thread_tests, args: '--test-suite-exclude=huge,soak', suite: 'library', timeout: long)
+# The tests of `comm` mostly wait for deadlines, so the edit loop runs them beside the others.
+foreach name, others : {'threads, comm': ['io', 'promises', 'step', 'strategy', 'train'], 'threads': ['comm']}
+  test(name, thread_tests, suite: 'library', timeout: long,
+    args: ['--test-suite-exclude=huge,soak', '--source-file-exclude=*tests/' + '/*,*tests/'.join(others) + '/*'])
+endforeach
 test('soak-threads', thread_tests, args: '--test-suite=soak', suite: 'soak', timeout: 3 * long)
 test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)
 

@@ -64,7 +64,7 @@ class Train(TrainCase):
 
     def test_bytes_sent_is_the_mean_per_rank(self):
         model_bytes, steps = 4 * (17 * 512 + 513 * 256 + 257 * 10), 3 * 32
-        self.assertAlmostEqual(self.fit()["bytes_sent"] / (model_bytes * (steps + 0.5)), 1, places=3)
+        self.assertAlmostEqual(self.fit()["bytes_sent"] / (model_bytes * steps), 1, places=3)
 
     def test_a_seed_repeats_a_run(self):
         hashes = [self.fit("--compress", "quantize:8", "--seed", seed)["weights_hash"] for seed in (1, 1, 2)]

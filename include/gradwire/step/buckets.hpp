@@ -31,8 +31,7 @@ struct Bucket {
   Range tiles{};
 
   /// Calls `use(member, run)` on each tensor that `range` reaches into, with the run that the two share.
-  template <class Use>
-  void for_members(Range range, const Use& use) const {
+  void for_members(Range range, FunctionRef<void(const Member&, Range)> use) const {
     auto member =
         std::ranges::upper_bound(members, range.begin, {}, [](const Member& each) { return each.range.end; });
     for (; !range.empty() && member != members.end() && member->range.begin < range.end; ++member)

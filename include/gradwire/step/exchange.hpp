@@ -180,7 +180,7 @@ struct StepContext {
   }
 
   /// Takes an array as the mean of a range of a bucket. See `Means::keep_plain`.
-  void keep_plain(const Bucket& bucket, Range range, View values, DType type = dtype_of<T>()) {
+  void keep_plain(const Bucket& bucket, Range range, View values, DType type) {
     means.keep_plain(device, bucket, range, values, type,
                      [&](std::size_t slot) { return agreement.used(slot); });
   }
@@ -221,8 +221,8 @@ struct StepContext {
 
   /// Calls `use(worker, tile, member, run, mean)` on each part of some tiles whose tensor is used, on the
   /// device's threads. The mean of that run lasts only for the call.
-  template <class Use>
-  void for_each_mean(Range tiles, const Use& use) {
+  void for_each_mean(Range tiles,
+                     FunctionRef<void(D&, std::size_t, const Member&, Range, std::span<T>)> use) {
     plan.for_each_tile(device, tiles, [&](D& worker, std::size_t number) {
       const Tile& own = tile(number);
       const auto room = worker.template scratch<T>(means[number].ready() ? 0 : own.range.size());

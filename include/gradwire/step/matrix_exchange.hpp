@@ -145,7 +145,7 @@ class MatrixExchange final : public Exchange<T, D> {
       return false;
     step->count_in_norm(step->device, bucket, {0, bucket.count}, mean,
                         &step->votes.findings(bucket.tiles.begin)->common_squares);
-    step->keep_plain(bucket, {0, bucket.count}, mean);
+    step->keep_plain(bucket, {0, bucket.count}, mean, dtype_of<T>());
     step->device.zero(std::as_writable_bytes(feedback.residual.next()));
     feedback.basis.keep(step->device, {0, feedback.basis.current().size()});
     return true;

@@ -147,8 +147,7 @@ class OwnedWeights {
 
   /// Calls `use(slot, part, run)` for the tensors of a tile that are used. `part` is a range of the piece,
   /// and `run` the same range in the tile.
-  template <class Use>
-  void for_parts(const Tile& tile, const Use& use) const {
+  void for_parts(const Tile& tile, FunctionRef<void(std::size_t, Range, Range)> use) const {
     step_->bucket(tile.bucket).for_members(tile.range, [&](const Member& member, Range run) {
       if (step_->agreement.used(member.slot))
         use(member.slot, run.within(member.range).within(pieces_[member.slot].range), run.within(tile.range));

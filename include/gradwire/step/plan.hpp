@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -61,8 +62,8 @@ class Plan {
   }
 
   /// Deals some tiles out to the device's threads, and calls `work(worker, tiles)` on each thread's share.
-  template <Device D, class Work>
-  void in_parallel(D& device, Range tiles, const Work& work) const {
+  template <Device D>
+  void in_parallel(D& device, Range tiles, std::type_identity_t<FunctionRef<void(D&, Range)>> work) const {
     const Range all = extent(tiles);
     device.in_parallel(all.size(), [&](D& worker, Range share) {
       work(worker, find(tiles, all.window(share), [](const Tile& tile) { return tile.offset; }));
@@ -70,8 +71,9 @@ class Plan {
   }
 
   /// The same with `work(worker, number)` for each tile.
-  template <Device D, class Work>
-  void for_each_tile(D& device, Range tiles, const Work& work) const {
+  template <Device D>
+  void for_each_tile(D& device, Range tiles,
+                     std::type_identity_t<FunctionRef<void(D&, std::size_t)>> work) const {
     in_parallel(device, tiles, [&](D& worker, Range own) {
       for (std::size_t number = own.begin; number < own.end; ++number) work(worker, number);
     });
@@ -79,8 +81,7 @@ class Plan {
 
  private:
   /// Those of `tiles` whose `place`, which rises, lies in `range`.
-  template <class Place>
-  [[nodiscard]] Range find(Range tiles, Range range, Place place) const {
+  [[nodiscard]] Range find(Range tiles, Range range, std::size_t (*place)(const Tile&)) const {
     const std::span<const Tile> among = tiles.of(std::span(tiles_));
     const auto first_from = [&](std::size_t at) {
       return tiles.begin +

@@ -93,7 +93,7 @@ class SparseExchange final : public Exchange<T, D> {
     }
     step->count_in_norm(step->device, bucket, {0, bucket.count}, mean,
                         &step->votes.findings(bucket.tiles.begin)->common_squares);
-    step->keep_plain(bucket, {0, bucket.count}, mean);
+    step->keep_plain(bucket, {0, bucket.count}, mean, dtype_of<T>());
     return true;
   }
 
