@@ -69,7 +69,7 @@ class Races {
   /// Rank 1 sleeps.
   void two_threads() {
     on_rank_0([&] {
-      gw::run_threads(1, [&](gw::AnyBackend& alone) {
+      run_here(1, [&](gw::AnyBackend& alone) {
         for (const std::string spec : {"topk:0.01+fp16", "quantize:8", "none"}) {
           Ours one(alone, usual, gw::parse_codec(spec), {.threads = 1}),
               two(alone, usual, gw::parse_codec(spec), {.threads = 2});
@@ -164,7 +164,7 @@ class Races {
 
   void one_rank() {
     on_rank_0([&] {
-      gw::run_threads(1, [&](gw::AnyBackend& alone) {
+      run_here(1, [&](gw::AnyBackend& alone) {
         for (const std::size_t count : {10'000UL, 100'000UL, 1'000'000UL, floats}) {
           ByHand peer(alone, count);
           Ours ours(alone, {matrices(count)}, gw::Dense{}, {.threads = 1});
@@ -223,7 +223,7 @@ class Races {
       theirs.push_back(time({peer.allreduce_then_adamw()})[0]);
       ours.push_back(0);
       on_rank_0([&] {
-        gw::run_threads(2, [&](gw::AnyBackend& pair) {
+        run_here(2, [&](gw::AnyBackend& pair) {
           Ours step(pair, usual, gw::Dense{});
           const double ms = medians(pair, rounds, {step.racer()})[0];
           if (pair.rank() == 0) ours.back() = ms;
@@ -231,6 +231,11 @@ class Races {
       });
     }
     report("dense, threads", timing::median(ours), timing::median(theirs));
+  }
+
+  /// It would warn that the launcher's other process is not among these ranks.
+  static void run_here(int ranks, const std::function<void(gw::AnyBackend&)>& body) {
+    gw::run_threads(ranks, body, {.log = [](std::string_view /*warning*/) {}});
   }
 
   void on_rank_0(const std::function<void()>& work) {
@@ -288,7 +293,7 @@ int main(int argc, char** argv) try {
     for (const auto& race : races) names += (names.empty() ? "" : "|") + race.first;
     throw std::runtime_error("usage: race_mpi " + names + " [ARGUMENT...]");
   }
-  gradwire::Mpi world({.log = [](std::string_view line) { std::cerr << line << '\n'; }});
+  gradwire::Mpi world;
   (Races(world, {argv + 2, argv + argc}).*races.at(argv[1]))();
   return 0;
 } catch (const std::exception& error) {

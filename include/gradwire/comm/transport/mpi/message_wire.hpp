@@ -27,7 +27,7 @@ class MessageWire final : public Wire {
     const std::size_t long_piece = round_up(
         std::clamp<std::size_t>((2 << 20) / std::max<std::size_t>(peers_.size(), 1), 64 << 10, 1 << 20),
         cache_line);
-    const std::size_t piece_bytes = world_->has_delay() ? eager_bytes : long_piece;
+    const std::size_t piece_bytes = world_->has_slow_link() ? eager_bytes : long_piece;
     for (const int peer : peers_) {
       outgoing_.emplace_back(peer, piece_bytes);
       incoming_.emplace_back(peer, piece_bytes);
@@ -129,8 +129,9 @@ class MessageWire final : public Wire {
   }
 
  private:
-  /// MPI libraries send a message of up to this length at once. Before a longer one they ask the receiver,
-  /// which costs a round trip.
+  /// MPI libraries send a message of up to this length at once. Before a longer one they ask the receiver.
+  /// That costs a round trip, and on a slow link the answer waits behind the receiver's own data. On a fast
+  /// one, short pieces cost the processor more than that.
   static constexpr std::size_t eager_bytes = 8000;
 
   /// A goodbye can overtake data, so it counts only when nothing has come for this long after it.

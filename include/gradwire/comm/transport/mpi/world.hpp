@@ -42,7 +42,7 @@ class MpiWorld {
       check_mpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
       find_hosts(answers->hosts, deadline);
       if (std::ranges::count(answers->hosts, answers->hosts[0]) < std::ssize(answers->hosts))
-        has_delay_ = time_round_trip(answers->seconds, deadline) > Seconds(0.5e-3);
+        slow_link_ = finds_link_slow(answers->probe, deadline);
     } catch (...) {
       // A collective cannot be cancelled, and writes its answer whenever the late rank comes.
       static_cast<void>(answers.release());
@@ -60,9 +60,9 @@ class MpiWorld {
   [[nodiscard]] int host_of(int rank) const { return hosts_[static_cast<std::size_t>(rank)]; }
   [[nodiscard]] const std::vector<int>& hosts() const { return hosts_; }
 
-  /// Whether a round trip between hosts takes longer than to send a message in small pieces. Ranks agree on
-  /// it.
-  [[nodiscard]] bool has_delay() const { return has_delay_; }
+  /// Whether hosts are joined at less than about 3 Gbit/s, or with a round trip of a millisecond. Ranks agree
+  /// on it.
+  [[nodiscard]] bool has_slow_link() const { return slow_link_; }
 
   /// Whether MPI may be called.
   [[nodiscard]] bool is_open() const { return !closed_ && !forked_ && !mpi_finalized(); }
@@ -113,7 +113,7 @@ class MpiWorld {
   struct Answers {
     MPI_Comm comm = MPI_COMM_NULL;
     std::vector<int> hosts;
-    double seconds = 0;
+    std::vector<double> probe;
   };
 
   static void await(MPI_Request& request, Deadline& deadline) {
@@ -142,17 +142,28 @@ class MpiWorld {
     await(request, deadline);
   }
 
-  /// Two all-reduces in a row take every rank at least a round trip. A third finds the shortest such time.
-  Seconds time_round_trip(double& seconds, Deadline& deadline) const {
-    const auto start = std::chrono::steady_clock::now();
-    for (int round = 0; round < 3; ++round) {
-      seconds = Seconds(std::chrono::steady_clock::now() - start).count();
+  /// Times an all-reduce of 512 KB, once a short one has made the connections. Ranks agree on the shortest
+  /// time. A link that is nearly fast enough gets a second try.
+  bool finds_link_slow(std::vector<double>& values, Deadline& deadline) const {
+    constexpr Seconds fast{1.5e-3};
+    values.assign(64 << 10, 0);
+    const auto take_least = [&](std::size_t count) {
       MPI_Request request = MPI_REQUEST_NULL;
-      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MIN, comm_, &request),
+      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(count), MPI_DOUBLE, MPI_MIN,
+                               comm_, &request),
                 "MPI_Iallreduce");
       await(request, deadline);
-    }
-    return Seconds(seconds);
+    };
+    const auto measure = [&] {
+      const auto start = std::chrono::steady_clock::now();
+      take_least(values.size());
+      values[0] = Seconds(std::chrono::steady_clock::now() - start).count();
+      take_least(1);
+      return Seconds(values[0]);
+    };
+    take_least(1);
+    const Seconds first = measure();
+    return first > fast && (first > 10 * fast || measure() > fast);
   }
 
   /// If a rank has failed, this one lingers, so that the job ends with that rank's message and exit status.
@@ -196,7 +207,7 @@ class MpiWorld {
   std::atomic<bool> failed_ = false;
   std::atomic<bool> second_hand_ = false;  ///< Another rank had reported a failure before this one failed.
   std::atomic<bool> closed_ = false;
-  bool has_delay_ = false;
+  bool slow_link_ = false;
   bool forked_ = false;
   AfterFork after_fork_{[this] { forked_ = true; }};
   std::unique_ptr<AfterFork> launcher_socket_ = keep_launcher_socket_from_children();
