@@ -1,6 +1,6 @@
-// frozen_peer sender|receiver: rank 1 freezes in the middle of a long message, and goes on after rank 0 has
-// given up and put its buffer to another use. mpi_job_test.py checks that MPI neither reads nor writes that
-// buffer then.
+// frozen_peer sender|receiver [slow]: rank 1 freezes in the middle of a long message, and goes on after rank
+// 0 has given up and put its buffer to another use. mpi_job_test.py checks that MPI neither reads nor writes
+// that buffer then. With `slow`, gradwire finds the link slow, and so sends in short pieces.
 
 #include <sys/resource.h>
 
@@ -18,14 +18,17 @@ namespace {
 
 constexpr int sent = 1, reused = 2;
 
-/// Before rank 1 freezes, its MPI gets the time to offer a message. Rank 0 takes that up only afterwards.
+bool slow = false, short_pieces = false;
+
+/// Before rank 1 freezes, its MPI gets the time to offer a long piece. Rank 0 takes that up only afterwards.
 void freeze_once(int bytes, bool receives) {
   static bool frozen = false;
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  if (bytes < 100'000 || std::exchange(frozen, true)) return;
+  if (bytes < 8000 || std::exchange(frozen, true)) return;
+  short_pieces = bytes == 8000;
   if (rank == 0) return std::this_thread::sleep_for(std::chrono::milliseconds(receives ? 300 : 0));
-  for (int round = 0, found = 0; round < 20; ++round) {
+  for (int round = 0, found = 0; round < (short_pieces ? 0 : 20); ++round) {
     MPI_Iprobe(0, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
@@ -63,10 +66,17 @@ extern "C" int MPI_Irecv(void* data, int count, MPI_Datatype type, int from, int
   freeze_once(count, true);
   return PMPI_Irecv(data, count, type, from, tag, comm, request);
 }
+
+extern "C" int MPI_Ibcast(void* data, int count, MPI_Datatype type, int root, MPI_Comm comm,
+                          MPI_Request* request) {
+  if (slow) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  return PMPI_Ibcast(data, count, type, root, comm, request);
+}
 // NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 
 int main(int argc, char** argv) try {
   const int sender = argc > 1 && std::string(argv[1]) == "sender" ? 1 : 0;
+  slow = argc > 2;
   MPI_Init(nullptr, nullptr);
   const rlimit no_shared_memory{1 << 20, 1 << 20};
   setrlimit(RLIMIT_FSIZE, &no_shared_memory);
@@ -83,7 +93,10 @@ int main(int argc, char** argv) try {
     if (world.rank() == 0) std::ranges::fill(data, reused);
     let_mpi_work();
     const std::ptrdiff_t marks = std::ranges::count(data, reused);
-    const bool untouched = world.rank() == 0 ? gave_up && marks == std::ssize(data) : marks == 0;
+    // The sockets' buffers may take all short pieces, and the send then ends in time.
+    const bool must_give_up = sender == 1 || !short_pieces;
+    const bool untouched =
+        world.rank() == 0 ? (gave_up || !must_give_up) && marks == std::ssize(data) : marks == 0;
     std::cout << (untouched ? "untouched\n" : "a buffer was used too late\n") << std::flush;
   }
   // Over TCP, MPICH 4.0 hangs in MPI_Finalize unless all ranks have stopped polling before it.

@@ -164,9 +164,9 @@ class MpiJob(unittest.TestCase):
         self.fails("two-threads", "barrier was called while another thread .* MPI_THREAD_MULTIPLE", deadline="2")
 
     def test_mpi_leaves_a_buffer_alone_once_its_call_has_thrown(self):
-        for frozen in "sender", "receiver":
+        for frozen in "sender", "receiver", "sender slow":
             with self.subTest(frozen=frozen):
-                status, output = run(FROZEN_PEER, frozen, processes=2, timeout=60, **SEPARATE_HOSTS)
+                status, output = run(FROZEN_PEER, *frozen.split(), processes=2, timeout=60, **SEPARATE_HOSTS)
                 self.assertEqual((status, output.count("untouched")), (0, 2), output)
 
 

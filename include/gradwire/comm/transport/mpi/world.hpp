@@ -142,28 +142,35 @@ class MpiWorld {
     await(request, deadline);
   }
 
-  /// Times an all-reduce of 512 KB, once a short one has made the connections. Ranks agree on the shortest
-  /// time. A link that is nearly fast enough gets a second try.
+  /// Times a broadcast of 512 KB and the answer to it, once the connections are made. Ranks agree on the
+  /// shortest time. The first tries may be slow for other reasons, so they go on for 50 ms.
   bool finds_link_slow(std::vector<double>& values, Deadline& deadline) const {
     constexpr Seconds fast{1.5e-3};
     values.assign(64 << 10, 0);
-    const auto take_least = [&](std::size_t count) {
-      MPI_Request request = MPI_REQUEST_NULL;
-      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(count), MPI_DOUBLE, MPI_MIN,
-                               comm_, &request),
+    MPI_Request request = MPI_REQUEST_NULL;
+    const auto least_of = [&](Seconds own) {
+      values[0] = own.count();
+      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), 1, MPI_DOUBLE, MPI_MIN, comm_, &request),
                 "MPI_Iallreduce");
       await(request, deadline);
-    };
-    const auto measure = [&] {
-      const auto start = std::chrono::steady_clock::now();
-      take_least(values.size());
-      values[0] = Seconds(std::chrono::steady_clock::now() - start).count();
-      take_least(1);
       return Seconds(values[0]);
     };
-    take_least(1);
-    const Seconds first = measure();
-    return first > fast && (first > 10 * fast || measure() > fast);
+    const auto measure = [&] {
+      deadline.renew();  // A wait that has grown long sleeps between its polls.
+      const auto start = std::chrono::steady_clock::now();
+      check_mpi(MPI_Ibcast(values.data(), static_cast<int>(values.size()), MPI_DOUBLE, 0, comm_, &request),
+                "MPI_Ibcast");
+      await(request, deadline);
+      least_of({});
+      return least_of(std::chrono::steady_clock::now() - start);
+    };
+    least_of({});
+    for (Seconds spent{}; spent < Seconds(0.05);) {
+      const Seconds time = measure();
+      if (time <= fast) return false;
+      spent += time;
+    }
+    return true;
   }
 
   /// If a rank has failed, this one lingers, so that the job ends with that rank's message and exit status.
