@@ -41,7 +41,8 @@ struct Bucket {
 
 /// 0 and 1 for the two 16-bit types, and 2 for the type of the `Parameters`.
 constexpr unsigned width_class(DType type) {
-  return type == DType::f16 ? 0 : 2 - unsigned{type == DType::bf16};
+  if (type == DType::f16) return 0;
+  return type == DType::bf16 ? 1 : 2;
 }
 
 /// Fills buckets of up to `limit` elements from the last tensor to the first, as backward produces them.

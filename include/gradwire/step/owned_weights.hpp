@@ -137,6 +137,11 @@ class OwnedWeights {
                                    : piece.master.span();
   }
 
+  /// One pair of `squares_`, or null unless the optimizer is layerwise.
+  [[nodiscard]] double* squares_at(std::size_t pair) const {
+    return squares_.empty() ? nullptr : squares_.span().data() + 2 * pair;
+  }
+
   /// What the user has written to 16-bit weights replaces their master weights. `part` is a range of the
   /// piece.
   void take_writes(const D& worker, std::size_t slot, Range part) const {
@@ -206,9 +211,7 @@ class OwnedWeights {
           mean = step_->mean_of(worker, number, room.span().subspan(std::exchange(at, at + room_of(number))));
         }
         take_writes(worker, slot, part);
-        double* const squares =
-            squares_.empty() ? nullptr
-                             : squares_.data() + 2 * (measures && on_host ? pieces_.size() + end : slot);
+        double* const squares = squares_at(measures && on_host ? pieces_.size() + end : slot);
         ranges_[end++] = {weights,
                           run.of(mean),
                           piece.state_offset + part.begin,

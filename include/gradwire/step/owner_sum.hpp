@@ -62,7 +62,7 @@ class OwnerSum {
     return round_up(nonzeros.max_bytes(parts_.longest()), cache_line);
   }
   [[nodiscard]] std::size_t place(int box, int rank) const {
-    return static_cast<std::size_t>(box * parts_.parts + rank);
+    return static_cast<std::size_t>(box) * lengths_.size() / 2 + static_cast<std::size_t>(rank);
   }
   std::span<std::uint64_t> length(int box, int rank) {
     return std::span(lengths_).subspan(place(box, rank), 1);

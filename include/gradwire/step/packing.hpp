@@ -22,6 +22,13 @@ struct CopyElement {
 
 enum class Way : bool { pack, unpack };
 
+template <Real T, Device D>
+void copy_or_widen(const D& device, View from, View to, FunctionRef<void(View, View)> copy_same_type) {
+  if (same_view(from, to)) return;
+  if (from.type() == to.type()) return copy_same_type(from, to);
+  from.holds<float>() ? convert<T>(device, from.as<float>(), to.as<T>()) : widen(device, from, to.as<T>());
+}
+
 /// Copies between `array`, which holds `range` of a bucket, and the tensors that `tensor_of` gives for its
 /// slots. Where the two types differ, the target's is `T`. An empty tensor is packed as zeros, and not
 /// unpacked.
@@ -29,14 +36,12 @@ template <Real T, Device D>
 void repack(const D& device, Way way, const Bucket& bucket, Range range, View array,
             FunctionRef<View(std::size_t slot)> tensor_of) {
   const auto copy_all = [&](FunctionRef<void(View, View)> copy_same_type) {
+    const auto copy = [&](View from, View to) { copy_or_widen<T>(device, from, to, copy_same_type); };
     bucket.for_members(range, [&](const Member& member, Range run) {
       const View packed = part_of(array, run.within(range)), whole = tensor_of(member.slot);
       if (whole.empty()) return way == Way::pack ? device.zero(packed.bytes()) : void();
       const View tensor = part_of(whole, run.within(member.range));
-      const View from = way == Way::pack ? tensor : packed, to = way == Way::pack ? packed : tensor;
-      if (from.type() == to.type()) return same_view(from, to) ? void() : copy_same_type(from, to);
-      from.holds<float>() ? convert<T>(device, from.as<float>(), to.as<T>())
-                          : widen(device, from, to.as<T>());
+      way == Way::pack ? copy(tensor, packed) : copy(packed, tensor);
     });
   };
   if constexpr (!std::same_as<D, Host>) {

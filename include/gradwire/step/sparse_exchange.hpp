@@ -57,23 +57,13 @@ class SparseExchange final : public Exchange<T, D> {
     State& state = states_[task.item];
     Channel& channel = *step->channel;
     const auto dense = step->device.template scratch<float>(bucket.count);
-    const auto size_of = [&](int rank) -> Size& { return state.sizes[static_cast<std::size_t>(rank)]; };
     const auto message = [&](int rank) {
       const Range place = rank == step->rank()
                               ? state.outbox
                               : state.inbox.chunk(static_cast<std::size_t>(rank), state.stride);
-      return place.of(task.room).first(size_of(rank).bytes);
+      return place.of(task.room).first(state.size_of(rank).bytes);
     };
-    if (task.stage == announces) {
-      if (!task.resumed())
-        size_of(step->rank()) = encode(task.item, dense.span(), state.outbox.of(task.room));
-      const auto note = [&](int rank) { return std::as_writable_bytes(std::span(&size_of(rank), 1)); };
-      if (!step->codec.exact && !channel.host().all_to_all(
-                                    task, [&](int /*to*/) { return note(step->rank()); }, note))
-        return false;
-      require_within_bound(state);
-      task.stage = state.may_sum && !gathering_sends_less(state, bucket.count) ? sums : gathers;
-    }
+    if (task.stage == announces && !announce(task, dense.span())) return false;
     const View home = std::same_as<T, float> && bucket.members.size() == 1
                           ? step->agreement.gradient(bucket.members[0].slot)
                           : View();
@@ -120,11 +110,26 @@ class SparseExchange final : public Exchange<T, D> {
     bool may_sum = false;     ///< Its room has space for an `OwnerSum`.
     Range outbox{}, inbox{};  ///< In the room of its task.
     std::size_t stride = 0;   ///< From one rank's place in the inbox to the next.
+
+    Size& size_of(int rank) { return sizes[static_cast<std::size_t>(rank)]; }
   };
 
   [[nodiscard]] decltype(auto) codec() const { return codec_at(codec_, step->applied_steps); }
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(step->ranks()); }
   [[nodiscard]] float share() const { return 1 / static_cast<float>(ranks()); }
+
+  /// The first stage of a task: it encodes, learns the other messages' sizes, and then chooses the route.
+  bool announce(Task& task, std::span<float> spare) {
+    State& state = states_[task.item];
+    if (!task.resumed()) state.size_of(step->rank()) = encode(task.item, spare, state.outbox.of(task.room));
+    const auto note = [&](int rank) { return std::as_writable_bytes(std::span(&state.size_of(rank), 1)); };
+    const auto own_note = [&](int /*to*/) { return note(step->rank()); };
+    if (!step->codec.exact && !step->channel->host().all_to_all(task, own_note, note)) return false;
+    require_within_bound(state);
+    task.stage =
+        state.may_sum && !gathering_sends_less(state, step->bucket(task.item).count) ? sums : gathers;
+    return true;
+  }
 
   /// With feedback the codec reads the next residual, in which what it does not send then stays.
   Size encode(std::size_t index, std::span<float> spare, std::span<std::byte> room) {

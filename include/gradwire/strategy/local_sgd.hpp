@@ -189,7 +189,7 @@ class LocalSgd {
   }
 
   /// A rank that steps alone still shares its cores with the others.
-  SyncOptions with_threads(SyncOptions options) const {
+  [[nodiscard]] SyncOptions with_threads(SyncOptions options) const {
     if constexpr (std::same_as<D, Host>) options.threads = together_->device().threads();
     return options;
   }
