@@ -55,6 +55,7 @@ on_threads_and_mpi = [
 on_threads_only = [
   'comm/launcher_test.cpp',
   'comm/processes_test.cpp',
+  'comm/staging_test.cpp',
   'comm/tcp_test.cpp',
   'comm/threads_test.cpp',
   'comm/warnings_test.cpp',

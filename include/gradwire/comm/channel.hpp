@@ -31,7 +31,6 @@ class Channel {
       : link_(std::move(link)),
         wait_policy_(std::move(wait_policy)),
         deadline_(wait_policy_, link_->rank(), "the opening of a channel"),
-        host_memory_(spans_hosts(members) ? nullptr : link_.get()),
         host_({members, link_->rank(), link_->open(id, members, deadline_), host_memory_, deadline_},
               std::move(route)),
         monitor_(*link_, link_->rank(), id, host_.group().members()),
@@ -116,11 +115,9 @@ class Channel {
   void lift_deadline() { wait_policy_.endless = true; }
   void heed_cancellation() const { deadline_.heed_cancellation(); }
 
-  [[nodiscard]] bool spans_hosts() const { return spans_hosts(group().members()); }
-
-  [[nodiscard]] bool spans_hosts(const std::vector<int>& members) const {
+  [[nodiscard]] bool spans_hosts() const {
     const auto far = [&](int member) { return link_->host_of(member) != link_->host_of(link_->rank()); };
-    return std::ranges::any_of(members, far);
+    return std::ranges::any_of(group().members(), far);
   }
 
   /// For what this rank alone knows.

@@ -32,12 +32,7 @@ inline std::size_t chunk_bytes(const Memory& memory, Reach reach, std::size_t at
 
 class HostMemory final : public Memory {
  public:
-  /// Peers read what is allocated from a `link` without a copy. Its pages are all reserved at once, so only
-  /// short buffers come from there.
-  explicit HostMemory(Link* link = nullptr) : link_(link) {}
-
   [[nodiscard]] Buffer<std::byte> allocate(std::size_t bytes) const override {
-    if (link_ != nullptr && bytes <= (2 << 20)) return {link_->allocate(bytes), bytes};
     return allocate_on_host<std::byte>(bytes);
   }
   void copy(std::span<const std::byte> from, std::span<std::byte> to) const override { Host::copy(from, to); }
@@ -49,9 +44,6 @@ class HostMemory final : public Memory {
   [[nodiscard]] std::size_t chunk_bytes(Reach reach) const override {
     return reach == Reach::network ? 1 << 20 : 256 << 10;
   }
-
- private:
-  Link* link_;
 };
 
 }  // namespace gradwire::detail

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstring>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +9,7 @@
 #include "gradwire/comm/memory.hpp"
 #include "gradwire/comm/transport/mpi/neighbours.hpp"
 #include "gradwire/comm/transport/shm/board_wire.hpp"
+#include "gradwire/comm/transport/shm/staging_copy.hpp"
 
 namespace gradwire::detail {
 
@@ -36,7 +36,7 @@ class HeapWire final : public BoardWire {
   Loan lend(std::span<const std::byte> piece, std::size_t number) override {
     if (const auto offset = neighbours_->heap().offset_of(piece)) return *offset;
     std::byte* const place = stage_ + number * piece_bytes();
-    std::memcpy(place, piece.data(), piece.size());
+    copy_to_stage_(piece, place);
     return static_cast<Loan>(place - neighbours_->heap().at(0));
   }
 
@@ -57,6 +57,7 @@ class HeapWire final : public BoardWire {
   int id_;
   const Neighbours* neighbours_;
   std::byte* stage_;
+  StagingCopy copy_to_stage_;
   MessageWire* far_;
 };
 
