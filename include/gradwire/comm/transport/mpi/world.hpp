@@ -143,7 +143,7 @@ class MpiWorld {
   }
 
   /// Times a broadcast of 512 KB and the answer to it, once the connections are made. Ranks agree on the
-  /// shortest time. The first tries may be slow for other reasons, so they go on for 50 ms.
+  /// shortest time. A busy start can slow a try down, so up to four are made, with pauses between them.
   bool finds_link_slow(std::vector<double>& values, Deadline& deadline) const {
     constexpr Seconds fast{1.5e-3};
     values.assign(64 << 10, 0);
@@ -164,8 +164,10 @@ class MpiWorld {
       least_of({});
       return least_of(std::chrono::steady_clock::now() - start);
     };
-    least_of({});
-    for (Seconds spent{}; spent < Seconds(0.05);) {
+    Seconds spent{};
+    for (int tries = 0; tries < 4 && spent < Seconds(0.05); ++tries) {
+      std::this_thread::sleep_for(tries * Seconds(4e-3));
+      least_of({});
       const Seconds time = measure();
       if (time <= fast) return false;
       spent += time;
