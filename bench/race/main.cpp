@@ -184,20 +184,15 @@ class Races {
     });
   }
 
-  /// Memory is what is resident beyond weights and gradients, after the steps.
+  /// The arguments are a spec and millions of weights. Memory is what is resident beyond weights and
+  /// gradients after the steps, so each needs a process of its own too.
   void scale() {
-    for (const std::string spec : codecs) {
-      for (const std::size_t count : {floats, 10 * floats}) {
-        const double before = resident_bytes();
-        Ours ours(world_, {matrices(count, count / 1'000'000)}, gw::parse_codec(spec));
-        const double ms = medians(world_, 3, {ours.racer()})[0];
-        const auto model = static_cast<double>(count * sizeof(float));
-        print({{"work", spec},
-               {"count", count},
-               {"ms", ms},
-               {"models", (resident_bytes() - before) / model - 2}});
-      }
-    }
+    const std::size_t millions = std::stoul(arguments_.at(1)), count = millions * 1'000'000;
+    const double before = resident_bytes();
+    Ours ours(world_, {matrices(count, millions)}, gw::parse_codec(arguments_[0]));
+    const double ms = medians(world_, 3, {ours.racer()})[0];
+    const auto model = static_cast<double>(count * sizeof(float));
+    print({{"work", arguments_[0]}, {"ms", ms}, {"models", (resident_bytes() - before) / model - 2}});
   }
 
  private:

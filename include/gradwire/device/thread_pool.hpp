@@ -52,7 +52,7 @@ class ThreadPool {
 
  private:
   /// The loops of one step follow each other within so long, and to wake a thread for each would cost more.
-  static constexpr std::chrono::microseconds awake_time{300};
+  static constexpr std::chrono::microseconds awake_time{1000};
 
   struct Job {
     const FunctionRef<void(std::size_t)>* work = nullptr;
