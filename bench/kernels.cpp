@@ -65,18 +65,6 @@ void add_codec(const std::string& spec) {
     const auto message = a.message.span().first(codec.encode(a.host, a.gradient, a.message, 1));
     return [&a, codec, message] { codec.decode_add(a.host, message, 0.5f, a.work[0]); };
   });
-  if (!codec.traits().feedback) return;
-  // What a step does: add the residual, test that all is finite, encode, and keep what was not sent.
-  add("with_residual/" + spec, [=](Arrays& a) {
-    codec.encode(a.host, a.gradient, a.message, 1);
-    return [&a, codec] {
-      double faults = 0;
-      gw::detail::weigh(a.host, std::span(a.gradient), 1, a.work[0], a.work[1], &faults);
-      benchmark::DoNotOptimize(faults);
-      const std::size_t bytes = codec.encode(a.host, a.work[1], a.message, 1);
-      codec.decode_add(a.host, a.message.span().first(bytes), -1, a.work[1]);
-    };
-  });
 }
 
 void add_optimizer(const std::string& name, const gw::AnyOptimizer& optimizer) {

@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "gradwire/compress/codec.hpp"
 #include "gradwire/compress/optional_calls.hpp"
 
 namespace gradwire {
