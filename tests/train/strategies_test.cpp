@@ -212,6 +212,27 @@ TEST_CASE("steps short of a period reach the weights of their epoch, and a late 
       of_size(4));
 }
 
+TEST_CASE("a stop is not lost when an epoch has many passes, each far shorter than a period") {
+  test::on_every_backend(
+      [](gw::AnyBackend& world) {
+        for (const bool asynchronous : {false, true}) {
+          INFO(asynchronous);
+          Spectrum model;
+          gw::AnyStrategy strategy = test::AnyElastic(world, model.params, gw::Dense{}, gw::Sgd{.lr = 0.02f},
+                                                      {.asynchronous = asynchronous, .period = 1000});
+          if (served(strategy)) continue;
+          // Two workers take five steps for a pass, and the first of them asks in step 13.
+          const auto stop_when = [&] { return world.rank() == 0 && model.seen.size() >= 65; };
+          gw::Trainer trainer(model, strategy,
+                              {.batch_size = 5, .min_steps_per_epoch = 100, .stop_when = stop_when});
+          CHECK(trainer.fit(fifty).empty());
+          CHECK(trainer.position().step >= 13);
+          CHECK(trainer.position().step <= 15);
+        }
+      },
+      of_size(3));
+}
+
 TEST_CASE("an elastic worker whose stream is shorter than a period still moves the centre") {
   test::on_every_backend(
       [](gw::AnyBackend& world) {

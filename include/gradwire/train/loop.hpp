@@ -229,10 +229,13 @@ class TrainingLoop : public Run {
       const PassEnd end =
           servers != nullptr ? pass_by_assignments(*servers, plan, train) : pass_in_step(plan, train);
       if (end == PassEnd::stopped) return false;
-      if (end == PassEnd::reached) continue;
-      if (at_.steps_in_pass == 0)
-        throw InvalidArgument("the training stream has no batch on any rank that contributes.");
-      RunPlan::end_pass(at_);
+      if (end == PassEnd::exhausted) {
+        if (at_.steps_in_pass == 0)
+          throw InvalidArgument("the training stream has no batch on any rank that contributes.");
+        RunPlan::end_pass(at_);
+      }
+      // Servers begin each pass with no stop, so one that they have set for a later step takes effect now.
+      if (servers != nullptr && servers->assignment().stop != never && plan.has_step(at_)) return false;
     }
     return true;
   }
