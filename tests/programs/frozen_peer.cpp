@@ -1,6 +1,6 @@
 // frozen_peer sender|receiver [slow]: rank 1 freezes in the middle of a long message, and goes on after rank
 // 0 has given up and put its buffer to another use. mpi_job_test.py checks that MPI neither reads nor writes
-// that buffer then. With `slow`, gradwire finds the link slow, and so sends in short pieces.
+// that buffer then. With `slow`, gradwire finds a delay on the link, and so sends in short pieces.
 
 #include <sys/resource.h>
 
@@ -67,10 +67,10 @@ extern "C" int MPI_Irecv(void* data, int count, MPI_Datatype type, int from, int
   return PMPI_Irecv(data, count, type, from, tag, comm, request);
 }
 
-extern "C" int MPI_Ibcast(void* data, int count, MPI_Datatype type, int root, MPI_Comm comm,
-                          MPI_Request* request) {
+extern "C" int MPI_Iallreduce(const void* from, void* to, int count, MPI_Datatype type, MPI_Op op,
+                              MPI_Comm comm, MPI_Request* request) {
   if (slow) std::this_thread::sleep_for(std::chrono::milliseconds(5));
-  return PMPI_Ibcast(data, count, type, root, comm, request);
+  return PMPI_Iallreduce(from, to, count, type, op, comm, request);
 }
 // NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 
@@ -97,6 +97,7 @@ int main(int argc, char** argv) try {
     const bool must_give_up = sender == 1 || !short_pieces;
     const bool untouched =
         world.rank() == 0 ? (gave_up || !must_give_up) && marks == std::ssize(data) : marks == 0;
+    if (slow && short_pieces) std::cout << "short pieces\n";
     std::cout << (untouched ? "untouched\n" : "a buffer was used too late\n") << std::flush;
   }
   // Over TCP, MPICH 4.0 hangs in MPI_Finalize unless all ranks have stopped polling before it.

@@ -168,6 +168,7 @@ class MpiJob(unittest.TestCase):
             with self.subTest(frozen=frozen):
                 status, output = run(FROZEN_PEER, *frozen.split(), processes=2, timeout=60, **SEPARATE_HOSTS)
                 self.assertEqual((status, output.count("untouched")), (0, 2), output)
+                self.assertEqual("short pieces" in output, "slow" in frozen and "mpich" in MPIEXEC, output)
 
 
 if __name__ == "__main__":

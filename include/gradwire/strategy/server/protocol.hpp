@@ -121,20 +121,20 @@ template <class Header>
 void send_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*header) {
   int to = first_peer;
   for (Rpc& rpc : rpcs) group.send(to++, std::as_bytes(std::span(&(rpc.*header), 1)));
-  group.transfer();
+  group.transfer(Lane::direct);
   to = first_peer;
   for (Rpc& rpc : rpcs) group.send(to++, rpc.payload((rpc.*header).bytes));
-  group.transfer();
+  group.transfer(Lane::direct);
 }
 
 template <class Header>
 void receive_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*header) {
   int from = first_peer;
   for (Rpc& rpc : rpcs) group.receive(from++, std::as_writable_bytes(std::span(&(rpc.*header), 1)));
-  group.transfer();
+  group.transfer(Lane::direct);
   from = first_peer;
   for (Rpc& rpc : rpcs) group.receive(from++, rpc.payload((rpc.*header).bytes));
-  group.transfer();
+  group.transfer(Lane::direct);
 }
 
 /// An input of the server's state machine. All servers see the same events in the same order.

@@ -22,7 +22,7 @@ namespace gradwire::detail {
 template <class Byte>
 class MessageQueue {
  public:
-  MessageQueue(int peer, std::size_t piece_bytes) : peer_(peer), piece_bytes_(piece_bytes) {}
+  MessageQueue(int peer, std::size_t buffer_bytes) : peer_(peer), buffer_bytes_(buffer_bytes) {}
 
   [[nodiscard]] int peer() const { return peer_; }
 
@@ -31,12 +31,13 @@ class MessageQueue {
     return done_ < pieces_.size() && pieces_[done_].ticket <= ticket;
   }
 
-  void add(std::span<Byte> message, int tag, Ticket ticket, MPI_Comm comm) {
+  /// Both ends must give the same `piece_bytes`, which must fit a buffer.
+  void add(std::span<Byte> message, std::size_t piece_bytes, int tag, Ticket ticket, MPI_Comm comm) {
     provide_buffers();
     pieces_.erase(pieces_.begin(), pieces_.begin() + static_cast<std::ptrdiff_t>(done_));
     done_ = 0;
-    for (std::size_t at = 0; at < message.size(); at += piece_bytes_)
-      pieces_.push_back({message.subspan(at, std::min(piece_bytes_, message.size() - at)), tag, ticket});
+    for (std::size_t at = 0; at < message.size(); at += piece_bytes)
+      pieces_.push_back({message.subspan(at, std::min(piece_bytes, message.size() - at)), tag, ticket});
     post(comm);
     if (sends && posted_ == window) advance(comm);  // Short pieces end at once, and make way for the next.
   }
@@ -95,12 +96,12 @@ class MessageQueue {
     Ticket ticket;
   };
 
-  [[nodiscard]] std::byte* buffer(std::size_t slot) const { return buffers_->data() + slot * piece_bytes_; }
+  [[nodiscard]] std::byte* buffer(std::size_t slot) const { return buffers_->data() + slot * buffer_bytes_; }
 
   /// Pages that stay unused cost nothing.
   void provide_buffers() {
     if (buffers_) return;
-    buffers_ = std::make_unique<Buffer<std::byte>>(allocate_on_host<std::byte>(window * piece_bytes_));
+    buffers_ = std::make_unique<Buffer<std::byte>>(allocate_on_host<std::byte>(window * buffer_bytes_));
     pieces_.reserve(4 * window);
   }
 
@@ -129,7 +130,7 @@ class MessageQueue {
   }
 
   int peer_;
-  std::size_t piece_bytes_;
+  std::size_t buffer_bytes_;
   std::unique_ptr<Buffer<std::byte>> buffers_;
   std::array<MPI_Request, window> requests_{MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL,
                                             MPI_REQUEST_NULL};

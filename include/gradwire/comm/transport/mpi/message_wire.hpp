@@ -23,14 +23,9 @@ class MessageWire final : public Wire {
       : world_(std::move(world)), id_(id), peers_(members.begin(), members.end()) {
     std::erase(peers_, world_->rank());
     std::ranges::sort(peers_);
-    // With many peers the pieces are shorter, so that all buffers together stay small.
-    const std::size_t long_piece = round_up(
-        std::clamp<std::size_t>((2 << 20) / std::max<std::size_t>(peers_.size(), 1), 64 << 10, 1 << 20),
-        cache_line);
-    const std::size_t piece_bytes = world_->has_slow_link() ? eager_bytes : long_piece;
     for (const int peer : peers_) {
-      outgoing_.emplace_back(peer, piece_bytes);
-      incoming_.emplace_back(peer, piece_bytes);
+      outgoing_.emplace_back(peer, long_piece_bytes());
+      incoming_.emplace_back(peer, long_piece_bytes());
     }
   }
 
@@ -50,11 +45,14 @@ class MessageWire final : public Wire {
 
   Ticket enqueue(Lane lane, std::span<const Send> sends, std::span<const Receive> receives) try {
     MPI_Comm comm = world_->comm();
+    const std::size_t piece = piece_bytes(lane);
     ++started_;
     // Sends come first. A receive lets the peer's data flow, and over TCP the peer's leave to send this
     // rank's would then queue behind that data, so that the two directions take turns.
-    for (const Send& send : sends) outgoing_[seat_of(send.peer)].add(send.bytes, tag(lane), started_, comm);
-    for (const Receive& in : receives) incoming_[seat_of(in.peer)].add(in.bytes, tag(lane), started_, comm);
+    for (const Send& send : sends)
+      outgoing_[seat_of(send.peer)].add(send.bytes, piece, tag(lane), started_, comm);
+    for (const Receive& in : receives)
+      incoming_[seat_of(in.peer)].add(in.bytes, piece, tag(lane), started_, comm);
     // MPI works only inside its calls, so earlier transfers would stand still while the caller computes.
     if (started_ > finished_ + 1) advance_queues();
     return started_;
@@ -136,6 +134,19 @@ class MessageWire final : public Wire {
 
   /// A goodbye can overtake data, so it counts only when nothing has come for this long after it.
   static constexpr Seconds grace{0.25};
+
+  /// With many peers the pieces are shorter, so that all buffers together stay small.
+  [[nodiscard]] std::size_t long_piece_bytes() const {
+    return round_up(
+        std::clamp<std::size_t>((2 << 20) / std::max<std::size_t>(peers_.size(), 1), 64 << 10, 1 << 20),
+        cache_line);
+  }
+
+  /// Only in a collective does the receiver send data of its own meanwhile.
+  [[nodiscard]] std::size_t piece_bytes(Lane lane) const {
+    const bool asking_is_dear = lane == Lane::collective ? world_->has_slow_link() : world_->has_delay();
+    return asking_is_dear ? eager_bytes : long_piece_bytes();
+  }
 
   [[nodiscard]] int tag(Lane lane) const {
     return MpiNotices::tag + 1 + id_ * lane_count + static_cast<int>(lane);

@@ -42,7 +42,7 @@ class MpiWorld {
       check_mpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
       find_hosts(answers->hosts, deadline);
       if (std::ranges::count(answers->hosts, answers->hosts[0]) < std::ssize(answers->hosts))
-        slow_link_ = finds_link_slow(answers->probe, deadline);
+        probe_link(answers->probe, deadline);
     } catch (...) {
       // A collective cannot be cancelled, and writes its answer whenever the late rank comes.
       static_cast<void>(answers.release());
@@ -63,6 +63,8 @@ class MpiWorld {
   /// Whether hosts are joined at less than about 3 Gbit/s, or with a round trip of a millisecond. Ranks agree
   /// on it.
   [[nodiscard]] bool has_slow_link() const { return slow_link_; }
+  /// Whether it is the round trip that makes the link slow.
+  [[nodiscard]] bool has_delay() const { return delay_; }
 
   /// Whether MPI may be called.
   [[nodiscard]] bool is_open() const { return !closed_ && !forked_ && !mpi_finalized(); }
@@ -142,10 +144,10 @@ class MpiWorld {
     await(request, deadline);
   }
 
-  /// Times a broadcast of 512 KB and the answer to it, once the connections are made. Ranks agree on the
-  /// shortest time. A busy start can slow a try down, so up to four are made, with pauses between them.
-  bool finds_link_slow(std::vector<double>& values, Deadline& deadline) const {
-    constexpr Seconds fast{1.5e-3};
+  /// Times a broadcast of 512 KB and the answer to it, and if that is slow, an empty round trip. Ranks agree
+  /// on the shortest time. A busy start can slow a try down, so up to four are made, with pauses between
+  /// them.
+  void probe_link(std::vector<double>& values, Deadline& deadline) {
     values.assign(64 << 10, 0);
     MPI_Request request = MPI_REQUEST_NULL;
     const auto least_of = [&](Seconds own) {
@@ -155,24 +157,27 @@ class MpiWorld {
       await(request, deadline);
       return Seconds(values[0]);
     };
-    const auto measure = [&] {
-      deadline.renew();  // A wait that has grown long sleeps between its polls.
-      const auto start = std::chrono::steady_clock::now();
+    const auto takes_long = [&](FunctionRef<void()> send) {
+      Seconds spent{};
+      for (int tries = 0; tries < 4 && spent < Seconds(0.05); ++tries) {
+        std::this_thread::sleep_for(tries * Seconds(4e-3));
+        least_of({});
+        deadline.renew();  // A wait that has grown long sleeps between its polls.
+        const auto start = std::chrono::steady_clock::now();
+        send();
+        least_of({});
+        const Seconds time = least_of(std::chrono::steady_clock::now() - start);
+        if (time <= Seconds(1.5e-3)) return false;
+        spent += time;
+      }
+      return true;
+    };
+    slow_link_ = takes_long([&] {
       check_mpi(MPI_Ibcast(values.data(), static_cast<int>(values.size()), MPI_DOUBLE, 0, comm_, &request),
                 "MPI_Ibcast");
       await(request, deadline);
-      least_of({});
-      return least_of(std::chrono::steady_clock::now() - start);
-    };
-    Seconds spent{};
-    for (int tries = 0; tries < 4 && spent < Seconds(0.05); ++tries) {
-      std::this_thread::sleep_for(tries * Seconds(4e-3));
-      least_of({});
-      const Seconds time = measure();
-      if (time <= fast) return false;
-      spent += time;
-    }
-    return true;
+    });
+    delay_ = slow_link_ && takes_long([&] { least_of({}); });
   }
 
   /// If a rank has failed, this one lingers, so that the job ends with that rank's message and exit status.
@@ -216,7 +221,7 @@ class MpiWorld {
   std::atomic<bool> failed_ = false;
   std::atomic<bool> second_hand_ = false;  ///< Another rank had reported a failure before this one failed.
   std::atomic<bool> closed_ = false;
-  bool slow_link_ = false;
+  bool slow_link_ = false, delay_ = false;
   bool forked_ = false;
   AfterFork after_fork_{[this] { forked_ = true; }};
   std::unique_ptr<AfterFork> launcher_socket_ = keep_launcher_socket_from_children();
