@@ -162,7 +162,7 @@ class SparseExchange final : public Exchange<T, D> {
       for (int rank = 0; rank < step->ranks(); ++rank)
         mean.add(step->device, codec(), message(rank), bucket.count, share());
       step->plan.for_each_tile(step->device, bucket.tiles, [&](Host& worker, std::size_t tile) {
-        step->means[tile] = {.sparse = &mean};
+        step->means[tile] = TileMean<T>{.sparse = &mean};
         bucket.for_members(step->tile(tile).range, [&](const Member& member, Range run) {
           if (step->agreement.used(member.slot))
             step->votes.findings(tile)->common_squares = mean.squares(run, worker.zero_tile());

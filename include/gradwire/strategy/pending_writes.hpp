@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/core/state.hpp"
 #include "gradwire/step/replica_check.hpp"
 #include "gradwire/step/user_writes.hpp"
 #include "gradwire/strategy/flat_layout.hpp"

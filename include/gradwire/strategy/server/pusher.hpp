@@ -36,14 +36,14 @@ class Pusher {
   /// Fills the request and the payload for each server.
   void prepare(const StepOptions& options, const Knobs& knobs, std::uint64_t fingerprint) {
     validate(options);
-    request_ = {.type = RequestType::push,
-                .skip = options.skip,
-                .stop = options.stop,
-                .pushes = pushes_,
-                .samples = options.samples,
-                .ceiling = inflow_limit_.ceiling(),
-                .knobs = knobs,
-                .optimizer = fingerprint};
+    request_ = Request{.type = RequestType::push,
+                       .skip = options.skip,
+                       .stop = options.stop,
+                       .pushes = pushes_,
+                       .samples = options.samples,
+                       .ceiling = inflow_limit_.ceiling(),
+                       .knobs = knobs,
+                       .optimizer = fingerprint};
     norm_ = 0;
     const auto room =
         staging_->host.template scratch<float>(feedback_.residual.enabled() ? 0 : lossy_count());
@@ -129,7 +129,7 @@ class Pusher {
     show(loose_state("payload", rpc.room.span(), Spread::own));
     visit_array(show, "next_residual", feedback_.residual.next());
     visit_array(show, "next_velocity", feedback_.velocity.next());
-    r = {.type = RequestType::push};
+    r = Request{.type = RequestType::push};
     std::size_t i = 0;
     std::apply([&]<class... F>(F&... field) { ((field = static_cast<F>(stored.at(i++))), ...); }, fields);
     if (momentum >= 0) r.knobs.momentum = momentum;

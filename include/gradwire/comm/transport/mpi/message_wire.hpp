@@ -13,6 +13,7 @@
 #include "gradwire/comm/link.hpp"
 #include "gradwire/comm/transport/mpi/message_queue.hpp"
 #include "gradwire/comm/transport/mpi/world.hpp"
+#include "gradwire/core/range.hpp"
 
 namespace gradwire::detail {
 

@@ -14,6 +14,7 @@
 
 #include "gradwire/comm/posix/after_fork.hpp"
 #include "gradwire/comm/transport/mpi/notices.hpp"
+#include "gradwire/core/function_ref.hpp"
 
 namespace gradwire::detail {
 
