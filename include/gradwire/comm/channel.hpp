@@ -158,14 +158,16 @@ class Channel {
     };
     const ExclusiveUse use(link_->opener, purpose, "Make syncs, rings and splits on one thread at a time.");
     std::unique_ptr<Channel> opened;
-    run(purpose, [&] {
+    run(purpose, [&, this] {
       meet(Call(purpose), Wish{link_->next_channel, color, key});
       int id = 0;
       std::vector<int> members;
       for (int rank = 0; rank < size(); ++rank) {
         id = std::max(id, note_of<Wish>(rank).id);
         if (note_of<Wish>(rank).color != color) continue;
-        const auto later = [&](int member) { return note_of<Wish>(member).key > note_of<Wish>(rank).key; };
+        const auto later = [&, this](int member) {
+          return note_of<Wish>(member).key > note_of<Wish>(rank).key;
+        };
         members.insert(std::find_if(members.begin(), members.end(), later), rank);
       }
       for (int& member : members) member = group().world_rank(member);
@@ -222,7 +224,7 @@ class Channel {
   }
 
   void exchange_envelopes() {
-    const auto bytes_of = [&](int rank) {
+    const auto bytes_of = [&, this](int rank) {
       return std::span<std::byte>(std::as_writable_bytes(std::span(&envelope(rank), 1)));
     };
     host_.all_to_all([&](int /*to*/) { return bytes_of(rank()); }, bytes_of);

@@ -86,7 +86,7 @@ class Collectives {
     if (alone() || route_->library_all_reduce(group_, data, reduction)) return;
     const std::size_t length = chunk_length(data.size(), &reduction);
     const auto chunk = [&](std::size_t index) { return Range{0, data.size()}.chunk(index, length).of(data); };
-    const auto advance = [&](Task& task) {
+    const auto advance = [&, this](Task& task) {
       return all_reduce(task, chunk(task.chunk), reduction, task.room);
     };
     for (std::size_t i = 0; i * length < data.size(); ++i)
@@ -115,18 +115,18 @@ class Collectives {
   }
 
   void all_gather(std::span<std::byte> data, const Partition& shares) {
-    const auto advance = [&](Task& task) { return all_gather(task, data, {shares}); };
+    const auto advance = [&, this](Task& task) { return all_gather(task, data, {shares}); };
     scheduler_.submit(advance, {}, 0, data.size());
     scheduler_.drain();
   }
 
   /// Copies the root's `count` arrays to all ranks.
   void broadcast(std::size_t count, FunctionRef<std::span<std::byte>(std::size_t)> array, int root) {
-    const auto chunk = [&](const Task& task) {
+    const auto chunk = [&, this](const Task& task) {
       const std::span<std::byte> all = array(task.item);
       return Range{0, all.size()}.chunk(task.chunk, chunk_length(all.size(), nullptr)).of(all);
     };
-    const auto advance = [&](Task& task) { return broadcast(task, chunk(task), root); };
+    const auto advance = [&, this](Task& task) { return broadcast(task, chunk(task), root); };
     for (std::size_t item = 0; item < count && !alone(); ++item) {
       for (Task task{.item = item}; !chunk(task).empty(); ++task.chunk)
         scheduler_.submit(advance, task, 0, chunk(task).size());

@@ -36,7 +36,7 @@ class HostRoute final : public Route {
       terms_.push_back({home_sum(job, 0).data(), weight});
       if (host != home_) group.receive(delegates_[host], job.buffer(host, job.output.size()));
     }
-    return group.run_round(task, [&](std::span<const Receive> arrived) {
+    return group.run_round(task, [&, this](std::span<const Receive> arrived) {
       group.memory().fold(job.reduction, terms_with(arrived, home_), group.size(), job.output);
     });
   }
@@ -134,7 +134,7 @@ class HostRoute final : public Route {
       group.send(home()[seat], part_of(job, client(turn, seat)));
       group.receive(home()[seat], job.buffer(seat, own.size()));
     }
-    group.borrow([&](std::span<const Receive> arrived) {
+    group.borrow([&, this](std::span<const Receive> arrived) {
       group.memory().fold(job.reduction, terms_with(arrived, seat_), 1, home_sum(job, turn));
     });
   }

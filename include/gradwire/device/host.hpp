@@ -204,7 +204,7 @@ class Host {
   /// left = matrix right.
   void find_left(std::same_as<Factored> auto m) {
     const int count = thread_shares(m.rows * m.columns).parts;
-    on_threads(count, [&](Host& /*worker*/, int number) {
+    on_threads(count, [&, this](Host& /*worker*/, int number) {
       multiply<detail::FindLeft>(m.only_rows(detail::Partition{m.rows, count}[number]));
     });
   }
@@ -212,7 +212,7 @@ class Host {
   void find_right(std::same_as<Factored> auto m) {
     zero(std::as_writable_bytes(std::span(m.right, m.rank * m.columns)));
     const int count = thread_shares(m.rows * m.columns).parts;
-    on_threads(count, [&](Host& /*worker*/, int number) {
+    on_threads(count, [&, this](Host& /*worker*/, int number) {
       multiply<detail::AddToRight>(m.only_columns(detail::Partition{m.columns, count, 16}[number]));
     });
   }

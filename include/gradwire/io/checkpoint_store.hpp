@@ -43,7 +43,7 @@ class CheckpointStore {
     std::vector<Path> paths;
     for (const auto& entry : by_step()) paths.push_back(entry.second);
     const auto oldest =
-        std::find_if(paths.rbegin(), paths.rend(), [&](const Path& path) { return has_files(path); });
+        std::find_if(paths.rbegin(), paths.rend(), [&, this](const Path& path) { return has_files(path); });
     if (oldest != paths.rend()) paths.erase(oldest.base(), paths.end());
     return paths;
   }

@@ -57,7 +57,7 @@ class Checkpoints : public Callback {
     save_as(detail::CheckpointStore::name_of(step), replica);
     const bool failing =
         detail::on_any_rank(replica.world, "checkpoints", replica.parameters.status().failed_steps > 0);
-    detail::on_rank_0(replica.world, "checkpoints", [&] {
+    detail::on_rank_0(replica.world, "checkpoints", [&, this] {
       set_aside(replica.world, store_.later_than(step));
       store_.prune(failing ? 0 : static_cast<std::size_t>(options_.keep));
     });
@@ -95,7 +95,7 @@ class Checkpoints : public Callback {
     saved_ = run.position();
     has_lock_ = ends_within_epoch_ = false;
     lock(run.world());
-    detail::on_rank_0(run.world(), "checkpoints", [&] {
+    detail::on_rank_0(run.world(), "checkpoints", [&, this] {
       std::vector<detail::Path> others = store_.later_than(saved_.step == 0 ? -1 : saved_.step);
       if (best_) best_->forget();
       const detail::Path best = store_.place_of(best_name), whole = store_.folder() / whole_best_name;
@@ -168,7 +168,7 @@ class Checkpoints : public Callback {
                    (keep_whole_best || detail::is_link(place) || !detail::holds_checkpoint(place));
     });
     gradwire::save(in_the_way ? store_.staged() : path, replica, user_);
-    detail::on_rank_0(replica.world, "checkpoints", [&] {
+    detail::on_rank_0(replica.world, "checkpoints", [&, this] {
       if (!in_the_way) return;
       keep_whole_best ? detail::rename_path(store_.place_of(name), store_.folder() / whole_best_name)
                       : set_aside(replica.world, {store_.place_of(name)});

@@ -172,8 +172,8 @@ class Restorer {
     parameters_->for_each([&](const Tensor& tensor) { bytes += tensor.weights.bytes().size(); });
     const auto broadcast = [&](std::span<std::byte> message) { channel_->host().broadcast(message, 0); };
     ByteStream stream(bytes, broadcast);
-    parameters_->for_each([&](const Tensor& tensor) {
-      store_weights(*parameters_, tensor, room_.span(), [&](std::size_t first, View to) {
+    parameters_->for_each([&, this](const Tensor& tensor) {
+      store_weights(*parameters_, tensor, room_.span(), [&, this](std::size_t first, View to) {
         share(stream, to, [&] { checkpoint_->read_weights(tensor.name, first, to); });
       });
     });
@@ -198,7 +198,7 @@ class Restorer {
   }
 
   [[nodiscard]] std::size_t bytes_on(Route route, std::span<const StateInfo> infos) const {
-    return total_bytes(infos, [&](const StateInfo& info) { return route_of(info) == route; });
+    return total_bytes(infos, [&, this](const StateInfo& info) { return route_of(info) == route; });
   }
 
   void restore_common_state() const {
@@ -208,10 +208,10 @@ class Restorer {
     }
     const auto broadcast = [&](std::span<std::byte> message) { channel_->host().broadcast(message, 0); };
     ByteStream stream(bytes_on(Route::to_all, manifest_->own()), broadcast);
-    manifest_->visit([&](const StateInfo& info, const State& state) {
+    manifest_->visit([&, this](const StateInfo& info, const State& state) {
       if (route_of(info) == Route::records) *state.records = records[info.key];
       if (route_of(info) != Route::to_all) return;
-      store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {
+      store_chunks(*parameters_, state.values, room_.span(), [&, this](std::size_t first, View to) {
         share(stream, to, [&] { checkpoint_->read_state(info, 0, first, to); });
       });
     });
@@ -223,7 +223,7 @@ class Restorer {
       receive_message(*channel_, 0, DType::u8, message);
     };
     ByteStream stream(checkpoint_ != nullptr ? 0 : bytes_on(Route::to_each, manifest_->own()), receive);
-    manifest_->visit([&](const StateInfo& info, const State& state) {
+    manifest_->visit([&, this](const StateInfo& info, const State& state) {
       if (route_of(info) == Route::none) return clear_if_asked(state);
       if (route_of(info) != Route::to_each) return;
       store_chunks(*parameters_, state.values, room_.span(), [&](std::size_t first, View to) {

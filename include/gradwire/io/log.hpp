@@ -40,7 +40,7 @@ class Log : public Callback {
     mark_ = {step, step == 0 ? 0 : mark_.lines};
     if (step > 0 && !known) mark_.lines = Mark::all_lines;
     if (before_partial_.step > step) before_partial_ = {};
-    detail::on_rank_0(run.world(), "log", [&] {
+    detail::on_rank_0(run.world(), "log", [&, this] {
       if (const auto warning = lock_ ? lock_->acquire() : std::nullopt) run.world().channel().warn(*warning);
       open(mark_);
     });
@@ -117,7 +117,7 @@ class Log : public Callback {
   }
 
   void write_for_all(Run& run, const LogRecord& record, bool whole = true) {
-    detail::on_rank_0(run.world(), "log", [&] {
+    detail::on_rank_0(run.world(), "log", [&, this] {
       if (whole) return write(record);
       prepare();
       mark_.step = record.step;

@@ -128,7 +128,7 @@ class SafetensorsReader {
     for (const auto& entry : arrays()) {
       const StoredArray& array = entry.second;
       std::uint32_t checksum = 0;
-      for_each_chunk(array.bytes.size(), 1, [&](std::size_t first, std::size_t count) {
+      for_each_chunk(array.bytes.size(), 1, [&, this](std::size_t first, std::size_t count) {
         read(array, first, room.span().first(count));
         checksum = crc32c(room.span().first(count), checksum);
       });

@@ -135,16 +135,17 @@ class Converter {
     if (array.type == to.type()) return file_->read(array, first, to);
     if (!array.type || is_floating(*array.type) != is_floating(to.type()))
       refuse(array, text("of a type that cannot become ", name_of(to.type())));
-    for_each_chunk(to.size(), sizeof(double), [&, type = *array.type](std::size_t at, std::size_t count) {
-      const View stored(stored_.span().first(count * size_of(type)), type);
-      const std::span<double> wide = wide_.span().first(count);
-      file_->read(array, first + at, stored);
-      if (is_floating(type)) to_doubles(stored, wide);
-      if (is_floating(type) ? from_doubles(wide, to.subview(at, count))
-                            : convert_integers(stored, to.subview(at, count)))
-        return;
-      refuse(array, text("with a value beyond the range of ", name_of(to.type())));
-    });
+    for_each_chunk(to.size(), sizeof(double),
+                   [&, this, type = *array.type](std::size_t at, std::size_t count) {
+                     const View stored(stored_.span().first(count * size_of(type)), type);
+                     const std::span<double> wide = wide_.span().first(count);
+                     file_->read(array, first + at, stored);
+                     if (is_floating(type)) to_doubles(stored, wide);
+                     if (is_floating(type) ? from_doubles(wide, to.subview(at, count))
+                                           : convert_integers(stored, to.subview(at, count)))
+                       return;
+                     refuse(array, text("with a value beyond the range of ", name_of(to.type())));
+                   });
   }
 
  private:

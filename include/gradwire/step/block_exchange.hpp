@@ -33,9 +33,9 @@ class BlockExchange final : public Exchange<T, D> {
     Collectives& collectives = step->channel->device();
     if (task.stage == 0) {
       if (!task.resumed()) encode_all(job);
-      const auto sum_all = [&](ReadParts terms) {
+      const auto sum_all = [&, this](ReadParts terms) {
         step->plan.for_each_tile(step->device, job.tiles(self),
-                                 [&](D& worker, std::size_t tile) { sum(worker, job, terms, tile); });
+                                 [&, this](D& worker, std::size_t tile) { sum(worker, job, terms, tile); });
       };
       if (!collectives.all_to_all(
               task, [&](int to) { return job.message(outbox, to, to); },
@@ -107,8 +107,9 @@ class BlockExchange final : public Exchange<T, D> {
       step->device.zero(job.task.room);  // The padding travels.
     for (int rank = 0; rank < step->ranks(); ++rank) {
       if (rank == step->rank()) continue;
-      step->plan.for_each_tile(step->device, job.tiles(rank),
-                               [&](D& worker, std::size_t tile) { encode_term(worker, job, rank, tile); });
+      step->plan.for_each_tile(step->device, job.tiles(rank), [&, this](D& worker, std::size_t tile) {
+        encode_term(worker, job, rank, tile);
+      });
     }
   }
 

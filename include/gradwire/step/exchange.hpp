@@ -223,11 +223,11 @@ struct StepContext {
   /// device's threads. The mean of that run lasts only for the call.
   void for_each_mean(Range tiles,
                      FunctionRef<void(D&, std::size_t, const Member&, Range, std::span<T>)> use) {
-    plan.for_each_tile(device, tiles, [&](D& worker, std::size_t number) {
+    plan.for_each_tile(device, tiles, [&, this](D& worker, std::size_t number) {
       const Tile& own = tile(number);
       const auto room = worker.template scratch<T>(means[number].ready() ? 0 : own.range.size());
       std::span<T> mean;
-      bucket(own.bucket).for_members(own.range, [&](const Member& member, Range run) {
+      bucket(own.bucket).for_members(own.range, [&, this](const Member& member, Range run) {
         if (!agreement.used(member.slot)) return;
         if (mean.empty()) mean = mean_of(worker, number, room.span());
         use(worker, number, member, run, run.within(own.range).of(mean));

@@ -56,7 +56,7 @@ class MatrixExchange final : public Exchange<T, D> {
     }
     const Bucket& bucket = step->bucket(task.item);
     const Carry& residual = step->feedback[task.item].residual;
-    step->plan.for_each_tile(step->device, bucket.tiles, [&](D& worker, std::size_t tile) {
+    step->plan.for_each_tile(step->device, bucket.tiles, [&, this](D& worker, std::size_t tile) {
       const Range range = step->tile(tile).range;
       const auto mean = worker.template scratch<float>(range.size());
       Findings* const findings = step->votes.findings(tile);
@@ -87,7 +87,7 @@ class MatrixExchange final : public Exchange<T, D> {
 
   void expand(D& worker, std::size_t tile, std::span<float> values) const override {
     step->bucket(step->tile(tile).bucket)
-        .for_members(step->tile(tile).range, [&](const Member& member, Range run) {
+        .for_members(step->tile(tile).range, [&, this](const Member& member, Range run) {
           const MatrixShape shape = matrix_of(step->tensor(member.slot));
           codec_.expand(worker, shape, factors_of(member), run.within(member.range).begin / shape.columns,
                         values);

@@ -67,8 +67,8 @@ class Means {
   void keep_plain(const D& device, const Bucket& bucket, Range range, View values, DType type,
                   FunctionRef<bool(std::size_t slot)> used) {
     repack<T>(device, Way::unpack, bucket, range, values,
-              [&](std::size_t slot) { return used(slot) ? home(device, slot, type) : View(); });
-    bucket.for_members(range, [&](const Member& member, Range run) {
+              [&, this](std::size_t slot) { return used(slot) ? home(device, slot, type) : View(); });
+    bucket.for_members(range, [&, this](const Member& member, Range run) {
       if (used(member.slot)) point_at(bucket, member, run, home(device, member.slot, type));
     });
   }

@@ -36,7 +36,7 @@ class OwnedWeights {
         pieces_(pipeline.tensors().size()),
         ranges_(step_->plan.parts()) {
     for (const Bucket& bucket : step_->plan.buckets()) {
-      bucket.for_members(step_->owned(bucket), [&](const Member& member, Range owned) {
+      bucket.for_members(step_->owned(bucket), [&, this](const Member& member, Range owned) {
         Piece& piece = pieces_[member.slot];
         piece.range = owned.within(member.range);
         piece.state_offset = std::exchange(state_length_, state_length_ + round_up(owned.size(), most_lanes));
@@ -68,9 +68,9 @@ class OwnedWeights {
     for (std::size_t slot = 0; slot < pieces_.size(); ++slot) {
       if (step_->agreement.used(slot)) pipeline_->table().note_write(slot);
     }
-    pipeline_->write_weights([&] {
+    pipeline_->write_weights([&, this] {
       update_and_publish(*step_, state_length_ * sizeof(T),
-                         [&](Range tiles) { apply(update, tiles, false); });
+                         [&, this](Range tiles) { apply(update, tiles, false); });
     });
   }
 
@@ -173,7 +173,7 @@ class OwnedWeights {
   /// The host takes a tile at a time, which stays in the cache from the expansion of its mean to the rounding
   /// of its weights. A GPU takes as many in one launch as need no more room to expand than one bucket.
   void apply(const Update& update, Range tiles, bool measures) {
-    step_->plan.in_parallel(step_->device, tiles, [&](D& worker, Range own) {
+    step_->plan.in_parallel(step_->device, tiles, [&, this](D& worker, Range own) {
       const auto is_ready = [&](std::size_t tile) { return step_->means[tile].ready(); };
       for (Range batch{own.begin, own.begin}; batch.end < own.end;
            apply_batch(worker, update, batch, measures)) {
@@ -200,9 +200,9 @@ class OwnedWeights {
     const auto room = worker.template scratch<T>(length);
     const std::size_t first = step_->tile(tiles.begin).first_part;
     std::size_t end = first;
-    for_tiles([&](std::size_t number, const Tile& tile) {
+    for_tiles([&, this](std::size_t number, const Tile& tile) {
       std::span<T> mean;
-      for_parts(tile, [&](std::size_t slot, Range part, Range run) {
+      for_parts(tile, [&, this](std::size_t slot, Range part, Range run) {
         const Piece& piece = pieces_[slot];
         const std::span<T> weights =
             part.of(piece.master.empty() ? weights_of(slot).template as<T>() : piece.master.span());
@@ -225,9 +225,9 @@ class OwnedWeights {
     update.run(worker, {Range{first, end}.of(std::span(ranges_)),
                         std::span(states_).first(update.layout.state_names.size()), update.verdict,
                         step_->codec.adds_momentum(), measures});
-    for_tiles([&](std::size_t number, const Tile& tile) {
+    for_tiles([&, this](std::size_t number, const Tile& tile) {
       step_->release_mean(worker, number);
-      for_parts(tile, [&](std::size_t slot, Range part, Range /*run*/) {
+      for_parts(tile, [&, this](std::size_t slot, Range part, Range /*run*/) {
         if (!measures && !pieces_[slot].master.empty())
           narrow(worker, part.of(pieces_[slot].master.span()), part_of(weights_of(slot), part));
       });

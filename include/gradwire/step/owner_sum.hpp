@@ -37,10 +37,10 @@ class OwnerSum {
 
   /// A part of `task`. It returns whether it is done, and has then left the mean in `values`.
   bool advance(Task& task, Channel& channel, D& device, std::span<float> values) {
-    const auto outgoing = [&](int rank) { return message(outbox, rank); };
-    const auto incoming = [&](int rank) { return message(inbox, rank); };
-    const auto sent_length = [&](int rank) { return std::as_bytes(length(outbox, rank)); };
-    const auto received_length = [&](int rank) { return std::as_writable_bytes(length(inbox, rank)); };
+    const auto outgoing = [&, this](int rank) { return message(outbox, rank); };
+    const auto incoming = [&, this](int rank) { return message(inbox, rank); };
+    const auto sent_length = [&, this](int rank) { return std::as_bytes(length(outbox, rank)); };
+    const auto received_length = [&, this](int rank) { return std::as_writable_bytes(length(inbox, rank)); };
     for (; stage_ < 4; ++stage_) {
       if (stage_ == 0 && !channel.host().all_to_all(task, sent_length, received_length)) return false;
       if (stage_ == 1 && !channel.device().all_to_all(task, outgoing, incoming)) return false;

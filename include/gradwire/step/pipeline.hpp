@@ -46,7 +46,7 @@ class Pipeline {
     auto accelerator = AcceleratorFor<D>::make(device(), world.channel().accelerator());
     step_.channel = world.channel().open(name, 0, 0);
     channel().attach(std::move(accelerator));
-    channel().run(name, [&] { set_up(options, compression.sample_bytes); });
+    channel().run(name, [&, this] { set_up(options, compression.sample_bytes); });
     may_stop_sharding_ = !options.shard && channel().spans_hosts();
     table_->status().checked = options.check_weights;
     if (options.check_weights && world.size() > 1) checksum_.emplace(device(), tensors());
@@ -130,7 +130,7 @@ class Pipeline {
       step_.agreement.survey(false);
       exchange(options, optimizer);
     }
-    channel().run("step", [&] {
+    channel().run("step", [&, this] {
       // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
       options.skip ? table_->follow_all() : table_->follow_weights();
       guard_.check_as_bound(*table_, device());
@@ -264,7 +264,7 @@ class Pipeline {
 
   /// Sends all buckets on their way. Without an `optimizer`, it runs beside backward.
   void exchange(StepOptions options, std::optional<OptimizerPrint> optimizer) {
-    channel().run("step", [&] {
+    channel().run("step", [&, this] {
       // To clip a gradient is to take it as that much too large.
       if (local_clip_norm_ > 0 && options.samples > 0 && !options.skip)
         options.loss_scale /= local_clip(options.loss_scale);

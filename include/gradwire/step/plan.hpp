@@ -65,7 +65,7 @@ class Plan {
   template <Device D>
   void in_parallel(D& device, Range tiles, std::type_identity_t<FunctionRef<void(D&, Range)>> work) const {
     const Range all = extent(tiles);
-    device.in_parallel(all.size(), [&](D& worker, Range share) {
+    device.in_parallel(all.size(), [&, this](D& worker, Range share) {
       work(worker, find(tiles, all.window(share), [](const Tile& tile) { return tile.offset; }));
     });
   }
@@ -96,7 +96,7 @@ class Plan {
     if (bucket.compressed) return cut(bucket, share, bucket.tile_length);
     if (bucket.members.size() > 1 || bucket.shares.parts == 1)
       return bucket.for_members(
-          share, [&](const Member& /*member*/, Range run) { cut(bucket, run, bucket.tile_length); });
+          share, [&, this](const Member& /*member*/, Range run) { cut(bucket, run, bucket.tile_length); });
     for (std::size_t i = 0; 2 * i * bucket.tile_length < share.size(); ++i) {
       const Range pair = share.chunk(i, 2 * bucket.tile_length);
       cut(bucket, pair, ceil_div(pair.size(), 2));

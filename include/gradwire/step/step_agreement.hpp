@@ -105,7 +105,7 @@ class StepAgreement {
     };
     const bool all_used = (all_flags_ & complete) != 0;
     bool lacks = false;
-    for_flags([&](std::size_t slot, std::size_t flag) {
+    for_flags([&, this](std::size_t slot, std::size_t flag) {
       used_[slot] = row(channel.rank())[flag] =
           all_used || !gradient(slot).empty() ? std::byte{1} : std::byte{0};
       lacks = lacks || !used(slot);
@@ -140,7 +140,7 @@ class StepAgreement {
   }
   [[nodiscard]] bool used(std::size_t slot) const { return used_[slot] != std::byte{0}; }
   [[nodiscard]] bool uses_any(const Bucket& bucket) const {
-    return std::ranges::any_of(bucket.members, [&](const Member& member) { return used(member.slot); });
+    return std::ranges::any_of(bucket.members, [&, this](const Member& member) { return used(member.slot); });
   }
 
  private:

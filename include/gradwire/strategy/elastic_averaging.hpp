@@ -124,8 +124,8 @@ class ElasticAveraging : public detail::Service<T> {
   /// Waits for all workers. Their tensors then hold the centre, until `unsettle` gives each its own weights
   /// back. `world()` then holds the workers that came.
   void settle() {
-    const auto show_centre = [&] {
-      if (!settled()) local().settle(this->world(), [&](std::span<T> common) { read_centre(common); });
+    const auto show_centre = [&, this] {
+      if (!settled()) local().settle(this->world(), [&, this](std::span<T> common) { read_centre(common); });
     };
     this->connection().between_barriers({[&] { take_writes(); }, show_centre});
   }
@@ -177,7 +177,7 @@ class ElasticAveraging : public detail::Service<T> {
     if (settled()) return use();
     if (samples_ > 0) return;  // The centre has not heard of this worker's last steps.
     take_writes();
-    local().peek([&](std::span<T> common) { read_centre(common); }, use);
+    local().peek([&, this](std::span<T> common) { read_centre(common); }, use);
   }
   void visit_own_state(StateVisitor visit) {
     take_writes();

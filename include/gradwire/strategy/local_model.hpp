@@ -182,7 +182,7 @@ class LocalModel {
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
     visit_array(visit, "local", weights(), Spread::averaged);
     visit(stored_as(Storage::zero_if_absent, loose_state("activity", activity_, Spread::own)));
-    pending_.visit_state(visit, [&](std::span<T> patch, Storage storage) {
+    pending_.visit_state(visit, [&, this](std::span<T> patch, Storage storage) {
       visit_array([&](const State& state) { visit(stored_as(storage, state)); }, "written", patch,
                   Spread::own);
     });

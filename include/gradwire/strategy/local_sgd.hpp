@@ -283,7 +283,7 @@ class LocalSgd {
     }
     double to_mean = 0;
     outer_.queue_step(StepOptions{.samples = std::exchange(samples_, 0), .stop = stop},
-                      [&](detail::StepContext<T, D>& step) { to_mean = distance_to_mean(step); });
+                      [&, this](detail::StepContext<T, D>& step) { to_mean = distance_to_mean(step); });
     StepResult result = outer_.wait();
     if (result.applied)
       result.drift = Drift{.worker = world_->rank(), .to_centre = to_centre, .to_mean = to_mean};

@@ -129,7 +129,7 @@ class ParameterServer : public detail::Service<T> {
     detail::WeightClient<T>& client = this->client();
     connection.between_barriers(
         {[&] { client.take_writes(false); },
-         [&] { pulls_lossily() ? client.show_exact() : void(show_if(client.pull(true))); }});
+         [&, this] { pulls_lossily() ? client.show_exact() : void(show_if(client.pull(true))); }});
     pusher_->catch_up();
     settled_ = true;
   }

@@ -33,7 +33,7 @@ class PendingWrites {
   /// tensor. All ranks call this together.
   void apply_agreed(Channel& channel, std::string_view operation, const FlatLayout& layout,
                     std::span<T> common, FunctionRef<void(std::size_t)> on_agreed) {
-    channel.run(operation, [&] {
+    channel.run(operation, [&, this] {
       channel.meet(Call(operation), any_);
       bool anywhere = false;
       for (int rank = 0; rank < channel.size(); ++rank)

@@ -111,7 +111,7 @@ class Evaluator : public Callback {
   }
 
   void on_step(Run& run, const StepReport& report) override {
-    if (run.world().rank() == 0 && !busy()) run.peek([&] { offer(run.parameters(), report.step); });
+    if (run.world().rank() == 0 && !busy()) run.peek([&, this] { offer(run.parameters(), report.step); });
   }
 
   void on_end(Run& run) override {

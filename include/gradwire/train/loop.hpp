@@ -24,7 +24,8 @@ class TrainingLoop : public Run {
  public:
   /// `callback` must outlive the trainer. Throws if a checkpoint that was already loaded had state for it.
   void add(Callback& callback) {
-    if (!unused_state_.empty()) callback.visit_state([&](const State& state) { require_not_missed(state); });
+    if (!unused_state_.empty())
+      callback.visit_state([&, this](const State& state) { require_not_missed(state); });
     const auto last = [](const Callback* other) { return other->goes_last(); };
     callbacks_.insert(callback.goes_last() ? callbacks_.end() : std::ranges::find_if(callbacks_, last),
                       &callback);
@@ -131,7 +132,7 @@ class TrainingLoop : public Run {
 
   Metrics evaluate_on(BatchSource& data) {
     Metrics metrics;
-    Replica(*this).while_settled([&] { metrics = score(data); });
+    Replica(*this).while_settled([&, this] { metrics = score(data); });
     return metrics;
   }
 
@@ -276,7 +277,7 @@ class TrainingLoop : public Run {
     Position from = at_;
     from.steps_in_pass = assignments_in_pass_;
     train.open(plan, from);
-    const auto work = [&](const Position& at, int data_rank) {
+    const auto work = [&, this](const Position& at, int data_rank) {
       bool exhausted = false;
       const auto fetch = [&] {
         const auto batches = data_rank == Assignment::no_batch ? std::span<const std::size_t>()
@@ -291,7 +292,7 @@ class TrainingLoop : public Run {
       exhausted ? stats_.add_traffic(report.result) : note(report, results);
       return report;
     };
-    const auto finish = [&](const StepReport& report) { finish_step(plan, report); };
+    const auto finish = [&, this](const StepReport& report) { finish_step(plan, report); };
     return AssignedPass(servers, plan, at_, {.steps = last_step_}).run(work, finish);
   }
 

@@ -63,7 +63,8 @@ class RunPlan {
 
   [[nodiscard]] BatchShape shape_at(const Position& at) const {
     BatchShape shape = plain_shape();
-    const auto scheduled = [&](std::string_view name, const Schedule& schedule, double plain, double most) {
+    const auto scheduled = [&, this](std::string_view name, const Schedule& schedule, double plain,
+                                     double most) {
       if (!schedule) return plain;
       const double factor = schedule(epochs_done(at), static_cast<double>(epochs()));
       require_not_negative(name, factor);

@@ -60,7 +60,7 @@ class OwnBuffers {
 
   /// Notes what an evaluation has left in the buffers, so that `restore` can detect later writes.
   GRADWIRE_COLD void note_contents() {
-    each([&](const Tensor& buffer, std::span<std::byte> /*own*/, std::uint64_t& hash) {
+    each([&, this](const Tensor& buffer, std::span<std::byte> /*own*/, std::uint64_t& hash) {
       hash = hash_of(buffer);
     });
     lent_ = !hashes_.empty();
@@ -69,7 +69,7 @@ class OwnBuffers {
   /// Puts the saved buffers back. A buffer that has been written since the evaluation stays as it is.
   void restore() {
     if (!std::exchange(lent_, false)) return;
-    each([&](const Tensor& buffer, std::span<std::byte> own, std::uint64_t& hash) {
+    each([&, this](const Tensor& buffer, std::span<std::byte> own, std::uint64_t& hash) {
       if (std::exchange(hash, 0) == hash_of(buffer)) parameters_.upload(own, buffer.weights);
     });
   }

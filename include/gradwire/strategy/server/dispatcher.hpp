@@ -43,7 +43,7 @@ class Dispatcher {
   /// Returns when all workers have left or are lost.
   void serve(Handle handle) {
     try {
-      servers_->run("serve", [&] {
+      servers_->run("serve", [&, this] {
         for (int worker = 0; worker < std::ssize(workers_); ++worker)
           at(worker).thread = std::thread([this, worker] { serve_worker(worker); });
         while (!scheduler_->over()) dispatch_next(handle);
@@ -167,7 +167,7 @@ class Dispatcher {
   // These functions run on the thread of one worker.
 
   void serve_worker(int worker) try {
-    at(worker).connection->run("serve", [&] {
+    at(worker).connection->run("serve", [&, this] {
       while (take_request(worker)) send_reply(at(worker));
     });
   } catch (...) {

@@ -36,7 +36,7 @@ class PushScheduler {
     decision_.answered.clear();
     if (event.kind == ServerEvent::tick) {
       wake_exhausted(0);
-      for_each(Status::at_barrier, [&](int worker) {
+      for_each(Status::at_barrier, [&, this](int worker) {
         rpc(worker).reply.again = true;
         answer(worker);
       });
@@ -183,15 +183,16 @@ class PushScheduler {
   /// Ends the round, the pass or the barrier if all the workers that it needs have come.
   void resolve() {
     std::int64_t contributors = 0;
-    for_each(Status::in_round, [&](int worker) { contributors += rpc(worker).request.samples > 0 ? 1 : 0; });
-    const auto all_wait = [&] { return count(Status::working) == 0; };
+    for_each(Status::in_round,
+             [&, this](int worker) { contributors += rpc(worker).request.samples > 0 ? 1 : 0; });
+    const auto all_wait = [&, this] { return count(Status::working) == 0; };
     if (count(Status::in_round) > 0 &&
         (all_wait() || contributors >= worker_count() - config_->options.backup_workers))
       close_round();
     if (count(Status::at_barrier) == 0) {
       if (all_wait()) wake_exhausted(reached_, true);
     } else if (count(Status::exhausted) > 0) {
-      for_each(Status::at_barrier, [&](int worker) { wake_exhausted(rpc(worker).request.step); });
+      for_each(Status::at_barrier, [&, this](int worker) { wake_exhausted(rpc(worker).request.step); });
     } else if (all_wait()) {
       end_barrier();
     }
@@ -200,7 +201,8 @@ class PushScheduler {
   void close_round() {
     ++version_;
     for_each(Status::in_round, [&](int worker) { decision_.counted.push_back(worker); });
-    if (!std::ranges::all_of(decision_.counted, [&](int worker) { return rpc(worker).request.exhausted; }))
+    if (!std::ranges::all_of(decision_.counted,
+                             [&, this](int worker) { return rpc(worker).request.exhausted; }))
       ++block_;
     for (const int worker : decision_.counted) release(worker);
   }
@@ -208,7 +210,7 @@ class PushScheduler {
   /// Answers the exhausted workers without a batch: to bring them to a barrier at `step`, to renew their
   /// deadlines, or to tell them that the pass is `over`.
   void wake_exhausted(std::int64_t step, bool over = false) {
-    for_each(Status::exhausted, [&](int worker) {
+    for_each(Status::exhausted, [&, this](int worker) {
       const std::int64_t next = std::max(step, rpc(worker).request.step);
       at(worker).assignment = {next, next, never, next, Assignment::no_batch, over};
       at(worker).waits = !over;
@@ -219,13 +221,13 @@ class PushScheduler {
   void end_barrier() {
     int free_channel = 0;
     std::int64_t reassign_from = -1;
-    for_each(Status::at_barrier, [&](int worker) {
+    for_each(Status::at_barrier, [&, this](int worker) {
       const Request& request = rpc(worker).request;
       free_channel = std::max(free_channel, request.free_channel);
       if (request.type == RequestType::reassign) reassign_from = request.step;
     });
     if (reassign_from >= 0) reassign(reassign_from);
-    for_each(Status::at_barrier, [&](int worker) {
+    for_each(Status::at_barrier, [&, this](int worker) {
       rpc(worker).reply.free_channel = free_channel;
       at(worker).waits = false;
       answer(worker);

@@ -149,16 +149,16 @@ class Server {
 
   /// Applies the mean of the workers' pushes. As under `DataParallel`, one skip or fault cancels the update.
   void update(std::span<const int> workers, SumOverServers sum) {
-    const auto any = [&](bool Request::*flag) {
-      return std::ranges::any_of(workers, [&](int worker) { return rpc(worker).request.*flag; });
+    const auto any = [&, this](bool Request::*flag) {
+      return std::ranges::any_of(workers, [&, this](int worker) { return rpc(worker).request.*flag; });
     };
     std::int64_t samples = 0;
     for (const int worker : workers) samples += rpc(worker).request.samples;
     Verdict verdict{any(&Request::fault) && !any(&Request::skip) ? not_a_number() : 0, 1, false};
     const OptimizerMismatch mismatch = mismatch_among(workers);
     if (samples > 0 && !any(&Request::skip) && !any(&Request::fault) && mismatch.first == mismatch.other) {
-      const int first =
-          *std::ranges::find_if(workers, [&](int worker) { return rpc(worker).request.has_gradient(); });
+      const int first = *std::ranges::find_if(
+          workers, [&, this](int worker) { return rpc(worker).request.has_gradient(); });
       const bool in_place = workers.size() == 1 && format_.push.lossy() == 0;
       const auto room = host_.scratch<T>(in_place ? 0 : format_.range.size());
       const std::span<T> mean = in_place ? elements_in<T>(push_of(first).message) : room.span();
@@ -189,7 +189,7 @@ class Server {
   /// since the workers of one round may rightly be at different points of a schedule.
   OptimizerMismatch mismatch_among(std::span<const int> workers) {
     if (!config_->in_full_rounds() || config_->simulated) return {};
-    const auto lr_of = [&](int worker) { return static_cast<float>(rpc(worker).request.knobs.lr); };
+    const auto lr_of = [&, this](int worker) { return static_cast<float>(rpc(worker).request.knobs.lr); };
     std::optional<int> first;
     for (const int worker : workers) {
       if (!rpc(worker).request.has_gradient()) continue;

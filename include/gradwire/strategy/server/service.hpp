@@ -73,7 +73,7 @@ class Service {
       config_->threads = others.threads;
     });
     peers_ = std::make_unique<AnyBackend>(world.split(is_server() ? 1 : 0));
-    if (!is_server()) all.run(config_->name, [&] { require_same_model(parameters); });
+    if (!is_server()) all.run(config_->name, [&, this] { require_same_model(parameters); });
     share_layout(parameters);
     for (int worker = 0; worker < config_->workers; ++worker) {
       const bool member = is_server() || world.rank() == worker;
@@ -81,7 +81,7 @@ class Service {
       if (member) channels_.push_back(std::move(channel));
     }
     all.run(config_->name,
-            [&] { is_server() ? set_up_server(std::move(optimizer)) : set_up_worker(parameters); });
+            [&, this] { is_server() ? set_up_server(std::move(optimizer)) : set_up_worker(parameters); });
   }
 
   [[nodiscard]] const ServerConfig& config() const { return *config_; }

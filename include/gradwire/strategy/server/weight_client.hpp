@@ -112,7 +112,7 @@ class WeightClient {
         visit(stored_as(Storage::zero_if_absent,
                         loose_state("momentum_products", std::span(counts).last(tensors), Spread::sliced)));
     });
-    const auto visit_array = [&](int array, std::string_view name) {
+    const auto visit_array = [&, this](int array, std::string_view name) {
       transfer({.type = RequestType::read, .array = array, .range{0, copy_.size()}}, staging_->values.span());
       visit_tensors(visit, array, name, staging_->values.span(), Spread::sliced);
     };

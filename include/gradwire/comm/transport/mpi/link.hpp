@@ -176,7 +176,7 @@ class MpiLink final : public Link {
   GRADWIRE_COLD std::unique_ptr<Wire> open(int id, std::span<const int> members, Deadline& deadline) override
       try {
     std::vector<int> near(members.begin(), members.end());
-    std::erase_if(near, [&](int member) { return !is_neighbour(member); });
+    std::erase_if(near, [&, this](int member) { return !is_neighbour(member); });
     if (!neighbours_ || near.size() == 1) return std::make_unique<MessageWire>(world_, id, members);
     return std::make_unique<MpiWire>(world_, id, members, neighbours_, near, deadline);
   } catch (const Error&) {

@@ -28,7 +28,7 @@ class BoardWire : public Wire {
                 Deadline& deadline) final {
     const std::size_t length = longest_of(sends, receives);
     for (std::size_t piece = 0; piece * terms_.piece_bytes < length; ++piece) {
-      exchange(lane, sends, receives, piece, deadline, [&] {
+      exchange(lane, sends, receives, piece, deadline, [&, this] {
         for (const Receive& receive : receives) {
           const std::span<std::byte> to = cut(receive.bytes, piece);
           if (to.empty()) continue;
@@ -43,7 +43,7 @@ class BoardWire : public Wire {
               FunctionRef<void()> use) final {
     if (longest_of(sends, receives) > terms_.piece_bytes)
       return Wire::borrow(lane, sends, receives, deadline, use);
-    exchange(lane, sends, receives, 0, deadline, [&] {
+    exchange(lane, sends, receives, 0, deadline, [&, this] {
       for (Receive& receive : receives) receive.bytes = front(lane, receive.peer, receive.bytes.size());
       use();
     });
@@ -124,7 +124,7 @@ class BoardWire : public Wire {
     bool lent = false;
     for (const Receive& receive : receives) {
       const std::size_t bytes = cut(receive.bytes, piece).size();
-      if (bytes > 0) await([&] { return has_mail(lane, receive.peer); }, receive.peer, deadline);
+      if (bytes > 0) await([&, this] { return has_mail(lane, receive.peer); }, receive.peer, deadline);
       lent = lent || is_lent(bytes);
     }
     awaited_ = {};
@@ -139,7 +139,7 @@ class BoardWire : public Wire {
     }
     for (const Send& send : sends) {
       if (!is_lent(cut(send.bytes, piece).size())) continue;
-      await([&] { return outbox(lane, send.peer).drained(); }, send.peer, deadline);
+      await([&, this] { return outbox(lane, send.peer).drained(); }, send.peer, deadline);
     }
   } catch (...) {
     awaited_ = {};

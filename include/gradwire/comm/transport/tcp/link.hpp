@@ -88,7 +88,7 @@ class TcpWire final : public Wire {
         if (!to(peer).waiting(tag(lane)).empty()) return peer;
       }
       heed_news(deadline);
-      if (std::ranges::all_of(peers, [&](int peer) { return to(peer).ended(); }))
+      if (std::ranges::all_of(peers, [&, this](int peer) { return to(peer).ended(); }))
         mourn(peers.front(), deadline);
     }
   }
@@ -131,7 +131,8 @@ class TcpWire final : public Wire {
       send.bytes = send.bytes.subspan(to(send.peer).post(tag(lane), send.bytes));
       moved = true;
     }
-    std::erase_if(sends_, [&](const Send& send) { return to(send.peer).flush() && send.bytes.empty(); });
+    std::erase_if(sends_,
+                  [&, this](const Send& send) { return to(send.peer).flush() && send.bytes.empty(); });
     for (Receive& receive : receives_) {
       const bool arrived = connections_->collect(receive.peer);
       const std::size_t taken = to(receive.peer).take(tag(lane), receive.bytes);
