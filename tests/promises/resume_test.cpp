@@ -156,6 +156,70 @@ TEST_CASE("a run that ends within a period is scored and saved with all its step
   }
 }
 
+namespace {
+
+/// The weights after six steps. `change` gets the optimizer after the second. The run may be resumed after
+/// the fourth, by a program that starts from `second`, and calls `after_load`.
+template <class O>
+Floats changed_run(const O& first, const std::function<void(O&)>& change, const std::optional<O>& second = {},
+                   const std::function<void(O&)>& after_load = {}) {
+  const Folder folder;
+  Floats weights;
+  const auto run = [&](const O& optimizer, int from, int to) {
+    gw::run_threads(1, [&](gw::AnyBackend& world) {
+      Net net;
+      gw::DataParallel dp(world, net.params, gw::Dense{}, optimizer);
+      if (from > 0) gw::load(folder / "run", dp);
+      if (from > 0 && after_load) after_load(dp.optimizer());
+      for (int step = from; step < to; ++step) {
+        if (step == 2) change(dp.optimizer());
+        net.backward(static_cast<float>(step));
+        dp.step();
+      }
+      gw::save(folder / "run", dp);
+      weights = net.weights();
+    });
+  };
+  run(first, 0, second ? 4 : 6);
+  if (second) run(*second, 4, 6);
+  return weights;
+}
+
+}  // namespace
+
+TEST_CASE("a setting that a run has changed is kept, and one that it has not is the resuming program's") {
+  const gw::AdamW adam{.lr = 0.1f};
+  const auto change = [](gw::AdamW& now) { now = {.lr = 0.1f, .betas{0.9f, 0.5f}, .eps = 0.1f}; };
+  const auto leave = [](gw::AdamW& /*now*/) {};
+  const auto run = changed_run<gw::AdamW>;
+  CHECK(same_bits(run(adam, change, adam, {}), run(adam, change, {}, {})));
+  CHECK(run(adam, change, {}, {}) != run(adam, leave, {}, {}));
+  CHECK(same_bits(run(adam, leave, gw::AdamW{.eps = 0.1f}, {}),
+                  run(adam, leave, adam, [](gw::AdamW& now) { now.eps = 0.1f; })));
+}
+
+TEST_CASE("a change that a checkpoint cannot keep must be made again") {
+  const gw::AnyOptimizer adam = gw::Adam{.lr = 0.1f}, blunt = gw::Adam{.lr = 0.1f, .eps = 0.1f};
+  const auto change = [&](gw::AnyOptimizer& now) { now = blunt; };
+  const auto run = changed_run<gw::AnyOptimizer>;
+  check_error<gw::InvalidArgument>([&] { run(adam, change, adam, {}); }, {"had changed a setting", "Adam"});
+  CHECK(same_bits(run(adam, change, adam, change), run(adam, change, {}, {})));
+  CHECK(same_bits(run(adam, change, blunt, {}), run(adam, change, {}, {})));
+}
+
+TEST_CASE("every setting of a built-in optimizer is one that checkpoints keep") {
+  const auto check = []<class O>(O optimizer) {
+    const gw::detail::Knobs knobs = gw::detail::knobs_of(optimizer);
+    std::size_t bytes = sizeof(float) * (1U + (knobs.momentum ? 1 : 0) + (knobs.weight_decay ? 1 : 0));
+    if constexpr (requires { optimizer.settings(); })
+      std::apply([&](auto&... setting) { bytes += (sizeof setting + ...); }, optimizer.settings());
+    CHECK_MESSAGE(sizeof optimizer - bytes < sizeof(float), gw::detail::optimizer_name<O>());
+  };
+  std::apply([&](auto... optimizer) { (check(optimizer), ...); },
+             std::tuple<gw::Sgd, gw::Adam, gw::NAdam, gw::RmsProp, gw::Adagrad, gw::Lion, gw::Signum,
+                        gw::Lamb, gw::Lars, gw::LbSgd>());
+}
+
 TEST_CASE("a checkpoint of another optimizer is refused under each strategy, and changes nothing") {
   const gw::Sgd sgd{.lr = 0.1f, .momentum = 0.5f};
   const std::array<std::pair<gw::AnyOptimizer, gw::AnyOptimizer>, 3> pairs{

@@ -28,6 +28,7 @@ struct BasicAdam {
 
   static constexpr std::string_view name = Kind == Decay::decoupled ? "AdamW" : "Adam";
   static constexpr std::array state{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  auto settings() { return std::tie(betas[1], eps, amsgrad); }
   [[nodiscard]] std::size_t states_used() const { return amsgrad ? 3 : 2; }
 
   void validate() const {

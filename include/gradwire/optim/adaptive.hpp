@@ -20,6 +20,7 @@ struct Adagrad {
   float eps = 1e-10f;
 
   static constexpr std::array state{"sum"};
+  auto settings() { return std::tie(lr_decay, initial_accumulator_value, eps); }
 
   void validate() const {
     detail::require_not_negative("Adagrad's lr_decay", lr_decay);
@@ -50,6 +51,7 @@ struct RmsProp {
   bool centered = false;
 
   static constexpr std::array state{"square_avg", "momentum", "grad_avg"};
+  auto settings() { return std::tie(alpha, eps, centered); }
   [[nodiscard]] std::size_t states_used() const {
     if (centered) return 3;
     return momentum == 0 ? 1 : 2;
@@ -109,6 +111,7 @@ struct NAdam {
 
   static constexpr std::array state{"exp_avg", "exp_avg_sq"};
   static constexpr bool needs_momentum_product = true;
+  auto settings() { return std::tie(betas[1], eps, momentum_decay, decoupled_weight_decay); }
 
   void validate() const {
     detail::require_betas("NAdam", betas);

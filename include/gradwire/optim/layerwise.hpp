@@ -21,6 +21,7 @@ struct Lamb {
   float upper_bound = std::numeric_limits<float>::max();
 
   static constexpr std::array state{"exp_avg", "exp_avg_sq"};
+  auto settings() { return std::tie(betas[1], eps, lower_bound, upper_bound); }
 
   void validate() const {
     detail::require_betas("Lamb", betas);
@@ -78,6 +79,7 @@ struct Lars {
   float weight_decay = 0;
 
   static constexpr std::array state{"momentum"};
+  auto settings() { return std::tie(eta, eps); }
 
   void validate() const {
     detail::require_not_negative("Lars's momentum", momentum);

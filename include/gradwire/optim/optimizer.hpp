@@ -98,6 +98,9 @@ concept TakesStepWeightGradAndEachState = ChosenAtRunTime<O> || UpdatesElement<O
 /// - `direction`, which is called like the formula, on copies, and returns a `V`, together with
 ///   `adapt(constants, Norms)`, which changes the formula's first argument before the update.
 /// - `validate()`, which throws on bad settings.
+/// - `settings()`, a `std::tie` of its numbers other than the rate, momentum and decay. Checkpoints keep what
+/// a
+///   run changes of them, by their places in that list.
 /// - a static `name`, by which checkpoints know it. Otherwise they take the name of its type.
 /// - a static `needs_momentum_product`; see `Step`.
 template <class O>

@@ -16,6 +16,7 @@ struct Sgd {
   bool nesterov = false;
 
   static constexpr std::array state{"momentum"};
+  auto settings() { return std::tie(dampening, nesterov); }
   [[nodiscard]] std::size_t states_used() const { return momentum == 0 ? 0 : 1; }
 
   void validate() const {

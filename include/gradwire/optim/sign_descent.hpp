@@ -15,6 +15,7 @@ struct Lion {
   float weight_decay = 0;
 
   static constexpr std::array state{"exp_avg"};
+  auto settings() { return std::tie(betas[1]); }
 
   void validate() const {
     detail::require_betas("Lion", betas);
@@ -45,6 +46,7 @@ struct Signum {
   float decoupled_decay = 0;  ///< Shrinks the weights.
 
   static constexpr std::array state{"momentum"};
+  auto settings() { return std::tie(decoupled_decay); }
 
   void validate() const {
     detail::require_fraction("Signum's momentum", momentum);

@@ -5,7 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "gradwire/optim/probe.hpp"
+#include "gradwire/optim/changed_settings.hpp"
 #include "gradwire/step/owned_weights.hpp"
 
 namespace gradwire {
@@ -22,6 +22,7 @@ class DataParallel {
       : world_(&world),
         parameters_(parameters),
         optimizer_(checked(std::move(optimizer), detail::traits_of(codec))),
+        changes_(optimizer_),
         pipeline_(std::make_unique<detail::Pipeline<T, D>>(
             "DataParallel", world, parameters, detail::Compression<T, D>(codec),
             options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered,
@@ -63,6 +64,7 @@ class DataParallel {
     wait();
     const auto& updater = detail::updater(optimizer_);
     updater.validate();
+    changes_.require_restored(optimizer_);
     detail::OptimizerPrint print;  // A rank alone has nobody to compare it with.
     if (world_->size() > 1)
       print = {detail::fingerprint<T>(optimizer_, host_isa()), static_cast<float>(optimizer_.lr)};
@@ -99,6 +101,7 @@ class DataParallel {
     pipeline_->visit_state(visit);
     owned_.visit_state(visit, detail::updater(optimizer_).layout());
     detail::visit_settings(optimizer_, visit);
+    changes_.visit_state(optimizer_, visit);
   }
 
   /// The steps that were applied, through every resume. It is the same on all ranks.
@@ -132,6 +135,7 @@ class DataParallel {
   B* world_;
   Parameters<T, D> parameters_;
   O optimizer_;
+  detail::ChangedSettings<O, T> changes_;
   std::unique_ptr<detail::Pipeline<T, D>> pipeline_;
   detail::OwnedWeights<T, D> owned_;
 };
