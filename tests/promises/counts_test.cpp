@@ -113,6 +113,8 @@ TEST_CASE("the last samples go to as few ranks and batches as hold them, or are 
   CHECK(batches_of(71, 4, {.batch_size = 16}) == Sizes{16, 7, 16, 16, 16});
   CHECK(batches_of(81, 4, {.batch_size = 16}) == Sizes{16, 9, 16, 8, 16, 16});
   CHECK(batches_of(17, 1, {.batch_size = 16, .accumulate = 2}) == Sizes{9, 8});
+  CHECK(batches_of(65, 2, {.batch_size = 16}) == Sizes{16, 16, 2, 16, 15});
+  CHECK(batches_of(17, 1, {.epochs = 2, .batch_size = 16}) == Sizes{15, 2, 15, 2});
   CHECK(batches_of(65, 2, {.epochs = 2, .batch_size = 16, .drop_last = true}) == Sizes(8, 16));
   check_error<gw::InvalidArgument>([] { batches_of(31, 2, {.batch_size = 16, .drop_last = true}); },
                                    {"drop all of it"});

@@ -37,6 +37,17 @@ TEST_CASE("an epoch has each sample once, in the order that one rank with the N-
   }
 }
 
+TEST_CASE("from a batch size of 3 on, no batch has just one sample") {
+  for (std::size_t samples = 2; samples < 50; ++samples) {
+    for (const int ranks : {1, 2, 3}) {
+      for (int rank = 0; rank < ranks; ++rank) {
+        const gw::Sampler sampler({.samples = samples, .batch_size = 3, .rank = rank, .ranks = ranks});
+        for (std::int64_t step = 0; step < sampler.steps(); ++step) CHECK(sampler.batch(step).size() != 1);
+      }
+    }
+  }
+}
+
 TEST_CASE("the order changes with the epoch and the seed") {
   CHECK(epoch_order({.samples = 50}, 0) != epoch_order({.samples = 50}, 1));
   CHECK(epoch_order({.samples = 50}, 1) != epoch_order({.samples = 50, .seed = 1}, 0));

@@ -41,7 +41,7 @@ TEST_CASE("validation counts each sample once, also with fewer samples than rank
 TEST_CASE("N ranks fit as one rank with the N-fold batch does, also when some run out of samples first") {
   on_every_backend([](gw::AnyBackend& world) {
     gw::AnyBackend alone = world.split(world.rank());
-    const Floats data = counting(4 * 3 * size_of(world) + 1);
+    const Floats data = counting(4 * 3 * size_of(world) + 2);
     Job many(world, {.epochs = 3, .batch_size = 3, .seed = 5, .schedule = gw::Cosine{}});
     Job one(alone, {.epochs = 3, .batch_size = 3 * world.size(), .seed = 5, .schedule = gw::Cosine{}});
     const auto reports = many.trainer.fit(data, data), expected = one.trainer.fit(data, data);
@@ -50,7 +50,7 @@ TEST_CASE("N ranks fit as one rank with the N-fold batch does, also when some ru
     REQUIRE(reports.size() == 3);
     CHECK(reports[2].train.loss == doctest::Approx(expected[2].train.loss).epsilon(1e-5));
     CHECK(reports[2].validation.loss == doctest::Approx(expected[2].validation.loss).epsilon(1e-5));
-    CHECK(many.model.seen.size() == 3 * (12 + (world.rank() == 0 ? 1 : 0)));
+    CHECK(many.model.seen.size() == 3 * (12 + (world.rank() == 0 ? 2 : 0)));
     const std::span seen(one.model.seen);
     CHECK(!std::ranges::equal(seen.first(data.size()), seen.subspan(data.size(), data.size())));
   });

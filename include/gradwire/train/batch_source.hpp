@@ -77,8 +77,8 @@ class PassReader {
               from.passes_in_epoch},
              rank);
     } else {
-      sampler_.emplace(
-          SamplerOptions{data.size(), 1, rank, ranks, plan.options().seed, plan.options().shuffle});
+      sampler_.emplace(SamplerOptions{data.size(), 1, rank, ranks, plan.options().seed,
+                                      plan.options().shuffle, plan.options().drop_last});
       if (pass_ > 0) sampler_->start_epoch(pass_);
     }
   }

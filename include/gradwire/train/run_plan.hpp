@@ -9,6 +9,7 @@
 
 #include "gradwire/core/range.hpp"
 #include "gradwire/train/options.hpp"
+#include "gradwire/train/sampler.hpp"
 
 namespace gradwire {
 
@@ -93,7 +94,11 @@ class RunPlan {
   }
 
   void advance(Position& at) const {
-    if (samples_) at.samples_in_pass += static_cast<std::int64_t>(shape_at(at).samples());
+    if (samples_) {
+      at.samples_in_pass +=
+          static_cast<std::int64_t>(samples_to_take(*samples_ - static_cast<std::size_t>(at.samples_in_pass),
+                                                    shape_at(at).samples(), options_->drop_last));
+    }
     ++at.step;
     ++at.steps_in_epoch;
     ++at.steps_in_pass;

@@ -14,6 +14,15 @@
 #include "gradwire/core/range.hpp"
 
 namespace gradwire {
+namespace detail {
+
+/// How many of the samples that are `left` a step of `length` takes. It leaves two for the last step rather
+/// than one, on which batch norm fails.
+inline std::size_t samples_to_take(std::size_t left, std::size_t length, bool drop_last) {
+  return !drop_last && length > 2 && left == length + 1 ? length - 1 : length;
+}
+
+}  // namespace detail
 
 struct SamplerOptions {
   Count samples = 0;
@@ -30,7 +39,8 @@ struct SamplerOptions {
 ///
 /// The ranks' batches of one step are together the batch that one rank would get with `ranks` times the batch
 /// size. An epoch's last samples go to as few ranks as can hold them, since batch norm fails on a batch of
-/// one. So a rank's last batch may be short or empty.
+/// one, and the step before leaves a second sample to a last step that would have only one. So a rank's last
+/// two batches may be short, and the last one empty.
 class Sampler {
  public:
   explicit Sampler(const SamplerOptions& options)
@@ -55,8 +65,9 @@ class Sampler {
   }
 
   [[nodiscard]] std::span<const std::size_t> batch(std::int64_t step) const {
-    if (step >= steps()) return {};
-    return share_of({0, order_.size()}, static_cast<std::size_t>(step), global_batch(), options_.ranks,
+    if (step < 0 || step >= steps()) return {};
+    const std::size_t length = global_batch(), before = static_cast<std::size_t>(step - 1) * length;
+    return share_of(step == 0 ? 0 : before + taken_after(before, length), length, options_.ranks,
                     options_.rank);
   }
 
@@ -65,8 +76,8 @@ class Sampler {
   [[nodiscard]] std::span<const std::size_t> batch_at(Count consumed, Count batch_size, int ranks,
                                                       int rank) const {
     if (rank < 0 || rank >= ranks) return {};
-    const detail::Range rest{std::min(static_cast<std::size_t>(consumed), order_.size()), order_.size()};
-    return share_of(rest, 0, static_cast<std::size_t>(batch_size * ranks), ranks, rank);
+    return share_of(std::min(static_cast<std::size_t>(consumed), order_.size()),
+                    static_cast<std::size_t>(batch_size * ranks), ranks, rank);
   }
 
  private:
@@ -79,9 +90,14 @@ class Sampler {
     return options;
   }
 
-  [[nodiscard]] std::span<const std::size_t> share_of(detail::Range range, std::size_t step,
-                                                      std::size_t length, int ranks, int rank) const {
-    const auto all = range.chunk(step, length).of(std::span(order_));
+  [[nodiscard]] std::size_t taken_after(std::size_t consumed, std::size_t length) const {
+    return detail::samples_to_take(order_.size() - consumed, length, options_.drop_last);
+  }
+
+  [[nodiscard]] std::span<const std::size_t> share_of(std::size_t consumed, std::size_t length, int ranks,
+                                                      int rank) const {
+    const auto all =
+        detail::Range{consumed, order_.size()}.chunk(0, taken_after(consumed, length)).of(std::span(order_));
     const auto takers =
         static_cast<int>(detail::ceil_div(all.size() * static_cast<std::size_t>(ranks), length));
     return rank < takers ? detail::Partition{all.size(), takers}[rank].of(all)
