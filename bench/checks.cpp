@@ -32,9 +32,10 @@ void measure(gw::AnyBackend& world, std::size_t layers, std::size_t width) {
       params.add_buffer("statistic " + std::to_string(i), std::span(statistics).subspan(i * width, width));
   }
   gw::DataParallel dp(world, params, gw::Dense{}, gw::AdamW{});
-  gw::detail::RollingChecksum checksum(params.device(), params.tensors());
+  gw::detail::RollingChecksum checksum(params.device(), params.tensors()),
+      whole(params.device(), params.tensors(), 1);
 
-  std::vector<double> steps, checks;
+  std::vector<double> steps, checks, passes;
   double total = 0;
   for (int repeat = 0; repeat < 200; ++repeat) {
     std::ranges::fill(gradients, 0.5f);
@@ -44,10 +45,16 @@ void measure(gw::AnyBackend& world, std::size_t layers, std::size_t width) {
     }));
     steps.push_back(timing::seconds_of(world, [&] { dp.step(); }));
   }
+  for (int repeat = 0; repeat < 20; ++repeat) {
+    dp.step();
+    passes.push_back(
+        timing::seconds_of(world, [&] { whole.add_next(params.device(), params.tensors(), &total); }));
+  }
   const double step = timing::median(steps), check = timing::median(checks);
   if (world.rank() == 0)
-    std::printf("%10zu weights in %3zu tensors: step %8.3f ms, checks %6.4f ms, %.2f%%\n", count, 3 * layers,
-                1e3 * step, 1e3 * check, 100 * check / step);
+    std::printf(
+        "%10zu weights in %3zu tensors: step %8.3f ms, checks %6.4f ms, %.2f%%; all weights, %.0f%%\n", count,
+        3 * layers, 1e3 * step, 1e3 * check, 100 * check / step, 100 * timing::median(passes) / step);
 }
 
 }  // namespace

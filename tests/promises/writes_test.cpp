@@ -188,6 +188,15 @@ TEST_CASE("a write on one rank alone is noticed by default, and names its tensor
       CHECK(net.weights() == before);
     });
   }
+  SUBCASE("or a single weight of a small one, in any rank's shard") {
+    for (const std::size_t place : {0U, 100U, 333U, 399U}) {
+      run_job({Kind::data_parallel}, [&](Net& net, gw::AnyStrategy& strategy) {
+        take_steps(net, strategy, 5);
+        if (strategy.world().rank() == 1) net.matrix[place] += 1;
+        check_error<gw::Mismatch>([&] { take_steps(net, strategy, 1); }, {R"(the weights of "matrix")"});
+      });
+    }
+  }
   SUBCASE("before a save or an evaluation") {
     for (const Recipe& recipe : {Recipe{Kind::data_parallel}, Recipe{Kind::local}, Recipe{Kind::elastic}}) {
       for (const bool saves : {false, true}) {

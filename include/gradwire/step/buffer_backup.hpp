@@ -46,7 +46,8 @@ class BufferBackupOn final : public BufferBackup {
   GRADWIRE_COLD BufferBackupOn(std::shared_ptr<TensorTable> table, D device)
       : table_(std::move(table)),
         device_(std::move(device)),
-        runs_(device_, table_->buffers(), bytes_per_thread<D>, false),
+        runs_(device_, table_->buffers(), bytes_per_thread<D>,
+              [this](std::size_t index) { return !table_->buffers()[index].options.frozen; }),
         backup_(device_.template allocate<std::byte>(runs_.bytes())) {}
 
   void keep() override { conclude(nullptr, true, false); }

@@ -20,7 +20,7 @@
 #include "gradwire/step/dense_exchange.hpp"
 #include "gradwire/step/feedback_state.hpp"
 #include "gradwire/step/overlap.hpp"
-#include "gradwire/step/replica_check.hpp"
+#include "gradwire/step/rolling_checksum.hpp"
 #include "gradwire/step/table_guard.hpp"
 
 namespace gradwire::detail {
@@ -49,7 +49,11 @@ class Pipeline {
     channel().run(name, [&, this] { set_up(options, compression.sample_bytes); });
     may_stop_sharding_ = !options.shard && channel().spans_hosts();
     table_->status().checked = options.check_weights;
-    if (options.check_weights && world.size() > 1) checksum_.emplace(device(), tensors());
+    if (!options.check_weights || world.size() == 1) return;
+    checksum_.emplace(device(), tensors());
+    if (step_.sharded())
+      shard_checksum_ =
+          checksum_of_shards(device(), tensors(), step_.plan.buckets(), channel().spans_hosts());
   }
 
   Pipeline(const Pipeline&) = delete;
@@ -169,6 +173,7 @@ class Pipeline {
       if (!verdict.drifted) return;
       table_->status().torn |= !std::same_as<D, Host>;  // A GPU gathers the shards whatever the verdict.
       checksum_->report(channel(), device(), tensors());
+      if (checks_shards()) shard_checksum_->report(channel(), device(), tensors());
     });
     undecided_ = false;
     result_.grad_norm = verdict.norm;
@@ -302,7 +307,9 @@ class Pipeline {
   bool vote(const StepOptions& options, OptimizerPrint optimizer) {
     Scheduler& scheduler = channel().device().scheduler();
     const auto cast = [&] {
-      if (checksum_) checksum_->add_next(device(), tensors(), &step_.votes.findings(0)->checksum);
+      double* const total = &step_.votes.findings(0)->checksum;
+      if (checksum_) checksum_->add_next(device(), tensors(), total);
+      if (checks_shards()) shard_checksum_->add_next(device(), tensors(), total);
       step_.votes.cast(channel(), device(), step_.own_weight());
     };
     scheduler.run_while([&] { return step_.unreported > 0; });
@@ -314,6 +321,8 @@ class Pipeline {
     step_.votes.decide(channel(), device(), step_.inflow_limit.ceiling());
     return true;
   }
+
+  [[nodiscard]] bool checks_shards() const { return shard_checksum_ && step_.sharded(); }
 
   /// The factor that limits the norm of this rank's gradient, or 1 if that is not finite. It waits for the
   /// device.
@@ -365,7 +374,7 @@ class Pipeline {
   bool may_stop_sharding_ = false;
   double local_clip_norm_;
   std::int64_t check_every_, calls_ = 0;
-  std::optional<RollingChecksum<D>> checksum_;
+  std::optional<RollingChecksum<D>> checksum_, shard_checksum_;
   std::shared_ptr<std::function<bool()>> update_failed_;
   StepOptions begun_with_;
   Traffic sent_before_;

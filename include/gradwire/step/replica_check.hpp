@@ -11,7 +11,6 @@
 #include "gradwire/comm/byte_stream.hpp"
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/step/any_parameters.hpp"
-#include "gradwire/step/tensor_runs.hpp"
 
 namespace gradwire::detail {
 
@@ -128,67 +127,5 @@ GRADWIRE_COLD inline void broadcast_through_host(Channel& channel, const AnyPara
   std::ranges::fill(parameters.status().replaced, std::uint8_t{0});
   parameters.table().note_rewrite();
 }
-
-/// The number of steps in which a `RollingChecksum` covers every weight.
-inline constexpr std::size_t checksum_turns = 96;
-
-/// Hashes the slice of each run whose turn it is.
-struct HashSlice {
-  const ByteRun* runs;
-  double* hashes;
-  std::size_t turn;
-
-  GRADWIRE_INLINE void operator()(std::size_t index) const {
-    const ByteRun run = runs[index];
-    const std::size_t length = ceil_div(run.size, checksum_turns * cache_line) * cache_line;
-    const std::size_t at = turn % ceil_div(run.size, length) * length;
-    const std::size_t size = run.size - at < length ? run.size - at : length;
-    hashes[index] = static_cast<std::uint32_t>(checksum(run.first + at, size, run.offset + at));
-  }
-};
-
-struct Itself {
-  template <Value V>
-  GRADWIRE_INLINE V operator()(const V& x) const {
-    return x;
-  }
-};
-
-/// Hashes another slice of every tensor at each step. Ranks thus notice a change to a whole tensor at once,
-/// before a sharded update overwrites it, and any lasting change within `checksum_turns` steps.
-template <Device D>
-class RollingChecksum {
- public:
-  GRADWIRE_COLD RollingChecksum(const D& device, std::span<const Tensor> tensors)
-      : runs_(device, tensors, run_bytes, true), hashes_(device.template allocate<double>(runs_.size())) {}
-
-  /// Adds a whole number to `total`, in the device's memory. The sum is exact, so its order does not matter.
-  void add_next(const D& device, std::span<const Tensor> tensors, double* total) {
-    if (runs_.size() == 0) return;
-    device.for_indices(runs_.size(), HashSlice{runs_.follow(device, tensors), hashes_.data(), turn_++});
-    device.template accumulate<double>(total, Itself{}, read_only(hashes_.span()));
-  }
-
-  /// After totals that differed: throws the `Mismatch` that names the tensor. It goes by the last hashes,
-  /// because a GPU has by now gathered the ranks' shards over the weights.
-  GRADWIRE_COLD void report(Channel& channel, const D& device, std::span<const Tensor> tensors) const {
-    std::vector<double> hashes(hashes_.size());
-    device.download(std::as_bytes(hashes_.span()), std::as_writable_bytes(std::span(hashes)));
-    auto next = hashes.begin();
-    require_same_hashes(channel, tensors, [&](const Tensor& tensor) {
-      std::uint64_t sum = 0;
-      for (std::size_t at = 0; at < tensor.weights.bytes().size(); at += run_bytes)
-        sum += static_cast<std::uint64_t>(*next++);
-      return sum;
-    });
-  }
-
- private:
-  static constexpr std::size_t run_bytes = checksum_turns * bytes_per_thread<D>;
-
-  TensorRuns<D> runs_;
-  Buffer<double> hashes_;
-  std::size_t turn_ = 0;
-};
 
 }  // namespace gradwire::detail

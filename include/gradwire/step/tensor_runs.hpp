@@ -23,8 +23,11 @@ template <Device D>
 class TensorRuns {
  public:
   GRADWIRE_COLD TensorRuns(const D& device, std::span<const Tensor> tensors, std::size_t run_bytes,
-                           bool with_frozen)
-      : run_bytes_(run_bytes), with_frozen_(with_frozen), places_(tensors.size()) {
+                           FunctionRef<bool(std::size_t index)> is_wanted)
+      : run_bytes_(run_bytes), places_(tensors.size()) {
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      if (is_wanted(index)) wanted_.push_back(index);
+    }
     cut(tensors);
     table_ = device.template allocate<std::byte>(runs_.size() * sizeof(ByteRun));
     upload(device);
@@ -43,6 +46,8 @@ class TensorRuns {
     return elements_in<ByteRun>(table_.span()).data();
   }
 
+  /// The indices of the tensors that it covers, in order.
+  [[nodiscard]] const std::vector<std::size_t>& wanted() const { return wanted_; }
   [[nodiscard]] std::size_t size() const { return runs_.size(); }
   [[nodiscard]] std::size_t bytes() const {
     return runs_.empty() ? 0 : runs_.back().offset + runs_.back().size;
@@ -54,9 +59,10 @@ class TensorRuns {
   void cut(std::span<const Tensor> tensors) {
     std::ranges::transform(tensors, places_.begin(), place_of);
     runs_.clear();
-    for (const Tensor& tensor : tensors) {
+    for (const std::size_t index : wanted_) {
+      const Tensor& tensor = tensors[index];
       const std::span<std::byte> all = tensor.weights.bytes();
-      for (std::size_t at = 0; at < all.size() && (with_frozen_ || !tensor.options.frozen); at += run_bytes_)
+      for (std::size_t at = 0; at < all.size(); at += run_bytes_)
         runs_.push_back({&all[at], std::min(run_bytes_, all.size() - at), bytes(), tensor.weights.type()});
     }
   }
@@ -66,7 +72,7 @@ class TensorRuns {
   }
 
   std::size_t run_bytes_;
-  bool with_frozen_;
+  std::vector<std::size_t> wanted_;
   std::vector<const std::byte*> places_;
   std::vector<ByteRun> runs_;
   Buffer<std::byte> table_;
