@@ -20,6 +20,9 @@ endforeach
 mpi_args = ['-DMPICH_SKIP_MPICXX', '-DOMPI_SKIP_MPICXX']
 gradwire_mpi_dep = mpi_dep.found() ? declare_dependency(dependencies: [gradwire_dep, mpi_dep], compile_args: mpi_args) : mpi_dep
 
+openssl_dep = dependency('openssl', version: '>= 1.1.1', required: false)
+gradwire_tcp_dep = openssl_dep.found() ? declare_dependency(dependencies: [gradwire_dep, openssl_dep]) : openssl_dep
+
 json_dep = dependency('nlohmann_json', required: false)
 gradwire_io_dep = json_dep.found() ? declare_dependency(dependencies: [gradwire_dep, json_dep]) : json_dep
 
@@ -33,7 +36,7 @@ if nvcc_program.found()
   subdir('tools/nvcc')
 endif
 
-foreach name, part : {'': gradwire_dep, '-mpi': gradwire_mpi_dep, '-io': gradwire_io_dep, '-cuda': cuda_dep, '-nccl': nccl_dep}
+foreach name, part : {'': gradwire_dep, '-mpi': gradwire_mpi_dep, '-tcp': gradwire_tcp_dep, '-io': gradwire_io_dep, '-cuda': cuda_dep, '-nccl': nccl_dep}
   meson.override_dependency('gradwire' + name, part)
 endforeach
 if meson.is_subproject()
@@ -52,7 +55,7 @@ if torch != ''
 endif
 
 native_args = meson.is_cross_build() ? [] : cpp.get_supported_arguments('-march=native')
-summary({'MPI': mpi_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found(), 'LibTorch': torch_dep.found()}, bool_yn: true)
+summary({'TCP': openssl_dep.found(), 'MPI': mpi_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found(), 'LibTorch': torch_dep.found()}, bool_yn: true)
 
 subdir('cmake')
 subdir('examples')

@@ -9,7 +9,7 @@ endif
 
 tool_deps = []
 have_tools = not get_option('benchmarks').disabled()
-foreach name : ['CLI11', 'nlohmann_json']
+foreach name : ['openssl', 'CLI11', 'nlohmann_json']
   tool_deps += dependency(name, required: get_option('benchmarks'), include_type: 'system')
   have_tools = have_tools and tool_deps[-1].found()
 endforeach
@@ -18,9 +18,9 @@ if not have_tools
 endif
 
 # All of gradwire-perf but its use of GPUs. Only what is timed needs optimizing.
-perf_dep = declare_dependency(dependencies: [gradwire_dep, gradwire_mpi_dep], link_whole: [
+perf_dep = declare_dependency(dependencies: [gradwire_tcp_dep, gradwire_mpi_dep], link_whole: [
   static_library('perf', 'perf/main.cpp', 'perf/sweep.cpp', 'perf/advise.cpp', 'perf/elements.cpp',
-    cpp_args: '-DGRADWIRE_PERF_MPI=@0@'.format(mpi_dep.found().to_int()), dependencies: [gradwire_dep, gradwire_mpi_dep]),
+    cpp_args: '-DGRADWIRE_PERF_MPI=@0@'.format(mpi_dep.found().to_int()), dependencies: [gradwire_tcp_dep, gradwire_mpi_dep]),
   static_library('perf_text', 'perf/settings.cpp', 'perf/report.cpp', dependencies: tool_deps, override_options: ['optimization=0'])])
 perf_on_gpu = get_option('gpu_tools') and nccl_dep.found()
 gradwire_perf = executable('gradwire-perf', perf_on_gpu ? nvcc.process('perf/gpu.cu', extra_args: '-O1') : 'perf/no_gpu.cpp',
@@ -36,6 +36,7 @@ hand_written = static_library('hand_written', 'hand_written.cpp',
   cpp_args: native_args + ['-fno-math-errno'], override_options: ['optimization=3'])
 if mpi_dep.found()
   executable('race_mpi', 'race/main.cpp', link_with: hand_written, dependencies: [gradwire_mpi_dep, tool_deps])
+  executable('race_tcp', 'race/tcp.cpp', dependencies: [gradwire_mpi_dep, tool_deps])
 endif
 
 benchmark_dep = dependency('benchmark', required: get_option('benchmarks'), include_type: 'system')

@@ -1,10 +1,17 @@
-# Defines gradwire::gradwire, and gradwire::NAME for each of the components mpi, io, cuda and nccl that is asked for.
+# Defines gradwire::gradwire, and gradwire::NAME for each of the components tcp, mpi, io, cuda and nccl that is asked for.
 include("${CMAKE_CURRENT_LIST_DIR}/gradwire-include-dir.cmake")
 
 function(_gradwire_add_target name)
   if(NOT TARGET gradwire::${name})
     add_library(gradwire::${name} INTERFACE IMPORTED GLOBAL)
     target_link_libraries(gradwire::${name} INTERFACE ${ARGN})
+  endif()
+endfunction()
+
+function(_gradwire_find_tcp)
+  find_package(OpenSSL 1.1.1 QUIET)
+  if(OPENSSL_FOUND)
+    _gradwire_add_target(tcp gradwire::gradwire OpenSSL::SSL OpenSSL::Crypto)
   endif()
 endfunction()
 
@@ -61,6 +68,6 @@ foreach(_gradwire_part IN LISTS gradwire_FIND_COMPONENTS)
   elseif(gradwire_FIND_REQUIRED_${_gradwire_part})
     set(gradwire_FOUND FALSE)
     string(CONCAT gradwire_NOT_FOUND_MESSAGE "The component ${_gradwire_part} is not available. "
-      "mpi needs an MPI library, io nlohmann/json, cuda the CUDA toolkit from 12 on, and nccl also NCCL.")
+      "tcp needs OpenSSL, mpi an MPI library, io nlohmann/json, cuda the CUDA toolkit from 12 on, and nccl also NCCL.")
   endif()
 endforeach()

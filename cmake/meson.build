@@ -14,6 +14,7 @@ configure_file(input: 'installed-include-dir.cmake.in', output: 'gradwire-includ
 
 packages = {
   'gradwire': {'description': 'Data-parallel training for C++20', 'extra_cflags': '-pthread', 'libraries': '-pthread'},
+  'gradwire-tcp': {'description': 'The TCP backend', 'requires': ['gradwire', 'openssl']},
   'gradwire-io': {'description': 'Checkpoints and logs', 'requires': ['gradwire', 'nlohmann_json']},
   'gradwire-cuda': {'description': 'The CUDA device', 'requires': 'gradwire', 'libraries': '-lcudart'},
   'gradwire-nccl': {'description': 'The NCCL backend', 'requires': 'gradwire-cuda', 'libraries': '-lnccl'},

@@ -23,7 +23,7 @@ train_include = '-I' + meson.current_source_dir() / 'train'
 
 train_deps = []
 have_train = true
-foreach name : ['zlib', 'CLI11', 'nlohmann_json', 'eigen3']
+foreach name : ['openssl', 'zlib', 'CLI11', 'nlohmann_json', 'eigen3']
   train_deps += dependency(name, required: get_option('train'), include_type: 'system')
   have_train = have_train and train_deps[-1].found()
 endforeach

@@ -1,11 +1,12 @@
-if get_option('tests').enabled() and not (json_dep.found() or meson.is_cross_build())
-  error('The tests need nlohmann/json.')
+have_libraries = (json_dep.found() and openssl_dep.found()) or meson.is_cross_build()
+if get_option('tests').enabled() and not have_libraries
+  error('The tests need nlohmann/json and OpenSSL.')
 endif
 # Debian's doctest has no pkg-config file, and finding its CMake package would need CMake.
-if not cpp.has_header('doctest/doctest.h', required: get_option('tests')) or not (json_dep.found() or meson.is_cross_build())
+if not cpp.has_header('doctest/doctest.h', required: get_option('tests')) or not have_libraries
   subdir_done()
 endif
-test_dep = declare_dependency(dependencies: gradwire_dep, include_directories: '.')
+test_dep = declare_dependency(dependencies: meson.is_cross_build() ? gradwire_dep : gradwire_tcp_dep, include_directories: '.')
 test_main = static_library('test_main', 'support/main.cpp')
 long = 1200
 tests_root = meson.current_source_dir()
@@ -54,6 +55,8 @@ on_threads_and_mpi = [
 ]
 on_threads_only = [
   'comm/launcher_test.cpp',
+  'comm/meeting_point_test.cpp',
+  'comm/meeting_test.cpp',
   'comm/processes_test.cpp',
   'comm/staging_test.cpp',
   'comm/tcp_test.cpp',
@@ -113,6 +116,13 @@ foreach name, others : {'threads, comm': ['io', 'promises', 'step', 'strategy', 
   test(name, thread_tests, suite: 'library', timeout: long,
     args: ['--test-suite-exclude=huge,soak', '--source-file-exclude=*tests/' + '/*,*tests/'.join(others) + '/*'])
 endforeach
+# What runs on MPI, on TCP alone. See support/thread_worlds.cpp.
+on_tcp = '--source-file-exclude=*/' + ',*/'.join(on_threads_only)
+test('tcp', thread_tests, args: [on_tcp, '--test-suite-exclude=huge,soak,one host'], env: {'RANKS_PER_TCP_HOST': '1'}, suite: 'long', timeout: long)
+test('tcp, one host', thread_tests, args: [on_tcp, '--test-suite-exclude=huge,soak'], env: {'RANKS_PER_TCP_HOST': '7'}, suite: 'long', timeout: long)
+test('tcp, pairs', thread_tests, args: [on_tcp, '--test-suite-exclude=huge,one host', '--source-file=*comm/*,*overlap_test*'],
+  env: {'RANKS_PER_TCP_HOST': '2'}, suite: 'long', timeout: long)
+test('soak-tcp', thread_tests, args: '--test-suite=soak', env: {'RANKS_PER_TCP_HOST': '1'}, suite: 'soak', timeout: 3 * long)
 test('soak-threads', thread_tests, args: '--test-suite=soak', suite: 'soak', timeout: 3 * long)
 test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', timeout: long)
 
@@ -120,7 +130,7 @@ if get_option('b_sanitize') != 'none'
   # The part of the library's tests for which a quick run has the time.
   conformance = []
   foreach name, group : {
-    'collectives': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'comm/threads_test.cpp', 'comm/tcp_test.cpp',
+    'collectives': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'comm/threads_test.cpp', 'comm/meeting_test.cpp', 'comm/tcp_test.cpp',
       'compress/conformance_test.cpp', 'support/thread_worlds.cpp'),
     'threaded': files('step/overlap_test.cpp', 'step/tiles_test.cpp', 'strategy/departures_test.cpp', 'train/evaluator_test.cpp'),
   }
@@ -134,6 +144,10 @@ python = find_program('python3')
 skip = ['-c', 'import sys; print(sys.argv[1]); sys.exit(77)']
 programs = environment({'PYTHONDONTWRITEBYTECODE': '1', 'EXAMPLES': meson.project_build_root() / 'examples', 'DATA': get_option('data')})
 
+if torch != ''
+  programs.set('TORCHRUN', torch / 'bin/torchrun')
+endif
+
 subdir('emulator')
 
 # Building this is the test that the manual's code compiles.
@@ -141,8 +155,8 @@ to_cpp = [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@']
 manual_args = ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable']
 manual = custom_target('manual', output: 'manual.cpp',
   input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/logs.md',
-    '../docs/backends.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
-compiled_manual = static_library('manual', manual, dependencies: [emulator_headers, json_dep], cpp_args: manual_args, override_options: ['optimization=0'])
+    '../docs/backends.md', '../docs/hosts.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
+compiled_manual = static_library('manual', manual, dependencies: [emulator_headers, json_dep, openssl_dep], cpp_args: manual_args, override_options: ['optimization=0'])
 test('manual', python, args: files('programs/manual_test.py'), depends: compiled_manual, suite: 'programs')
 
 if mpi_dep.found()
@@ -219,9 +233,11 @@ if have_train
   test('gradwire-train, files', python, args: files('programs/files_test.py'), env: with_readers, depends: gradwire_train, suite: 'programs', timeout: long)
   test('gradwire-train, --out', python, args: files('programs/out_folder_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
   test('gradwire-train, strategies', python, args: files('programs/strategies_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
+  test('gradwire-train, tcp', python, args: files('programs/tcp_test.py'), env: programs,
+    depends: [gradwire_train, have_tools ? gradwire_perf : []], suite: 'programs', timeout: long)
   test('restart', python, args: [files('programs/restart_test.py'), 'Recipe'], env: programs, depends: gradwire_train, suite: ['long', 'launcher'], timeout: long)
   test('soak-kills', python, args: [files('programs/restart_test.py'), 'Kills'], env: programs, depends: gradwire_train, suite: 'soak', timeout: 3 * long)
   test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: [gradwire_train, short_examples], suite: 'long', timeout: 3 * long)
 else
-  test('gradwire-train', python, args: skip + 'zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')
+  test('gradwire-train', python, args: skip + 'OpenSSL, zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')
 endif

@@ -1,7 +1,7 @@
 // Ranks the codecs by the time of a step, from real exchanges of a sample of the model.
 
 #include <algorithm>
-
+#include <array>
 #include <cmath>
 
 #include "measure.hpp"
@@ -28,16 +28,13 @@ class Adviser {
         scale_(static_cast<double>(settings.parameters) / static_cast<double>(sample_.count())),
         gradient_(random_gradient(world.rank(), sample_.count())),
         alone_(world.split(world.rank())) {
-    constexpr int meetings = 50;
-    link_.seconds_per_message = slowest_median([&] {
-      return seconds_of(world_,
-                        [&] {
-                          for (int i = 0; i < meetings; ++i) world_.barrier();
-                        }) /
-             meetings / (world_.size() - 1);
-    });
+    for (int other = 1; other < world_.size(); ++other)
+      link_.round_trip_seconds = std::max(link_.round_trip_seconds, seconds_to_answer(other, 1));
+    constexpr int sends = 200;  // Each is a header and its data.
+    link_.seconds_per_message =
+        std::max(seconds_to_answer(1, sends) - seconds_to_answer(1, 1), 1e-9) / (2 * sends);
     dense_ = measure(world_, "none");
-    link_.bytes_per_second = dense_.bytes / dense_.exchange_ms * 1e3;
+    link_.bytes_per_second = dense_.bytes / (dense_.exchange_ms - dense_.fixed_ms) * 1e3;
   }
 
   [[nodiscard]] LinkSpeed link() const { return link_; }
@@ -56,7 +53,9 @@ class Adviser {
             model.bucket(codec, sample_.rows, codec.kept_in(host, message, bucket.size()), message.size());
     const double link_ms =
         1e3 * (traffic.bytes / link_.bytes_per_second + traffic.messages * link_.seconds_per_message);
-    return {codec.describe(), measure(alone_, spec).exchange_ms + link_ms, traffic.bytes};
+    const double fixed_ms = 1e3 * fixed_seconds(world_, spec);
+    return {codec.describe(), measure(alone_, spec).exchange_ms + link_ms + fixed_ms, traffic.bytes,
+            fixed_ms};
   }
 
  private:
@@ -68,14 +67,46 @@ class Adviser {
     return timing::median(times);
   }
 
-  Advice measure(gw::AnyBackend& ranks, const std::string& spec) {
-    const auto sync = bench_.averager(ranks, spec, sample_, {});
+  /// From when rank 0 begins so many short sends to `other` until it has the answer.
+  double seconds_to_answer(int other, int sends) {
+    return slowest_median([&] {
+      const double seconds = timing::seconds_of([&] {
+        std::array<float, 1> value{};
+        for (int i = 0; i < sends && world_.rank() == 0; ++i) world_.send(value, other);
+        for (int i = 0; i < sends && world_.rank() == other; ++i) world_.recv(value, 0);
+        if (world_.rank() == other) world_.send(value, 0);
+        if (world_.rank() == 0) world_.recv(value, other);
+      });
+      return world_.rank() == 0 ? seconds : 0;
+    });
+  }
+
+  struct Exchange {
+    double seconds, bytes;
+  };
+
+  Exchange exchange(gw::AnyBackend& ranks, const std::string& spec, const Tensors& tensors) {
+    const auto sync = bench_.averager(ranks, spec, tensors, {});
     std::uint64_t bytes = 0;
     const double seconds = slowest_median([&] {
-      sync->set_gradient(gradient_);
+      sync->set_gradient(std::span(gradient_).first(tensors.count()));
       return seconds_of(world_, [&] { bytes = sync->average(); });
     });
-    return {gw::parse_codec(spec).describe(), 1e3 * scale_ * seconds, scale_ * static_cast<double>(bytes)};
+    return {seconds, static_cast<double>(bytes)};
+  }
+
+  /// A step waits for as many round trips with one small matrix as with many large ones.
+  double fixed_seconds(gw::AnyBackend& ranks, const std::string& spec) {
+    constexpr std::size_t side = 64;
+    return sample_.rows > side ? exchange(ranks, spec, {1, side, side}).seconds : 0;
+  }
+
+  /// Only what grows with the model is scaled to it.
+  Advice measure(gw::AnyBackend& ranks, const std::string& spec) {
+    const Exchange sample = exchange(ranks, spec, sample_);
+    const double fixed = std::min(fixed_seconds(ranks, spec), 0.99 * sample.seconds);
+    return {gw::parse_codec(spec).describe(), 1e3 * (fixed + scale_ * (sample.seconds - fixed)),
+            scale_ * sample.bytes, 1e3 * fixed};
   }
 
   const Settings& settings_;
@@ -94,7 +125,7 @@ class Adviser {
 void advise(const Settings& settings, gw::AnyBackend& world, const Bench& bench) {
   if (world.size() == 1)
     throw gw::InvalidArgument(
-        "advise needs two ranks or more. Start it with mpiexec, on the hosts of your trainer.");
+        "advise needs two ranks or more. Start it with a launcher, on the hosts of your trainer.");
   Adviser adviser(settings, world, bench);
   std::vector<Advice> advice{adviser.advice_on("none")};
   for (const std::string& spec : settings.codecs.empty() ? usual_codecs() : settings.codecs) {

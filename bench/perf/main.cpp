@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <gradwire/gradwire.hpp>
+#include <gradwire/tcp.hpp>
 #include <iostream>
 #include <stdexcept>
 
@@ -37,17 +38,25 @@ bool run_rank(const Settings& settings, gw::AnyBackend& world) {
 
 bool launch(Settings settings) {
   for (const std::string& codec : settings.codecs) gw::parse_codec(codec);
-  const std::optional<gw::Launcher> launcher = gw::find_launcher();
+  // `Tcp` also takes a WORLD_SIZE without a RANK.
+  const std::optional<gw::Launcher> launcher = settings.backend == "tcp" ? std::nullopt : gw::find_launcher();
   const bool wants_threads = settings.threads || settings.backend == "threads";
   // One task of srun may be a shell on a node.
   const bool launched = launcher && (launcher->size > 1 || (launcher->name != "srun" && !wants_threads));
+  const bool over_tcp =
+      settings.backend == "tcp" || (launched && !launcher->starts_mpi() && settings.backend != "mpi");
   if (settings.backend.empty()) settings.backend = launched ? "mpi" : "threads";
+  if (over_tcp && settings.backend == "mpi") settings.backend = "tcp";
   gw::BackendOptions options;
   if (settings.timeout) options.timeout = gw::Seconds(*settings.timeout);
 
-  if (launched || settings.backend == "mpi") {
+  if (launched || over_tcp || settings.backend == "mpi") {
     if (settings.backend == "threads" || settings.threads.value_or(1) != 1)
-      throw std::runtime_error("ranks are either threads or the processes of mpiexec, not both.");
+      throw std::runtime_error("ranks are either threads or the processes of a launcher, not both.");
+    if (over_tcp) {
+      gw::Tcp world(options);
+      return run_rank(settings, world);
+    }
 #if GRADWIRE_PERF_MPI
     gw::Mpi world(options);
     return run_rank(settings, world);

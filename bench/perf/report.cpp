@@ -122,10 +122,12 @@ void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vec
   std::ostream& out = screen(settings);
   out << std::fixed << std::setprecision(2) << "# Measured on " << settings.backend << " with " << ranks
       << " ranks: " << 8 * link.bytes_per_second / 1e9 << " Gbit/s from each, "
-      << 1e6 * link.seconds_per_message << " us per message.\n";
+      << 1e6 * link.seconds_per_message << " us per message, a round trip of "
+      << 1e3 * link.round_trip_seconds << " ms.\n";
   if (settings.model_ranks) {
     out << "# A MODEL, not a measurement, of " << *settings.model_ranks
-        << " ranks that each have such a link: codec time + bytes / rate + messages x latency.\n";
+        << " ranks that each have such a link: codec time + bytes / rate + messages x their cost + round "
+           "trips.\n";
   }
   out << "# " << settings.parameters << " parameters, and " << settings.step_ms
       << " ms a step besides the exchange, without overlap.\n"
@@ -156,6 +158,7 @@ void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vec
                    {"parameters", settings.parameters},
                    {"bytes_per_second", link.bytes_per_second},
                    {"seconds_per_message", link.seconds_per_message},
+                   {"round_trip_seconds", link.round_trip_seconds},
                    {"pays", pays},
                    {"results", results}});
 }

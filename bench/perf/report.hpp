@@ -30,11 +30,14 @@ struct Advice {
   std::string codec;
   double exchange_ms = 0;
   double bytes = 0;  ///< Per rank and step.
+  double fixed_ms =
+      0;  ///< The part of the exchange that does not grow with the model, such as its round trips.
 };
 
 struct LinkSpeed {
   double bytes_per_second = 0;
   double seconds_per_message = 0;
+  double round_trip_seconds = 0;  ///< Between rank 0 and the farthest rank.
 };
 
 void print_head(const Settings& settings, int ranks);

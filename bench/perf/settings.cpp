@@ -113,8 +113,9 @@ std::variant<Settings, int> parse_settings(int argc, char** argv, std::string_vi
   CLI::App& advise = *app.add_subcommand("advise", "Ranks the codecs by step time on this link");
   add_advice(advise, settings);
   app.option_defaults()->always_capture_default();
-  app.add_option("--backend", settings.backend, "Unless set: mpi under a launcher, or else threads")
-      ->transform(one_of({"threads", "mpi", "ring", "nccl", "staged"}));
+  app.add_option("--backend", settings.backend,
+                 "Unless set: mpi under mpiexec or srun, tcp under another launcher, or else threads")
+      ->transform(one_of({"threads", "tcp", "mpi", "ring", "nccl", "staged"}));
   app.add_option("-t,--nthreads", settings.threads, "Ranks, without a launcher; 2 unless set")
       ->check(CLI::Range(1, 512));
   app.add_option("--compress,--codec", settings.codecs,

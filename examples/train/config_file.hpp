@@ -146,7 +146,7 @@ inline std::string config_of(CLI::App& app, const Settings& s) {
     const bool given = option != nullptr && option->count() > 0;
     const bool unset = line.ends_with("=\"\"") || line.ends_with("=\"[]\"") || line.ends_with("=\"{}\"") ||
                        line.ends_with("=false");
-    if (name != "resume" && name != "no-saved-settings" && (given || !unset))
+    if (name != "resume" && name != "rank" && name != "no-saved-settings" && (given || !unset))
       config += (!given && derived.contains(name) ? "# " : "") + line + '\n';
   }
   return config;
@@ -156,7 +156,7 @@ inline std::string config_of(CLI::App& app, const Settings& s) {
 /// they were given. Paths may differ from host to host.
 inline std::vector<std::pair<std::string, std::string>> shared_flags_of(const CLI::App& app,
                                                                         const Settings& s) {
-  const std::set<std::string> own{"help", "config", "no-saved-settings", "ranks",
+  const std::set<std::string> own{"help", "config", "no-saved-settings", "ranks", "rank", "address",
                                   "data", "out",    "weights",           "inputs"};
   std::vector<std::pair<std::string, std::string>> flags;
   for (const CLI::Option* option : app.get_options()) {

@@ -1,8 +1,10 @@
 // gradwire-train: starts the ranks of a job, as threads or as the processes of a launcher.
 
+#include <algorithm>
 #include <gradwire/comm/ring.hpp>
 #include <gradwire/comm/threads.hpp>
 #include <gradwire/compress/spec.hpp>
+#include <gradwire/tcp.hpp>
 #include <iostream>
 #include <stdexcept>
 #include <string>
@@ -35,7 +37,7 @@ void check_launch(const train::Settings& settings, const std::optional<gw::Launc
   if (launcher && launcher->size > 1 && settings.backend == "threads") {
     throw std::runtime_error(std::string(launcher->name) + " started " + std::to_string(launcher->size) +
                              " processes, and with --backend threads each would train alone. Use --backend "
-                             "mpi under mpiexec, or else nccl.");
+                             "tcp, or mpi under mpiexec.");
   }
   const int gpus = settings.device == "cuda" ? train::count_gpus() : 0, ranks = settings.ranks.value_or(1);
   if (launcher) return;
@@ -50,10 +52,27 @@ void check_launch(const train::Settings& settings, const std::optional<gw::Launc
   }
 }
 
+/// A launcher overrules --ranks, which a run's settings.toml may have kept from another start.
+void run_over_tcp(train::Settings settings) {
+  if (settings.backend.empty()) settings.backend = "tcp";
+  const auto has_ranks = [](const gw::detail::LauncherKind& kind) {
+    return gw::detail::count_in(kind.size) > 1;
+  };
+  const bool launched = !settings.rank && std::ranges::any_of(gw::detail::launchers_present(), has_ranks);
+  const train::Job job(settings);
+  gw::Tcp world({.address = settings.address,
+                 .rank = settings.rank,
+                 .ranks = launched ? std::nullopt : settings.ranks});
+  run_rank(job, world);
+}
+
 void launch(train::Settings settings) {
+  if (settings.asks_for_tcp()) return run_over_tcp(settings);
   std::optional<gw::Launcher> launcher = gw::find_launcher();
   if (launcher && launcher->name == "srun" && launcher->size == 1)
     launcher.reset();  // As of a shell on a node.
+  if (launcher && !launcher->starts_mpi() && (settings.backend.empty() || settings.backend == "ring"))
+    return run_over_tcp(settings);
   if (settings.backend.empty()) settings.backend = launcher ? "mpi" : "threads";
   check_launch(settings, launcher);
 

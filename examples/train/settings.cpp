@@ -46,13 +46,21 @@ void add_job(CLI::App& app, Settings& s, std::string_view codec_specs) {
                  "both trains and validates; synthetic and input time the steps and the loading alone")
       ->transform(one_of({"both", "train", "validate", "predict", "synthetic", "input"}));
   app.add_option("--backend", s.backend,
-                 "Default: mpi under mpiexec, else threads; ring and nccl run over either")
-      ->transform(one_of({"threads", "mpi", "ring", "nccl"}));
+                 "Default: mpi under mpiexec or srun, tcp with --address or another launcher, else threads; "
+                 "ring and nccl run over these")
+      ->transform(one_of({"threads", "tcp", "mpi", "ring", "nccl"}));
+  app.add_option(
+         "--address", s.address,
+         "Where ranks meet over TCP: the host of rank 0, and a port. The secret is in GRADWIRE_SECRET")
+      ->type_name("HOST:PORT");
+  app.add_option("--rank", s.rank,
+                 "Over TCP, that of this process. Default: the launcher's, or by order of arrival")
+      ->check(at_least(0));
   app.add_option("--device", s.device, "Where the model lives. Default: cuda with nccl, else cpu")
       ->transform(one_of({"cpu", "cuda"}));
-  app.add_option(
-         "--ranks", s.ranks,
-         "The number of threads that work (default 2; with nccl, one per GPU). A launcher overrules it")
+  app.add_option("--ranks", s.ranks,
+                 "The number of threads that work (default 2; with nccl, one per GPU), or over TCP of all "
+                 "processes. A launcher overrules it")
       ->check(at_least(1));
   app.add_option("--compress", s.compress, std::string(codec_specs))->type_name("SPEC");
   app.add_flag("--overlap", s.overlap, "Exchanges gradients during backward");
@@ -238,6 +246,9 @@ void add_records(CLI::App& app, Settings& s) {
 
 void check_together(const Settings& s) {
   if (s.backend == "nccl" && s.device == "cpu") throw CLI::ValidationError("--device", "nccl needs cuda");
+  if (!s.address.empty() && (s.backend == "threads" || s.backend == "mpi"))
+    throw CLI::ValidationError("--address", "it needs --backend tcp");
+  if (s.rank && !s.asks_for_tcp()) throw CLI::ValidationError("--rank", "it needs --backend tcp");
   if (s.inputs.empty() == (s.mode == "predict"))
     throw CLI::ValidationError("--inputs", "it goes with --mode predict");
   if (s.partial && s.weights.empty()) throw CLI::ValidationError("--partial", "it needs --weights");

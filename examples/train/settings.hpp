@@ -31,7 +31,9 @@ struct StrategySettings {
 /// The flags, under their own names. settings.cpp says what each means.
 struct Settings {  // NOLINT(*.Padding)
   std::string mode = "both";
-  std::string backend;  ///< Empty for mpi under a launcher, and threads otherwise.
+  std::string backend;  ///< Empty for the one that suits the launcher.
+  std::string address;
+  std::optional<int> rank;
   std::string device;
   std::optional<int> ranks;
   StrategySettings strategy;
@@ -86,6 +88,7 @@ struct Settings {  // NOLINT(*.Padding)
   /// The name and the value of each flag that must be the same in all processes.
   std::vector<std::pair<std::string, std::string>> shared_flags;
 
+  [[nodiscard]] bool asks_for_tcp() const { return backend == "tcp" || !address.empty(); }
   [[nodiscard]] bool trains() const { return mode == "both" || mode == "train"; }
 };
 

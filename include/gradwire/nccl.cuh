@@ -9,7 +9,7 @@
 
 #include "gradwire/comm/transport/nccl/accelerator.cuh"
 #include "gradwire/comm/transport/nccl/adopted.cuh"
-#include "gradwire/comm/transport/tcp/launch.hpp"
+#include "gradwire/comm/transport/tcp/link.hpp"
 #include "gradwire/cuda.cuh"
 
 namespace gradwire {
@@ -24,9 +24,9 @@ class Nccl : public AnyBackend {
   Nccl(AnyBackend& world, const Cuda& gpu) : AnyBackend(world.channel().open("Nccl", 0, 0)) { start(gpu); }
 
   /// The processes of torchrun, srun, or RANK and WORLD_SIZE, which meet over TCP. Without a launcher, it is
-  /// one rank.
+  /// one rank. Beyond loopback it needs a run id or GRADWIRE_TOKEN. To meet over TLS, make it from a `Tcp`.
   explicit Nccl(const Cuda& gpu, const BackendOptions& options = {})
-      : AnyBackend(detail::tcp_world(detail::meeting_point(), detail::WaitPolicy(options))) {
+      : AnyBackend(detail::tcp_world(detail::meeting_point_with_token(), detail::WaitPolicy(options))) {
     start(gpu);
   }
 

@@ -83,7 +83,7 @@ TEST_CASE("ranks are numbered, and on one host local numbers are the same" *
         CHECK(world.local_rank() == world.rank());
         CHECK(world.local_size() == world.size());
       },
-      {.built_in_only = true});
+      {.built_in_only = true, .over_tcp = false});
 }
 
 TEST_CASE("all_reduce and reduce_scatter are right for every type, operation and count") {

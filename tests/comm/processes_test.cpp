@@ -13,7 +13,7 @@ using test::check_error;
 namespace {
 
 gw::AnyBackend join(int port, int rank, double seconds) {
-  return gw::AnyBackend(gw::detail::tcp_world({"127.0.0.1", port, "", rank, 2},
+  return gw::AnyBackend(gw::detail::tcp_world(test::point_at(port, rank, 2),
                                               gw::detail::WaitPolicy({.timeout = gw::Seconds(seconds)})));
 }
 

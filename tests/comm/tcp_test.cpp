@@ -1,146 +1,175 @@
-// How ranks find each other without MPI. What they do afterwards is in the conformance suite.
+// What is particular to messages over TCP. The rest is in the conformance suite.
 
-#include <cstdlib>
+#include <algorithm>
+#include <atomic>
 #include <gradwire/comm/threads.hpp>
-#include <map>
+#include <gradwire/tcp.hpp>
+#include <numeric>
+#include <random>
 
 #include "support/checks.hpp"
 #include "support/ports.hpp"
 
-using gw::detail::MeetingPoint;
-using gw::detail::Socket;
 using test::check_error;
 
 namespace {
 
-gw::AnyBackend join(const MeetingPoint& point, double seconds = 20) {
-  return gw::AnyBackend(
-      gw::detail::tcp_world(point, gw::detail::WaitPolicy({.timeout = gw::Seconds(seconds)})));
-}
-
-// NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs
-MeetingPoint point_under(const std::map<const char*, const char*>& environment) {
-  for (const auto& [name, value] : environment) setenv(name, value, 1);
-  const std::shared_ptr<void> restore(nullptr, [&](void* /*nothing*/) {
-    for (const auto& variable : environment) unsetenv(variable.first);
+/// Only rank 0 listens, so it relays for all others.
+void on_a_star(int ranks, const std::function<void(std::optional<gw::AnyBackend>&)>& body) {
+  const int port = test::free_port();
+  gw::run_threads(ranks, [&](gw::Threads& threads) {
+    gw::detail::MeetingPoint point = test::point_at(port, threads.rank(), ranks);
+    point.listens = false;
+    std::optional<gw::AnyBackend> world(
+        gw::detail::tcp_world(point, gw::detail::WaitPolicy({.timeout = gw::Seconds(20)})));
+    body(world);
   });
-  return gw::detail::meeting_point();
 }
-// NOLINTEND(concurrency-mt-unsafe)
 
-MeetingPoint under_torchrun(const char* name, const char* value) {
-  return point_under({{"TORCHELASTIC_RUN_ID", "run"},
-                      {"RANK", "2"},
-                      {"WORLD_SIZE", "4"},
-                      {"MASTER_ADDR", " node1\n"},
-                      {name, value}});
+std::vector<std::byte> random_bytes(std::size_t count, std::mt19937& random) {
+  std::vector<std::byte> bytes(count);
+  std::ranges::generate(bytes, [&] { return static_cast<std::byte>(random()); });
+  return bytes;
 }
 
 }  // namespace
 
-TEST_CASE("the launcher's environment says where ranks meet") {
-  CHECK(point_under({}).size == 1);
-  const MeetingPoint torchrun = under_torchrun("MASTER_PORT", "29500");
-  CHECK((torchrun.host == "node1" && torchrun.port == 29501 && torchrun.rank == 2 && torchrun.size == 4));
-  CHECK(under_torchrun("GRADWIRE_PORT", "1234").port == 1234);
-  CHECK(under_torchrun("LOCAL_WORLD_SIZE", "2").other_hosts);
-  CHECK_FALSE(under_torchrun("LOCAL_WORLD_SIZE", "4").other_hosts);
-  check_error<gw::InvalidArgument>([] { under_torchrun("GRADWIRE_PORT", "http"); },
-                                   {"GRADWIRE_PORT is \"http\""});
-
-  const MeetingPoint plain =
-      point_under({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}, {"MASTER_PORT", "29500"}});
-  CHECK((plain.host == "a" && plain.port == 29501 && plain.rank == 1 && plain.size == 2));
-  check_error<gw::InvalidArgument>(
-      [] {
-        point_under({{"RANK", "1"}, {"WORLD_SIZE", "2"}});
-      },
-      {"MASTER_ADDR"});
-
-  const auto under_srun = [](const char* step) {
-    return point_under({{"SLURM_STEP_NUM_TASKS", "8"},
-                        {"SLURM_PROCID", "5"},
-                        {"SLURM_JOB_ID", "77"},
-                        {"SLURM_STEP_ID", step},
-                        {"SLURM_STEP_NODELIST", "gpu[03-04]"}});
-  };
-  const MeetingPoint srun = under_srun("0");
-  CHECK((srun.host == "gpu03" && srun.rank == 5 && srun.size == 8));
-  CHECK(srun.port != under_srun("1").port);
-  check_error<gw::InvalidArgument>(
-      [] {
-        point_under({{"MPI_LOCALNRANKS", "2"}, {"PMI_SIZE", "2"}});
-      },
-      {"MASTER_ADDR", "from an Mpi"});
-}
-
-TEST_CASE("the first host of a Slurm list") {
-  using gw::detail::first_host;
-  CHECK(first_host("a-1,b") == "a-1");
-  CHECK(first_host("gpu[03-05,9]-ib,login") == "gpu03-ib");
-  CHECK(first_host("r[1,2]n[07]") == "r1n07");
-  CHECK(first_host("n[4") == "n4");
-}
-
-TEST_CASE("a rank that never comes to the meeting is named") {
-  const int port = test::free_port();
-  check_error<gw::Timeout>(
-      [&] {
-        join({"127.0.0.1", port, "", 0, 2}, 0.1);
-      },
-      {"rank 0 waited in the meeting", "for rank 1"});
-  check_error<gw::Timeout>(
-      [&] {
-        join({"127.0.0.1", port, "", 1, 2}, 0.1);
-      },
-      {"\"127.0.0.1\", port", "for rank 0"});
-}
-
-TEST_CASE("a port that is taken is an error that says what to do") {
-  const Socket holder = Socket::listen(test::loopback(0), "");
-  check_error(
-      [&] {
-        join({"127.0.0.1", test::port_of(holder), "", 0, 2});
-      },
-      {"cannot listen", "GRADWIRE_PORT"});
-}
-
-TEST_CASE("a silent caller and a rank of another job do not disturb the meeting") {
-  const int port = test::free_port();
-  gw::run_threads(2, [&](gw::Threads& threads) {
-    Socket silent;
-    if (threads.rank() == 1) {
-      check_error<gw::PeerFailure>([&] { join({"127.0.0.1", port, "other", 1, 2}); }, {"another job"});
-      silent = Socket::connect(test::loopback(port));
-      CHECK(silent.is_open());
+TEST_CASE("an inbox restores a lane's bytes, in whatever order they and their receives come") {
+  constexpr std::size_t allowance = 4096, total = 50'000;
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    const std::vector<std::byte> sent = random_bytes(total, random);
+    std::vector<std::byte> received(total);
+    gw::detail::Outbox outbox(allowance);
+    gw::detail::Inbox inbox(allowance);
+    outbox.add(sent, 1);
+    std::vector<gw::detail::Range> under_way;
+    for (std::size_t expected = 0; expected < total || inbox.owes(1);) {
+      if (const std::size_t length = outbox.next(1 + random() % 700).size(); length > 0) {
+        under_way.push_back({outbox.sent(), outbox.sent() + length});
+        outbox.advance(length);
+      }
+      if (random() % 8 == 0 && expected < total) {
+        const std::size_t length = std::min<std::size_t>(1 + random() % (500 << seed % 5), total - expected);
+        outbox.take_credit(inbox.expect(std::span(received).subspan(expected, length), 1).value_or(0));
+        expected += length;
+      }
+      if (under_way.empty()) continue;
+      gw::detail::Range& frame = under_way[random() % under_way.size()];
+      const std::span<std::byte> place = inbox.place_for(frame.begin, 1 + random() % frame.size());
+      REQUIRE(!place.empty());
+      std::ranges::copy(std::span(sent).subspan(frame.begin, place.size()), place.begin());
+      inbox.note_arrival(frame.begin, place.size());
+      frame.begin += place.size();
+      std::erase_if(under_way, [](const gw::detail::Range& each) { return each.empty(); });
     }
-    std::array sum{1};
-    join({"127.0.0.1", port, "job", threads.rank(), 2}).all_reduce(sum);
-    CHECK(sum[0] == 2);
+    CHECK(received == sent);
+    CHECK(inbox.place_for(total + allowance, 1).empty());
+    CHECK(inbox.place_for(total - 1, 1).empty());
+  }
+}
+
+TEST_CASE("a TLS stream keeps its bytes through changes of its key") {
+  using gw::detail::Side;
+  using gw::detail::TlsStream;
+  test::Listener listener;
+  const auto context = std::make_shared<const gw::detail::TlsContext>("a secret");
+  TlsStream writer(context, gw::detail::Socket::connect(test::loopback(listener.port), listener.poller),
+                   Side::dialer, 3);
+  listener.poller.sleep(std::chrono::seconds(5));
+  listener.poller.collect();
+  TlsStream reader(context, listener.socket.accept(), Side::listener);
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  const std::vector<std::byte> sent = random_bytes(20 * TlsStream::longest_body, random);
+  std::vector<std::byte> received(sent.size());
+  for (std::size_t written = 0, read = 0; read < sent.size(); listener.poller.collect()) {
+    if (written < sent.size() && writer.flush()) {
+      writer.write({}, std::span(sent).subspan(written, TlsStream::longest_body));
+      written += TlsStream::longest_body;
+    }
+    writer.flush();
+    reader.flush();
+    read += reader.read(std::span(received).subspan(read)).value();
+  }
+  CHECK(received == sent);
+}
+
+TEST_CASE("rank 0 relays while it is busy, and after its own last call") {
+  for (const bool ends : {false, true}) {
+    std::atomic<int> done = 0;
+    on_a_star(3, [&](std::optional<gw::AnyBackend>& world) {
+      std::optional<gw::AnyBackend> pair = world->split(world->rank() == 0 ? 0 : 1);
+      if (world->rank() == 0) {
+        pair.reset();
+        if (ends) world.reset();
+        while (done < 2) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        return;
+      }
+      std::vector<int> values(6 << 20, world->rank());
+      pair->all_reduce(values);
+      CHECK(std::ranges::count(values, 3) == std::ssize(values));
+      ++done;
+    });
+  }
+}
+
+TEST_CASE("a sender that runs ahead of its receiver is held back, and holds up no other channel") {
+  constexpr int messages = 40'000;  // Twice the receiver's allowance.
+  std::atomic<int> sent = 0;
+  on_a_star(2, [&](std::optional<gw::AnyBackend>& world) {
+    gw::AnyBackend other = world->split(0);
+    std::array<int, 256> message{};
+    if (world->rank() == 0) {
+      std::thread sender([&] {
+        for (; sent < messages; ++sent) world->send(std::array<int, 256>{sent}, 1);
+      });
+      other.barrier();
+      other.barrier();
+      return sender.join();
+    }
+    while (sent < messages / 3) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    for (int before = -1; std::exchange(before, sent) != sent;)
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    other.barrier();
+    other.barrier();
+    CHECK(sent < messages / 2);
+    int in_order = 0;
+    for (int i = 0; i < messages; ++i) {
+      world->recv(message, 0);
+      in_order += message[0] == i ? 1 : 0;
+    }
+    CHECK(in_order == messages);
   });
 }
 
-TEST_CASE("ranks that were given different sizes all get an error") {
+TEST_CASE("a rank that sends something that is no frame is hung up on") {
   const int port = test::free_port();
   gw::run_threads(2, [&](gw::Threads& threads) {
-    check_error(
-        [&] {
-          join({"127.0.0.1", port, "", threads.rank(), 2 + threads.rank()});
-        },
-        {threads.rank() == 0 ? "says it is rank 1 of 3" : "rank 0 hung up"});
+    const gw::detail::MeetingPoint point = test::point_at(port, threads.rank(), 2);
+    const gw::detail::WaitPolicy patient({.timeout = gw::Seconds(20)});
+    if (threads.rank() == 0) {
+      check_error<gw::PeerFailure>([&] { gw::AnyBackend(gw::detail::tcp_world(point, patient)).barrier(); },
+                                   {"hung up on rank 1", "no rank sends"});
+      return threads.barrier();
+    }
+    const gw::detail::Connections made = gw::detail::Rendezvous::meet(point, patient);
+    const gw::detail::Frame frame{
+        .kind = gw::detail::Frame::Kind::data, .from = 1, .channel = 1, .length = 1U << 31U};
+    made.streams[0][0]->write(std::as_bytes(std::span(&frame, 1)), {});
+    threads.barrier();
   });
 }
 
 TEST_CASE("a wait for the GPU ends when a peer has died, but not when one has finished") {
-  const int port = test::free_port();
-  gw::run_threads(3, [&](gw::Threads& threads) {
+  on_a_star(3, [](std::optional<gw::AnyBackend>& joined) {
+    const int rank = joined->rank();
     const auto run = [&] {
-      const gw::AnyBackend world = join({"127.0.0.1", port, "", threads.rank(), 3});
-      if (world.rank() == 2) throw std::runtime_error("dying");
+      const gw::AnyBackend world = *std::exchange(joined, std::nullopt);
+      if (rank == 2) throw std::runtime_error("dying");
       gw::detail::Channel& channel = world.channel();
-      if (world.rank() == 0) channel.run("step", [&] { channel.wait_while([] { return true; }); });
+      if (rank == 0) channel.run("step", [&] { channel.wait_while([] { return true; }); });
     };
-    if (threads.rank() == 1) return run();
-    check_error<std::exception>(run, {threads.rank() == 0 ? "rank 2 has already ended" : "dying"});
+    if (rank == 1) return run();
+    check_error<std::exception>(run, {rank == 0 ? "rank 2 has already ended" : "dying"});
   });
 }

@@ -6,6 +6,7 @@
 #include "fuzz/codecs.hpp"
 #include "fuzz/data_files.hpp"
 #include "fuzz/schedules.hpp"
+#include "fuzz/wire.hpp"
 
 namespace {
 
@@ -20,7 +21,9 @@ extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
                                                          {"--message", fuzz::message},
                                                          {"--spec", fuzz::spec},
                                                          {"--schedule", fuzz::schedule},
-                                                         {"--data", fuzz::data_file}};
+                                                         {"--data", fuzz::data_file},
+                                                         {"--frames", fuzz::frames},
+                                                         {"--hello", fuzz::hello}};
   const fuzz::Target target = targets.at(*argc > 1 ? (*argv)[1] : "");
   std::filesystem::create_directory("corpus");
   int number = 0;

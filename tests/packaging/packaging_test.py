@@ -75,11 +75,12 @@ class Packaging(unittest.TestCase):
 
         self.assertEqual([flag for flag in flags("gradwire") if flag.startswith("-l")], [])
         self.assertLessEqual({"-lnccl", "-lcudart"}, set(flags("gradwire-nccl")))
-        call("c++", "-std=c++20", "main.cpp", "doors.cpp", "doors.cpp", *flags("gradwire-mpi", "gradwire-io"), cwd=self.folder)
+        self.assertNotIn("-lssl", flags("gradwire-nccl"))
+        call("c++", "-std=c++20", "main.cpp", "doors.cpp", "doors.cpp", *flags("gradwire-tcp", "gradwire-mpi", "gradwire-io"), cwd=self.folder)
         self.works("a.out")
 
     def test_find_package_from_the_install(self):
-        self.works_with_cmake(f"-DCMAKE_PREFIX_PATH={self.prefix}", f"-DWANTED={self.version}", "-DPARTS=mpi;io")
+        self.works_with_cmake(f"-DCMAKE_PREFIX_PATH={self.prefix}", f"-DWANTED={self.version}", "-DPARTS=tcp;mpi;io")
 
     def test_find_package_from_the_archive_links_nothing_else(self):
         self.works_with_cmake(f"-Dgradwire_DIR={self.release}/cmake")
@@ -103,7 +104,7 @@ class Packaging(unittest.TestCase):
 
     def test_fetch_content_from_a_git_url(self):
         self.works_with_cmake(f"-DREPOSITORY={self.repository.as_uri()}")
-        self.configure(f"-DREPOSITORY={self.repository.as_uri()}", "-DPARTS=mpi;io")
+        self.configure(f"-DREPOSITORY={self.repository.as_uri()}", "-DPARTS=tcp;mpi;io")
 
 
 if __name__ == "__main__":

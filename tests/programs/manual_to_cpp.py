@@ -10,6 +10,7 @@ from pathlib import Path
 
 PREAMBLE = """#include <gradwire/io.hpp>
 #include <gradwire/nccl.cuh>
+#include <gradwire/tcp.hpp>
 #include <random>
 #include <vector>
 namespace gw = gradwire;

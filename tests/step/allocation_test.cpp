@@ -1,11 +1,8 @@
 // A program of its own, because it replaces operator new.
 
-#include <gradwire/comm/transport/tcp/connection.hpp>
-
 #include "support/allocations.hpp"
 #include "support/codecs.hpp"
 #include "support/model.hpp"
-#include "support/ports.hpp"
 #include "support/strategies.hpp"
 
 TEST_CASE("after the first step, no step allocates") {
@@ -32,7 +29,7 @@ TEST_CASE("after the first step, no step allocates") {
           }
         }
       },
-      {.sizes = {1, 3}, .built_in_only = true, .over_tcp = false});
+      {.sizes = {1, 3}, .built_in_only = true});
 }
 
 namespace {
@@ -94,24 +91,8 @@ TEST_CASE("a server holds its shard, its optimizer's state and one message for e
     if (test::served(server) && test::rank_of(world) == workers) bytes = test::allocated_bytes - before;
   });
   const double shards = static_cast<double>(bytes) / (shard * sizeof(float));
-  CHECK(shards == doctest::Approx(1 + adam_states + workers).epsilon(0.05));
-}
-
-TEST_CASE("short messages that pile up on a TCP connection allocate nothing") {
-  using gw::detail::Socket;
-  const Socket listener = Socket::listen(test::loopback(0), "");
-  gw::detail::Connection sender(Socket::connect(listener.own_address())), receiver(listener.accept());
-  const std::array<std::byte, 64> message{};
-  const auto pile_up_to = [&](std::size_t messages) {
-    for (std::size_t i = receiver.waiting(0).size() / message.size(); i < messages; ++i)
-      sender.post(0, message);
-    REQUIRE(sender.flush());
-    while (receiver.waiting(0).size() < messages * message.size()) receiver.collect();
-  };
-  pile_up_to(1);
-  const std::size_t before = test::allocations;
-  pile_up_to(100);
-  CHECK(test::allocations == before);
+  // The mailboxes of a channel count for whichever thread opens it first.
+  CHECK(std::floor(shards) == 1 + adam_states + workers);
 }
 
 TEST_CASE("with bf16 tensors, a step holds no float copy of the gradients") {

@@ -141,7 +141,7 @@ TEST_CASE("a sample of injected faults ends in errors or right results") {
       [](gw::AnyBackend& world) {
         CHECK(sweep(world, {Fault::delay, Fault::reorder, Fault::stall, Fault::failure}, 199) > 10);
       },
-      of_size(ranks));
+      {.sizes = {ranks}, .built_in_only = true});
 }
 
 TEST_CASE("so does a fault in every transfer" * doctest::test_suite("soak")) {

@@ -59,8 +59,8 @@ void test::on_every_gpu_backend(const std::vector<int>& sizes, const GpuBody& bo
         gw::Nccl nccl{world, gpu.cuda};
         ::run_labelled(body, nccl, gpu.cuda, "Nccl over Threads");
       }
-      gw::AnyBackend tcp(gw::detail::tcp_world({"127.0.0.1", port, "", world.rank(), size},
-                                               gw::detail::WaitPolicy(patient)));
+      gw::AnyBackend tcp(
+          gw::detail::tcp_world(point_at(port, world.rank(), size), gw::detail::WaitPolicy(patient)));
       {
         gw::Nccl nccl{tcp, gpu.cuda};
         ::run_labelled(body, nccl, gpu.cuda, "Nccl over TCP");

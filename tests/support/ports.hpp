@@ -1,18 +1,30 @@
 #pragma once
 
-#include <arpa/inet.h>
-
-#include <gradwire/comm/transport/tcp/launch.hpp>
+#include <gradwire/comm/transport/tcp/link.hpp>
 
 namespace test {
 
 inline gradwire::detail::Address loopback(int port) {
-  return gradwire::detail::Address::resolve("127.0.0.1", port).front();
+  return gradwire::detail::Address::v4({127, 0, 0, 1}).with_port(static_cast<std::uint32_t>(port));
 }
 
-inline int port_of(const gradwire::detail::Socket& listener) { return ntohs(listener.own_address().port()); }
+/// Listens on loopback, at a port of the system's choice.
+struct Listener {
+  gradwire::detail::Poller poller;
+  gradwire::detail::Socket socket = gradwire::detail::Socket::listen(loopback(0), poller);
+  int port = static_cast<int>(socket.own_address().port);
+};
 
 /// A loopback port on which nobody listened a moment ago.
-inline int free_port() { return port_of(gradwire::detail::Socket::listen(loopback(0), "")); }
+inline int free_port() { return Listener().port; }
+
+/// Plain TCP over loopback, where each rank counts as a host of its own.
+inline gradwire::detail::MeetingPoint point_at(int port, int rank, int size) {
+  return {.host = "127.0.0.1",
+          .port = port,
+          .rank = rank,
+          .size = size,
+          .machine = static_cast<std::uint64_t>(rank)};
+}
 
 }  // namespace test

@@ -1,11 +1,29 @@
 #include <gradwire/comm/ring.hpp>
 #include <gradwire/comm/threads.hpp>
+#include <gradwire/tcp.hpp>
 
 #include "support/ports.hpp"
 #include "support/strict_transport.hpp"
 #include "support/worlds.hpp"
 
+namespace {
+
+/// Under TLS. The last two ranks only dial out, so that rank 0 relays for them.
+gw::AnyBackend join_over_tcp(const gw::Threads& threads, int port, int ranks_per_host,
+                             const gw::BackendOptions& options) {
+  static const gw::detail::StreamMaker tls = gw::detail::TlsStream::maker("the secret of the tests");
+  gw::detail::MeetingPoint point = test::point_at(port, threads.rank(), threads.size());
+  point.make_stream = tls;
+  point.machine = static_cast<std::uint64_t>(threads.rank() / ranks_per_host);
+  point.listens = threads.rank() < threads.size() - 2;
+  return gw::AnyBackend(gw::detail::tcp_world(point, gw::detail::WaitPolicy(options)));
+}
+
+}  // namespace
+
+/// With RANKS_PER_TCP_HOST set, every test runs on TCP, and on nothing else.
 void test::on_every_backend(const Body& body, const Worlds& worlds) {
+  const std::optional<int> ranks_per_host = gw::detail::count_in("RANKS_PER_TCP_HOST");
   for (const int size : worlds.sizes) {
     const auto launch = [&](const std::function<void(gw::Threads&)>& rank) {
       try {
@@ -13,19 +31,19 @@ void test::on_every_backend(const Body& body, const Worlds& worlds) {
       } catch (const Quit&) {  // NOLINT(bugprone-empty-catch): see Quit
       }
     };
+    if (worlds.over_tcp || ranks_per_host) {
+      const int port = free_port();
+      launch([&](gw::Threads& world) {
+        gw::AnyBackend tcp = join_over_tcp(world, port, ranks_per_host.value_or(1), worlds.options);
+        run_labelled(body, tcp, "TCP");
+      });
+    }
+    if (ranks_per_host) continue;
     launch([&](gw::Threads& world) { run_labelled(body, world, "Threads"); });
     launch([&](gw::Threads& world) {
       gw::Ring ring{world};
       run_labelled(body, ring, "Ring over Threads");
     });
-    if (worlds.over_tcp) {
-      const int port = free_port();
-      launch([&](gw::Threads& world) {
-        gw::AnyBackend tcp(gw::detail::tcp_world({"127.0.0.1", port, "", world.rank(), size},
-                                                 gw::detail::WaitPolicy(worlds.options)));
-        run_labelled(body, tcp, "TCP");
-      });
-    }
     if (worlds.built_in_only) continue;
     StrictTransport::Network network;
     launch([&](gw::Threads& world) {

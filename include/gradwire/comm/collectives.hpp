@@ -16,7 +16,7 @@ namespace gradwire::detail {
 class Collectives {
  public:
   Collectives(Group group, std::unique_ptr<Route> route)
-      : group_(std::move(group)), route_(std::move(route)), scheduler_(group_.memory(), group_.reach()) {}
+      : group_(std::move(group)), route_(std::move(route)), scheduler_(group_.memory(), group_.wire()) {}
 
   [[nodiscard]] const Group& group() const { return group_; }
   Group& group() { return group_; }

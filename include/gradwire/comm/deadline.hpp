@@ -39,14 +39,7 @@ class Deadline {
   /// Lets a moment pass: it spins at first, then yields, then sleeps. Warns when half of the time
   /// is gone, and throws a `Timeout` that names `peer` when all of it is.
   void wait_for(int peer) {
-    if (polls_ < spins) {
-      if (++polls_ == spins) clock_ = detail::RunningClock(wait_policy_->timeout);
-      return relax();
-    }
-    heed_cancellation();
-    waited_ = clock_.now();
-    if (waited_ >= std::max(long_wait(), next_look_)) look_around(peer);
-    if (waited_ >= wait_policy_->timeout / 2 && !wait_policy_->endless) warn_or_expire(peer);
+    if (!should_pause(peer)) return;
     // A sleep is a small share of the time already waited, so it adds little to any wait.
     waited_ < yield_time ? std::this_thread::yield()
                          : std::this_thread::sleep_for(std::min(waited_ / 32, longest_sleep));
@@ -77,6 +70,21 @@ class Deadline {
         monitor_(monitor),
         clock_(wait_policy.timeout) {}
 
+  /// All of `wait_for` but its pause, for a caller that can sleep until something happens. It returns false
+  /// while the wait still spins.
+  [[nodiscard]] bool should_pause(int peer) {
+    if (polls_ < spins) {
+      if (++polls_ == spins) clock_ = detail::RunningClock(wait_policy_->timeout);
+      relax();
+      return false;
+    }
+    heed_cancellation();
+    waited_ = clock_.now();
+    if (waited_ >= std::max(long_wait(), next_look_)) look_around(peer);
+    if (waited_ >= wait_policy_->timeout / 2 && !wait_policy_->endless) warn_or_expire(peer);
+    return true;
+  }
+
   void heed_cancellation() const {
     if (cancelled_ == nullptr || !cancelled_->set) return;
     if (!cancelled_->reason.empty()) throw Error(cancelled_->reason);
@@ -92,7 +100,7 @@ class Deadline {
   GRADWIRE_COLD [[nodiscard]] std::string waiting(int peer) const {
     std::string whom = peer == gpu ? "its GPU, or a rank that its GPU waits for," : "any rank";
     if (peer >= 0) whom = detail::list_of_ranks(absent(peer));
-    return detail::text("rank ", rank_, " waited in ", operation_, " for ", whom);
+    return detail::text(detail::name_of_rank(rank_), " waited in ", operation_, " for ", whom);
   }
 
   /// Throws the `Timeout`.
@@ -105,8 +113,8 @@ class Deadline {
   /// Throws because of what another rank reported.
   GRADWIRE_COLD [[noreturn]] void abandon(std::string_view cause) const {
     const bool told = cause.find(detail::WaitMonitor::meanwhile) != std::string_view::npos;
-    throw PeerFailure(
-        detail::text("rank ", rank_, " stopped in ", operation_, " because ", cause, told ? "" : others()));
+    throw PeerFailure(detail::text(detail::name_of_rank(rank_), " stopped in ", operation_, " because ",
+                                   cause, told ? "" : others()));
   }
 
  private:

@@ -20,6 +20,9 @@ struct Launcher {
   int rank = 0;
   int size = 1;
   int local_rank = 0;  ///< Among the ranks on this host, by which each can choose its GPU.
+
+  /// Whether an `Mpi` can join its processes.
+  [[nodiscard]] bool starts_mpi() const { return name == "srun" || name.ends_with("mpiexec"); }
 };
 
 namespace detail {
@@ -131,6 +134,15 @@ GRADWIRE_COLD inline LauncherKind innermost_of(const std::vector<LauncherKind>& 
     }
   }
   return present.front();
+}
+
+/// The id of the nearest ancestor that lacks the launcher's variables, which its ranks on this host share.
+GRADWIRE_COLD inline std::string launcher_process(const Launcher& launcher) {
+  const std::vector<LauncherKind> present = launchers_present();
+  const LauncherKind& kind = *std::ranges::find(present, launcher.name, &LauncherKind::name);
+  std::string process = parent_of("self");
+  while (kind.is_set_in(process_file(process, "environ"))) process = parent_of(process);
+  return process;
 }
 
 }  // namespace detail

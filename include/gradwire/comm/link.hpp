@@ -70,13 +70,18 @@ class Wire : public Roll {
 
   /// Waits until one of `peers` has sent something, and returns the first such.
   virtual int probe(Lane /*lane*/, std::span<const int> /*peers*/, Deadline& /*deadline*/) {
-    throw Error("recv_any needs Threads or Mpi: this backend receives only from a rank that it is told.");
+    throw Error(
+        "recv_any needs Threads, Tcp or Mpi: this backend receives only from a rank that it is told.");
   }
 
   /// A hint that what arrives from now on will not be read while it could still be in the cache.
   virtual void bypass_cache(bool /*on*/) {}
 
   [[nodiscard]] virtual Reach reach() const { return Reach::network; }
+
+  /// How much should be in flight at once, the same on all ranks. The default fills 1 Gbit/s at a round trip
+  /// of 60 ms.
+  [[nodiscard]] virtual std::size_t window_bytes() const { return 8 << 20; }
 
   /// Throws if another rank has reported that the channel failed. For waits that are not on this wire.
   virtual void heed_failure(const Deadline& /*deadline*/) {}

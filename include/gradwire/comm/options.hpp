@@ -46,9 +46,14 @@ GRADWIRE_COLD inline Seconds timeout_of(const BackendOptions& options) {
       text("GRADWIRE_TIMEOUT_S is ", in_quotes(*typed), ". It must be a number of seconds above 0."));
 }
 
+/// A process that has left its rank to the order of arrival has a negative one until it has met the others.
+inline std::string name_of_rank(int rank) {
+  return rank < 0 ? "a process without a rank" : text("rank ", rank);
+}
+
 /// Prints one line that names `rank`. It is one write, so that the lines of several ranks do not mix.
 GRADWIRE_COLD inline void print_warning(int rank, std::string_view message) {
-  const std::string name = text("rank ", rank);
+  const std::string name = name_of_rank(rank);
   std::string line = text(Error::prefix, message.starts_with(name + " ") ? "" : name + ": ");
   for (const char c : message) {
     if (const auto code = static_cast<unsigned char>(c); code >= 0x20 && code != 0x7f) {

@@ -18,11 +18,9 @@ using Advance = FunctionRef<bool(Task&)>;
 /// their rounds depends only on the calls made here, never on timing, so it is the same on all ranks.
 class Scheduler {
  public:
-  /// Enough in flight to fill 1 Gbit/s at a round trip of 60 ms.
-  static constexpr std::size_t network_window_bytes = 8 << 20;
-
   /// Through shared memory nothing is gained by a second task, and one alone stays in the cache.
-  Scheduler(const Memory& memory, Reach reach) : memory_(&memory), pipelines_(reach == Reach::network) {}
+  Scheduler(const Memory& memory, const Wire& wire)
+      : memory_(&memory), pipelines_(wire.reach() == Reach::network), most_in_flight_(wire.window_bytes()) {}
 
   /// Starts a task with `room_bytes` of memory to itself, once `window_bytes` more fit into the window. All
   /// ranks give the same `window_bytes`. `operation` is an `Advance` that lives until the task is done.
@@ -61,9 +59,8 @@ class Scheduler {
   };
 
   void start(Advance operation, Task task, std::size_t room_bytes, std::size_t window_bytes) {
-    window_bytes = std::max(window_bytes, network_window_bytes / 1024);
-    run_while(
-        [&] { return queue_.size() - oldest_ > 1 && in_flight_ + window_bytes > network_window_bytes; });
+    window_bytes = std::max(window_bytes, most_in_flight_ / 1024);
+    run_while([&] { return queue_.size() - oldest_ > 1 && in_flight_ + window_bytes > most_in_flight_; });
     in_flight_ += window_bytes;
     const std::size_t room = take_room(room_bytes);
     task.room = rooms_[room].memory.span().first(room_bytes);
@@ -92,6 +89,7 @@ class Scheduler {
 
   const Memory* memory_;
   bool pipelines_;
+  std::size_t most_in_flight_;
   std::vector<Entry> queue_;  ///< From `oldest_` on, the tasks that wait for a round.
   std::size_t oldest_ = 0;
   std::size_t in_flight_ = 0;

@@ -1,14 +1,17 @@
-// With it, two translation units include the library, and the program needs MPI and nlohmann/json to link.
+// With it, two translation units include the library, and the program needs OpenSSL, MPI and nlohmann/json to
+// link.
 
 #include <gradwire/gradwire.hpp>
 #include <gradwire/io.hpp>
 #include <gradwire/mpi.hpp>
+#include <gradwire/tcp.hpp>
 
 namespace {
 
 // Local, so that the file can be linked twice.
 [[gnu::used]] void doors(const gradwire::Parameters<>& parameters) {
   const gradwire::Mpi world;
+  gradwire::Tcp().barrier();
   if (world.rank() == 0) gradwire::save_weights("model.safetensors", parameters);
 }
 

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/comm/link.hpp"
+#include "gradwire/comm/network_wire.hpp"
 #include "gradwire/comm/transport/mpi/message_queue.hpp"
 #include "gradwire/comm/transport/mpi/world.hpp"
 #include "gradwire/core/range.hpp"
@@ -18,7 +18,7 @@
 namespace gradwire::detail {
 
 /// A channel's messages as MPI's own.
-class MessageWire final : public Wire {
+class MessageWire final : public NetworkWire {
  public:
   GRADWIRE_COLD MessageWire(std::shared_ptr<MpiWorld> world, int id, std::span<const int> members)
       : world_(std::move(world)), id_(id), peers_(members.begin(), members.end()) {
@@ -34,17 +34,7 @@ class MessageWire final : public Wire {
   MessageWire& operator=(const MessageWire&) = delete;
   ~MessageWire() override { withdraw(); }
 
-  void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
-                Deadline& deadline) override {
-    finish(enqueue(lane, sends, receives), deadline);
-  }
-
-  Ticket start(std::span<const Send> sends, std::span<const Receive> receives,
-               Deadline& /*deadline*/) override {
-    return enqueue(Lane::collective, sends, receives);
-  }
-
-  Ticket enqueue(Lane lane, std::span<const Send> sends, std::span<const Receive> receives) try {
+  Ticket enqueue(Lane lane, std::span<const Send> sends, std::span<const Receive> receives) override try {
     MPI_Comm comm = world_->comm();
     const std::size_t piece = piece_bytes(lane);
     ++started_;
@@ -61,8 +51,6 @@ class MessageWire final : public Wire {
     withdraw();
     throw;
   }
-
-  [[nodiscard]] bool sends_early() const override { return true; }
 
   bool progress() override try {
     if (started_ == finished_) return false;
@@ -83,15 +71,7 @@ class MessageWire final : public Wire {
     throw;
   }
 
-  int probe(Lane lane, std::span<const int> peers, Deadline& deadline) override {
-    for (;; idle(Deadline::any_rank, deadline)) {
-      for (const int peer : peers) {
-        if (has_mail(lane, peer)) return peer;
-      }
-    }
-  }
-
-  [[nodiscard]] bool has_mail(Lane lane, int peer) const {
+  [[nodiscard]] bool has_mail(Lane lane, int peer) override {
     int found = 0;
     check_mpi(MPI_Iprobe(peer, tag(lane), world_->comm(), &found, MPI_STATUS_IGNORE), "MPI_Iprobe");
     return found != 0;
@@ -104,8 +84,14 @@ class MessageWire final : public Wire {
     }
   }
 
-  /// Lets a moment pass in a wait for `peer`, unless there is news that makes the wait hopeless.
-  void idle(int peer, Deadline& deadline) {
+  std::optional<std::string> news_of(int peer) override {
+    progress();
+    std::optional<std::string> ending = world_->notices().ending_of(peer);
+    const std::optional<std::string> failure = world_->notices().failure_of(id_);
+    return failure ? failure : ending;
+  }
+
+  void idle(int peer, Deadline& deadline) override {
     const Seconds waited = deadline.waited();
     if (waited > Seconds(1e-3)) heed_failure(deadline);
     const auto ended = [&](int other) { return world_->notices().ending_of(other).has_value(); };
@@ -117,6 +103,8 @@ class MessageWire final : public Wire {
     }
     deadline.wait_for(peer);
   }
+
+  void require_open() const override { world_->require_open(); }
 
   void heed_failure(const Deadline& deadline) override {
     if (const auto cause = world_->notices().failure_of(id_)) deadline.abandon(*cause);

@@ -2,7 +2,6 @@
 
 // TCP sockets that never block, and that a child of `fork` does not inherit.
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -10,89 +9,40 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstddef>
-#include <cstdint>
-#include <cstring>
 #include <memory>
 #include <optional>
 #include <span>
-#include <string>
+#include <string_view>
 #include <system_error>
 #include <utility>
-#include <vector>
 
 #include "gradwire/comm/posix/after_fork.hpp"
-#include "gradwire/core/error.hpp"
+#include "gradwire/comm/transport/tcp/address.hpp"
+#include "gradwire/comm/transport/tcp/poller.hpp"
+#include "gradwire/core/function_ref.hpp"
 
 namespace gradwire::detail {
-
-/// An IPv4 or IPv6 address with a port. It travels between ranks as it is.
-class Address {
- public:
-  /// Those of a name or a number, IPv4 first.
-  GRADWIRE_COLD static std::vector<Address> resolve(const std::string& host, int port) {
-    addrinfo hints{};
-    hints.ai_socktype = SOCK_STREAM;
-    addrinfo* first = nullptr;
-    if (const int error = getaddrinfo(host.c_str(), text(port).c_str(), &hints, &first); error != 0)
-      throw Error(text("cannot find the host ", in_quotes(host), " of rank 0: ", gai_strerror(error), "."));
-    const std::unique_ptr<addrinfo, void (*)(addrinfo*)> list(first, freeaddrinfo);
-    std::vector<Address> found;
-    for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-      Address address;
-      std::memcpy(&address.storage_, entry->ai_addr, entry->ai_addrlen);
-      found.insert(address.family() == AF_INET ? found.begin() : found.end(), address);
-    }
-    return found;
-  }
-
-  [[nodiscard]] int family() const { return storage_.ss_family; }
-  [[nodiscard]] socklen_t length() const {
-    return family() == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  }
-  sockaddr* raw() { return reinterpret_cast<sockaddr*>(&storage_); }
-
-  // The port has the same place in both families, and stays in network order.
-  [[nodiscard]] std::uint16_t port() const { return as<sockaddr_in>().sin_port; }
-  [[nodiscard]] Address with_port(std::uint16_t port) const {
-    Address other = *this;
-    std::memcpy(reinterpret_cast<std::byte*>(&other.storage_) + offsetof(sockaddr_in, sin_port), &port,
-                sizeof port);
-    return other;
-  }
-
-  [[nodiscard]] bool is_loopback() const {
-    if (family() == AF_INET) return (as<sockaddr_in>().sin_addr.s_addr & 0xffU) == 127;
-    const in6_addr host = as<sockaddr_in6>().sin6_addr;
-    return std::memcmp(&host, &in6addr_loopback, sizeof host) == 0;
-  }
-
-  /// The same port on every interface.
-  [[nodiscard]] Address on_any_interface() const {
-    Address any;
-    any.storage_.ss_family = storage_.ss_family;
-    return any.with_port(port());
-  }
-
- private:
-  template <class Form>
-  [[nodiscard]] Form as() const {
-    Form form{};
-    std::memcpy(&form, &storage_, sizeof form);
-    return form;
-  }
-
-  sockaddr_storage storage_{};
-};
 
 class Socket {
  public:
   Socket() = default;
-  Socket(Socket&& other) noexcept
-      : fd_(std::exchange(other.fd_, -1)), after_fork_(std::move(other.after_fork_)) {}
+
+  /// Takes over a descriptor that does not block. `poller` must outlive the socket.
+  GRADWIRE_COLD Socket(int descriptor, Poller& poller) : Socket() {
+    fd_ = descriptor;
+    poller_ = &poller;
+    after_fork_ = disconnect_after_fork(fd_);
+    set(IPPROTO_TCP, TCP_NODELAY, 1);
+    poller.watch(fd_);
+  }
+
+  Socket(Socket&& other) noexcept { *this = std::move(other); }
   Socket& operator=(Socket&& other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(poller_, other.poller_);
     std::swap(after_fork_, other.after_fork_);
     return *this;
   }
@@ -101,88 +51,164 @@ class Socket {
     if (fd_ >= 0) ::close(fd_);
   }
 
-  GRADWIRE_COLD static Socket listen(Address address, std::string_view advice) {
-    Socket socket = open(address);
-    if (!socket.is_open() || ::bind(socket.fd_, address.raw(), address.length()) != 0 ||
-        ::listen(socket.fd_, SOMAXCONN) != 0)
-      refuse("listen for the other ranks", advice);
-    return socket;
+  // These two return a closed socket if they fail at once, and `errno` says why.
+
+  /// The address :: stands for every interface, with IPv4 and IPv6.
+  GRADWIRE_COLD static Socket listen(const Address& address, Poller& poller) {
+    Socket socket = open(address, poller, [](int descriptor, SocketAddress at) {
+      const int no = 0;
+      ::setsockopt(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
+      return ::bind(descriptor, at.raw(), at.length) == 0 && ::listen(descriptor, SOMAXCONN) == 0;
+    });
+    if (socket.is_open() || errno != EAFNOSUPPORT || address.ip != Address().ip) return socket;
+    return listen(Address::v4({}).with_port(address.port), poller);
   }
 
-  /// Closed if nobody has answered within a second.
-  GRADWIRE_COLD static Socket connect(Address address) {
-    Socket socket = open(address);
-    if (::connect(socket.fd_, address.raw(), address.length()) != 0 && errno != EINPROGRESS) return {};
-    pollfd wish{socket.fd_, POLLOUT, 0};
-    if (::poll(&wish, 1, 1000) != 1 || wish.revents != POLLOUT) return {};
+  /// See `connect_error`.
+  GRADWIRE_COLD static Socket connect(const Address& address, Poller& poller) {
+    return open(address, poller, [](int descriptor, SocketAddress to) {
+      return ::connect(descriptor, to.raw(), to.length) == 0 || errno == EINPROGRESS;
+    });
+  }
+
+  /// 0 once it is connected, EINPROGRESS until then, or why it never will be.
+  GRADWIRE_COLD [[nodiscard]] int connect_error() const {
+    if (!readiness().writable) return EINPROGRESS;
+    if (const int error = get<int>(SOL_SOCKET, SO_ERROR); error != 0) return error;
     // Asked often enough for a local port on which nobody listens, TCP connects a socket to itself.
-    if (socket.own_address().port() == address.port()) return {};
-    return socket;
+    return own_address() == peer_address() ? ECONNREFUSED : 0;
   }
 
-  /// Closed if nobody is waiting.
+  /// Closed if nobody is waiting, and `errno` says why.
   GRADWIRE_COLD [[nodiscard]] Socket accept() const {
-    Socket socket(::accept4(fd_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (!socket.is_open() && (errno == EMFILE || errno == ENFILE)) refuse("accept a rank", file_advice);
-    return socket;
+    errno = EAGAIN;
+    const int descriptor =
+        readiness().readable ? ::accept4(fd_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC) : -1;
+    if (descriptor >= 0) return {descriptor, *poller_};
+    if (errno == EAGAIN) readiness().readable = false;
+    return {};
+  }
+
+  [[noreturn]] static void refuse_more(int error) {
+    throw Error(text("cannot open a socket: ", std::generic_category().message(error),
+                     ". Each rank needs one for every other; raise ulimit -n."));
   }
 
   [[nodiscard]] bool is_open() const { return fd_ >= 0; }
+  [[nodiscard]] Poller::Readiness& readiness() const { return (*poller_)[fd_]; }
   [[nodiscard]] Address own_address() const { return address_by(::getsockname); }
   [[nodiscard]] Address peer_address() const { return address_by(::getpeername); }
 
-  // These return the bytes that moved, or nothing once the connection has ended.
-
-  [[nodiscard]] std::optional<std::size_t> write(std::span<const std::byte> bytes) const {
-    return moved(::send(fd_, bytes.data(), bytes.size(), MSG_NOSIGNAL));
+  /// Returns how much of the two the system has taken. After an error that is nothing, and `read` soon ends.
+  [[nodiscard]] std::size_t write(std::span<const std::byte> head,
+                                  std::span<const std::byte> body = {}) const {
+    if (!readiness().writable) return 0;
+    std::array parts{part(head), part(body)};
+    msghdr message{};
+    message.msg_iov = parts.data();
+    message.msg_iovlen = parts.size();
+    const ssize_t sent = ::sendmsg(fd_, &message, MSG_NOSIGNAL);
+    if (sent < 0) readiness().writable = errno == EINTR;
+    return static_cast<std::size_t>(std::max<ssize_t>(sent, 0));
   }
-  [[nodiscard]] std::optional<std::size_t> read(std::span<std::byte> bytes) const {
-    return moved(::recv(fd_, bytes.data(), bytes.size(), 0));
+
+  /// Fills `bytes` and then `more`. Returns how much has come, or nothing once the connection has ended.
+  [[nodiscard]] std::optional<std::size_t> read(std::span<std::byte> bytes,
+                                                std::span<std::byte> more = {}) const {
+    if (!readiness().readable) return 0;
+    std::array parts{part(bytes), part(more)};
+    msghdr message{};
+    message.msg_iov = parts.data();
+    message.msg_iovlen = parts.size();
+    const ssize_t got = ::recvmsg(fd_, &message, 0);
+    if (got > 0) return static_cast<std::size_t>(got);
+    if (got == 0 || (errno != EAGAIN && errno != EINTR)) return std::nullopt;
+    readiness().readable = errno == EINTR;
+    return 0;
+  }
+
+  void end_writing() const { ::shutdown(fd_, SHUT_WR); }
+
+  /// Probes keep a NAT's entry for an idle connection. They give it up only after `timeout` without an
+  /// answer.
+  GRADWIRE_COLD void keep_alive(Seconds timeout) const {
+    constexpr int interval = 15, most_probes = 127;
+    set(SOL_SOCKET, SO_KEEPALIVE, 1);
+    set(IPPROTO_TCP, TCP_KEEPIDLE, interval);
+    set(IPPROTO_TCP, TCP_KEEPINTVL, interval);
+    set(IPPROTO_TCP, TCP_KEEPCNT,
+        static_cast<int>(std::min(timeout.count() / interval + 1, 1.0 * most_probes)));
+  }
+
+  /// The system takes no more while so many bytes wait for the congestion window.
+  void limit_unsent(int bytes) const { set(IPPROTO_TCP, TCP_NOTSENT_LOWAT, bytes); }
+
+  /// As the system measures it, so a busy process does not lengthen it.
+  [[nodiscard]] Seconds round_trip() const {
+    return Seconds(1e-6 * get<tcp_info>(IPPROTO_TCP, TCP_INFO).tcpi_rtt);
+  }
+
+  /// Whether it has a congestion window beyond the initial one, which Linux takes back while it is idle. BBR
+  /// keeps its own.
+  [[nodiscard]] bool has_window_to_lose() const {
+    constexpr unsigned initial_packets = 10;
+    const auto algorithm = get<std::array<char, 16>>(IPPROTO_TCP, TCP_CONGESTION);
+    return std::string_view(algorithm.data(), 3) != "bbr" &&
+           get<tcp_info>(IPPROTO_TCP, TCP_INFO).tcpi_snd_cwnd > initial_packets;
+  }
+
+  /// Sends the few bytes that `write_some` writes so that the congestion window stays as it is. Linux shrinks
+  /// the window of a sender that has little to send, unless that sender is waiting for room. So the bytes are
+  /// held back until a poll has found no room.
+  void send_holding_window(FunctionRef<void()> write_some) const {
+    const int usual_limit = get<int>(IPPROTO_TCP, TCP_NOTSENT_LOWAT);
+    set(IPPROTO_TCP, TCP_CORK, 1);
+    write_some();
+    limit_unsent(1);
+    pollfd wish{fd_, POLLOUT, 0};
+    ::poll(&wish, 1, 0);
+    set(IPPROTO_TCP, TCP_CORK, 0);
+    limit_unsent(usual_limit);
   }
 
  private:
-  static constexpr std::string_view file_advice =
-      " Each rank needs a socket for every other; raise ulimit -n.";
-
-  explicit Socket(int fd) : fd_(fd) {
-    if (!is_open()) return;
-    after_fork_ = disconnect_after_fork(fd_);
-    turn_on(IPPROTO_TCP, TCP_NODELAY);
-  }
-
-  /// Closed for a family that this host has turned off.
-  static Socket open(const Address& address) {
-    Socket socket(::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    if (!socket.is_open() && errno != EAFNOSUPPORT)
-      refuse("open a socket", errno == EMFILE ? file_advice : "");
+  static Socket open(const Address& address, Poller& poller, bool (*start)(int, SocketAddress)) {
+    const int descriptor =
+        ::socket(address.is_v4() ? AF_INET : AF_INET6, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (descriptor < 0 && (errno == EMFILE || errno == ENFILE)) refuse_more(errno);
+    if (descriptor < 0) return {};
     // Also on a socket that connects to itself, whose remains would otherwise keep rank 0 from its port.
-    if (socket.is_open()) socket.turn_on(SOL_SOCKET, SO_REUSEADDR);
-    return socket;
+    const int yes = 1;
+    ::setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    if (start(descriptor, address.for_system())) return {descriptor, poller};
+    const int error = errno;
+    ::close(descriptor);
+    errno = error;
+    return {};
   }
 
-  [[noreturn]] static void refuse(std::string_view attempt, std::string_view advice) {
-    throw Error(text("cannot ", attempt, ": ", std::generic_category().message(errno), ".", advice));
+  static iovec part(std::span<const std::byte> bytes) {
+    return {const_cast<std::byte*>(bytes.data()), bytes.size()};
   }
 
-  static std::optional<std::size_t> moved(ssize_t result) {
-    if (result > 0) return static_cast<std::size_t>(result);
-    if (result < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
-    return std::nullopt;
-  }
+  void set(int level, int option, int value) const { ::setsockopt(fd_, level, option, &value, sizeof value); }
 
-  void turn_on(int level, int option) const {
-    const int on = 1;
-    ::setsockopt(fd_, level, option, &on, sizeof on);
+  template <class Value>
+  [[nodiscard]] Value get(int level, int option) const {
+    Value value{};
+    socklen_t length = sizeof value;
+    ::getsockopt(fd_, level, option, &value, &length);
+    return value;
   }
 
   Address address_by(int (*ask)(int, sockaddr*, socklen_t*)) const {
-    Address address;
-    socklen_t length = sizeof address;
-    ask(fd_, address.raw(), &length);
-    return address;
+    SocketAddress address;
+    ask(fd_, address.raw(), &address.length);
+    return Address::of(address.raw());
   }
 
   int fd_ = -1;
+  Poller* poller_ = nullptr;
   std::unique_ptr<AfterFork> after_fork_;
 };
 

@@ -11,17 +11,16 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/comm/transport/mpi/heap.hpp"
-#include "gradwire/comm/transport/mpi/message_wire.hpp"
 #include "gradwire/comm/transport/shm/board.hpp"
+#include "gradwire/comm/transport/shm/heap.hpp"
 
 namespace gradwire::detail {
 
 /// Tells each of `ranks` this rank's `value`, and returns theirs, in that order.
 template <class T>
   requires std::is_trivially_copyable_v<T>
-GRADWIRE_COLD std::vector<T> swap_values(MessageWire& wire, std::span<const int> ranks, int own_rank,
-                                         const T& value, Deadline& deadline) {
+GRADWIRE_COLD std::vector<T> swap_values(Wire& wire, std::span<const int> ranks, int own_rank, const T& value,
+                                         Deadline& deadline) {
   std::vector<T> values(ranks.size(), value);
   std::vector<Send> sends;
   std::vector<Receive> receives;
@@ -38,9 +37,11 @@ GRADWIRE_COLD std::vector<T> swap_values(MessageWire& wire, std::span<const int>
 class Neighbours {
  public:
   /// All `ranks` call this together. Unless it works for every one, all get nothing, and a warning says why.
-  GRADWIRE_COLD static std::shared_ptr<Neighbours> meet(MessageWire& wire, std::span<const int> ranks,
-                                                        int own_rank, const WaitPolicy& wait_policy) {
-    Deadline deadline(wait_policy, own_rank, "the start of Mpi");
+  /// `network` names what `wire` runs on.
+  GRADWIRE_COLD static std::shared_ptr<Neighbours> meet(Wire& wire, std::span<const int> ranks, int own_rank,
+                                                        const WaitPolicy& wait_policy,
+                                                        std::string_view network) {
+    Deadline deadline(wait_policy, own_rank, "the start of shared memory");
     std::shared_ptr<Neighbours> met;
     std::string obstacle;
     bool first_to_fail = false;
@@ -62,8 +63,8 @@ class Neighbours {
     }
     if (!obstacle.empty()) {
       wait_policy.warn(own_rank,
-                       text("the ranks on the host of rank ", own_rank,
-                            " use MPI messages, which are slower than shared memory: ", obstacle),
+                       text("the ranks on the host of rank ", own_rank, " use ", network,
+                            " messages, which are slower than shared memory: ", obstacle),
                        first_to_fail);
     }
     return nullptr;

@@ -1,0 +1,69 @@
+// Races gw::Tcp against MPI on the same ranks, and prints a JSON object for each result. See bench/race_tcp,
+// which runs it on test hosts.
+
+#include <gradwire/mpi.hpp>
+#include <gradwire/tcp.hpp>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "racers.hpp"
+
+using namespace race;
+
+namespace {
+
+gw::Tcp join(gw::AnyBackend& mpi, bool encrypt) {
+  std::random_device random;
+  std::array secret{random(), random(), random(), random()};
+  mpi.broadcast(secret, 0);
+  return gw::Tcp({"10.77.0.1:29500", mpi.rank(), mpi.size(), nlohmann::json(secret).dump(), encrypt});
+}
+
+/// The arguments are megabytes, seconds of idling before each call, and the number of rounds.
+nlohmann::json all_reduce(gw::AnyBackend& mpi, const std::vector<std::string>& arguments) {
+  std::vector<float> data(static_cast<std::size_t>(std::stod(arguments.at(0)) * 1e6) / sizeof(float));
+  const auto idle = [&] { std::this_thread::sleep_for(gw::Seconds(std::stod(arguments.at(1)))); };
+  gw::Tcp encrypted = join(mpi, true), plain = join(mpi, false);
+  const auto by_mpi = [&] {
+    MPI_Allreduce(MPI_IN_PLACE, data.data(), static_cast<int>(data.size()), MPI_FLOAT, MPI_SUM,
+                  MPI_COMM_WORLD);
+  };
+  const std::vector<double> ms = medians(
+      plain, std::stoi(arguments.at(2)),
+      {{[&] { encrypted.all_reduce(data); }, idle}, {[&] { plain.all_reduce(data); }, idle}, {by_mpi, idle}});
+  return {{"tls", ms[0]}, {"plain", ms[1]}, {"mpi", ms[2]}};
+}
+
+/// The arguments are a model, a spec, and seconds of idling before each step.
+nlohmann::json step(gw::AnyBackend& mpi, const std::vector<std::string>& arguments) {
+  gw::Tcp tcp = join(mpi, true);
+  const Layout layout{shapes_named(arguments.at(0))};
+  Ours over_tcp(tcp, layout, gw::parse_codec(arguments.at(1))),
+      over_mpi(mpi, layout, gw::parse_codec(arguments[1]));
+  std::vector racers{over_tcp.racer(), over_mpi.racer()};
+  medians(tcp, 3, racers);  // Residuals grow at first.
+  for (Racer& racer : racers) {
+    racer.prepare = [&, backward = racer.prepare] {
+      backward();
+      std::this_thread::sleep_for(gw::Seconds(std::stod(arguments.at(2))));
+    };
+  }
+  const std::vector<double> ms = medians(tcp, 9, racers);
+  return {{"tls", ms[0]}, {"mpi", ms[1]}};
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::string race = argc > 1 ? argv[1] : "";
+  if (race != "all_reduce" && race != "step")
+    throw std::runtime_error("usage: race_tcp all_reduce|step ARGUMENT...");
+  gw::Mpi mpi;
+  const nlohmann::json row = (race == "step" ? step : all_reduce)(mpi, {argv + 2, argv + argc});
+  if (mpi.rank() == 0) std::cout << row << std::endl;
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,366 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradwire/comm/transport/tcp/peer.hpp"
+#include "gradwire/comm/transport/tcp/rendezvous.hpp"
+
+namespace gradwire::detail {
+
+/// Moves the frames of all channels over one rank's connections. No call waits, and one thread at a time
+/// makes them.
+class Mesh {
+ public:
+  bool has_failed = false;  ///< Some channel has.
+
+  GRADWIRE_COLD Mesh(Connections made, Seconds timeout)
+      : poller_(std::move(made.poller)),
+        rank_(made.rank),
+        peers_(made.streams.size()),
+        relayed_(std::move(made.relayed)),
+        allowance_(std::clamp<std::size_t>((64 << 20) / peers_.size(), 1 << 20, 16 << 20)),
+        round_trip_(made.longest_round_trip) {
+    for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+      for (std::unique_ptr<TcpStream>& stream : made.streams[rank]) {
+        stream->socket().keep_alive(timeout);
+        // A connection then takes only what it can soon send, and the others get the rest.
+        if (made.streams[rank].size() > 1) stream->socket().limit_unsent(2 * TcpStream::longest_body);
+        peers_[rank].connections.push_back({std::move(stream)});
+      }
+      peers_[rank].sending.reserve(16);
+    }
+    peer(rank_).ended = true;
+    for (const auto& [low, high] : relayed_) {
+      for (const int rank : {low, high}) {
+        peer(rank).forwarded.reserve(3 * most_forwarded);
+        for (Connection& connection : peer(rank).connections)
+          connection.body.reserve(TcpStream::longest_body);
+      }
+    }
+  }
+
+  [[nodiscard]] int size() const { return static_cast<int>(peers_.size()); }
+  [[nodiscard]] const Poller& poller() const { return *poller_; }
+  Peer& peer(int rank) { return peers_[static_cast<std::size_t>(rank)]; }
+  WaitTable& waits() { return waits_; }
+
+  /// A rank opens its channels in rising order.
+  GRADWIRE_COLD void open(std::uint32_t channel) {
+    open_.insert(channel);
+    unused_channel_ = std::max(unused_channel_, channel + 1);
+  }
+
+  /// Gives up the channel's messages, and drops all that still comes for it.
+  GRADWIRE_COLD void close(std::uint32_t channel) {
+    open_.erase(channel);
+    for (Peer& each : peers_)
+      std::erase_if(each.sending,
+                    [&](const auto& flow) { return flow.first->lanes[0].header.channel == channel; });
+    for (Peer& each : peers_) each.channels.erase(channel);
+  }
+
+  /// Null if the channel is closed. It stays where it is until then.
+  Conversation* conversation(int rank, std::uint32_t channel) {
+    auto& channels = peer(rank).channels;
+    if (const auto found = channels.find(channel); found != channels.end()) return &found->second;
+    if (channel < unused_channel_ && !open_.contains(channel)) return nullptr;
+    if (channel >= unused_channel_ && channels.size() > open_.size() + most_early_channels)
+      throw Error(not_a_frame);
+    Conversation& made = channels[channel];
+    for (int lane = 0; lane < lane_count; ++lane) {
+      Frame header = frame_to(rank, Frame::Kind::data);
+      header.lane = static_cast<Lane>(lane);
+      header.channel = channel;
+      made.lanes.push_back({Inbox(allowance_), Outbox(allowance_), header});
+    }
+    return &made;
+  }
+
+  /// Call `flush` after these two.
+  void send(Conversation& with, Lane lane, std::span<const std::byte> bytes, Ticket ticket) {
+    if (with[lane].out.is_empty()) next_hop(with[lane].header.to).sending.emplace_back(&with, lane);
+    with[lane].out.add(bytes, ticket);
+  }
+
+  void receive(Conversation& with, Lane lane, std::span<std::byte> bytes, Ticket ticket) {
+    const std::optional<std::uint64_t> credit = with[lane].in.expect(bytes, ticket);
+    if (!credit) return;
+    Frame frame = with[lane].header;
+    frame.kind = Frame::Kind::credit;
+    frame.offset = *credit;
+    notify(frame);
+  }
+
+  [[nodiscard]] Frame frame_to(int rank, Frame::Kind kind, std::uint64_t offset = 0) const {
+    return {.kind = kind,
+            .from = static_cast<std::uint16_t>(rank_),
+            .to = static_cast<std::uint16_t>(rank),
+            .offset = offset};
+  }
+
+  /// Queues a frame that is not data.
+  void notify(Frame frame, std::span<const std::byte> body = {}) {
+    has_work_ = true;
+    frame.length = static_cast<std::uint32_t>(body.size());
+    if (Peer& hop = next_hop(frame.to); hop.is_connected()) hop.notices.push(frame, body);
+  }
+
+  /// Sends and receives all that the sockets take and have.
+  void pump() {
+    for (bool again = poller_->collect() || has_work_; again;) {
+      flush();
+      held_back_ = false;
+      for (int rank = 0; rank < size(); ++rank) {
+        for (Connection& connection : peer(rank).connections) receive_on(rank, connection);
+      }
+      again = flush() && held_back_;
+      has_work_ = held_back_;
+    }
+    if (round_trip_ > Seconds(2e-3)) send_heartbeats();
+  }
+
+  /// Sends all that the sockets take, and returns whether that was anything.
+  bool flush() {
+    bool sent = false;
+    for (Peer& hop : peers_) {
+      while (send_frame(hop)) sent = true;
+    }
+    return sent;
+  }
+
+  /// A rank that the end of this one would still rob of data or of its relay, if any.
+  GRADWIRE_COLD std::optional<int> first_dependent() {
+    for (int rank = 0; rank < size(); ++rank) {
+      if (!peer(rank).ended && !peer(rank).said_farewell) return rank;
+    }
+    for (const auto& [low, high] : relayed_) {
+      if (peer(low).is_connected() && peer(high).is_connected()) return low;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static constexpr std::string_view not_a_frame = "it sent something that no rank sends.";
+  /// A peer may be so many channels ahead of this rank.
+  static constexpr std::size_t most_early_channels = 8;
+  /// A relay stops reading for a rank to which it has this much to send.
+  static constexpr std::size_t most_forwarded = 2 << 20;
+
+  Peer& next_hop(int rank) { return peer(peer(rank).is_relayed() ? 0 : rank); }
+
+  // Sending.
+
+  static bool takes_frame(const Connection& connection) {
+    return connection.stream && connection.stream->flush();
+  }
+
+  bool send_frame(Peer& hop) {
+    if (hop.notices.size() > 0 && takes_frame(hop.connections[0])) {
+      hop.notices.pop_to(*hop.connections[0].stream);
+      return true;
+    }
+    for (std::size_t tries = 0; tries < hop.connections.size(); ++tries) {
+      const std::size_t number = (hop.next_connection + tries) % hop.connections.size();
+      Connection& connection = hop.connections[number];
+      if (!takes_frame(connection) || !send_data(hop, *connection.stream)) continue;
+      connection.last_data = connection.last_sent = Clock::now();
+      hop.next_connection = number + 1;
+      return true;
+    }
+    return false;
+  }
+
+  bool send_data(Peer& hop, TcpStream& stream) {
+    if (hop.forwarded.size() > 0) {
+      hop.forwarded.pop_to(stream);
+      return true;
+    }
+    for (auto turn = hop.sending.begin(); turn != hop.sending.end(); ++turn) {
+      Conversation& with = *turn->first;
+      Conversation::Flow& flow = with[turn->second];
+      const std::span<const std::byte> bytes = flow.out.next(TcpStream::longest_body);
+      if (bytes.empty()) continue;
+      flow.header.offset = flow.out.sent();
+      flow.header.length = static_cast<std::uint32_t>(bytes.size());
+      stream.write(std::as_bytes(std::span(&flow.header, 1)), bytes);
+      flow.out.advance(bytes.size());
+      with.moved += bytes.size();
+      peer(flow.header.to).sent += bytes.size();
+      std::rotate(turn, turn + 1, hop.sending.end());
+      if (flow.out.is_empty()) hop.sending.pop_back();
+      return true;
+    }
+    return false;
+  }
+
+  /// Linux starts a connection slowly again once it has been idle for a retransmission timeout, which is at
+  /// least 0.2 s. Every step would then take several round trips more.
+  void send_heartbeats() {
+    const Clock::time_point now = Clock::now();
+    if (now < next_heartbeats_) return;
+    next_heartbeats_ = now + std::chrono::milliseconds(10);
+    for (int rank = 0; rank < size(); ++rank) {
+      for (Connection& connection : peer(rank).connections) {
+        if (now - connection.last_sent < Seconds(0.15) || now - connection.last_data > Seconds(60)) continue;
+        connection.last_sent = now;
+        if (!takes_frame(connection) || !connection.stream->socket().has_window_to_lose()) continue;
+        const Frame frame = frame_to(rank, Frame::Kind::heartbeat);
+        connection.stream->socket().send_holding_window(
+            [&] { connection.stream->write(std::as_bytes(std::span(&frame, 1)), {}); });
+      }
+    }
+  }
+
+  // Receiving.
+
+  void receive_on(int rank, Connection& connection) try {
+    while (connection.stream && receive_piece(rank, connection)) {
+    }
+  } catch (const std::exception&) {
+    peer(rank).fault = cause_of(std::current_exception());
+    for (Connection& each : peer(rank).connections) hang_up(rank, each);
+  }
+
+  /// Reads on in a header or a body, and returns whether anything came.
+  bool receive_piece(int rank, Connection& connection) {
+    const Frame& frame = connection.frame;
+    const auto read = [&, this](std::span<std::byte> place) {
+      const std::optional<std::size_t> got = connection.stream->read(place);
+      if (!got) hang_up(rank, connection);
+      connection.filled += got.value_or(0);
+      return got.value_or(0);
+    };
+    if (connection.filled < sizeof frame) {
+      if (read(std::as_writable_bytes(std::span(&connection.frame, 1)).subspan(connection.filled)) == 0)
+        return false;
+      if (connection.filled < sizeof frame) return true;
+      if (!frame.is_valid(peers_.size()) || !may_carry(rank, frame)) throw Error(not_a_frame);
+    } else if (frame.to != rank_ && is_backed_up(peer(frame.to))) {
+      held_back_ = true;
+      return false;
+    } else if (!read_body(connection, read)) {
+      return false;
+    }
+    if (connection.filled == sizeof frame + frame.length) {
+      connection.filled = 0;
+      const std::span<const std::byte> body =
+          std::span(connection.body).first(std::min<std::size_t>(frame.length, connection.body.size()));
+      frame.to == rank_ ? act_on(frame, body) : forward(frame, body);
+    }
+    return true;
+  }
+
+  bool read_body(Connection& connection, FunctionRef<std::size_t(std::span<std::byte>)> read) {
+    const Frame& frame = connection.frame;
+    const std::size_t done = connection.filled - sizeof frame;
+    Conversation* const with = frame.kind == Frame::Kind::data && frame.to == rank_
+                                   ? conversation(frame.from, frame.channel)
+                                   : nullptr;
+    if (with == nullptr) {
+      connection.body.resize(frame.length);
+      return read(std::span(connection.body).subspan(done)) > 0;
+    }
+    Inbox& inbox = (*with)[frame.lane].in;
+    const std::span<std::byte> place = inbox.place_for(frame.offset + done, frame.length - done);
+    if (place.empty()) throw Error(not_a_frame);
+    const std::size_t got = read(place);
+    if (got > 0) inbox.note_arrival(frame.offset + done, got);
+    with->moved += got;
+    return got > 0;
+  }
+
+  /// Only rank 0 takes frames for others, or brings frames from others.
+  [[nodiscard]] bool may_carry(int rank, const Frame& frame) {
+    return frame.from == rank ? frame.to == rank_ || (rank_ == 0 && frame.to != 0)
+                              : rank == 0 && frame.to == rank_ && peer(frame.from).is_relayed();
+  }
+
+  static bool is_backed_up(const Peer& to) {
+    return to.is_connected() && to.forwarded.size() + to.notices.size() > most_forwarded;
+  }
+
+  void forward(const Frame& frame, std::span<const std::byte> body) {
+    Peer& to = peer(frame.to);
+    if (to.is_connected()) (frame.kind == Frame::Kind::data ? to.forwarded : to.notices).push(frame, body);
+  }
+
+  void act_on(const Frame& frame, std::span<const std::byte> body) {
+    Peer& from = peer(frame.from);
+    switch (frame.kind) {
+      case Frame::Kind::data: from.received += frame.length; break;
+      case Frame::Kind::credit:
+        if (Conversation* with = conversation(frame.from, frame.channel))
+          (*with)[frame.lane].out.take_credit(frame.offset);
+        break;
+      case Frame::Kind::failure:
+        if (Conversation* with = conversation(frame.from, frame.channel))
+          with->failure.assign(reinterpret_cast<const char*>(body.data()), body.size());
+        break;
+      case Frame::Kind::wait: take_wait(frame.from, body); break;
+      case Frame::Kind::goodbye: from.orderly = true; [[fallthrough]];
+      case Frame::Kind::abort: from.total = frame.offset; break;
+      case Frame::Kind::farewell: from.said_farewell = true; break;
+      case Frame::Kind::lost: peers_[frame.offset].ended |= peers_[frame.offset].is_relayed(); break;
+      case Frame::Kind::heartbeat: break;
+    }
+    if (from.ended || from.total != from.received) return;
+    from.ended = true;
+    notify(frame_to(frame.from, Frame::Kind::farewell));
+  }
+
+  /// Waits only word warnings, so one on a channel that this rank cannot know of yet is dropped. That bounds
+  /// their number.
+  GRADWIRE_COLD void take_wait(int rank, std::span<const std::byte> body) {
+    Wait wait;
+    std::ranges::copy(body, std::as_writable_bytes(std::span(&wait, 1)).begin());
+    wait.rank = rank;
+    wait.any = body[offsetof(Wait, any)] != std::byte{0};
+    wait.operation.back() = '\0';
+    if (static_cast<std::uint32_t>(wait.channel) < unused_channel_ + 1024) waits_.update(wait);
+  }
+
+  /// What was under way on the connection is lost, so the pair's others are ended too. They first deliver
+  /// what the peer has sent.
+  GRADWIRE_COLD void hang_up(int rank, Connection& connection) {
+    if (!std::exchange(connection.stream, nullptr)) return;
+    for (const Connection& other : peer(rank).connections) {
+      if (other.stream) other.stream->socket().end_writing();
+    }
+    if (peer(rank).is_connected()) return;
+    peer(rank).ended = true;
+    for (Peer& each : peers_) each.ended |= rank == 0 && each.is_relayed();
+    for (const auto& [low, high] : relayed_) {
+      // Behind the data that it has relayed.
+      const int other = low == rank ? high : low;
+      if (low == rank || high == rank)
+        peer(other).forwarded.push(frame_to(other, Frame::Kind::lost, static_cast<std::uint64_t>(rank)));
+    }
+  }
+
+  std::unique_ptr<Poller> poller_;
+  int rank_;
+  std::vector<Peer> peers_;
+  std::vector<std::pair<int, int>> relayed_;
+  std::size_t allowance_;
+  Seconds round_trip_;
+  std::set<std::uint32_t> open_;
+  std::uint32_t unused_channel_ = 0;
+  WaitTable waits_;
+  Clock::time_point next_heartbeats_;
+  bool has_work_ = true;    ///< Even if no socket has news.
+  bool held_back_ = false;  ///< A frame waits for room in a queue of the relay.
+};
+
+}  // namespace gradwire::detail
