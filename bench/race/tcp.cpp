@@ -1,5 +1,7 @@
-// Races gw::Tcp against MPI on the same ranks, and prints a JSON object for each result. See bench/race_tcp,
+// Races gw::Tcp against MPI on the same ranks, and prints a JSON object for each result. See bench/race_all,
 // which runs it on test hosts.
+//
+// Ranks meet in MPI between the runs, since MPI may hold the end of a message until its sender's next call.
 
 #include <gradwire/mpi.hpp>
 #include <gradwire/tcp.hpp>
@@ -30,7 +32,7 @@ nlohmann::json all_reduce(gw::AnyBackend& mpi, const std::vector<std::string>& a
                   MPI_COMM_WORLD);
   };
   const std::vector<double> ms = medians(
-      plain, std::stoi(arguments.at(2)),
+      mpi, std::stoi(arguments.at(2)),
       {{[&] { encrypted.all_reduce(data); }, idle}, {[&] { plain.all_reduce(data); }, idle}, {by_mpi, idle}});
   return {{"tls", ms[0]}, {"plain", ms[1]}, {"mpi", ms[2]}};
 }
@@ -42,14 +44,14 @@ nlohmann::json step(gw::AnyBackend& mpi, const std::vector<std::string>& argumen
   Ours over_tcp(tcp, layout, gw::parse_codec(arguments.at(1))),
       over_mpi(mpi, layout, gw::parse_codec(arguments[1]));
   std::vector racers{over_tcp.racer(), over_mpi.racer()};
-  medians(tcp, 3, racers);  // Residuals grow at first.
+  medians(mpi, 3, racers);  // Residuals grow at first.
   for (Racer& racer : racers) {
     racer.prepare = [&, backward = racer.prepare] {
       backward();
       std::this_thread::sleep_for(gw::Seconds(std::stod(arguments.at(2))));
     };
   }
-  const std::vector<double> ms = medians(tcp, 9, racers);
+  const std::vector<double> ms = medians(mpi, 9, racers);
   return {{"tls", ms[0]}, {"mpi", ms[1]}};
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "gradwire/core/buffer.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/error.hpp"
 #include "gradwire/core/function_ref.hpp"
 
@@ -25,7 +26,7 @@ class ByteStream {
     while (!piece.empty()) {
       if (rest_.empty()) start_message();
       const std::span<std::byte> part = take(piece.size());
-      std::ranges::copy(piece.first(part.size()), part.begin());
+      copy_into(piece.first(part.size()), part);
       piece = piece.subspan(part.size());
       if (rest_.empty()) transfer_(message_);
     }
@@ -35,7 +36,7 @@ class ByteStream {
     while (!piece.empty()) {
       if (rest_.empty()) transfer_(start_message());
       const std::span<std::byte> part = take(piece.size());
-      std::ranges::copy(part, piece.begin());
+      copy_into(part, piece);
       piece = piece.subspan(part.size());
     }
   }

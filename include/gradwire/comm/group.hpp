@@ -72,7 +72,7 @@ class Group {
   [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
   [[nodiscard]] std::uint64_t messages_sent() const { return messages_sent_; }
   [[nodiscard]] Reach reach() const { return reach_; }
-  Wire& wire() { return *wire_; }
+  [[nodiscard]] Wire& wire() const { return *wire_; }
   Deadline& deadline() { return *deadline_; }
 
   // An empty message is no message: both sides know its length.

@@ -83,6 +83,10 @@ class Wire : public Roll {
   /// of 60 ms.
   [[nodiscard]] virtual std::size_t window_bytes() const { return 8 << 20; }
 
+  /// A limit on what one round of a collective sends to one peer. Chunks decide the order of some sums, so it
+  /// must not depend on anything that is measured.
+  [[nodiscard]] virtual std::size_t longest_chunk() const { return SIZE_MAX; }
+
   /// Throws if another rank has reported that the channel failed. For waits that are not on this wire.
   virtual void heed_failure(const Deadline& /*deadline*/) {}
 

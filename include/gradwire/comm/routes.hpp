@@ -67,7 +67,7 @@ class Route {
 
   /// The length of a chunk's window. `reduction` is null for a collective that only moves data.
   virtual std::size_t window_bytes(const Group& group, const Reduction* /*reduction*/) {
-    return chunk_bytes(group.memory(), group.reach(), group.peers());
+    return std::min(chunk_bytes(group.memory(), group.reach(), group.peers()), group.wire().longest_chunk());
   }
 
   virtual std::size_t room_bytes(const Group& group, const Scatter& job) {

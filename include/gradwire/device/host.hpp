@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/error.hpp"
 #include "gradwire/device/host_blocks.hpp"
@@ -100,8 +101,8 @@ class Host {
     const auto spare_values = scratch<float>(selector.room());
     detail::Selection candidates{spare_indices.span(), spare_values.span()};
     selector.select(isa_, values, candidates);
-    std::ranges::copy(candidates.indices.first(k), indices.begin());
-    std::ranges::copy(candidates.values.first(k), kept.begin());
+    detail::copy_into(candidates.indices.first(k), indices);
+    detail::copy_into(candidates.values.first(k), kept);
   }
 
   /// Writes the values other than zero whose magnitude is at least `least`, in rising order of index, and

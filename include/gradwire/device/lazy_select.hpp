@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/device/host.hpp"
 
 namespace gradwire::detail {
@@ -78,8 +79,8 @@ inline std::size_t select_largest(Host& host, const LazyValues<Host>& lazy, Sele
   if (5 * candidates.count > 8 * k) hint.margin -= hint.margin / 4;
   hint.cutoff = candidates.count >= k ? keep_largest(candidates, k)
                                       : selector.select(host.isa(), lazy.values, candidates);
-  std::ranges::copy(candidates.indices.first(k), into.indices.begin());
-  std::ranges::copy(candidates.values.first(k), into.values.begin());
+  copy_into(candidates.indices.first(k), into.indices);
+  copy_into(candidates.values.first(k), into.values);
   return k;
 }
 

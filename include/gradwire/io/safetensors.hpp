@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "gradwire/core/buffer.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/shape.hpp"
 #include "gradwire/io/crc32c.hpp"
@@ -251,7 +252,7 @@ class SafetensorsWriter {
   /// Throws for a header beyond the reader's limits, which would otherwise show only when the file is needed.
   void require_readable(std::string_view words) const try {
     HeaderParser::parse(file_.path(), words.size(), [&](std::uint64_t offset, std::span<std::byte> bytes) {
-      std::ranges::copy(bytes_in(words).subspan(offset, bytes.size()), bytes.begin());
+      copy_into(bytes_in(words).subspan(offset, bytes.size()), bytes);
     });
   } catch (const DamagedFile&) {
     throw InvalidArgument(text("safetensors cannot hold ", arrays_.size(),

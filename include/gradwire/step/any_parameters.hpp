@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/function_ref.hpp"
 #include "gradwire/core/parameters.hpp"
 
@@ -67,10 +68,10 @@ class AnyParameters {
 
   /// These two copy all of `values` to or from host memory of the same length.
   void download(View values, std::span<std::byte> to) const {
-    on_host(values) ? void(std::ranges::copy(values.bytes(), to.begin())) : copy_(values.bytes(), to);
+    on_host(values) ? copy_into(values.bytes(), to) : copy_(values.bytes(), to);
   }
   void upload(std::span<const std::byte> from, View values) const {
-    on_host(values) ? void(std::ranges::copy(from, values.bytes().begin())) : copy_(from, values.bytes());
+    on_host(values) ? copy_into(from, values.bytes()) : copy_(from, values.bytes());
   }
 
   /// Parameters first, then buffers.

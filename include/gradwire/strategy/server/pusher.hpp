@@ -8,6 +8,7 @@
 #include <span>
 #include <tuple>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/verdict.hpp"
 #include "gradwire/step/inflow.hpp"
 #include "gradwire/step/step_agreement.hpp"
@@ -191,7 +192,7 @@ class Pusher {
       const PushPayload pushed = format.split_push(rpc.room.span());
       const Range coded = format.range.intersect({0, lossy.size()});
       Host::zero(rpc.payload(pushed.head_bytes));
-      std::ranges::copy(staging_->used, pushed.used.begin());
+      copy_into(staging_->used, pushed.used);
       rpc.request.bytes =
           pushed.head_bytes +
           format.push.encode(

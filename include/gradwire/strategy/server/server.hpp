@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/step/inflow.hpp"
 #include "gradwire/step/user_writes.hpp"
 #include "gradwire/strategy/server/staleness.hpp"
@@ -106,7 +107,7 @@ class Server {
       copies_.weights_have_changed();
       if (request.exact) copies_.note_exact(worker);
     } else if (request.type == RequestType::push && config_->elastic && request.has_gradient()) {
-      std::ranges::copy(push_of(worker).probe, copies_.probe_of(worker).begin());
+      copy_into(push_of(worker).probe, copies_.probe_of(worker));
     }
     if (request.type == RequestType::write && (request.patches || request.array == copy_array) &&
         !config_->elastic)

@@ -109,6 +109,7 @@ class HybridWire final : public Wire {
   void bypass_cache(bool on) override { near_.bypass_cache(on); }
   [[nodiscard]] Reach reach() const override { return reach_; }
   [[nodiscard]] std::size_t window_bytes() const override { return far_->window_bytes(); }
+  [[nodiscard]] std::size_t longest_chunk() const override { return far_->longest_chunk(); }
 
   void heed_failure(const Deadline& deadline) override {
     near_.heed_failure(deadline);

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "gradwire/comm/link.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/range.hpp"
 
 namespace gradwire::detail {
@@ -97,7 +98,7 @@ class Inbox : public PendingMessages<std::byte> {
     // What has not come yet is copied too, and overwritten when it comes.
     for (std::uint64_t at = begin, last = std::min(end(), highest_); at < last;) {
       const std::span<const std::byte> early = in_ring(at, last - at);
-      std::ranges::copy(early, bytes.subspan(at - begin).begin());
+      copy_into(early, bytes.subspan(at - begin));
       at += early.size();
     }
     if (highest_ <= end())
@@ -124,10 +125,11 @@ class Inbox : public PendingMessages<std::byte> {
     if (first != last) run = {std::min(run.begin, first->begin), std::max(run.end, std::prev(last)->end)};
     const auto place = ahead_.erase(first, last);
     if (run.begin <= complete_) return drop_before(complete_ = std::max(complete_, run.end));
-    const auto index = place - ahead_.begin();
-    ahead_.reserve(256);
-    ahead_.insert(ahead_.begin() + index, run);
+    ahead_.insert(place, run);
   }
+
+  /// Whether frames overtake each other depends on timing, which should not make a step allocate.
+  void prepare_for_overtaking() { ahead_.reserve(256); }
 
   /// Whether bytes have come for which there is no receive yet.
   [[nodiscard]] bool has_mail() const { return complete_ > end(); }

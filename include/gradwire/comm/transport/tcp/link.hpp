@@ -23,8 +23,7 @@ class TcpLink final : public ProcessLink {
       : ProcessLink(wait_policy),
         rank_(made.rank),
         hosts_(made.hosts),
-        window_bytes_(static_cast<std::size_t>(
-            std::clamp(made.longest_round_trip.count() * long_link_rate, 0x8p20, 0x40p20))),
+        window_bytes_(window_for(made.longest_round_trip.count(), hosts_.size() - 1)),
         engine_(std::make_shared<ProgressEngine>(std::move(made), wait_policy.timeout)) {
     share_memory("TCP", -1);
   }
@@ -60,6 +59,12 @@ class TcpLink final : public ProcessLink {
   }
 
  private:
+  /// Enough for 25 Gbit/s nearby, and for `long_link_rate` far away. More would only leave the cache.
+  static std::size_t window_for(double round_trip, std::size_t peers) {
+    const double nearby = std::min(0x2p20 * static_cast<double>(peers) + 3e9 * round_trip, 0x8p20);
+    return static_cast<std::size_t>(std::clamp(long_link_rate * round_trip, nearby, 0x40p20));
+  }
+
   GRADWIRE_COLD std::unique_ptr<NetworkWire> open_network(int id, std::span<const int> members) override {
     std::vector<int> peers(members.begin(), members.end());
     std::erase(peers, rank_);

@@ -14,6 +14,7 @@
 
 #include "gradwire/comm/transport/tcp/peer.hpp"
 #include "gradwire/comm/transport/tcp/rendezvous.hpp"
+#include "gradwire/core/copy.hpp"
 
 namespace gradwire::detail {
 
@@ -34,7 +35,7 @@ class Mesh {
       for (std::unique_ptr<TcpStream>& stream : made.streams[rank]) {
         stream->socket().keep_alive(timeout);
         // A connection then takes only what it can soon send, and the others get the rest.
-        if (made.streams[rank].size() > 1) stream->socket().limit_unsent(2 * TcpStream::longest_body);
+        if (made.streams[rank].size() > 1) stream->socket().limit_unsent(2 * stripe);
         peers_[rank].connections.push_back({std::move(stream)});
       }
       peers_[rank].sending.reserve(16);
@@ -82,6 +83,7 @@ class Mesh {
       header.lane = static_cast<Lane>(lane);
       header.channel = channel;
       made.lanes.push_back({Inbox(allowance_), Outbox(allowance_), header});
+      if (peer(rank).connections.size() != 1) made.lanes.back().in.prepare_for_overtaking();
     }
     return &made;
   }
@@ -155,6 +157,8 @@ class Mesh {
   static constexpr std::string_view not_a_frame = "it sent something that no rank sends.";
   /// A peer may be so many channels ahead of this rank.
   static constexpr std::size_t most_early_channels = 8;
+  /// Several connections take turns with so many bytes.
+  static constexpr std::size_t stripe = 64 << 10;
   /// A relay stops reading for a rank to which it has this much to send.
   static constexpr std::size_t most_forwarded = 2 << 20;
 
@@ -190,7 +194,8 @@ class Mesh {
     for (auto turn = hop.sending.begin(); turn != hop.sending.end(); ++turn) {
       Conversation& with = *turn->first;
       Conversation::Flow& flow = with[turn->second];
-      const std::span<const std::byte> bytes = flow.out.next(TcpStream::longest_body);
+      const std::span<const std::byte> bytes =
+          flow.out.next(hop.connections.size() > 1 ? stripe : TcpStream::longest_body);
       if (bytes.empty()) continue;
       flow.header.offset = flow.out.sent();
       flow.header.length = static_cast<std::uint32_t>(bytes.size());
@@ -324,7 +329,7 @@ class Mesh {
   /// their number.
   GRADWIRE_COLD void take_wait(int rank, std::span<const std::byte> body) {
     Wait wait;
-    std::ranges::copy(body, std::as_writable_bytes(std::span(&wait, 1)).begin());
+    copy_into(body, std::as_writable_bytes(std::span(&wait, 1)));
     wait.rank = rank;
     wait.any = body[offsetof(Wait, any)] != std::byte{0};
     wait.operation.back() = '\0';

@@ -13,6 +13,7 @@
 
 #include "gradwire/comm/transport/tcp/flow.hpp"
 #include "gradwire/comm/transport/tcp/frame.hpp"
+#include "gradwire/core/copy.hpp"
 
 namespace gradwire::detail {
 
@@ -34,7 +35,7 @@ class FrameQueue {
   void pop_to(TcpStream& stream) {
     const std::span<const std::byte> rest = std::span(bytes_).subspan(taken_);
     Frame frame;
-    std::ranges::copy(rest.first(sizeof frame), std::as_writable_bytes(std::span(&frame, 1)).begin());
+    copy_into(rest.first(sizeof frame), std::as_writable_bytes(std::span(&frame, 1)));
     stream.write(rest.first(sizeof frame), rest.subspan(sizeof frame, frame.length));
     taken_ += sizeof frame + frame.length;
     if (taken_ >= size())

@@ -12,6 +12,7 @@
 #include <array>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -143,9 +144,11 @@ class Socket {
   /// The system takes no more while so many bytes wait for the congestion window.
   void limit_unsent(int bytes) const { set(IPPROTO_TCP, TCP_NOTSENT_LOWAT, bytes); }
 
-  /// As the system measures it, so a busy process does not lengthen it.
+  /// The shortest that the system has measured, so neither a busy process nor a delayed acknowledgement
+  /// lengthens it.
   [[nodiscard]] Seconds round_trip() const {
-    return Seconds(1e-6 * get<tcp_info>(IPPROTO_TCP, TCP_INFO).tcpi_rtt);
+    constexpr std::size_t tcpi_min_rtt = 37;  // The C library's `tcp_info` ends before that word.
+    return Seconds(1e-6 * get<std::array<std::uint32_t, tcpi_min_rtt + 1>>(IPPROTO_TCP, TCP_INFO).back());
   }
 
   /// Whether it has a congestion window beyond the initial one, which Linux takes back while it is idle. BBR

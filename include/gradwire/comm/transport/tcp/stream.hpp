@@ -11,13 +11,14 @@
 #include <vector>
 
 #include "gradwire/comm/transport/tcp/socket.hpp"
+#include "gradwire/core/copy.hpp"
 
 namespace gradwire::detail {
 
 /// The bytes of one connection, in the clear or under TLS. No call waits.
 class TcpStream {
  public:
-  static constexpr std::size_t longest_head = 64, longest_body = 64 << 10;
+  static constexpr std::size_t longest_head = 64, longest_body = 256 << 10;
 
   explicit TcpStream(Socket socket) : socket_(std::move(socket)) {}
   TcpStream(const TcpStream&) = delete;
@@ -79,7 +80,7 @@ class PlainStream final : public TcpStream {
       return bytes.size();
     }
     const std::size_t count = std::min(bytes.size(), unread_.size());
-    std::ranges::copy(unread_.first(count), bytes.begin());
+    copy_into(unread_.first(count), bytes);
     unread_ = unread_.subspan(count);
     return count;
   }

@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "gradwire/comm/transport/tcp/stream.hpp"
+#include "gradwire/core/copy.hpp"
 
 namespace gradwire::detail {
 
@@ -104,8 +105,8 @@ class TlsContext {
 /// broken connection raises no SIGPIPE.
 class TlsStream final : public TcpStream {
  public:
-  /// One key of AES-GCM may protect 2^24.5 records (RFC 8446, section 5.5), and a write makes up to five.
-  static constexpr std::uint64_t usual_writes_per_key = 1 << 20;
+  /// One key of AES-GCM may protect 2^24.5 records (RFC 8446, section 5.5), and a write makes up to 17.
+  static constexpr std::uint64_t usual_writes_per_key = 1 << 19;
 
   GRADWIRE_COLD TlsStream(std::shared_ptr<const TlsContext> context, Socket socket, Side side,
                           std::uint64_t writes_per_key = usual_writes_per_key)
@@ -146,7 +147,8 @@ class TlsStream final : public TcpStream {
     // The head shares a record with the start of the body, which is all of a short one.
     std::array<std::byte, longest_head + 1024> joined;
     const std::span<const std::byte> start = body.first(std::min(body.size(), joined.size() - head.size()));
-    std::ranges::copy(start, std::ranges::copy(head, joined.begin()).out);
+    copy_into(head, joined);
+    copy_into(start, std::span(joined).subspan(head.size()));
     encrypt(std::span(joined).first(head.size() + start.size()));
     encrypt(body.subspan(start.size()));
     flush();

@@ -98,6 +98,8 @@ class TcpWire final : public NetworkWire {
 
   void require_open() const override { engine_->require_own_process(); }
   [[nodiscard]] std::size_t window_bytes() const override { return window_bytes_; }
+  /// What the system has just written is then still in the cache when it is summed.
+  [[nodiscard]] std::size_t longest_chunk() const override { return 256 << 10; }
 
   GRADWIRE_COLD void add_absent(std::vector<int>& ranks) override {
     use([&, this](Mesh& /*mesh*/) {
