@@ -8,7 +8,7 @@
 
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/comm/transport/tcp/link.hpp"
-#include "gradwire/comm/transport/tcp/tls.hpp"
+#include "gradwire/comm/transport/tcp/secured_streams.hpp"
 
 namespace gradwire {
 
@@ -49,12 +49,7 @@ GRADWIRE_COLD inline MeetingPoint secured_meeting_point(const TcpOptions& option
                                " bytes. Make one with: openssl rand -hex 16\n"
                                "Then give it to every rank in the variable GRADWIRE_SECRET."));
   }
-  if (encrypt) {
-    point.make_stream = TlsStream::maker(secret);
-  } else {
-    const Key key = derive_key(secret, "plain TCP");
-    point.token.append(key.begin(), key.end());
-  }
+  point.make_stream = secured_streams(secret, encrypt);
   return point;
 }
 

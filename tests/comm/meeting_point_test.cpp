@@ -80,11 +80,14 @@ TEST_CASE("two torchrun jobs with neighbouring ports keep clear of each other's 
             second = point_under(torchrun({{"MASTER_PORT", "29501"}})).port;
   CHECK(std::set{first, second, 29500, 29501}.size() == 4);
   CHECK(point_under(torchrun({{"MASTER_PORT", "65535"}})).port < 65535);
+  CHECK(point_under(torchrun({})).label != point_under(torchrun({{"MASTER_PORT", "29501"}})).label);
 }
 
 TEST_CASE("settings come before the environment, and an address has many forms") {
   CHECK(where(point_under(torchrun({}), {.address = "b:1", .rank = 1, .ranks = 9})) == "1 of 9 at b 1");
   CHECK(where(point_under(torchrun({}), {.address = "b:1"})) == "2 of 4 at b 1");
+  CHECK(where(point_under({{"RANK", "1"}}, {.address = "b:1", .ranks = 2})) == "1 of 2 at b 1");
+  CHECK(where(point_under({{"RANK", "1"}, {"MASTER_ADDR", "a"}}, {.ranks = 2})) == "1 of 2 at a 29500");
   const auto at = [](const char* address) {
     return where(point_under({}, {.address = address, .ranks = 2})).substr(11);
   };
@@ -125,13 +128,6 @@ TEST_CASE("beyond loopback Tcp needs a secret, and a short one is refused anywhe
   check_error<gw::InvalidArgument>(
       [] { point_under({}, {.address = "127.0.0.1:1", .ranks = 2, .secret = "fifteen letters\n"}); },
       {"too short"});
-
-  const auto plain_token = [](const std::string& secret) {
-    return point_under({}, {.address = "a:1", .ranks = 2, .secret = secret, .encrypt = false}).token;
-  };
-  CHECK(plain_token(good_secret) == plain_token(good_secret + "\r\n"));
-  CHECK(plain_token(good_secret) != plain_token(good_secret + "x"));
-  CHECK(plain_token(good_secret).find(good_secret) == std::string::npos);
 }
 
 TEST_CASE("beyond loopback Nccl needs a token, which is never the secret") {

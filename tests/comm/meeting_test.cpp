@@ -89,7 +89,7 @@ std::string rest_of(const Socket& socket, gw::detail::Poller& poller) {
 Hello greet(int port, const Hello& hello) {
   gw::detail::Poller poller;
   gw::detail::Handshake handshake(
-      gw::detail::TlsStream::maker(secret)(call(port, poller), gw::detail::Side::dialer));
+      gw::detail::secured_streams(secret, true)(call(port, poller), gw::detail::Side::dialer));
   poll_until(poller, [&] {
     handshake.say(hello);
     return handshake.listen(hello.greeting) != gw::detail::Handshake::State::pending;
@@ -110,6 +110,15 @@ TEST_CASE("ranks come in any order, and those that give none take what is left")
     });
     CHECK(site.warnings.empty());
   }
+}
+
+TEST_CASE("spaces and a line end around the secret do not count") {
+  Site site;
+  gw::run_threads(2, [&](gw::Threads& threads) {
+    gw::TcpOptions typed = site.options(threads.rank());
+    if (threads.rank() == 1) typed.secret = " " + secret + "\r\n";
+    CHECK(site.join(typed).size() == 2);
+  });
 }
 
 TEST_CASE("a rank that never comes to the meeting is named, and so is what keeps rank 0 away") {
@@ -202,7 +211,7 @@ TEST_CASE("ranks of different versions or byte orders say so") {
     Site old{.port = listener.port};
     gw::run_threads(2, [&](gw::Threads& threads) {
       if (threads.rank() == 1) return check_error<gw::Mismatch>([&] { old.run(1); }, {words});
-      gw::detail::Acceptor acceptor(std::move(listener.socket), gw::detail::TlsStream::maker(secret));
+      gw::detail::Acceptor acceptor(std::move(listener.socket), gw::detail::secured_streams(secret, true));
       const auto serve = [&] {
         acceptor.advance(
             other, [](gw::detail::Handshake& /*caller*/) {}, [](const gw::detail::Address& /*from*/) {});
@@ -213,21 +222,46 @@ TEST_CASE("ranks of different versions or byte orders say so") {
   }
 }
 
-TEST_CASE("a listener that lacks the secret learns nothing, and gets no rank") {
-  test::Listener listener;
-  Site site{.port = listener.port};
-  gw::run_threads(2, [&](gw::Threads& threads) {
-    if (threads.rank() == 1) return check_error<gw::PeerFailure>([&] { site.run(1); }, {"turned away"});
-    gw::detail::Acceptor acceptor(std::move(listener.socket), gw::detail::TlsStream::maker(secret + "x"));
-    bool heard = false, refused = false;
-    poll_until(listener.poller, [&] {
-      acceptor.advance(
-          {}, [&](gw::detail::Handshake& /*caller*/) { heard = true; },
-          [&](const gw::detail::Address& /*from*/) { refused = true; });
-      return heard || refused;
+TEST_CASE("a listener that lacks the secret gets no greeting, with or without encryption") {
+  for (const bool encrypt : {true, false}) {
+    test::Listener listener;
+    Site site{.port = listener.port, .encrypt = encrypt};
+    gw::run_threads(2, [&](gw::Threads& threads) {
+      if (threads.rank() == 1) return check_error<gw::PeerFailure>([&] { site.run(1); }, {"turned away"});
+      Socket caller;
+      poll_until(listener.poller, [&] { return (caller = listener.socket.accept()).is_open(); });
+      // It plays back what it hears, which would pass for a rank if the proof were a fixed token.
+      std::string heard;
+      poll_until(listener.poller, [&] {
+        std::array<char, 1024> piece{};
+        const std::optional<std::size_t> got = caller.read(std::as_writable_bytes(std::span(piece)));
+        heard.append(piece.data(), caller.write(std::as_bytes(std::span(piece).first(got.value_or(0)))));
+        return !got;
+      });
+      CHECK(heard.starts_with("\x16\x03"));  // A handshake record of TLS.
     });
-    CHECK(!heard);
-  });
+  }
+}
+
+TEST_CASE("a flood of silent callers pushes out its own calls, and not those of a host with two ranks") {
+  test::Listener listener;
+  gw::detail::Acceptor acceptor(std::move(listener.socket), gw::detail::PlainStream::make);
+  std::vector<Socket> callers;
+  const auto call_from = [&](std::uint8_t host) {
+    const int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    gw::detail::SocketAddress from = gw::detail::Address::v4({127, 0, 0, host}).for_system(),
+                              to = test::loopback(listener.port).for_system();
+    REQUIRE(bind(descriptor, from.raw(), from.length) == 0);
+    static_cast<void>(connect(descriptor, to.raw(), to.length));
+    callers.emplace_back(descriptor, listener.poller);
+    poll_until(listener.poller, [&] { return callers.back().connect_error() == 0 && acceptor.is_behind(); });
+    acceptor.advance(
+        {}, [](gw::detail::Handshake& /*caller*/) {}, [](const gw::detail::Address& /*from*/) {});
+  };
+  for (std::size_t i = 0; i < gw::detail::Acceptor::most_callers; ++i) call_from(2);
+  for (int rank = 0; rank < 2; ++rank) call_from(3);
+  CHECK(rest_of(callers[0], listener.poller).empty());
+  CHECK(rest_of(callers[1], listener.poller).empty());
 }
 
 TEST_CASE("a pair connects in whichever direction works, and rank 0 relays where neither does") {

@@ -15,13 +15,15 @@ using test::check_error;
 namespace {
 
 /// Only rank 0 listens, so it relays for all others.
-void on_a_star(int ranks, const std::function<void(std::optional<gw::AnyBackend>&)>& body) {
+void on_a_star(int ranks, const std::function<void(std::optional<gw::AnyBackend>&)>& body,
+               double timeout_of_rank_0 = 20) {
   const int port = test::free_port();
   gw::run_threads(ranks, [&](gw::Threads& threads) {
     gw::detail::MeetingPoint point = test::point_at(port, threads.rank(), ranks);
     point.listens = false;
+    const gw::Seconds timeout(threads.rank() == 0 ? timeout_of_rank_0 : 20);
     std::optional<gw::AnyBackend> world(
-        gw::detail::tcp_world(point, gw::detail::WaitPolicy({.timeout = gw::Seconds(20)})));
+        gw::detail::tcp_world(point, gw::detail::WaitPolicy({.timeout = timeout})));
     body(world);
   });
 }
@@ -71,21 +73,21 @@ TEST_CASE("an inbox restores a lane's bytes, in whatever order they and their re
 
 TEST_CASE("a TLS stream keeps its bytes through changes of its key") {
   using gw::detail::Side;
-  using gw::detail::TlsStream;
+  using gw::detail::TcpStream;
   test::Listener listener;
-  const auto context = std::make_shared<const gw::detail::TlsContext>("a secret");
-  TlsStream writer(context, gw::detail::Socket::connect(test::loopback(listener.port), listener.poller),
-                   Side::dialer, 3);
+  const auto context = std::make_shared<const gw::detail::TlsContext>("a secret", "a purpose");
+  const auto dialed = gw::detail::Socket::connect(test::loopback(listener.port), listener.poller);
   listener.poller.sleep(std::chrono::seconds(5));
   listener.poller.collect();
-  TlsStream reader(context, listener.socket.accept(), Side::listener);
+  const gw::detail::Socket accepted = listener.socket.accept();
+  gw::detail::TlsSession writer(context, dialed, Side::dialer, 3), reader(context, accepted, Side::listener);
   std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
-  const std::vector<std::byte> sent = random_bytes(20 * TlsStream::longest_body, random);
+  const std::vector<std::byte> sent = random_bytes(20 * TcpStream::longest_body, random);
   std::vector<std::byte> received(sent.size());
   for (std::size_t written = 0, read = 0; read < sent.size(); listener.poller.collect()) {
     if (written < sent.size() && writer.flush()) {
-      writer.write({}, std::span(sent).subspan(written, TlsStream::longest_body));
-      written += TlsStream::longest_body;
+      writer.write({}, std::span(sent).subspan(written, TcpStream::longest_body));
+      written += TcpStream::longest_body;
     }
     writer.flush();
     reader.flush();
@@ -111,6 +113,21 @@ TEST_CASE("rank 0 relays while it is busy, and after its own last call") {
       ++done;
     });
   }
+}
+
+TEST_CASE("rank 0 relays past its deadline while the others have something to send") {
+  on_a_star(
+      3,
+      [](std::optional<gw::AnyBackend>& world) {
+        gw::AnyBackend pair = world->split(world->rank() == 0 ? 0 : 1);
+        std::array sum{0};
+        for (int step = 0; step < 30 && world->rank() > 0; ++step) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(50));
+          pair.all_reduce(sum = {1});
+        }
+        CHECK(sum[0] == (world->rank() > 0 ? 2 : 0));
+      },
+      1);
 }
 
 TEST_CASE("a sender that runs ahead of its receiver is held back, and holds up no other channel") {

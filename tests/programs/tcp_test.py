@@ -182,6 +182,11 @@ class OnTestHosts(TcpCase):
             self.assertTrue(found == 0 if encrypt == "1" else found > 30, found)
             self.assertNotIn(SECRET.encode(), seen)
 
+    def test_a_host_that_is_given_its_routers_address_is_told_to_take_rank_0(self):
+        command = self.command("--address", "192.168.1.1:29500", "--ranks", 2)
+        output = self.start_on(self.host_behind_nat(2), *command, GRADWIRE_TIMEOUT_S="0.5").communicate()[0]
+        self.assertIn("give the process on that host rank 0", output)
+
     def test_rank_0_knows_itself_as_127_0_1_1_and_its_peer_learns_late_of_its_ipv6_address(self):
         peer = self.public_host(2)
         if run("ip", "-n", peer, "addr", "add", "fd00::2/64", "dev", "wire", "nodad")[0] != 0:

@@ -11,7 +11,7 @@ namespace {
 /// Under TLS. The last two ranks only dial out, so that rank 0 relays for them.
 gw::AnyBackend join_over_tcp(const gw::Threads& threads, int port, int ranks_per_host,
                              const gw::BackendOptions& options) {
-  static const gw::detail::StreamMaker tls = gw::detail::TlsStream::maker("the secret of the tests");
+  static const gw::detail::StreamMaker tls = gw::detail::secured_streams("the secret of the tests", true);
   gw::detail::MeetingPoint point = test::point_at(port, threads.rank(), threads.size());
   point.make_stream = tls;
   point.machine = static_cast<std::uint64_t>(threads.rank() / ranks_per_host);

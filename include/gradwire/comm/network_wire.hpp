@@ -18,6 +18,8 @@ class NetworkWire : public Wire {
   virtual void idle(int peer, Deadline& deadline) = 0;
   /// Why the channel has failed, or `peer` will send nothing more. It also moves messages along.
   virtual std::optional<std::string> news_of(int peer) = 0;
+  /// Gives up all messages, for good. From then on no thread touches their memory.
+  virtual void withdraw() = 0;
   /// Throws if the world has ended, or this is a child of `fork`.
   virtual void require_open() const = 0;
 

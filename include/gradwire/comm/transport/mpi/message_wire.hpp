@@ -110,6 +110,20 @@ class MessageWire final : public NetworkWire {
     if (const auto cause = world_->notices().failure_of(id_)) deadline.abandon(*cause);
   }
 
+  /// Messages that are under way get a moment to end, so that their buffers can be freed.
+  GRADWIRE_COLD void withdraw() override {
+    const bool open = world_->is_open();
+    if (open) {
+      RunningClock clock(grace);
+      for_each_queue([](auto& queue) { queue.cancel(); });
+      for_each_queue([&](auto& queue) {
+        while (!queue.drained() && clock.now() < grace) std::this_thread::yield();
+      });
+    }
+    for_each_queue([&](auto& queue) { queue.abandon(open); });
+    finished_ = started_;
+  }
+
   void fail(const std::string& cause) override {
     world_->fail(peers_, id_, cause);
     withdraw();
@@ -166,20 +180,6 @@ class MessageWire final : public NetworkWire {
       if (!late && queue.owes(ticket)) late = queue.peer();
     });
     return late;
-  }
-
-  /// Gives up all messages. Those that are under way get a moment to end, so that their buffers can be freed.
-  GRADWIRE_COLD void withdraw() {
-    const bool open = world_->is_open();
-    if (open) {
-      RunningClock clock(grace);
-      for_each_queue([](auto& queue) { queue.cancel(); });
-      for_each_queue([&](auto& queue) {
-        while (!queue.drained() && clock.now() < grace) std::this_thread::yield();
-      });
-    }
-    for_each_queue([&](auto& queue) { queue.abandon(open); });
-    finished_ = started_;
   }
 
   std::shared_ptr<MpiWorld> world_;

@@ -89,7 +89,7 @@ class HybridWire final : public Wire {
               FunctionRef<void()> use) override {
     const auto is_near = [&](const auto& message) { return near_.reaches(message.peer); };
     if (std::ranges::all_of(sends, is_near) && std::ranges::all_of(receives, is_near))
-      return near_.borrow(lane, sends, receives, deadline, use);
+      return beside_network([&, this] { near_.borrow(lane, sends, receives, deadline, use); });
     Wire::borrow(lane, sends, receives, deadline, use);
   }
 
@@ -130,8 +130,14 @@ class HybridWire final : public Wire {
     sort(receives, near_receives_, far_receives_);
     const bool all_near = far_sends_.empty() && far_receives_.empty();
     const Ticket ticket = all_near ? 0 : far_->enqueue(lane, far_sends_, far_receives_);
-    near_.transfer(lane, near_sends_, near_receives_, deadline);
+    beside_network([&, this] { near_.transfer(lane, near_sends_, near_receives_, deadline); });
     return ticket;
+  }
+
+  /// An exception may free the memory of the network's messages on its way.
+  void beside_network(FunctionRef<void()> work) try { work(); } catch (...) {
+    far_->withdraw();
+    throw;
   }
 
   static Board find_board(int rank, Wire& far, Neighbours& neighbours, std::span<const int> near,

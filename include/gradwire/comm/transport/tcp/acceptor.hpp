@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <utility>
 #include <vector>
@@ -50,22 +51,38 @@ class Acceptor {
   struct Caller {
     Address address;
     Handshake handshake;
+    std::chrono::steady_clock::time_point since = std::chrono::steady_clock::now();
+
+    /// One subscriber has an IPv4 address, or all IPv6 addresses that share their first half.
+    [[nodiscard]] bool shares_source(const Caller& other) const {
+      return std::equal(address.ip.begin(), address.ip.begin() + (address.is_v4() ? 16 : 8),
+                        other.address.ip.begin());
+    }
   };
+
+  /// A caller that has had its time goes first. Otherwise a flood pushes out only its own calls.
+  void make_room() {
+    auto worst = callers_.begin();
+    if (std::chrono::steady_clock::now() - worst->since < std::chrono::seconds(2)) {
+      std::vector<std::ptrdiff_t> places;
+      for (const Caller& caller : callers_)
+        places.push_back(std::ranges::count_if(
+            callers_, [&](const Caller& other) { return caller.shares_source(other); }));
+      worst += std::ranges::max_element(places) - places.begin();
+    }
+    callers_.erase(worst);
+  }
 
   bool accept() {
     Socket socket = listener_.accept();
     if (!socket.is_open()) {
       if (errno != EMFILE && errno != ENFILE) return false;
       if (callers_.empty()) Socket::refuse_more(errno);
-      callers_.erase(callers_.begin());
+      make_room();
       return true;
     }
     const Address address = socket.peer_address().with_port(0);
-    if (callers_.size() == most_callers) {
-      // A flood from one address pushes out only its own calls.
-      const auto same = std::ranges::find(callers_, address, &Caller::address);
-      callers_.erase(same != callers_.end() ? same : callers_.begin());
-    }
+    if (callers_.size() == most_callers) make_room();
     callers_.push_back({address, Handshake(make_stream_(std::move(socket), Side::listener))});
     return true;
   }

@@ -155,7 +155,8 @@ class Arrival {
 
   static bool is_own(const Address& address) {
     const auto same_ip = [&](const Address& own) { return own.ip == address.ip; };
-    return address.is_loopback() || std::ranges::any_of(interface_addresses(), same_ip);
+    const bool every_interface = address.ip == Address().ip || address.ip == Address::v4({}).ip;
+    return every_interface || address.is_loopback() || std::ranges::any_of(interface_addresses(), same_ip);
   }
 
   void open_own_port(const Address& of_rank_0) {
@@ -181,12 +182,19 @@ class Arrival {
       }
       if (now > Seconds(10) && !obstacle_.empty() && !std::exchange(warned, true))
         meeting_->warn(text("cannot reach rank 0 at ", in_quotes(point_->host), ", port ", point_->port,
-                            ", and keeps trying: ", obstacle_, "."));
+                            ", and keeps trying: ", obstacle_, ".", advice()));
       return dial_ && is_answered(now);
     });
   } catch (const Timeout&) {
     throw Timeout(text(cause_of(std::current_exception()),
-                       obstacle_.empty() ? "" : text(" The last call failed: ", obstacle_, ".")));
+                       obstacle_.empty() ? "" : text(" The last call failed: ", obstacle_, ".", advice())));
+  }
+
+  [[nodiscard]] std::string_view advice() const {
+    return point_->rank || may_lead_
+               ? ""
+               : " If that address only forwards to a host, as a router's or a cloud's does, give the "
+                 "process on that host rank 0.";
   }
 
   /// Returns whether this process has become rank 0 instead.
@@ -196,7 +204,8 @@ class Arrival {
       obstacle_ = found.obstacle;
       return false;
     }
-    if (!point_->rank && std::ranges::any_of(found.addresses, is_own) && lead()) return true;
+    may_lead_ = !point_->rank && std::ranges::any_of(found.addresses, is_own);
+    if (may_lead_ && lead()) return true;
     open_own_port(found.addresses[0]);
     Hello hello = meeting_->own;
     hello.to = 0;
@@ -242,6 +251,7 @@ class Arrival {
   const MeetingPoint* point_;
   std::optional<Dial> dial_;
   std::string obstacle_;  ///< Why the last attempt failed.
+  bool may_lead_ = false;
 };
 
 }  // namespace gradwire::detail

@@ -85,11 +85,12 @@ class TcpLink final : public ProcessLink {
       }
       return unwinding || mesh.has_failed;
     });
-    const auto first_dependent = [](Mesh& mesh) {
+    Deadline deadline(wait_policy(), rank_, "the end of its world");
+    const auto first_dependent = [&](Mesh& mesh) {
       mesh.pump();
+      if (std::exchange(mesh.has_relayed, false) && !unwinding) deadline.renew();
       return mesh.first_dependent();
     };
-    Deadline deadline(wait_policy(), rank_, "the end of its world");
     while (const std::optional<int> peer = engine_->use(first_dependent)) {
       if (failed && deadline.waited() > std::min(Seconds(2), wait_policy().timeout / 4)) return;
       engine_->pause(*peer, deadline);

@@ -25,7 +25,9 @@ class Meeting {
   GRADWIRE_COLD Meeting(const MeetingPoint& where, const WaitPolicy& wait_policy, Poller& sockets)
       : point(where),
         poller(sockets),
-        own{.greeting = Greeting::of_job(point.token), .size = point.size, .card{point.machine}},
+        own{.greeting = Greeting::of_job(point.token + point.label),
+            .size = point.size,
+            .card{point.machine}},
         wait_policy_(&wait_policy),
         operation_(text("the meeting at ", in_quotes(point.host), ", port ", point.port, ",")),
         deadline_(wait_policy, Hello::none, operation_),
@@ -66,7 +68,8 @@ class Meeting {
   GRADWIRE_COLD void send(int to, TcpStream& stream, std::span<const std::byte> head,
                           std::span<const std::byte> body) {
     for (;; head = {}) {
-      await(to, [&] { return stream.flush(); });
+      await(to, [&] { return stream.flush() || stream.socket().readiness().broken; });
+      if (stream.socket().readiness().broken) hung_up(to);
       if (head.empty() && body.empty()) return;
       const std::size_t length = std::min(body.size(), TcpStream::longest_body);
       stream.write(head, body.first(length));

@@ -37,6 +37,7 @@ struct MeetingPoint {
   std::optional<int> rank = 0;  ///< Unset, it is left to the order of arrival.
   int size = 1;
   std::string token{};        ///< Tells this job from all others.
+  std::string label{};        ///< Tells it from some, but is easy to guess.
   bool loopback_only = true;  ///< No rank listens to other hosts.
   StreamMaker make_stream = PlainStream::make;
   std::uint64_t machine = this_machine();
@@ -141,6 +142,10 @@ GRADWIRE_COLD inline std::optional<Launcher> launcher_for(MeetingWish& wish) {
   if (wish.rank && wish.size) return std::nullopt;
   const std::vector<LauncherKind> present = launchers_present();
   const bool plain = present.size() == 1 && present[0].name == LauncherKind::plain;
+  if ((plain || present.empty()) && wish.size && !environment("WORLD_SIZE")) {
+    wish.rank = count_in("RANK");
+    return std::nullopt;
+  }
   if (plain && !environment("RANK") && count_in("WORLD_SIZE")) {
     if (!wish.size) wish.size = count_in("WORLD_SIZE");
     return std::nullopt;
@@ -173,6 +178,7 @@ GRADWIRE_COLD inline MeetingPoint meeting_point(MeetingWish wish = {}) {
   const LaunchedJob job = launcher ? LaunchedJob::of(*launcher) : LaunchedJob();
   point.port = job.port();
   point.token = environment("GRADWIRE_TOKEN") ? setting_in("GRADWIRE_TOKEN") : job.id;
+  if (job.launcher == "torchrun") point.label = setting_in("MASTER_PORT");
   if (!address.empty()) {
     read_address(address, point);
   } else if (job.on_one_host == true) {
@@ -193,8 +199,7 @@ GRADWIRE_COLD inline MeetingPoint meeting_point_with_token() {
   if (point.loopback_only || !point.token.empty()) return point;
   throw InvalidArgument(
       "ranks on several hosts need a token that no other job has. Give torchrun an --rdzv-id, or set "
-      "GRADWIRE_TOKEN "
-      "on every rank, as to the output of: openssl rand -hex 16");
+      "GRADWIRE_TOKEN on every rank, as to the output of: openssl rand -hex 16");
 }
 
 }  // namespace gradwire::detail

@@ -22,7 +22,8 @@ namespace gradwire::detail {
 /// makes them.
 class Mesh {
  public:
-  bool has_failed = false;  ///< Some channel has.
+  bool has_failed = false;   ///< Some channel has.
+  bool has_relayed = false;  ///< A frame, since this was last cleared.
 
   GRADWIRE_COLD Mesh(Connections made, Seconds timeout)
       : poller_(std::move(made.poller)),
@@ -297,6 +298,7 @@ class Mesh {
   }
 
   void forward(const Frame& frame, std::span<const std::byte> body) {
+    has_relayed = true;
     Peer& to = peer(frame.to);
     if (to.is_connected()) (frame.kind == Frame::Kind::data ? to.forwarded : to.notices).push(frame, body);
   }

@@ -23,6 +23,7 @@ class Poller {
  public:
   struct Readiness {
     bool readable = false, writable = false;
+    bool broken = false;  ///< A write has failed for good.
   };
 
   GRADWIRE_COLD Poller() : Poller(epoll_create1(EPOLL_CLOEXEC), eventfd(0, EFD_CLOEXEC)) {

@@ -37,6 +37,7 @@ class Socket {
     poller_ = &poller;
     after_fork_ = disconnect_after_fork(fd_);
     set(IPPROTO_TCP, TCP_NODELAY, 1);
+    keep_alive(Seconds(30));  // So a rank that vanishes while its job meets soon loses its place.
     poller.watch(fd_);
   }
 
@@ -110,6 +111,7 @@ class Socket {
     message.msg_iovlen = parts.size();
     const ssize_t sent = ::sendmsg(fd_, &message, MSG_NOSIGNAL);
     if (sent < 0) readiness().writable = errno == EINTR;
+    if (sent < 0) readiness().broken = errno != EINTR && errno != EAGAIN;
     return static_cast<std::size_t>(std::max<ssize_t>(sent, 0));
   }
 

@@ -44,7 +44,7 @@ enum class Side : bool { dialer, listener };
 
 using StreamMaker = std::function<std::unique_ptr<TcpStream>(Socket, Side)>;
 
-class PlainStream final : public TcpStream {
+class PlainStream : public TcpStream {
  public:
   explicit PlainStream(Socket socket) : TcpStream(std::move(socket)) {
     unsent_.reserve(longest_head + longest_body);

@@ -48,8 +48,9 @@ GRADWIRE_COLD inline Key derive_key(std::string_view secret, std::string_view pu
 /// What all connections of a rank share.
 class TlsContext {
  public:
-  GRADWIRE_COLD explicit TlsContext(std::string_view secret)
-      : key_(derive_key(secret, identity)), context_(SSL_CTX_new(TLS_method())) {
+  /// Ends that differ in `purpose` do not accept each other.
+  GRADWIRE_COLD TlsContext(std::string_view secret, std::string_view purpose)
+      : key_(derive_key(secret, purpose)), context_(SSL_CTX_new(TLS_method())) {
     SSL_CTX* const context = context_.get();
     check_openssl(context != nullptr && SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
                       SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1 &&
@@ -101,16 +102,16 @@ class TlsContext {
   std::unique_ptr<SSL_CTX, FreeWith<SSL_CTX_free>> context_;
 };
 
-/// OpenSSL works on a pair of buffers and never on the socket. So many records share a system call, and a
-/// broken connection raises no SIGPIPE.
-class TlsStream final : public TcpStream {
+/// TLS on one socket, with the calls of a `TcpStream`. OpenSSL works on a pair of buffers and never on the
+/// socket. So many records share a system call, and a broken connection raises no SIGPIPE.
+class TlsSession {
  public:
   /// One key of AES-GCM may protect 2^24.5 records (RFC 8446, section 5.5), and a write makes up to 17.
   static constexpr std::uint64_t usual_writes_per_key = 1 << 19;
 
-  GRADWIRE_COLD TlsStream(std::shared_ptr<const TlsContext> context, Socket socket, Side side,
-                          std::uint64_t writes_per_key = usual_writes_per_key)
-      : TcpStream(std::move(socket)),
+  GRADWIRE_COLD TlsSession(std::shared_ptr<const TlsContext> context, const Socket& socket, Side side,
+                           std::uint64_t writes_per_key = usual_writes_per_key)
+      : socket_(&socket),
         context_(std::move(context)),
         ssl_(SSL_new(context_->get())),
         writes_per_key_(writes_per_key) {
@@ -122,55 +123,6 @@ class TlsStream final : public TcpStream {
     // No certificate is trusted, so a listener that offers one in place of the key is refused.
     if (side == Side::dialer) SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
     side == Side::dialer ? SSL_set_connect_state(ssl_.get()) : SSL_set_accept_state(ssl_.get());
-  }
-
-  GRADWIRE_COLD static StreamMaker maker(std::string_view secret) {
-    return [context = std::make_shared<const TlsContext>(secret)](Socket socket, Side side) {
-      return std::make_unique<TlsStream>(context, std::move(socket), side);
-    };
-  }
-
-  bool flush() override {
-    const bool ready = shake_hands();
-    while (unsent_ && socket().readiness().writable) {
-      char* first = nullptr;
-      const int length = BIO_nread0(network_.get(), &first);
-      unsent_ = length > 0;
-      const std::size_t sent = unsent_ ? socket().write(std::as_bytes(span_of(first, length))) : 0;
-      if (sent > 0) BIO_nread(network_.get(), &first, static_cast<int>(sent));
-    }
-    return ready && !unsent_ && !garbled_;
-  }
-
-  void write(std::span<const std::byte> head, std::span<const std::byte> body) override {
-    if (++writes_ % writes_per_key_ == 0) succeeded(SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED));
-    // The head shares a record with the start of the body, which is all of a short one.
-    std::array<std::byte, longest_head + 1024> joined;
-    const std::span<const std::byte> start = body.first(std::min(body.size(), joined.size() - head.size()));
-    copy_into(head, joined);
-    copy_into(start, std::span(joined).subspan(head.size()));
-    encrypt(std::span(joined).first(head.size() + start.size()));
-    encrypt(body.subspan(start.size()));
-    flush();
-  }
-
-  std::optional<std::size_t> read(std::span<std::byte> bytes) override {
-    while (shake_hands() && !garbled_ && (!starved_ || fetch())) {
-      std::size_t got = 0;
-      ERR_clear_error();
-      if (succeeded(SSL_read_ex(ssl_.get(), bytes.data(), bytes.size(), &got))) return got;
-    }
-    return ended_ || garbled_ ? std::nullopt : std::optional<std::size_t>(0);
-  }
-
-  [[nodiscard]] bool garbled() const override { return garbled_; }
-
- private:
-  /// It holds the records of any one write.
-  static constexpr std::size_t buffer_bytes = longest_head + longest_body + 1024;
-
-  static std::span<char> span_of(char* first, int length) {
-    return {first, static_cast<std::size_t>(length)};
   }
 
   /// Takes the handshake as far as it goes, and returns whether it is done.
@@ -185,12 +137,63 @@ class TlsStream final : public TcpStream {
     return proven_;
   }
 
+  bool flush() {
+    const bool ready = shake_hands();
+    while (unsent_ && socket_->readiness().writable) {
+      char* first = nullptr;
+      const int length = BIO_nread0(network_.get(), &first);
+      unsent_ = length > 0;
+      const std::size_t sent = unsent_ ? socket_->write(std::as_bytes(span_of(first, length))) : 0;
+      if (sent > 0) BIO_nread(network_.get(), &first, static_cast<int>(sent));
+    }
+    return ready && !unsent_ && !garbled_;
+  }
+
+  void write(std::span<const std::byte> head, std::span<const std::byte> body) {
+    if (++writes_ % writes_per_key_ == 0) succeeded(SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED));
+    // The head shares a record with the start of the body, which is all of a short one.
+    std::array<std::byte, TcpStream::longest_head + 1024> joined;
+    const std::span<const std::byte> start = body.first(std::min(body.size(), joined.size() - head.size()));
+    copy_into(head, joined);
+    copy_into(start, std::span(joined).subspan(head.size()));
+    encrypt(std::span(joined).first(head.size() + start.size()));
+    encrypt(body.subspan(start.size()));
+    flush();
+  }
+
+  std::optional<std::size_t> read(std::span<std::byte> bytes) {
+    while (shake_hands() && !garbled_ && (!starved_ || fetch())) {
+      std::size_t got = 0;
+      ERR_clear_error();
+      if (succeeded(SSL_read_ex(ssl_.get(), bytes.data(), bytes.size(), &got))) return got;
+    }
+    return has_ended() ? std::nullopt : std::optional<std::size_t>(0);
+  }
+
+  /// Gives what has come behind the handshake as it is, and returns how much that was.
+  std::size_t read_undecrypted(std::span<std::byte> bytes) {
+    std::size_t got = 0;
+    BIO_read_ex(SSL_get_rbio(ssl_.get()), bytes.data(), bytes.size(), &got);
+    return got;
+  }
+
+  [[nodiscard]] bool garbled() const { return garbled_; }
+  [[nodiscard]] bool has_ended() const { return ended_ || garbled_; }
+
+ private:
+  /// It holds the records of any one write.
+  static constexpr std::size_t buffer_bytes = TcpStream::longest_head + TcpStream::longest_body + 1024;
+
+  static std::span<char> span_of(char* first, int length) {
+    return {first, static_cast<std::size_t>(length)};
+  }
+
   /// Returns whether the socket had something for OpenSSL.
   bool fetch() {
-    if (ended_ || !socket().readiness().readable) return false;
+    if (ended_ || !socket_->readiness().readable) return false;
     char* first = nullptr;
     const int room = BIO_nwrite0(network_.get(), &first);
-    const std::optional<std::size_t> got = socket().read(std::as_writable_bytes(span_of(first, room)));
+    const std::optional<std::size_t> got = socket_->read(std::as_writable_bytes(span_of(first, room)));
     ended_ = !got;
     starved_ = got.value_or(0) == 0;
     if (!starved_) BIO_nwrite(network_.get(), &first, static_cast<int>(*got));
@@ -212,6 +215,7 @@ class TlsStream final : public TcpStream {
     return false;
   }
 
+  const Socket* socket_;
   std::shared_ptr<const TlsContext> context_;
   std::unique_ptr<SSL, FreeWith<SSL_free>> ssl_;
   std::unique_ptr<BIO, FreeWith<BIO_free>> network_;

@@ -122,6 +122,11 @@ class TcpWire final : public NetworkWire {
     if (cause) deadline.abandon(*cause);
   }
 
+  GRADWIRE_COLD void withdraw() override {
+    if (std::exchange(closed_, true) || engine_->in_forked_child()) return;
+    engine_->use([this](Mesh& mesh) { mesh.close(channel_); });
+  }
+
   void fail(const std::string& cause) override {
     withdraw();
     if (engine_->in_forked_child()) return;
@@ -143,12 +148,6 @@ class TcpWire final : public NetworkWire {
   std::invoke_result_t<Action, Mesh&> use(const Action& action) {
     if (closed_) throw Error("the channel has failed earlier.");
     return engine_->use(action);
-  }
-
-  /// From now on no thread touches the memory of its messages.
-  GRADWIRE_COLD void withdraw() {
-    if (std::exchange(closed_, true) || engine_->in_forked_child()) return;
-    engine_->use([this](Mesh& mesh) { mesh.close(channel_); });
   }
 
   // These run within `use`.
