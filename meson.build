@@ -20,7 +20,7 @@ endforeach
 mpi_args = ['-DMPICH_SKIP_MPICXX', '-DOMPI_SKIP_MPICXX']
 gradwire_mpi_dep = mpi_dep.found() ? declare_dependency(dependencies: [gradwire_dep, mpi_dep], compile_args: mpi_args) : mpi_dep
 
-openssl_dep = dependency('openssl', version: '>= 1.1.1', required: false)
+openssl_dep = dependency('openssl', version: '>= 1.1.1', method: 'pkg-config', required: false)
 gradwire_tcp_dep = openssl_dep.found() ? declare_dependency(dependencies: [gradwire_dep, openssl_dep]) : openssl_dep
 
 json_dep = dependency('nlohmann_json', required: false)

@@ -52,7 +52,7 @@ TEST_CASE("an inbox restores a lane's bytes, in whatever order they and their re
         outbox.advance(length);
       }
       if (random() % 8 == 0 && expected < total) {
-        const std::size_t length = std::min<std::size_t>(1 + random() % (500 << seed % 5), total - expected);
+        const std::size_t length = std::min<std::size_t>(1 + random() % (500U << seed % 5), total - expected);
         outbox.take_credit(inbox.expect(std::span(received).subspan(expected, length), 1).value_or(0));
         expected += length;
       }

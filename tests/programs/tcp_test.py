@@ -60,7 +60,8 @@ class TcpCase(FilesCase):
     def start(self, *command, **environment):
         job = subprocess.Popen([str(word) for word in command], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
                                env={**os.environ, "GRADWIRE_TIMEOUT_S": "60", **environment}, text=True)
-        self.addCleanup(job.communicate)
+        self.addCleanup(job.stdout.close)
+        self.addCleanup(job.wait)
         self.addCleanup(job.terminate)
         return job
 

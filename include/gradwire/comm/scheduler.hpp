@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "gradwire/comm/group.hpp"
@@ -33,10 +34,8 @@ class Scheduler {
   void run_while(FunctionRef<bool()> needed) {
     while (oldest_ < queue_.size() && needed()) {
       const Entry entry = queue_[oldest_++];
-      if (oldest_ == queue_.size()) {
-        queue_.clear();
-        oldest_ = 0;
-      }
+      if (2 * oldest_ >= queue_.size())
+        queue_.erase(queue_.begin(), queue_.begin() + static_cast<std::ptrdiff_t>(std::exchange(oldest_, 0)));
       entry.task.awaited->finish(entry.task.ticket);
       advance(entry);
     }
@@ -63,6 +62,7 @@ class Scheduler {
     run_while([&] { return queue_.size() - oldest_ > 1 && in_flight_ + window_bytes > most_in_flight_; });
     in_flight_ += window_bytes;
     const std::size_t room = take_room(room_bytes);
+    queue_.reserve(2 * rooms_.size());  // However many rounds the tasks take.
     task.room = rooms_[room].memory.span().first(room_bytes);
     advance({operation, task, room, window_bytes});
     if (!pipelines_) drain();

@@ -142,8 +142,8 @@ class HybridWire final : public Wire {
 
   static Board find_board(int rank, Wire& far, Neighbours& neighbours, std::span<const int> near,
                           Deadline& deadline) {
-    const std::size_t own = rank == near.front() ? neighbours.set_up_board(near.size()) : 0;
-    const std::size_t offset = swap_values(far, near, rank, own, deadline).front();
+    const std::size_t board = rank == near.front() ? neighbours.set_up_board(near.size()) : 0;
+    const std::size_t offset = swap_values(far, near, rank, board, deadline).front();
     return {neighbours.at(near.front(), offset), near.size()};
   }
 

@@ -65,6 +65,7 @@ class Acceptor {
     auto worst = callers_.begin();
     if (std::chrono::steady_clock::now() - worst->since < std::chrono::seconds(2)) {
       std::vector<std::ptrdiff_t> places;
+      places.reserve(callers_.size());
       for (const Caller& caller : callers_)
         places.push_back(std::ranges::count_if(
             callers_, [&](const Caller& other) { return caller.shares_source(other); }));

@@ -177,7 +177,7 @@ class Rendezvous {
     }
     report.head.round_trip_us = static_cast<std::uint32_t>(1e6 * longest_round_trip_.count());
     const auto agree = [&, this] {
-      std::ranges::transform(agreed_, report.streams, agreed_.begin(), std::bit_or<std::uint8_t>());
+      for (std::size_t i = 0; i < agreed_.size(); ++i) agreed_[i] |= report.streams[i];
     };
     agree();
     if (rank() == 0) {

@@ -30,7 +30,7 @@ class TcpWire final : public NetworkWire {
 
   TcpWire(const TcpWire&) = delete;
   TcpWire& operator=(const TcpWire&) = delete;
-  ~TcpWire() override { withdraw(); }
+  ~TcpWire() override { withdraw(); }  // NOLINT(bugprone-exception-escape): it spares a forked child
 
   Ticket enqueue(Lane lane, std::span<const Send> sends, std::span<const Receive> receives) override {
     ++started_;
