@@ -23,6 +23,9 @@ gradwire_mpi_dep = mpi_dep.found() ? declare_dependency(dependencies: [gradwire_
 openssl_dep = dependency('openssl', version: '>= 1.1.1', method: 'pkg-config', required: false)
 gradwire_tcp_dep = openssl_dep.found() ? declare_dependency(dependencies: [gradwire_dep, openssl_dep]) : openssl_dep
 
+blas_dep = dependency('openblas', 'cblas', 'blas', required: false, include_type: 'system')
+gradwire_muon_dep = blas_dep.found() ? declare_dependency(dependencies: [gradwire_dep, blas_dep]) : blas_dep
+
 json_dep = dependency('nlohmann_json', required: false)
 gradwire_io_dep = json_dep.found() ? declare_dependency(dependencies: [gradwire_dep, json_dep]) : json_dep
 
@@ -36,7 +39,8 @@ if nvcc_program.found()
   subdir('tools/nvcc')
 endif
 
-foreach name, part : {'': gradwire_dep, '-mpi': gradwire_mpi_dep, '-tcp': gradwire_tcp_dep, '-io': gradwire_io_dep, '-cuda': cuda_dep, '-nccl': nccl_dep}
+foreach name, part : {'': gradwire_dep, '-mpi': gradwire_mpi_dep, '-tcp': gradwire_tcp_dep, '-io': gradwire_io_dep, '-muon': gradwire_muon_dep,
+  '-cuda': cuda_dep, '-nccl': nccl_dep}
   meson.override_dependency('gradwire' + name, part)
 endforeach
 if meson.is_subproject()
@@ -55,7 +59,7 @@ if torch != ''
 endif
 
 native_args = meson.is_cross_build() ? [] : cpp.get_supported_arguments('-march=native')
-summary({'TCP': openssl_dep.found(), 'MPI': mpi_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found(), 'LibTorch': torch_dep.found()}, bool_yn: true)
+summary({'TCP': openssl_dep.found(), 'MPI': mpi_dep.found(), 'BLAS': blas_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found(), 'LibTorch': torch_dep.found()}, bool_yn: true)
 
 subdir('cmake')
 subdir('examples')

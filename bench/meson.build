@@ -29,6 +29,10 @@ gradwire_perf = executable('gradwire-perf', perf_on_gpu ? nvcc.process('perf/gpu
 executable('checks', 'checks.cpp', dependencies: gradwire_dep)
 executable('checkpoint_bench', 'checkpoint.cpp', dependencies: [gradwire_dep, tool_deps])
 
+if blas_dep.found()
+  executable('muon_step', 'muon_step.cpp', dependencies: gradwire_muon_dep)
+endif
+
 stragglers = executable('stragglers', 'stragglers.cpp', dependencies: gradwire_dep, override_options: ['optimization=1'])
 
 # The peer gets every flag that helps it, and gradwire none.

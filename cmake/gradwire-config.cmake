@@ -1,4 +1,4 @@
-# Defines gradwire::gradwire, and gradwire::NAME for each of the components tcp, mpi, io, cuda and nccl that is asked for.
+# Defines gradwire::gradwire, and gradwire::NAME for each of the components tcp, mpi, io, muon, cuda and nccl that is asked for.
 include("${CMAKE_CURRENT_LIST_DIR}/gradwire-include-dir.cmake")
 
 function(_gradwire_add_target name)
@@ -29,6 +29,15 @@ function(_gradwire_find_io)
   endif()
   if(TARGET nlohmann_json::nlohmann_json)
     _gradwire_add_target(io gradwire::gradwire nlohmann_json::nlohmann_json)
+  endif()
+endfunction()
+
+function(_gradwire_find_muon)
+  find_package(BLAS QUIET)
+  find_path(CBLAS_INCLUDE_DIR cblas.h PATH_SUFFIXES openblas)
+  if(BLAS_FOUND AND CBLAS_INCLUDE_DIR)
+    _gradwire_add_target(muon gradwire::gradwire BLAS::BLAS)
+    set_target_properties(gradwire::muon PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${CBLAS_INCLUDE_DIR}")
   endif()
 endfunction()
 
@@ -68,6 +77,6 @@ foreach(_gradwire_part IN LISTS gradwire_FIND_COMPONENTS)
   elseif(gradwire_FIND_REQUIRED_${_gradwire_part})
     set(gradwire_FOUND FALSE)
     string(CONCAT gradwire_NOT_FOUND_MESSAGE "The component ${_gradwire_part} is not available. "
-      "tcp needs OpenSSL, mpi an MPI library, io nlohmann/json, cuda the CUDA toolkit from 12 on, and nccl also NCCL.")
+      "tcp needs OpenSSL, mpi an MPI library, io nlohmann/json, muon a CBLAS, cuda the CUDA toolkit from 12 on, and nccl also NCCL.")
   endif()
 endforeach()

@@ -19,6 +19,9 @@ packages = {
   'gradwire-cuda': {'description': 'The CUDA device', 'requires': 'gradwire', 'libraries': '-lcudart'},
   'gradwire-nccl': {'description': 'The NCCL backend', 'requires': 'gradwire-cuda', 'libraries': '-lnccl'},
 }
+if blas_dep.found()
+  packages += {'gradwire-muon': {'description': 'Muon on the host', 'requires': ['gradwire', blas_dep.name()]}}
+endif
 if mpi_dep.found()
   packages += {'gradwire-mpi': {'description': 'The MPI backend', 'requires': ['gradwire', mpi_package], 'extra_cflags': mpi_args}}
 endif

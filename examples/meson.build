@@ -23,7 +23,7 @@ train_include = '-I' + meson.current_source_dir() / 'train'
 
 train_deps = []
 have_train = true
-foreach name : ['openssl', 'zlib', 'CLI11', 'nlohmann_json', 'eigen3']
+foreach name : ['openssl', 'zlib', 'CLI11', 'nlohmann_json', 'eigen3', 'openblas']
   train_deps += dependency(name, required: get_option('train'), include_type: 'system')
   have_train = have_train and train_deps[-1].found()
 endforeach
@@ -39,10 +39,14 @@ multiply = static_library('multiply', 'train/multiply.cpp',
 images = static_library('images', 'train/images.cpp', 'train/idx.cpp', 'train/cifar.cpp', dependencies: train_deps)
 data_args = '-DGRADWIRE_TRAIN_DATA="@0@"'.format(get_option('data'))
 
-# All of the program but its use of GPUs.
-train_dep = declare_dependency(dependencies: [network_dep, gradwire_mpi_dep, train_deps], link_whole: [multiply, images,
-  static_library('train', 'train/host_worker.cpp', 'train/main.cpp', 'train/job.cpp', 'train/output.cpp', 'train/choices.cpp',
+# What gradwire-train and gradwire-lm share, but for their use of GPUs.
+common_dep = declare_dependency(dependencies: [gradwire_dep, gradwire_mpi_dep, train_deps], link_whole: [
+  static_library('common', 'common/strategies.cpp', 'common/launch.cpp', 'common/job.cpp', 'common/output.cpp', 'common/choices.cpp',
     cpp_args: '-DGRADWIRE_TRAIN_MPI=@0@'.format(mpi_dep.found().to_int()), dependencies: [gradwire_dep, gradwire_mpi_dep, train_deps]),
+  static_library('common_flags', 'common/flags.cpp', dependencies: train_deps, override_options: ['optimization=0'])])
+
+train_dep = declare_dependency(dependencies: [network_dep, common_dep], link_whole: [multiply, images,
+  static_library('train', 'train/main.cpp', 'train/job.cpp', dependencies: [gradwire_dep, train_deps]),
   static_library('train_flags', 'train/settings.cpp', cpp_args: data_args,
     dependencies: train_deps, override_options: ['optimization=0'])])
 
@@ -56,5 +60,18 @@ if torch_dep.found() and mpi_dep.found()
 endif
 
 train_on_gpu = get_option('gpu_tools') and nccl_dep.found() and cudnn_dep.found()
-gradwire_train = executable('gradwire-train', train_on_gpu ? nvcc.process('train/gpu.cu', extra_args: '-O2') : 'train/no_gpu.cpp',
+gpus = train_on_gpu ? nvcc.process('common/gpus.cu', extra_args: '-O2') : []
+gradwire_train = executable('gradwire-train', train_on_gpu ? [gpus, nvcc.process('train/gpu.cu', extra_args: '-O2')] : 'common/no_gpu.cpp',
   dependencies: [train_dep, train_on_gpu ? [nccl_dep, cudnn_dep] : []], link_language: 'cpp', install: true)
+
+if not torch_dep.found()
+  subdir_done()
+endif
+# Nothing refers to libtorch_cuda, which registers its kernels when it is loaded.
+lm_on_gpu = train_on_gpu and import('fs').exists(torch / 'lib/libtorch_cuda.so')
+lm_gpu_args = torch_headers + ['--expt-relaxed-constexpr']
+gradwire_lm = executable('gradwire-lm', 'lm/main.cpp', 'lm/text.cpp',
+  lm_on_gpu ? [gpus, nvcc.process('lm/gpu.cu', extra_args: lm_gpu_args + '-O2')] : 'common/no_gpu.cpp',
+  link_with: static_library('lm_flags', 'lm/settings.cpp', dependencies: train_deps, override_options: ['optimization=0']),
+  link_args: lm_on_gpu ? ['-Wl,--no-as-needed', '-ltorch_cuda'] : [], dependencies: [torch_dep, common_dep, lm_on_gpu ? [nccl_dep, cudnn_dep] : []],
+  override_options: ['optimization=1'], link_language: 'cpp', install: true)

@@ -1,6 +1,6 @@
-have_libraries = (json_dep.found() and openssl_dep.found()) or meson.is_cross_build()
+have_libraries = (json_dep.found() and openssl_dep.found() and blas_dep.found()) or meson.is_cross_build()
 if get_option('tests').enabled() and not have_libraries
-  error('The tests need nlohmann/json and OpenSSL.')
+  error('The tests need nlohmann/json, OpenSSL and a CBLAS.')
 endif
 # Debian's doctest has no pkg-config file, and finding its CMake package would need CMake.
 if not cpp.has_header('doctest/doctest.h', required: get_option('tests')) or not have_libraries
@@ -33,9 +33,11 @@ on_threads_and_mpi = [
   'io/checkpoints_test.cpp',
   'io/logs_test.cpp',
   'io/weights_test.cpp',
+  'optim/muon_test.cpp',
   'step/compression_test.cpp',
   'strategy/data_parallel_test.cpp',
   'strategy/departures_test.cpp',
+  'strategy/diloco_test.cpp',
   'strategy/endurance_test.cpp',
   'step/errors_test.cpp',
   'strategy/gradient_sync_test.cpp',
@@ -107,12 +109,12 @@ endif
 # -O1 takes a third less time than the default. With this flag, g++ still fuses multiply-adds as it does at -O2.
 quickly = get_option('optimization') == '2' ? ['-O1', cpp.get_supported_arguments('-fexpensive-optimizations')] : []
 backend_tests = static_library('backend_tests', sources['step'], sources['comm'],
-  cpp_args: [quickly, '-DGRADWIRE_FIXTURES="@0@"'.format(tests_root / 'io/fixtures')], dependencies: [test_dep, json_dep])
+  cpp_args: [quickly, '-DGRADWIRE_FIXTURES="@0@"'.format(tests_root / 'io/fixtures')], dependencies: [test_dep, json_dep, blas_dep])
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 
 thread_tests = executable('thread_tests', counted_new, dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
 # The tests of `comm` mostly wait for deadlines, so the edit loop runs them beside the others.
-foreach name, others : {'threads, comm': ['io', 'promises', 'step', 'strategy', 'train'], 'threads': ['comm']}
+foreach name, others : {'threads, comm': ['io', 'optim', 'promises', 'step', 'strategy', 'train'], 'threads': ['comm']}
   test(name, thread_tests, suite: 'library', timeout: long,
     args: ['--test-suite-exclude=huge,soak', '--source-file-exclude=*tests/' + '/*,*tests/'.join(others) + '/*'])
 endforeach
@@ -156,7 +158,7 @@ manual_args = ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-varia
 manual = custom_target('manual', output: 'manual.cpp',
   input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/logs.md',
     '../docs/backends.md', '../docs/hosts.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
-compiled_manual = static_library('manual', manual, dependencies: [emulator_headers, json_dep, openssl_dep], cpp_args: manual_args, override_options: ['optimization=0'])
+compiled_manual = static_library('manual', manual, dependencies: [emulator_headers, json_dep, openssl_dep, blas_dep], cpp_args: manual_args, override_options: ['optimization=0'])
 test('manual', python, args: files('programs/manual_test.py'), depends: compiled_manual, suite: 'programs')
 
 if mpi_dep.found()
@@ -235,9 +237,11 @@ if have_train
   test('gradwire-train, strategies', python, args: files('programs/strategies_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
   test('gradwire-train, tcp', python, args: files('programs/tcp_test.py'), env: programs,
     depends: [gradwire_train, have_tools ? gradwire_perf : []], suite: 'programs', timeout: long)
+  test('gradwire-lm', python, args: torch_dep.found() ? files('programs/lm_test.py') : skip + 'the option torch names no LibTorch', env: programs,
+    depends: torch_dep.found() ? gradwire_lm : [], suite: 'torch', timeout: long)
   test('restart', python, args: [files('programs/restart_test.py'), 'Recipe'], env: programs, depends: gradwire_train, suite: ['long', 'launcher'], timeout: long)
   test('soak-kills', python, args: [files('programs/restart_test.py'), 'Kills'], env: programs, depends: gradwire_train, suite: 'soak', timeout: 3 * long)
   test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: [gradwire_train, short_examples], suite: 'long', timeout: 3 * long)
 else
-  test('gradwire-train', python, args: skip + 'OpenSSL, zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')
+  test('gradwire-train', python, args: skip + 'OpenSSL, OpenBLAS, zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')
 endif

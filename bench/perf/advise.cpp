@@ -1,4 +1,4 @@
-// Ranks the codecs by the time of a step, from real exchanges of a sample of the model.
+// Ranks the codecs by the time of a step, from real exchanges of a sample of the model, and picks a strategy.
 
 #include <algorithm>
 #include <array>
@@ -6,6 +6,7 @@
 
 #include "measure.hpp"
 #include "report.hpp"
+#include "strategy_advice.hpp"
 #include "traffic.hpp"
 
 namespace perf {
@@ -131,7 +132,19 @@ void advise(const Settings& settings, gw::AnyBackend& world, const Bench& bench)
   for (const std::string& spec : settings.codecs.empty() ? usual_codecs() : settings.codecs) {
     if (!gw::parse_codec(spec).traits().identity) advice.push_back(adviser.advice_on(spec));
   }
-  if (world.rank() == 0) report_advice(settings, world.size(), adviser.link(), advice);
+  const auto advice_on = [&](const std::string& spec) {
+    const auto found = std::ranges::find(advice, spec, &Advice::codec);
+    return found != advice.end() ? *found : adviser.advice_on(spec);
+  };
+  const Advice lossless = advice_on("quantize:4");
+  Advice average = advice_on("two-bit");
+  // An average has one more flight than a step, in which ranks compare what the user has written.
+  const double flight_ms = 1e3 * adviser.link().round_trip_seconds / 2;
+  average.exchange_ms += flight_ms;
+  average.fixed_ms += flight_ms;
+  if (world.rank() == 0)
+    report_advice(settings, world.size(), adviser.link(), advice,
+                  choose_strategy(settings.step_ms, advice[0], lossless, average));
 }
 
 }  // namespace perf

@@ -24,6 +24,24 @@ bool writes_a_file(const Settings& settings) { return !settings.json.empty() && 
 /// Where the table goes.
 std::ostream& screen(const Settings& settings) { return settings.json == "-" ? std::cerr : std::cout; }
 
+Json report_strategy(std::ostream& out, const std::optional<StrategyAdvice>& advice) {
+  if (!advice) {
+    out << "# No strategy is advised: a step is too short to hide an exchange behind.\n";
+    return nullptr;
+  }
+  out << "# Advised: --strategy " << advice->strategy << " --compress " << advice->codec;
+  if (advice->period > 1)
+    out << " --period " << advice->period << " --delay " << advice->delay << " --fragments "
+        << advice->fragments;
+  out << '\n';
+  if (advice->period > 75) out << "# So long a period suits only a run of many thousand steps.\n";
+  return {{"strategy", advice->strategy},
+          {"codec", advice->codec},
+          {"period", advice->period},
+          {"delay", advice->delay},
+          {"fragments", advice->fragments}};
+}
+
 void write(const Settings& settings, const Json& json) {
   if (settings.json == "-") std::cout << json.dump(2) << std::endl;
   if (!writes_a_file(settings)) return;
@@ -116,7 +134,8 @@ std::int64_t finish_sweep(const Settings& settings, int ranks, const std::vector
   return wrong;
 }
 
-void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vector<Advice> advice) {
+void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vector<Advice> advice,
+                   const std::optional<StrategyAdvice>& strategy) {
   const double dense_ms = settings.step_ms + advice.front().exchange_ms;
   std::ranges::stable_sort(advice, {}, &Advice::exchange_ms);
   std::ostream& out = screen(settings);
@@ -151,6 +170,7 @@ void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vec
   } else {
     out << "# Compression does not pay: no codec makes a step 5% faster.\n";
   }
+  const Json chosen = report_strategy(out, strategy);
   write(settings, {{"backend", settings.backend},
                    {"measured_ranks", ranks},
                    {"ranks", settings.model_ranks.value_or(ranks)},
@@ -160,6 +180,7 @@ void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vec
                    {"seconds_per_message", link.seconds_per_message},
                    {"round_trip_seconds", link.round_trip_seconds},
                    {"pays", pays},
+                   {"advice", chosen},
                    {"results", results}});
 }
 

@@ -34,6 +34,12 @@ struct Advice {
       0;  ///< The part of the exchange that does not grow with the model, such as its round trips.
 };
 
+/// In the words of gradwire-lm's flags.
+struct StrategyAdvice {
+  std::string strategy, codec;
+  std::int64_t period = 1, delay = 0, fragments = 1;
+};
+
 struct LinkSpeed {
   double bytes_per_second = 0;
   double seconds_per_message = 0;
@@ -46,7 +52,8 @@ void print_row(const Settings& settings, const Row& row);
 std::int64_t finish_sweep(const Settings& settings, int ranks, const std::vector<Row>& rows);
 
 /// `advice` has "none" first.
-void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vector<Advice> advice);
+void report_advice(const Settings& settings, int ranks, LinkSpeed link, std::vector<Advice> advice,
+                   const std::optional<StrategyAdvice>& strategy);
 
 /// Throws now what writing the JSON file would throw after all the work. It leaves an old file as it is.
 void require_writable(const Settings& settings);

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "../../examples/train/strict_flags.hpp"
+#include "../../examples/common/strict_flags.hpp"
 
 namespace perf {
 namespace {

@@ -6,7 +6,9 @@
 #include <gradwire/mpi.hpp>
 #include <gradwire/tcp.hpp>
 #include <iostream>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <thread>
 
 #include "racers.hpp"
@@ -55,14 +57,40 @@ nlohmann::json step(gw::AnyBackend& mpi, const std::vector<std::string>& argumen
   return {{"tls", ms[0]}, {"mpi", ms[1]}};
 }
 
+/// `LocalSgd` with 4 bits and a period of 30, on 25M weights whose backward is a sleep of 100 ms. The
+/// arguments are the delay and the fragments. All that a step takes beyond the median one counts as waiting.
+nlohmann::json local(gw::AnyBackend& mpi, const std::vector<std::string>& arguments) {
+  constexpr int period = 30, periods = 4;
+  gw::Tcp tcp = join(mpi, true);
+  Model model(tcp, {shapes_named("25x1M")});
+  gw::LocalSgd local(
+      tcp, model.parameters, gw::Quantize<4>{}, gw::AdamW{}, gw::DiLoCoOptions().outer,
+      {.period = period, .delay = std::stoi(arguments.at(0)), .fragments = std::stoi(arguments.at(1))});
+  std::vector<double> steps;
+  for (int step = -2 * period; step < periods * period; ++step) {  // The first periods touch new memory.
+    const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+    model.backward();
+    std::this_thread::sleep_until(end);
+    const double seconds = timing::seconds_of([&] { local.step(); });
+    if (step >= 0) steps.push_back(seconds);
+  }
+  local.flush();
+  const double usual = timing::median(steps),
+               all = std::reduce(steps.begin(), steps.end()) / (periods * period);
+  std::array share{(all - usual) / (0.1 + all)};
+  tcp.all_reduce(share, gw::Op::max);
+  return {{"median_ms", 1e3 * usual}, {"mean_ms", 1e3 * all}, {"waiting", share[0]}};
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::string race = argc > 1 ? argv[1] : "";
-  if (race != "all_reduce" && race != "step")
-    throw std::runtime_error("usage: race_tcp all_reduce|step ARGUMENT...");
+  const std::map<std::string, decltype(&step)> races{
+      {"all_reduce", all_reduce}, {"step", step}, {"local", local}};
+  if (!races.contains(race)) throw std::runtime_error("usage: race_tcp all_reduce|step|local ARGUMENT...");
   gw::Mpi mpi;
-  const nlohmann::json row = (race == "step" ? step : all_reduce)(mpi, {argv + 2, argv + argc});
+  const nlohmann::json row = races.at(race)(mpi, {argv + 2, argv + argc});
   if (mpi.rank() == 0) std::cout << row << std::endl;
   return 0;
 } catch (const std::exception& error) {

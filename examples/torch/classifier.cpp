@@ -7,9 +7,9 @@
 #include <iostream>
 #include <stdexcept>
 
+#include "../common/strict_flags.hpp"
 #include "images.hpp"
 #include "networks.hpp"
-#include "strict_flags.hpp"
 
 namespace gw = gradwire;
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "data_file.hpp"
+#include "../common/data_file.hpp"
 
 namespace train {
 namespace {

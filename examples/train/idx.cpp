@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "data_file.hpp"
+#include "../common/data_file.hpp"
 
 namespace train {
 namespace {

@@ -3,8 +3,8 @@
 #include <random>
 #include <string>
 
+#include "../common/data_file.hpp"
 #include "cifar.hpp"
-#include "data_file.hpp"
 #include "idx.hpp"
 
 namespace train {

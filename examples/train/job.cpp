@@ -1,138 +1,53 @@
 #include "job.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
-#include <gradwire/io.hpp>
+#include <gradwire/io/progress.hpp>
+#include <gradwire/train/model.hpp>
+#include <gradwire/train/pace.hpp>
+#include <gradwire/train/prefetch.hpp>
+#include <gradwire/train/sampler.hpp>
 #include <iostream>
-#include <memory>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 
-#include "choices.hpp"
-#include "output.hpp"
-#include "signals.hpp"
+#include "loss.hpp"
 
 namespace gw = gradwire;
 
 namespace train {
 namespace {
 
+struct Prediction {
+  std::string file;
+  std::size_t index;
+  std::vector<Guess> guesses;
+};
+
 std::string size_of(const Images& images) {
   return std::to_string(images.height) + " x " + std::to_string(images.width);
 }
 
-gw::Watch watch_of(const Settings& s) {
-  return {s.watch, s.goal == "higher" ? gw::Goal::higher : gw::Goal::lower, s.min_delta};
-}
-
-gw::Checkpoints checkpoints_of(const Settings& s) {
-  return gw::Checkpoints(std::filesystem::path(s.out) / "checkpoints",
-                         {s.save_every_steps, s.save_every_epochs, s.keep, watch_of(s)});
-}
-
-/// Settings that the trainer refuses must not replace those of the run before. It goes last, so that the
-/// checkpoints of that run have been set aside before they could pass for those of these settings.
-class SettingsWriter final : public gw::Callback {
- public:
-  explicit SettingsWriter(const Settings& settings) : settings_(&settings) {}
-
-  void on_start(gw::Run& run) override {
-    if (run.world().rank() != 0) return;
-    if (run.position().step == 0) set_aside_last_run(*settings_);
-    write_settings(*settings_);
-  }
-  [[nodiscard]] bool goes_last() const override { return true; }
-
- private:
-  const Settings* settings_;
-};
-
-/// Notes whether the gradient of this rank's latest batch was finite.
-class GradientWatch final : public gw::Callback {
- public:
-  void on_step(gw::Run& /*run*/, const gw::StepReport& report) override {
-    if (report.samples > 0) finite_ = std::isfinite(report.result.grad_norm);
-  }
-
-  [[nodiscard]] bool finite() const { return finite_; }
-
- private:
-  bool finite_ = true;
-};
-
-/// A loss scale makes gradients overflow in a healthy run. Without one, images cannot.
-void require_no_divergence(const Settings& s, gw::AnyBackend& world, const Summary& summary,
-                           bool gradient_is_finite) {
-  const bool scaled = trainer_options(s).loss_scale.has_value();
-  const bool diverged =
-      (!gradient_is_finite && !scaled) || (summary.test && !std::isfinite(summary.test->loss));
-  if (!gw::detail::on_any_rank(world, "gradwire-train", diverged)) return;
-  throw std::runtime_error("training has diverged: at step " + std::to_string(summary.position.step) +
-                           " the loss or its gradient is not finite. Lower --lr, or give --clip-norm.");
-}
-
-std::size_t hash_of(const std::vector<std::uint8_t>& bytes) {
-  return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
-}
-
-std::vector<std::unique_ptr<gw::Callback>> callbacks_of(const Settings& s) {
-  const std::filesystem::path out = s.out;
-  const auto logs = [&](const char* kind) { return std::ranges::count(s.log, kind) > 0; };
-  std::vector<std::unique_ptr<gw::Callback>> all;
-  all.push_back(std::make_unique<gw::Progress>());
-  if (s.patience) all.push_back(std::make_unique<gw::EarlyStopping>(watch_of(s), *s.patience));
-  if (logs("csv")) all.push_back(std::make_unique<gw::CsvLog>(out / "log.csv", s.log_every));
-  if (logs("jsonl")) all.push_back(std::make_unique<gw::JsonLinesLog>(out / "log.jsonl", s.log_every));
-  if (logs("dllogger")) all.push_back(std::make_unique<gw::DlLog>(out / "dllogger.json", s.log_every));
-  if (logs("tensorboard"))
-    all.push_back(std::make_unique<gw::TensorBoardLog>(out / "tensorboard", s.log_every));
-  if (logs("timeline")) all.push_back(std::make_unique<gw::Timeline>(out / "timeline.json"));
-  return all;
-}
-
-/// Returns whether there was a checkpoint.
-bool resume(const Settings& s, Worker& worker, const gw::Checkpoints& checkpoints) {
-  gw::Run& run = worker.run();
-  gw::detail::on_rank_0(run.world(), "resume", [&] {
-    if (!checkpoints.list().empty() || steps_of_last_run(s) == 0) return;
-    throw std::runtime_error("the run in " + s.out + " has made " + std::to_string(steps_of_last_run(s)) +
-                             " steps, but its checkpoints are not there. For a new run, leave out --resume.");
-  });
-  const std::optional<std::filesystem::path> from = checkpoints.resume(run);
-  worker.reset_optimizer();
-  if (run.world().rank() == 0)
-    std::cout << (from ? "resumed from " + from->string()
-                       : "there is no checkpoint to resume, so this is a new run")
-              << '\n';
-  return from.has_value();
-}
-
-/// On rank 0. A job that is training there may prune a checkpoint before it has been opened here.
-void load_newest_weights(const Settings& s, gw::Run& run) {
-  const gw::Checkpoints checkpoints = checkpoints_of(s);
-  const std::vector<std::filesystem::path> paths = checkpoints.list();
-  for (const std::filesystem::path& path : paths) {
-    try {
-      gw::load_weights(path, run.parameters());
-      std::cout << "loaded " << path.string() << '\n';
-      return;
-    } catch (const gw::Error& error) {
-      if (checkpoints.list() != paths) return load_newest_weights(s, run);
-      if (dynamic_cast<const gw::DamagedFile*>(&error) == nullptr) throw;
-      std::cerr << error.what() << '\n';
+void write_predictions(const Settings& settings, std::span<const Prediction> predictions) {
+  using Json = nlohmann::ordered_json;
+  Json json = Json::array();
+  for (const Prediction& prediction : predictions) {
+    std::cout << prediction.file << ' ' << prediction.index << ':';
+    Json top = Json::array();
+    for (const Guess& guess : prediction.guesses) {
+      std::cout << "  " << guess.label << " (" << gw::detail::fixed(100 * guess.probability, 1) << "%)";
+      top.push_back({{"class", guess.label}, {"probability", guess.probability}});
     }
+    std::cout << '\n';
+    json.push_back({{"file", prediction.file}, {"index", prediction.index}, {"top", top}});
   }
-  throw std::runtime_error("--mode " + s.mode + " needs --weights, or a whole checkpoint in " + s.out + ".");
+  write_json(settings, "predict.json", json);
 }
 
 }  // namespace
 
-Job::Job(Settings settings) : settings_(std::move(settings)) {
-  const Settings& s = settings_;
-  // These check their settings before the data is read.
-  settings_.compress = checked_codec(s.compress);
-  if (!s.strategy.pull_compress.empty()) checked_codec(s.strategy.pull_compress);
-  trainer_options(s);
+ImageJob::ImageJob(Settings settings, ImageSettings images)
+    : Job(std::move(settings)), images_(std::move(images)) {
+  const Settings& s = Job::settings();
   if (s.mode == "synthetic") {
     train_ = synthetic_images(25'600);
     test_ = synthetic_images(1);
@@ -144,47 +59,27 @@ Job::Job(Settings settings) : settings_(std::move(settings)) {
       throw std::runtime_error("in " + s.data + ", training images have " + size_of(train_) +
                                " pixels and test images " + size_of(test_) + ".");
   }
-  for (const auto* bytes : {&train_.values, &train_.labels, &test_.values, &test_.labels})
-    data_hash_ = 31 * data_hash_ + hash_of(*bytes);
-  for (const std::string& path : s.inputs) inputs_.push_back(read_inputs(path, test_));
-  if (s.augmentation.drop_channels > 0 && test_.channels == 1)
+  for (const auto* bytes : {&train_.values, &train_.labels, &test_.values, &test_.labels}) note_data(*bytes);
+  for (const std::string& path : images_.inputs) inputs_.push_back(read_inputs(path, test_));
+  if (images_.augmentation.drop_channels > 0 && test_.channels == 1)
     throw std::runtime_error("--drop-channels needs images with more than one channel.");
-  if (std::cmp_greater_equal(s.auc_class.value_or(0), test_.classes))
+  if (std::cmp_greater_equal(images_.auc_class.value_or(0), test_.classes))
     throw std::runtime_error("--auc-class must be below " + std::to_string(test_.classes) + ".");
-  if (s.trains() && !s.no_checkpoints) catch_stop_signals();
 }
 
-OutputLock Job::join(gw::AnyBackend& world) const {
-  gw::detail::Agreement agreement;
-  for (const auto& [flag, value] : settings_.shared_flags)
-    agreement.add(flag, value.empty() ? "none" : gw::detail::in_quotes(value));
-  agreement.add("the files of --data", "the hash " + std::to_string(data_hash_));
-  world.channel().run("gradwire-train", [&] {
-    agreement.require(
-        world.channel(),
-        "Each host reads its own settings.toml. Where hosts do not share --out, give all flags.");
-  });
-  OutputLock lock;
-  gw::detail::on_rank_0(world, "gradwire-train", [&] { lock = claim_output(settings_, world); });
-  return lock;
-}
-
-void Job::run(Worker& worker) const {
-  const Settings& s = settings_;
-  gw::AnyBackend& world = worker.run().world();
-  const auto parameters = worker.run().parameters();
-  require_patterns_used(s, parameters.tensors());
-  if (world.rank() == 0) {
-    if (s.trains() && s.no_checkpoints && !checkpoints_of(s).list().empty())
-      throw std::runtime_error(s.out +
-                               " has checkpoints, which after --no-checkpoints would pass for this run's. "
-                               "Give --out another folder.");
-    print_start(s, world.size(), std::max(train_.size(), test_.size()), parameters.tensors());
+void ImageJob::run(Worker& worker) const {
+  const Settings& s = settings();
+  gw::AnyBackend& world = worker.training().run().world();
+  start(worker.training(), std::to_string(std::max(train_.size(), test_.size())) + " images");
+  if (s.trains()) {
+    const Loader test(test_);
+    train(
+        worker.training(),
+        [&] { return worker.fit(Loader(train_, images_.augmentation), s.mode == "both" ? &test : nullptr); },
+        [&] { return worker.evaluate(test); });
+    return;
   }
-  world.barrier();  // Or workers that have a server would carry on after an error on rank 0.
-  if (s.trains()) return train(worker);
-  take_weights(worker);
-  if (world.rank() == 0) write_settings(s);
+  prepare_to_score(worker.training());
   if (s.mode == "predict") return predict(worker);
 
   gw::NamedValues values;
@@ -192,91 +87,36 @@ void Job::run(Worker& worker) const {
     values = worker.evaluate(Loader(test_)).values;
   } else if (s.mode == "input") {
     values = time_input(world);
-  } else if (const auto epochs = worker.fit(Loader(train_, s.augmentation), nullptr); !epochs.empty()) {
+  } else if (const auto epochs = worker.fit(Loader(train_, images_.augmentation), nullptr); !epochs.empty()) {
     values = epochs.back().train.values;
   }
   if (world.rank() == 0) write_values(s, values);
 }
 
-void Job::take_weights(Worker& worker) const {
-  const Settings& s = settings_;
-  if (s.weights.empty() && s.mode != "validate" && s.mode != "predict") return;
-  gw::Run& run = worker.run();
-  if (run.world().rank() == 0 && s.weights.empty()) {
-    load_newest_weights(s, run);
-  } else if (run.world().rank() == 0) {
-    const gw::LoadReport report = gw::load_weights(s.weights, run.parameters(), {.strict = !s.partial});
-    for (const std::string& name : report.missing)
-      std::cout << name << " is not loaded: no tensor of --weights fits it\n";
-    std::cout << "loaded " << s.weights << '\n';
-  }
-  worker.broadcast_weights();
-}
-
-void Job::train(Worker& worker) const {
-  const Settings& s = settings_;
-  gw::Run& run = worker.run();
-  gw::AnyBackend& world = run.world();
-  const auto callbacks = callbacks_of(s);
-  gw::Checkpoints checkpoints = checkpoints_of(s);
-  for (const auto& callback : callbacks) worker.add(*callback);
-  if (!s.no_checkpoints) worker.add(checkpoints);
-  SettingsWriter settings_writer(s);
-  GradientWatch gradients;
-  worker.add(settings_writer);
-  worker.add(gradients);
-  if (!s.resume || !resume(s, worker, checkpoints)) take_weights(worker);
-
-  const auto first_bytes = static_cast<double>(worker.bytes_sent());
-  const Loader test(test_);
-  const auto epochs = worker.fit(Loader(train_, s.augmentation), s.mode == "both" ? &test : nullptr);
-  std::array signal{stop_signal.load()};
-  world.all_reduce(signal, gw::Op::max);
-  if (signal[0] != 0) {
-    stop_signal = signal[0];
-    if (world.rank() == 0)
-      std::cout << "stopped and saved at step " << run.position().step << ". Go on with --resume.\n"
-                << std::flush;
-    return world.barrier();
-  }
-
-  Summary summary{world.size(),
-                  run.position(),
-                  run.totals(),
-                  {},
-                  std::vector<std::uint64_t>(static_cast<std::size_t>(world.size()))};
-  if (s.mode == "both") summary.test = epochs.empty() ? worker.evaluate(test) : epochs.back().validation;
-  require_no_divergence(s, world, summary, gradients.finite());
-  summary.totals.bytes_sent += first_bytes;
-  world.all_reduce(std::span(&summary.totals.bytes_sent, 1), gw::Op::mean);
-  world.all_gather(std::array{worker.weights_hash()}, summary.weights_hash);
-  if (world.rank() == 0) write_summary(s, summary);
-}
-
 /// Rank 0 does it alone.
-void Job::predict(Worker& worker) const {
-  if (worker.run().world().rank() != 0) return;
+void ImageJob::predict(Worker& worker) const {
+  if (worker.training().run().world().rank() != 0) return;
   const std::size_t classes = test_.classes;
   std::vector<Prediction> predictions;
   for (std::size_t file = 0; file < inputs_.size(); ++file) {
     const gw::Sampler sampler({.samples = inputs_[file].size(),
-                               .batch_size = settings_.eval_batch_size.value_or(settings_.batch_size),
+                               .batch_size = settings().eval_batch_size.value_or(settings().batch_size),
                                .shuffle = false});
     for (std::int64_t step = 0; step < sampler.steps(); ++step) {
       std::span<const float> rows = worker.scores(Loader(inputs_[file]).load(sampler.batch(step), 0));
       for (const std::size_t index : sampler.batch(step)) {
-        predictions.push_back({settings_.inputs[file], index,
-                               top_classes(rows.first(classes), static_cast<std::size_t>(settings_.top))});
+        predictions.push_back({images_.inputs[file], index,
+                               top_classes(rows.first(classes), static_cast<std::size_t>(images_.top))});
         rows = rows.subspan(classes);
       }
     }
   }
-  write_predictions(settings_, predictions);
+  write_predictions(settings(), predictions);
 }
 
-gw::NamedValues Job::time_input(gw::AnyBackend& world) const {
-  const Settings& s = settings_;
-  const Loader loader(train_, s.augmentation);
+gw::NamedValues ImageJob::time_input(gw::AnyBackend& world) const {
+  const Settings& s = settings();
+  const Loader loader(train_, images_.augmentation);
   const gw::Sampler sampler({train_.size(), s.batch_size, world.rank(), world.size(), s.seed});
   const std::int64_t steps = s.steps.value_or(s.epochs.value_or(1) * sampler.steps());
   gw::Prefetch<Inputs> batches(s.prefetch, [&, step = std::int64_t{0}]() mutable {

@@ -1,110 +1,19 @@
-// gradwire-train: starts the ranks of a job, as threads or as the processes of a launcher.
+// gradwire-train: trains an image classifier.
 
-#include <algorithm>
-#include <gradwire/comm/ring.hpp>
-#include <gradwire/comm/threads.hpp>
-#include <gradwire/compress/spec.hpp>
-#include <gradwire/tcp.hpp>
-#include <iostream>
-#include <stdexcept>
-#include <string>
+#include "../common/launch.hpp"
+#include "host_engine.hpp"
+#include "worker_on.hpp"
 
-#if GRADWIRE_TRAIN_MPI
-#include <gradwire/mpi.hpp>
-#endif
-
-#include "gpu.hpp"
-#include "job.hpp"
-#include "settings.hpp"
-#include "signals.hpp"
-
-namespace gw = gradwire;
-
-namespace {
-
-/// One write, so that the lines of several ranks do not mix.
-void complain(std::string_view message) { std::cerr << std::string(message) + '\n'; }
-
-void run_rank(const train::Job& job, gw::AnyBackend& world) {
-  const train::OutputLock lock = job.join(world);
-  gw::AnyBackend backend = job.settings().backend == "ring" ? gw::Ring{world} : world;
-  if (world.rank() >= world.size() - job.settings().strategy.server_ranks())
-    return train::serve(job, backend);
-  job.settings().device == "cuda" ? train::run_on_gpu(job, backend) : train::run_on_host(job, backend);
+void train::ImageJob::work_on_host(gradwire::AnyBackend& world) const {
+  HostEngine engine;
+  WorkerOn<gradwire::Host> worker(*this, world, engine);
+  run(worker);
 }
 
-void check_launch(const train::Settings& settings, const std::optional<gw::Launcher>& launcher) {
-  if (launcher && launcher->size > 1 && settings.backend == "threads") {
-    throw std::runtime_error(std::string(launcher->name) + " started " + std::to_string(launcher->size) +
-                             " processes, and with --backend threads each would train alone. Use --backend "
-                             "tcp, or mpi under mpiexec.");
-  }
-  const int gpus = settings.device == "cuda" ? train::count_gpus() : 0, ranks = settings.ranks.value_or(1);
-  if (launcher) return;
-  if (settings.backend == "mpi" && ranks != 1) {
-    throw std::runtime_error("--ranks counts threads. For MPI, run: mpiexec -n " + std::to_string(ranks) +
-                             " gradwire-train --backend mpi");
-  }
-  if (settings.backend == "nccl" && ranks > gpus) {
-    throw std::runtime_error("nccl needs a GPU for each of the " + std::to_string(ranks) +
-                             " ranks, and finds " + std::to_string(gpus) +
-                             ". With --backend threads --device cuda, ranks share them.");
-  }
-}
-
-/// A launcher overrules --ranks, which a run's settings.toml may have kept from another start.
-void run_over_tcp(train::Settings settings) {
-  if (settings.backend.empty()) settings.backend = "tcp";
-  const auto has_ranks = [](const gw::detail::LauncherKind& kind) {
-    return gw::detail::count_in(kind.size) > 1;
-  };
-  const bool launched = !settings.rank && std::ranges::any_of(gw::detail::launchers_present(), has_ranks);
-  const train::Job job(settings);
-  gw::Tcp world({.address = settings.address,
-                 .rank = settings.rank,
-                 .ranks = launched ? std::nullopt : settings.ranks});
-  run_rank(job, world);
-}
-
-void launch(train::Settings settings) {
-  if (settings.asks_for_tcp()) return run_over_tcp(settings);
-  std::optional<gw::Launcher> launcher = gw::find_launcher();
-  if (launcher && launcher->name == "srun" && launcher->size == 1)
-    launcher.reset();  // As of a shell on a node.
-  if (launcher && !launcher->starts_mpi() && (settings.backend.empty() || settings.backend == "ring"))
-    return run_over_tcp(settings);
-  if (settings.backend.empty()) settings.backend = launcher ? "mpi" : "threads";
-  check_launch(settings, launcher);
-
-  const train::Job job(settings);
-  const bool on_nccl = settings.backend == "nccl";
-  if (on_nccl && launcher && !launcher->name.ends_with("mpiexec")) return train::run_on_gpu(job, *launcher);
-  if (settings.backend == "mpi" || (launcher && settings.backend != "threads")) {
-#if GRADWIRE_TRAIN_MPI
-    gw::Mpi world;
-    return run_rank(job, world);
-#else
-    throw std::runtime_error(
-        "this program was built without MPI. Install MPICH or Open MPI, and build it again.");
-#endif
-  }
-  const int workers =
-      settings.strategy.simulate ? 1 : settings.ranks.value_or(on_nccl ? train::count_gpus() : 2);
-  const std::int64_t threads = std::int64_t{workers} + settings.strategy.server_ranks();
-  gw::run_threads(threads, [&](gw::Threads& world) { run_rank(job, world); });
-}
-
-}  // namespace
-
-int main(int argc, char** argv) try {
-  const auto parsed = train::parse_settings(argc, argv, gw::codec_specs);
-  if (const int* status = std::get_if<int>(&parsed)) return *status;
-  launch(std::get<train::Settings>(parsed));
-  return train::stop_signal == 0 ? 0 : 128 + train::stop_signal;
-} catch (const gw::Error& error) {
-  complain(error.what());
-  return 1;
-} catch (const std::exception& error) {
-  complain(std::string("gradwire-train: ") + error.what());
-  return 1;
+int main(int argc, char** argv) {
+  train::ImageSettings images;
+  return train::run_program(
+      "gradwire-train",
+      [&](train::Settings& settings) { return train::parse_settings(argc, argv, settings, images); },
+      [&](const train::Settings& settings) { return std::make_unique<train::ImageJob>(settings, images); });
 }

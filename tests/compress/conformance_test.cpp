@@ -210,6 +210,32 @@ TEST_CASE("Sign sends each block's mean magnitude with each value's sign, and ze
   }
 }
 
+TEST_CASE("TwoBit comes near the least error of four levels, and is exact on four values that it can hold") {
+  for (const float size : {1.0f, 1e-30f, 1e37f}) {
+    const Floats values = scaled(test::normal(25'700, 9), size), decoded = round_trip(gw::TwoBit{}, values);
+    double error = 0;
+    for (std::size_t i = 0; i < values.size(); ++i)
+      error += std::pow(double{(values[i] - decoded[i]) / size}, 2) / 25'700;
+    CHECK(error == doctest::Approx(0.1175).epsilon(0.03).scale(0));  // Max, 1960.
+  }
+  Floats four;
+  for (std::size_t i = 0; i < 300; ++i) four.push_back(std::array{0.75f, -0.75f, 0.75f, 5.0f, -5.0f}[i % 5]);
+  CHECK(round_trip(gw::TwoBit{}, four) == four);
+}
+
+TEST_CASE("TileTopK keeps its share of each tile, however small the values there") {
+  const Floats values{1, -9, 8, 9, 0, 1e-9f, -2e-9f, 0, 5, 5, 5, 5, -3, 4};
+  CHECK(round_trip(gw::TileTopK{0.5, 4}, values) ==
+        Floats{0, -9, 0, 9, 0, 1e-9f, -2e-9f, 0, 5, 5, 0, 0, 0, 4});
+  gw::Host threaded;
+  threaded.set_threads(3);
+  const Floats many = test::normal(200'000, 1);
+  const gw::TileTopK codec{0.01, 3000};
+  Bytes message(codec.max_bytes(many.size()));
+  codec.encode(threaded, many, message, 1);
+  CHECK(message == encode(codec, many));
+}
+
 TEST_CASE("Dgc keeps the ceiling of its share, and more during each stage of its warm-up") {
   CHECK(gw::Dgc{}.max_kept(1000) == 1);
   CHECK(gw::Dgc{}.max_kept(1001) == 2);
@@ -229,6 +255,7 @@ TEST_CASE("messages are as small as promised") {
   CHECK(encode(gw::Quantize<8>{}, values).size() == 25'600 + scales);
   CHECK(encode(gw::Quantize<4>{}, values).size() == 12'800 + scales);
   CHECK(encode(gw::Quantize<2>{}, values).size() == 6'400 + scales);
+  CHECK(encode(gw::TwoBit{}, values).size() == 6'400 + scales);
   CHECK(encode(gw::Sign{}, values).size() == 3'200 + scales);
   const std::size_t indices = 4 * (48 + 21 + 3);  // Six low bits each, 655 high bits, and three groups.
   CHECK(encode(gw::TopK{.ratio = 0.01}, values).size() == 4 + indices + 256 * 4);

@@ -1,6 +1,8 @@
 // Workers whose tensors are on a GPU, beside workers whose tensors are on the host.
 
 #include <future>
+#include <gradwire/device/cuda/cublas.cuh>
+#include <gradwire/optim/muon.hpp>
 
 #include "support/gpu_model.cuh"
 
@@ -81,5 +83,42 @@ TEST_CASE("LocalSgd on a GPU is the host's") {
   check_on_both_devices([](gw::AnyBackend& world, auto& parameters) {
     return gw::LocalSgd(world, parameters, gw::Dense{}, test::with_momentum, test::with_momentum,
                         gw::LocalOptions{.period = 3, .warm_up_steps = 1});
+  });
+}
+
+TEST_CASE("SparseLoCo with a delay and fragments on a GPU is the host's") {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    if (!takes_threads(world)) return;
+    const gw::LocalOptions options{.period = 2, .delay = 1, .fragments = 2};
+    const gw::SyncOptions sync{.residual_decay = 0.5f, .mean_over_senders = true};
+    test::Model host_model(strategy_sizes);
+    test::GpuModel gpu_model(gpu, strategy_sizes);
+    gw::LocalSgd on_host(world, host_model.params, gw::TileTopK{0.25, 200}, test::with_momentum, options,
+                         sync);
+    gw::LocalSgd on_gpu(world, gpu_model.params, gw::TileTopK{0.25, 200}, test::with_momentum, options, sync);
+    check_strategy(on_host, host_model, on_gpu, gpu_model);
+  });
+}
+
+TEST_CASE("Muon on GPUs steps along the signs of a diagonal gradient, with owners and with a codec") {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    for (const char* spec : {"none", "bf16"}) {
+      test::GpuModel model(gpu, {100, 1000});  // 5 x 20 and 50 x 20.
+      gw::DataParallel dp(world, model.params, test::gpu_codec(spec), gw::Muon{.lr = 1});
+      test::Floats gradient(1100), expected(1100);
+      for (const std::size_t first : {0U, 100U}) {
+        // The iteration acts on each singular value alone.
+        for (std::size_t i = 0; i < 2; ++i) {
+          double x = (gradient[first + 21 * i] = i == 0 ? 3.0f : -4.0f) / 5;
+          for (int k = 0; k < 5; ++k) x *= 3.4445 - 4.775 * x * x + 2.0315 * x * x * x * x;
+          expected[first + 21 * i] = static_cast<float>(-x * (first == 0 ? 1 : std::sqrt(2.5)));
+        }
+      }
+      model.g.set(test::Floats(1100, test::nan()));
+      CHECK(!dp.step().applied);
+      model.g.set(gradient);
+      CHECK(dp.step().applied);
+      CHECK(test::distance(model.w.get(), expected) < 0.05);  // A real GPU multiplies in TF32.
+    }
   });
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "choices.hpp"
+#include "../../examples/common/choices.hpp"
 #include "fuzz/target.hpp"
 
 namespace fuzz {

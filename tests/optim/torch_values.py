@@ -18,6 +18,10 @@ OPTIMIZERS = {
     "adagrad": optim.Adagrad,
     "adagrad with all": lambda w: optim.Adagrad(w, 0.1, 0.05, 0.1, 0.5, 1e-2),
 }
+MUON = {
+    "wide": ((4, 9), optim.Muon),
+    "tall": ((9, 4), lambda w: optim.Muon(w, lr=0.02, momentum=0.8, nesterov=False, adjust_lr_fn="match_rms_adamw")),
+}
 SCHEDULES = {
     "multi-step": lambda o: schedule.MultiStepLR(o, [3, 7], 0.5),
     "exponential": lambda o: schedule.ExponentialLR(o, 0.9),
@@ -40,6 +44,17 @@ def weights(make):
         optimizer.step()
         if t in (1, 10, 100):
             yield from w.tolist()
+
+
+def matrix(case):
+    shape, make = case
+    i = torch.arange(36).view(shape)
+    w = torch.zeros(shape, requires_grad=True)
+    optimizer = make([w])
+    for t in range(1, 21):
+        w.grad = ((37 * i * i + 101 * t + 13 * i * t) % 201 - 100) / 128
+        optimizer.step()
+    return w.flatten().tolist()
 
 
 def factors(make):
@@ -70,5 +85,6 @@ namespace torch_values {{
 using Table = std::map<std::string, std::vector<double>>;
 
 {table("weights", "Five weights after 1, 10 and 100 steps.", weights, OPTIMIZERS)}
+{table("muon", "A matrix of zeros after 20 steps.", matrix, MUON)}
 {table("factors", "At each of 15 steps.", factors, SCHEDULES)}
 }}  // namespace torch_values""")

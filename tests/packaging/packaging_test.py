@@ -76,11 +76,11 @@ class Packaging(unittest.TestCase):
         self.assertEqual([flag for flag in flags("gradwire") if flag.startswith("-l")], [])
         self.assertLessEqual({"-lnccl", "-lcudart"}, set(flags("gradwire-nccl")))
         self.assertNotIn("-lssl", flags("gradwire-nccl"))
-        call("c++", "-std=c++20", "main.cpp", "doors.cpp", "doors.cpp", *flags("gradwire-tcp", "gradwire-mpi", "gradwire-io"), cwd=self.folder)
+        call("c++", "-std=c++20", "main.cpp", "doors.cpp", "doors.cpp", *flags("gradwire-tcp", "gradwire-mpi", "gradwire-io", "gradwire-muon"), cwd=self.folder)
         self.works("a.out")
 
     def test_find_package_from_the_install(self):
-        self.works_with_cmake(f"-DCMAKE_PREFIX_PATH={self.prefix}", f"-DWANTED={self.version}", "-DPARTS=tcp;mpi;io")
+        self.works_with_cmake(f"-DCMAKE_PREFIX_PATH={self.prefix}", f"-DWANTED={self.version}", "-DPARTS=tcp;mpi;io;muon")
 
     def test_find_package_from_the_archive_links_nothing_else(self):
         self.works_with_cmake(f"-Dgradwire_DIR={self.release}/cmake")
@@ -104,7 +104,7 @@ class Packaging(unittest.TestCase):
 
     def test_fetch_content_from_a_git_url(self):
         self.works_with_cmake(f"-DREPOSITORY={self.repository.as_uri()}")
-        self.configure(f"-DREPOSITORY={self.repository.as_uri()}", "-DPARTS=tcp;mpi;io")
+        self.configure(f"-DREPOSITORY={self.repository.as_uri()}", "-DPARTS=tcp;mpi;io;muon")
 
 
 if __name__ == "__main__":

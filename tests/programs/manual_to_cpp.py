@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 PREAMBLE = """#include <gradwire/io.hpp>
+#include <gradwire/muon.hpp>
 #include <gradwire/nccl.cuh>
 #include <gradwire/tcp.hpp>
 #include <random>

@@ -89,9 +89,20 @@ class OnTheHost(PerfCase):
         self.assertEqual({row["codec"]: row["bytes_sent"] for row in advice["results"]}["none"], 1_000_080)
         self.assertIn("does not pay", self.output)
         self.assertNotIn("MODEL", self.output)
+        self.assertIn("Advised: --strategy data-parallel --compress none\n", self.output)
+
+    def test_where_no_codec_keeps_up_advise_names_a_period_and_a_delay_that_hide_the_average(self):
+        step_ms = 0.02
+        _, advice = self.perf("advise", "--parameters", "1M", "--step-ms", step_ms, "--codec", "two-bit")
+        exchange_ms = next(row["exchange_ms"] for row in advice["results"] if row["codec"] == "two-bit")
+        period, delay, fragments = (advice["advice"][key] for key in ("period", "delay", "fragments"))
+        self.assertIn(f"--strategy diloco --compress two-bit --period {period} --delay {delay} --fragments {fragments}", self.output)
+        self.assertGreater(delay * fragments * step_ms, exchange_ms)
+        self.assertLessEqual(delay * max(fragments, 3), period)
 
     def test_advice_for_more_ranks_is_called_a_model(self):
         _, advice = self.perf("advise", "--parameters", 250_000, "--step-ms", 0, "--ranks", 1024)
+        self.assertIsNone(advice["advice"])
         self.assertIn("A MODEL, not a measurement, of 1024 ranks", self.output)
         self.assertEqual((advice["model"], advice["ranks"], advice["measured_ranks"]), (True, 1024, 2))
         self.assertAlmostEqual({row["codec"]: row["bytes_sent"] for row in advice["results"]}["none"], 1023 * (2e6 / 1024 + 80))

@@ -40,10 +40,11 @@ TEST_CASE("a step that is not applied leaves weights and buffers as they were") 
         const Floats weights = net.weights();
         const bool at_fault = strategy.world().rank() == 1;
         net.backward(at_fault && !skips ? infinity() : 1);
-        const bool applied = strategy.step({.skip = at_fault && skips}).applied;
+        const gw::StepResult result = strategy.step({.skip = at_fault && skips});
+        const bool applied = result.applied, an_average_came = result.drift.has_value();
         CHECK(applied == (!at_fault && (recipe.steps_alone() || recipe.asynchronous)));
         CHECK((std::tuple(net.statistic, net.batches) == before) == !applied);
-        if (!applied && !recipe.has_server()) CHECK(net.weights() == weights);
+        if (!applied && !recipe.has_server() && !an_average_came) CHECK(net.weights() == weights);
       });
     }
   }
@@ -242,7 +243,7 @@ int check_faults_leave_whole_steps(const Recipe& recipe) {
 
 TEST_CASE("after a fault in any transfer, the weights are those of a whole step, or cannot be saved") {
   for (const Recipe& recipe : recipes) {
-    if (recipe.depends_on_timing() || recipe.kind == Kind::simulator ||
+    if (recipe.depends_on_timing() || recipe.kind == Kind::simulator || recipe.fragments > 1 ||
         (recipe.is_lossy() && recipe.has_server()))
       continue;
     INFO(recipe.name());

@@ -116,6 +116,7 @@ TEST_CASE("a tensor that rests does not move, whatever momentum there is") {
     run_job(recipe, [&](Net& net, gw::AnyStrategy& strategy) {
       take_steps(net, strategy, 6);
       net.params.rebind({1}, net.bias, {});
+      if (recipe.delay > 0) take_steps(net, strategy, 3);  // Its last progress arrives.
       const Floats bias = net.bias, matrix = net.matrix;
       take_steps(net, strategy, 9);
       CHECK(net.bias == bias);

@@ -90,7 +90,7 @@ struct Recipe {
   bool asynchronous = false;
   gw::AnyOptimizer optimizer = gw::Sgd{.lr = 0.125f, .momentum = 0.5f};
   gw::SyncOptions sync{};
-  int period = 3;
+  int period = 3, delay = 0, fragments = 1;
 
   [[nodiscard]] bool has_server() const { return kind == Kind::server || kind == Kind::elastic; }
   [[nodiscard]] bool steps_alone() const { return kind == Kind::local || kind == Kind::elastic; }
@@ -108,7 +108,7 @@ struct Recipe {
     const std::array<std::string, 5> kinds{"DataParallel", "LocalSgd", "ParameterServer", "ElasticAveraging",
                                            "Simulator"};
     return (asynchronous ? "asynchronous " : "") + kinds.at(static_cast<std::size_t>(kind)) + " with " +
-           codec;
+           codec + (delay > 0 ? ", delayed" : "") + (fragments > 1 ? ", in fragments" : "");
   }
 
   [[nodiscard]] gw::AnyStrategy make(gw::AnyBackend& world, gw::Parameters<>& params) const {
@@ -118,7 +118,7 @@ struct Recipe {
     switch (kind) {
       case Kind::local:
         return AnyLocal(world, params, push, optimizer, gw::Sgd{.lr = 1, .momentum = 0.5f},
-                        {.period = period}, sync);
+                        {.period = period, .delay = delay, .fragments = fragments}, sync);
       case Kind::server: return AnyServer(world, params, push, optimizer, server, sync);
       case Kind::elastic:
         return AnyElastic(world, params, push, optimizer,
@@ -130,20 +130,23 @@ struct Recipe {
   }
 };
 
-inline const std::vector<Recipe> recipes{{Kind::data_parallel},
-                                         {Kind::data_parallel, "quantize:8"},
-                                         {Kind::data_parallel, "topk:0.1+fp16"},
-                                         {Kind::data_parallel, "powersgd:2"},
-                                         {Kind::local},
-                                         {Kind::local, "topk:0.1"},
-                                         {Kind::server},
-                                         {Kind::server, "topk:0.1"},
-                                         {Kind::server, "none", true},
-                                         {Kind::elastic},
-                                         {Kind::elastic, "topk:0.1"},
-                                         {Kind::elastic, "none", true},
-                                         {Kind::simulator, "topk:0.1"},
-                                         {Kind::simulator, "none", true}};
+inline const std::vector<Recipe> recipes{
+    {Kind::data_parallel},
+    {Kind::data_parallel, "quantize:8"},
+    {Kind::data_parallel, "topk:0.1+fp16"},
+    {Kind::data_parallel, "powersgd:2"},
+    {Kind::local},
+    {Kind::local, "topk:0.1"},
+    {.kind = Kind::local, .delay = 2},
+    {.kind = Kind::local, .codec = "two-bit", .delay = 1, .fragments = 3},
+    {Kind::server},
+    {Kind::server, "topk:0.1"},
+    {Kind::server, "none", true},
+    {Kind::elastic},
+    {Kind::elastic, "topk:0.1"},
+    {Kind::elastic, "none", true},
+    {Kind::simulator, "topk:0.1"},
+    {Kind::simulator, "none", true}};
 
 /// Runs `body` on each worker of a new job, and returns the job's warnings.
 inline std::string run_job(const Recipe& recipe, const std::function<void(Net&, gw::AnyStrategy&)>& body) {

@@ -138,6 +138,7 @@ TEST_CASE("an Evaluator's best weights reach every rank, and are among the commo
       gw::Trainer trainer(net, strategy, {.batch_size = 1, .steps = 9});
       trainer.add(looker);
       trainer.fit(twenty);
+      if (strategy.world().rank() == 0) looker.look();
     });
     run_job(recipe, [&](Net& net, gw::AnyStrategy& strategy) {
       Net twin;

@@ -1,5 +1,7 @@
 // A program of its own, because it replaces operator new.
 
+#include <gradwire/muon.hpp>
+
 #include "support/allocations.hpp"
 #include "support/codecs.hpp"
 #include "support/model.hpp"
@@ -42,6 +44,9 @@ gw::AnyStrategy strategy_of_kind(int kind, gw::AnyBackend& world, gw::Parameters
   if (kind == 0) return test::AnyServer(world, params, codec, adam, {.servers = 2});
   if (kind == 1) return test::AnyServer(world, params, codec, adam, demanding);
   if (kind == 2) return test::AnyLocal(world, params, codec, adam, adam, {.period = 2});
+  if (kind == 5)
+    return test::AnyLocal(world, params, codec, adam, adam, {.period = 4, .delay = 1, .fragments = 2});
+  if (kind == 6) return test::AnyStep(world, params, codec, gw::Muon{});
   return test::AnyElastic(world, params, codec, adam, {.asynchronous = kind == 3, .period = 2});
 }
 
@@ -65,7 +70,7 @@ std::size_t allocations_in_steady_steps(gw::AnyStrategy& strategy, test::Bowl& m
 
 TEST_CASE("no steady step of the other strategies allocates, on a worker or on a server") {
   for (const char* spec : {"none", "topk:0.1+fp16"}) {
-    for (int kind = 0; kind < 5; ++kind) {
+    for (int kind = 0; kind < 7; ++kind) {
       std::size_t made = 1;
       gw::run_threads(4, [&](gw::AnyBackend& world) {
         test::Bowl model;

@@ -37,7 +37,7 @@ gw::AnyStrategy elastic(gw::AnyBackend& world, gw::Parameters<>& params) {
 using World = gw::AnyBackend&;
 using Params = gw::Parameters<>&;
 
-constexpr std::array<Recipe, 9> recipes{
+constexpr std::array<Recipe, 10> recipes{
     {{"dense", true, [](World world, Params params) { return data_parallel(world, params, "none"); }},
      {"blocks", true, [](World world, Params params) { return data_parallel(world, params, "quantize:8"); }},
      {"sparse, with overlap", true,
@@ -47,6 +47,10 @@ constexpr std::array<Recipe, 9> recipes{
      {"local SGD", true,
       [](World world, Params params) -> gw::AnyStrategy {
         return AnyLocal(world, params, gw::Fp16{}, sgd, gw::Sgd{.lr = 1}, {.period = 2, .warm_up_steps = 1});
+      }},
+     {"DiLoCo, delayed and in fragments", true,
+      [](World world, Params params) -> gw::AnyStrategy {
+        return AnyLocal(world, params, gw::TwoBit{}, sgd, sgd, {.period = 2, .delay = 1, .fragments = 2});
       }},
      {"server", true, server<false>},
      {"asynchronous server", false, server<true>},

@@ -14,7 +14,7 @@ endif
 
 # It includes every header, so linking it to itself finds what one defines without `inline`.
 torch_manual = static_library('torch_manual', custom_target(input: '../../docs/torch.md', output: 'torch_manual.cpp', command: to_cpp),
-  dependencies: [emulator_headers, torch_dep, json_dep, gradwire_mpi_dep], cpp_args: manual_args, override_options: ['optimization=0'],
+  dependencies: [emulator_headers, torch_dep, json_dep, blas_dep, gradwire_mpi_dep], cpp_args: manual_args, override_options: ['optimization=0'],
   build_by_default: false)
 test('every header, twice', find_program('ld'), args: ['-r', '--whole-archive', torch_manual, torch_manual, '-o', meson.current_build_dir() / 'twice.o'], suite: 'long')
 

@@ -26,7 +26,7 @@ struct Chunk {
   Range window{0, SIZE_MAX / 16};  ///< Counted from the start of a share.
 
   [[nodiscard]] Range operator[](int rank) const { return shares[rank].window(window); }
-  [[nodiscard]] std::size_t longest() const { return (*this)[0].size(); }
+  [[nodiscard]] std::size_t longest() const { return Range{0, shares.longest()}.window(window).size(); }
   [[nodiscard]] bool whole() const { return longest() == shares.longest(); }
 
   /// The same chunk, counted in bytes.

@@ -48,12 +48,6 @@ struct MomentumCorrection {
   [[nodiscard]] float value() const { return momentum.value_or(0.9f); }
 };
 
-/// A tensor as a matrix of its first extent by all others.
-struct MatrixShape {
-  std::size_t rows = 0;
-  std::size_t columns = 0;
-};
-
 /// One array for each round of a `MatrixCodec`.
 using Factors = std::span<const std::span<float>>;
 
@@ -79,11 +73,6 @@ concept MatrixCodec = requires(const C codec, D& device, MatrixShape shape, std:
 namespace detail {
 
 inline constexpr std::size_t most_rounds = 4;
-
-inline MatrixShape matrix_of(const Tensor& tensor) {
-  const auto rows = static_cast<std::size_t>(tensor.shape.extents().front());
-  return {rows, rows == 0 ? 0 : tensor.weights.size() / rows};
-}
 
 /// A codec's optional members, with their defaults.
 struct CodecTraits {

@@ -116,6 +116,7 @@ struct Feedback {
   Carry basis;     ///< The last factors of a `MatrixCodec`.
   MomentumCorrection correction{};
   bool masks = true;  ///< False leaves the velocity of what is sent.
+  float residual_decay = 1;
 
   [[nodiscard]] bool enabled() const { return residual.enabled() || velocity.enabled(); }
 
@@ -171,6 +172,14 @@ struct Feedback {
     residual.commit();
     velocity.commit();
     basis.commit();
+  }
+
+  /// After `commit`, for a tensor that took part in the step.
+  template <Device D>
+  void decay(const D& device, Range range) const {
+    if (residual_decay == 1 || range.end > residual.current().size()) return;
+    const FlushToZero guard;
+    convert<float>(device, range.of(residual.current()), range.of(residual.current()), residual_decay);
   }
 };
 

@@ -9,6 +9,7 @@
 
 #include "gradwire/compress/chain.hpp"
 #include "gradwire/core/checks.hpp"
+#include "gradwire/core/integer.hpp"
 
 namespace gradwire {
 
@@ -37,6 +38,42 @@ struct TopK {
   }
 
   GRADWIRE_SELECTOR_AS_CODEC(TopK)
+};
+
+/// `TopK` within each run of `tile` values (as in SparseLoCo: Sarfi et al., 2025), so that no part of a model
+/// waits behind another whose values are larger.
+struct TileTopK {
+  double ratio = 1.0 / 32;
+  Count tile = 4096;
+
+  static constexpr bool feedback = true;
+  static constexpr bool exact = true;
+
+  void validate() const {
+    detail::require_ratio("TileTopK", ratio);
+    detail::require_at_least("TileTopK's tile", tile, 1);
+  }
+  [[nodiscard]] std::string describe() const {
+    return detail::text("tile-topk:", ratio,
+                        tile == TileTopK().tile ? "" : detail::text(" in tiles of ", std::int64_t{tile}));
+  }
+
+  [[nodiscard]] std::size_t max_kept(std::size_t count) const {
+    validate();
+    const auto length = static_cast<std::size_t>(tile);
+    return count / length * TopK{ratio}.max_kept(length) + TopK{ratio}.max_kept(count % length);
+  }
+
+  template <Device D>
+  std::size_t select(D& device, std::span<const float> values, std::span<std::uint32_t> indices,
+                     std::span<float> kept) const {
+    const std::size_t all = max_kept(values.size()), length = static_cast<std::size_t>(tile);
+    device.select_largest_by_tile(values, length, TopK{ratio}.max_kept(length), indices.first(all),
+                                  kept.first(all));
+    return all;
+  }
+
+  GRADWIRE_SELECTOR_AS_CODEC(TileTopK)
 };
 
 /// Keeps the values whose magnitude is at least `tau` (after Strom, 2015). Zeros never travel.

@@ -13,13 +13,14 @@
 #include "gradwire/compress/quantize.hpp"
 #include "gradwire/compress/sign.hpp"
 #include "gradwire/compress/sparse.hpp"
+#include "gradwire/compress/two_bit.hpp"
 
 namespace gradwire {
 
 /// The forms that `parse_codec` takes, for help texts.
 inline constexpr std::string_view codec_specs =
-    "none, fp16, bf16, quantize:8, quantize:4, quantize:2, sign, powersgd:RANK, topk:RATIO, threshold:TAU, "
-    "dgc:RATIO[:MOMENTUM], or a chain such as topk:0.01+fp16";
+    "none, fp16, bf16, quantize:8, quantize:4, quantize:2, two-bit, sign, powersgd:RANK, topk:RATIO, "
+    "tile-topk:RATIO, threshold:TAU, dgc:RATIO[:MOMENTUM], or a chain such as topk:0.01+fp16";
 
 namespace detail {
 
@@ -73,6 +74,7 @@ std::optional<BasicAnyCodec<D>> value_codec(const SpecStage& stage) {
     if (stage.name == "none") return Dense{};
     if (stage.name == "fp16") return Fp16{};
     if (stage.name == "bf16") return Bf16{};
+    if (stage.name == "two-bit") return TwoBit{};
     if (stage.name == "sign") return Sign{};
   }
   return std::nullopt;
@@ -84,11 +86,13 @@ template <Device D>
 std::optional<BasicAnyCodec<D>> parse_stages(std::string_view spec, int stages_left) {
   const std::optional<SpecStage> stage = first_stage(spec);
   if (!stage || stages_left == 0) return std::nullopt;
-  if (stage->name != "topk" && stage->name != "threshold" && stage->name != "dgc")
+  if (stage->name != "topk" && stage->name != "tile-topk" && stage->name != "threshold" &&
+      stage->name != "dgc")
     return stage->rest ? std::nullopt : value_codec<D>(*stage);
   const auto next = parse_stages<D>(stage->rest.value_or("none"), stages_left - 1);
   if (!stage->number || !next) return std::nullopt;
   if (stage->name == "topk") return TopK{.ratio = *stage->number} | *next;
+  if (stage->name == "tile-topk") return TileTopK{.ratio = *stage->number} | *next;
   if (stage->name == "dgc") return Dgc{.ratio = *stage->number, .momentum = stage->momentum} | *next;
   return Threshold{.tau = static_cast<float>(*stage->number)} | *next;
 }

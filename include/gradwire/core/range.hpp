@@ -52,16 +52,23 @@ struct Partition {
   std::size_t count = 0;
   int parts = 1;
   std::size_t unit = 1;
+  /// If set, the ranges are not equal: this lists where each begins, and then the end, in units.
+  const std::size_t* cuts = nullptr;
 
   [[nodiscard]] constexpr Range operator[](int part) const { return {start(part), start(part + 1)}; }
-  [[nodiscard]] constexpr std::size_t longest() const { return start(1); }
+  [[nodiscard]] constexpr std::size_t longest() const {
+    std::size_t most = start(1);
+    for (int part = 1; cuts != nullptr && part < parts; ++part) most = std::max(most, (*this)[part].size());
+    return most;
+  }
   /// The same cuts, counted in bytes.
   [[nodiscard]] constexpr Partition times(std::size_t bytes) const {
-    return {count * bytes, parts, unit * bytes};
+    return {count * bytes, parts, unit * bytes, cuts};
   }
 
  private:
   [[nodiscard]] constexpr std::size_t start(int part) const {
+    if (cuts != nullptr) return cuts[part] * unit;
     const std::size_t units = ceil_div(count, unit);
     const auto index = static_cast<std::size_t>(part);
     const auto total = static_cast<std::size_t>(parts);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <limits>
@@ -31,6 +32,12 @@ class Shape {
 
  private:
   std::vector<std::int64_t> extents_;
+};
+
+/// A tensor as a matrix of its first extent by all others.
+struct MatrixShape {
+  std::size_t rows = 0;
+  std::size_t columns = 0;
 };
 
 namespace detail {

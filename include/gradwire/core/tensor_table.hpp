@@ -24,6 +24,15 @@ struct Slot {
   bool operator==(const Slot&) const = default;
 };
 
+/// What a tensor is to its model. A `MatrixOptimizer` takes hidden matrices whole, and leaves all else to its
+/// other optimizer.
+enum class Role : std::uint8_t {
+  unspecified,  ///< As `hidden`, unless `gradwire::parameters` recognizes it.
+  hidden,
+  embedding,
+  head
+};
+
 struct TensorOptions {
   float lr_scale = 1;    ///< Multiplies the optimizer's rate.
   bool decay = true;     ///< False sets the optimizer's `weight_decay` to 0 for this tensor.
@@ -31,6 +40,7 @@ struct TensorOptions {
   /// True leaves it out of every step: it is neither sent nor updated, and has no state. Of a buffer, it says
   /// that forward never changes it, so that steps need no copy to roll it back to.
   bool frozen = false;
+  Role role = Role::unspecified;
 };
 
 struct Tensor {
@@ -41,9 +51,24 @@ struct Tensor {
   TensorOptions options;
   /// In elements, for each extent. Empty if the tensor is row-major, as all are that `add` takes.
   std::vector<std::int64_t> strides{};
+  /// For gradwire's own use. Tensors of different fragments are exchanged at different steps, and so share no
+  /// bucket.
+  std::size_t fragment = 0;
 };
 
 namespace detail {
+
+inline MatrixShape matrix_of(const Tensor& tensor) {
+  const auto rows = static_cast<std::size_t>(tensor.shape.extents().front());
+  return {rows, rows == 0 ? 0 : tensor.weights.size() / rows};
+}
+
+/// Whether a `MatrixOptimizer` takes the tensor whole. One with a single row or column is a vector.
+inline bool is_hidden_matrix(const Tensor& tensor) {
+  const MatrixShape shape = matrix_of(tensor);
+  const bool hidden = tensor.options.role == Role::unspecified || tensor.options.role == Role::hidden;
+  return hidden && shape.rows > 1 && shape.columns > 1;
+}
 
 inline bool same_view(View a, View b) {
   return a.bytes().data() == b.bytes().data() && a.bytes().size() == b.bytes().size() && a.type() == b.type();

@@ -18,6 +18,7 @@
 #include "gradwire/device/cuda/select.cuh"
 #include "gradwire/device/cuda/side_stream.cuh"
 #include "gradwire/device/cuda/table.cuh"
+#include "gradwire/device/cuda/tile_select.cuh"
 #include "gradwire/device/loop_checks.hpp"
 
 namespace gradwire {
@@ -147,6 +148,12 @@ class Cuda {
     detail::GpuSelector(stream_, pool_).largest(values, {indices.data(), kept.data(), k});
   }
 
+  void select_largest_by_tile(std::span<const float> values, std::size_t length, std::size_t k,
+                              std::span<std::uint32_t> indices, std::span<float> kept) const {
+    const auto job = detail::TileSelection::checked(values, length, k, indices, kept);
+    stream_.launch(stream_.blocks_for(job.tiles()), detail::TileSelectKernel{job});
+  }
+
   [[nodiscard]] std::size_t select_at_least(std::span<const float> values, float least,
                                             std::span<std::uint32_t> indices, std::span<float> kept) const {
     detail::require_room(std::min(indices.size(), kept.size()), values.size());
@@ -197,6 +204,8 @@ class Cuda {
   }
 
   [[nodiscard]] const detail::Stream& queue() const { return stream_; }
+  /// This object's cuBLAS handle, from its first product on.
+  [[nodiscard]] std::shared_ptr<void>& blas() const { return pool_.handle(); }
 
   [[nodiscard]] int architecture() const {
     return 10 * stream_.attribute(cudaDevAttrComputeCapabilityMajor) +

@@ -105,6 +105,21 @@ class Host {
     detail::copy_into(candidates.values.first(k), kept);
   }
 
+  /// `select_largest` of `k` values from each run of `length`. A last run that is shorter gets what is left
+  /// of `indices` and `kept`.
+  void select_largest_by_tile(std::span<const float> values, std::size_t length, std::size_t k,
+                              std::span<std::uint32_t> indices, std::span<float> kept) {
+    const auto job = detail::TileSelection::checked(values, length, k, indices, kept);
+    in_parallel(values.size(), [&](Host& worker, detail::Range share) {
+      for (std::size_t tile = detail::ceil_div(share.begin, length); tile * length < share.end; ++tile) {
+        const detail::Range places{tile * k, tile * k + job.kept_in(tile)};
+        worker.select_largest(values.subspan(tile * length, job.length_of(tile)), places.of(indices),
+                              places.of(kept));
+        for (std::uint32_t& index : places.of(indices)) index += static_cast<std::uint32_t>(tile * length);
+      }
+    });
+  }
+
   /// Writes the values other than zero whose magnitude is at least `least`, in rising order of index, and
   /// returns their number. `indices` and `kept` have room for all of `values`.
   [[nodiscard]] std::size_t select_at_least(std::span<const float> values, float least,

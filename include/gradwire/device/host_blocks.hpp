@@ -14,6 +14,23 @@
 
 namespace gradwire::detail {
 
+/// A block as a format's `fit` sees it on the host.
+template <class V>
+struct PackedBlock {
+  const float* values;
+  float largest;
+  std::uint32_t count;
+
+  template <class Term>
+  [[nodiscard]] GRADWIRE_HOST_INLINE std::uint32_t sum(const Term& term) const {
+    Bits<V> terms;
+    for (std::size_t i = 0; i < block_length; i += V::lanes) terms += term(load<V>(values + i));
+    std::uint32_t total = 0;
+    for (std::size_t lane = 0; lane < V::lanes; ++lane) total += terms.raw[lane];
+    return total;
+  }
+};
+
 template <BlockFormat F>
 struct EncodeKernel {
   using Result = bool;
@@ -58,12 +75,8 @@ struct EncodeKernel {
   template <class V>
   GRADWIRE_HOST_INLINE static float scale_of([[maybe_unused]] const float* values,
                                              [[maybe_unused]] float most, [[maybe_unused]] std::size_t live) {
-    if constexpr (Layout::summed) {
-      Bits<V> terms;
-      for (std::size_t i = 0; i < block_length; i += V::lanes) terms += F::term(load<V>(values + i), most);
-      std::uint32_t sum = 0;
-      for (std::size_t lane = 0; lane < V::lanes; ++lane) sum += terms.raw[lane];
-      return F::scale(most, sum, static_cast<std::uint32_t>(live));
+    if constexpr (Layout::fitted) {
+      return F::fit(PackedBlock<V>{values, most, static_cast<std::uint32_t>(live)});
     } else if constexpr (Layout::scaled) {
       return F::scale(most);
     } else {

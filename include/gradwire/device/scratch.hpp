@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -44,7 +45,11 @@ class ScratchPool {
     return {elements_in<T>(buffer.span()).first(count), depth_};
   }
 
+  /// The place for a library's handle, which has scratch memory of its own and so is not shared either.
+  std::shared_ptr<void>& handle() { return handle_; }
+
  private:
+  std::shared_ptr<void> handle_;
   std::vector<Buffer<std::byte>> buffers_;
   std::size_t depth_ = 0;
 };

@@ -5,8 +5,11 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "gradwire/core/random.hpp"
+#include "gradwire/core/range.hpp"
+#include "gradwire/device/loop_checks.hpp"
 
 namespace gradwire::detail {
 
@@ -17,6 +20,33 @@ GRADWIRE_INLINE std::uint32_t key_of(float x) { return to_bits(x) & magnitude_bi
 struct Cutoff {
   std::uint32_t key;
   std::uint32_t ties;
+};
+
+/// A selection of the `k` largest in each tile. A last tile that is shorter gets what is left of `room`.
+struct TileSelection {
+  const float* values;
+  std::size_t count, tile_length, k;
+  std::uint32_t* indices;
+  float* kept;
+  std::size_t room;
+
+  static TileSelection checked(std::span<const float> values, std::size_t tile_length, std::size_t k,
+                               std::span<std::uint32_t> indices, std::span<float> kept) {
+    const std::size_t room = common_length(indices.size(), kept.size());
+    const bool fits = k > 0 && k <= tile_length && room >= values.size() / tile_length * k &&
+                      room - values.size() / tile_length * k <= values.size() % tile_length;
+    if (fits) return {values.data(), values.size(), tile_length, k, indices.data(), kept.data(), room};
+    throw InvalidArgument(text("cannot select ", room, " of ", values.size(), " values, as ", k,
+                               " from each tile of ", tile_length, "."));
+  }
+
+  [[nodiscard]] GRADWIRE_INLINE std::size_t tiles() const { return ceil_div(count, tile_length); }
+  [[nodiscard]] GRADWIRE_INLINE std::size_t length_of(std::size_t tile) const {
+    return tile < count / tile_length ? tile_length : count % tile_length;
+  }
+  [[nodiscard]] GRADWIRE_INLINE std::uint32_t kept_in(std::size_t tile) const {
+    return static_cast<std::uint32_t>(tile < count / tile_length ? k : room - tile * k);
+  }
 };
 
 /// A sample takes one value from a random place in each of some equal stretches, so that no period in the

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <any>
 #include <concepts>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -22,11 +22,13 @@ class BasicAnyOptimizer {
   std::optional<float> momentum;  ///< Or `betas[0]`. Like `weight_decay`, unset if the optimizer has none.
   std::optional<float> weight_decay;
 
-  template <detail::Formula O>
+  template <class O>
+    requires(!detail::ChosenAtRunTime<O> && Optimizer<O>)
   BasicAnyOptimizer(O optimizer)
       : layout_(&layout_as<O>), update_(&update_as<O, D>), update_on_host_(&update_as<O, Host>) {
     detail::set_knobs(*this, detail::knobs_of(optimizer));
-    held_ = std::move(optimizer);
+    if constexpr (detail::TakesMatrices<O>) update_matrix_ = &update_matrix_as<O>;
+    held_ = std::make_shared<const O>(std::move(optimizer));
     validate();
   }
 
@@ -39,19 +41,21 @@ class BasicAnyOptimizer {
   {
     update_(*this, device, job);
   }
+  /// Only if its layout `takes_matrices`.
+  void update_matrix(D& device, const detail::MatrixJob<T>& job) const { update_matrix_(*this, device, job); }
 
  private:
   template <class On>  // A constraint on this alias crashes clang 14.
   using Update = void (*)(const BasicAnyOptimizer&, const On&, const detail::UpdateJob<T>&);
 
-  template <detail::Formula O>
+  template <class O>
   [[nodiscard]] O current() const {
-    O optimizer = std::any_cast<const O&>(held_);
+    O optimizer = *static_cast<const O*>(held_.get());
     detail::set_knobs(optimizer, detail::knobs_of(*this));
     return optimizer;
   }
 
-  template <detail::Formula O>
+  template <class O>
   static detail::Layout layout_as(const BasicAnyOptimizer& self) {
     const O optimizer = self.template current<O>();
     const detail::Knobs has = detail::knobs_of(optimizer);
@@ -62,15 +66,21 @@ class BasicAnyOptimizer {
     return detail::updater(optimizer).layout();
   }
 
-  template <detail::Formula O, Device On>
+  template <class O, Device On>
   static void update_as(const BasicAnyOptimizer& self, const On& device, const detail::UpdateJob<T>& job) {
     detail::updater(self.template current<O>()).update(device, job);
   }
 
-  std::any held_;
+  template <class O>
+  static void update_matrix_as(const BasicAnyOptimizer& self, D& device, const detail::MatrixJob<T>& job) {
+    detail::updater(self.template current<O>()).update_matrix(device, job);
+  }
+
+  std::shared_ptr<const void> held_;  ///< Copies share it, and so allocate nothing.
   detail::Layout (*layout_)(const BasicAnyOptimizer&);
   Update<D> update_;
   Update<Host> update_on_host_;  ///< For its fingerprint.
+  void (*update_matrix_)(const BasicAnyOptimizer&, D&, const detail::MatrixJob<T>&) = nullptr;
 };
 
 using AnyOptimizer = BasicAnyOptimizer<float, Host>;

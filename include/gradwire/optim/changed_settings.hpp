@@ -52,7 +52,7 @@ class ChangedSettings {
   /// Calls `use(place, setting, its initial value)`.
   template <class Use>
   void for_each_listed([[maybe_unused]] O& optimizer, [[maybe_unused]] const Use& use) {
-    if constexpr (requires { std::get<0>(optimizer.settings()) = {}; }) {
+    if constexpr (ListsSettings<O>) {
       const auto now = optimizer.settings(), at_first = initial_.settings();
       constexpr std::size_t count = std::tuple_size_v<std::remove_const_t<decltype(now)>>;
       static_assert(count <= most_settings, "an optimizer lists at most 16 settings");

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <optional>
+#include <tuple>
 #include <type_traits>
 
 #include "gradwire/core/state.hpp"
@@ -22,6 +23,8 @@ template <class O>
 concept HasMomentum = requires(O optimizer) { optimizer.momentum = 0; };
 template <class O>
 concept HasBetas = requires(O optimizer) { optimizer.betas[0] = 0; };
+template <class O>
+concept ListsSettings = requires(O optimizer) { std::get<0>(optimizer.settings()) = {}; };
 
 template <Optimizer O>
 Knobs knobs_of(const O& optimizer) {

@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "gradwire/core/checks.hpp"
+#include "gradwire/core/device.hpp"
+#include "gradwire/device/matrix.hpp"
 #include "gradwire/device/pack.hpp"
 
 namespace gradwire {
@@ -70,6 +72,9 @@ concept Layerwise =
 template <class O>
 concept ChosenAtRunTime = requires { typename O::ErasedOptimizer; };
 
+template <class O>
+concept TakesMatrices = requires(const O optimizer) { optimizer.others(); };
+
 // A compiler names the part of a conjunction that fails, and says little of a disjunction.
 
 template <class O>
@@ -78,7 +83,8 @@ concept NamesItsState = ChosenAtRunTime<O> || requires {
 };
 
 template <class O>
-concept TakesStepWeightGradAndEachState = ChosenAtRunTime<O> || UpdatesElement<O, O::state.size()>;
+concept TakesStepWeightGradAndEachState =
+    ChosenAtRunTime<O> || TakesMatrices<O> || UpdatesElement<O, O::state.size()>;
 
 }  // namespace detail
 
@@ -98,11 +104,12 @@ concept TakesStepWeightGradAndEachState = ChosenAtRunTime<O> || UpdatesElement<O
 /// - `direction`, which is called like the formula, on copies, and returns a `V`, together with
 ///   `adapt(constants, Norms)`, which changes the formula's first argument before the update.
 /// - `validate()`, which throws on bad settings.
-/// - `settings()`, a `std::tie` of its numbers other than the rate, momentum and decay. Checkpoints keep what
-/// a
-///   run changes of them, by their places in that list.
+/// - `settings()`, a `std::tie` of its numbers other than the rate, momentum and decay. Checkpoints keep
+///   what a run changes of them, by their places in that list.
 /// - a static `name`, by which checkpoints know it. Otherwise they take the name of its type.
 /// - a static `needs_momentum_product`; see `Step`.
+///
+/// A `MatrixOptimizer` is an `Optimizer` too.
 template <class O>
 concept Optimizer = requires(O& optimizer) { optimizer.lr = 1.0f; } && detail::NamesItsState<O> &&
                     detail::TakesStepWeightGradAndEachState<O> && std::copy_constructible<O>;
@@ -110,8 +117,38 @@ concept Optimizer = requires(O& optimizer) { optimizer.lr = 1.0f; } && detail::N
 namespace detail {
 
 template <class O>
-concept Formula = !ChosenAtRunTime<O> && Optimizer<O>;
+concept Formula = !ChosenAtRunTime<O> && !TakesMatrices<O> && Optimizer<O>;
+
+template <class T, std::size_t>
+using StateMatrix = Matrix<T>;
+
+template <class O, class T, class D, std::size_t... Index>
+consteval bool takes_state_matrices(std::index_sequence<Index...> /*states*/) {
+  return requires(const O optimizer, D& device, Step step, Matrix<T> matrix,
+                  StateMatrix<T, Index>... states) {
+    optimizer.update_matrix(device, step, matrix, matrix, states...);
+  };
+}
+
+template <class O, class T, class D>
+concept TakesDeviceStepWeightsGradientAndEachState =
+    takes_state_matrices<O, T, D>(std::make_index_sequence<O::state.size()>{});
 
 }  // namespace detail
+
+/// An optimizer that needs each hidden matrix whole, as `Muon` does:
+///
+///     float lr;
+///     static constexpr std::array state{"momentum"};
+///     void update_matrix(Host&, const Step&, Matrix<float> weights, Matrix<float> gradient,
+///                        Matrix<float> momentum) const;
+///     AdamW others() const;
+///
+/// `gradient` is the clipped mean, and may be overwritten. `others` gives the optimizer of vectors,
+/// embeddings and heads, with a rate that follows `lr`. It may have `weight_decay`, `validate`, `settings`
+/// and `name` like any `Optimizer`. Ranks compare its settings by `settings()`, which should list them all.
+template <class O, class T = float, class D = Host>
+concept MatrixOptimizer = Optimizer<O> && detail::Formula<decltype(std::declval<const O&>().others())> &&
+                          detail::TakesDeviceStepWeightsGradientAndEachState<O, T, D>;
 
 }  // namespace gradwire

@@ -42,9 +42,9 @@ std::uint64_t fingerprint(const O& optimizer, Isa isa) {
   for (const std::int64_t t : {1, 2}) probe.update(optimizer, isa, gradient, t);
   // A sign would hide the momentum, so that is hashed as it is.
   const std::array numbers{probe.squares[0], probe.squares[1], knobs_of(optimizer).momentum.value_or(0)};
-  const std::size_t used_rows = 1 + updater(optimizer).layout().state_names.size();
-  return hash_bytes(std::as_bytes(std::span(probe.rows).first(used_rows)),
-                    hash_bytes(std::as_bytes(std::span(numbers))));
+  const Layout layout = updater(optimizer).layout();
+  return hash_bytes(std::as_bytes(std::span(probe.rows).first(1 + layout.state_names.size())),
+                    hash_bytes(std::as_bytes(std::span(numbers)), layout.matrix_settings));
 }
 
 /// Whether a gradient still moves the weights in the step after it. `told` is what `Step::has_momentum` says.
@@ -64,10 +64,7 @@ GRADWIRE_COLD bool adds_momentum(O optimizer, bool told) {
 /// For gradients that `source` has given momentum already.
 template <Real T, Optimizer O>
 GRADWIRE_COLD void require_no_second_momentum(const O& optimizer, std::string_view source) {
-  if (!adds_momentum<T>(optimizer, true)) return;
-  throw InvalidArgument(text(
-      source, " gives the gradients momentum, and the optimizer ", updater(optimizer).layout().name(),
-      " would add its own. Turn that off, or leave it out of the formula where step.has_momentum is true."));
+  if (adds_momentum<T>(optimizer, true)) refuse_second_momentum(source, updater(optimizer).layout().name());
 }
 
 }  // namespace gradwire::detail

@@ -8,8 +8,10 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
+#include "gradwire/core/random.hpp"
 #include "gradwire/core/tensor_table.hpp"
 #include "gradwire/core/verdict.hpp"
 #include "gradwire/device/arithmetic.hpp"
@@ -56,6 +58,12 @@ struct Layout {
   bool layerwise = false;  ///< A job that measures must come before each update.
   bool needs_momentum_product = false;
   std::string_view (*name)() = nullptr;
+  double momentum = 0;  ///< Of the optimizer that updates elements, or 0 if that has none.
+
+  // A `MatrixOptimizer` fills in these, and all above but its name from its other optimizer.
+  bool takes_matrices = false;
+  std::span<const std::string_view> matrix_state_names{};
+  std::uint64_t matrix_settings = 0;  ///< A hash.
 };
 
 /// One step's work. Each state is one array, in which every range has its own stretch.
@@ -66,6 +74,17 @@ struct UpdateJob {
   const Verdict* verdict;     ///< In the device's memory.
   bool has_momentum = false;  ///< See `Step`.
   bool measures = false;      ///< It only adds to each range's `squares`.
+};
+
+/// One update of one whole matrix, after a verdict that the host knows.
+template <Real T>
+struct MatrixJob {
+  MatrixShape shape;
+  std::span<T> weights, gradient;
+  std::span<const std::span<T>> states;
+  std::int64_t t = 1;
+  TensorOptions options;
+  bool has_momentum = false;  ///< See `Step`.
 };
 
 template <Formula O, Real T>
@@ -107,23 +126,43 @@ concept NeedsMomentumProduct = O::needs_momentum_product;
 
 inline constexpr std::size_t most_states = 8;
 
-/// What a strategy asks of an optimizer. `AnyOptimizer` has the same members.
+template <class O>
+inline constexpr auto state_names = [] {
+  static_assert(O::state.size() <= most_states, "an optimizer has at most 8 states");
+  std::array<std::string_view, O::state.size()> all;
+  std::ranges::copy(O::state, all.begin());
+  return all;
+}();
+
+template <class O>
+void validate_settings(const O& optimizer) {
+  require_not_negative("the learning rate lr", optimizer.lr);
+  if constexpr (requires { optimizer.validate(); }) optimizer.validate();
+}
+
+/// The settings as they hold for one tensor.
+template <class O>
+O for_tensor(O optimizer, const TensorOptions& options) {
+  optimizer.lr *= options.lr_scale;
+  if constexpr (DecaysWeights<O>) {
+    if (!options.decay) optimizer.weight_decay = 0;
+  }
+  return optimizer;
+}
+
+/// What a strategy asks of an optimizer. `MatrixUpdater` and `AnyOptimizer` have the same members.
 template <Formula O>
 struct Updater {
-  static_assert(O::state.size() <= most_states, "an optimizer has at most 8 states");
-
   const O& optimizer;
 
-  void validate() const {
-    require_not_negative("the learning rate lr", optimizer.lr);
-    if constexpr (requires { optimizer.validate(); }) optimizer.validate();
-  }
+  void validate() const { validate_settings(optimizer); }
 
   [[nodiscard]] Layout layout() const {
-    std::size_t used = names.size();
+    std::size_t used = O::state.size();
     if constexpr (requires { optimizer.states_used(); })
       used = std::min<std::size_t>(optimizer.states_used(), used);
-    return {std::span(names).first(used), Layerwise<O>, NeedsMomentumProduct<O>, &optimizer_name<O>};
+    return {std::span(state_names<O>).first(used), Layerwise<O>, NeedsMomentumProduct<O>, &optimizer_name<O>,
+            knobs_of(optimizer).momentum.value_or(0)};
   }
 
   /// `job` has one state per name.
@@ -141,19 +180,9 @@ struct Updater {
   }
 
  private:
-  static constexpr auto names = [] {
-    std::array<std::string_view, O::state.size()> all;
-    std::ranges::copy(O::state, all.begin());
-    return all;
-  }();
-
   template <Real T>
   [[nodiscard]] UpdateElement<O, T> element_for(const UpdateJob<T>& job, const UpdateRange<T>& range) const {
-    O local = optimizer;
-    local.lr *= range.options.lr_scale;
-    if constexpr (DecaysWeights<O>) {
-      if (!range.options.decay) local.weight_decay = 0;
-    }
+    const O local = for_tensor(optimizer, range.options);
     const Step step{static_cast<float>(local.lr), range.t, job.has_momentum, range.options.decay,
                     range.momentum_product};
     return {local, constants_of(local, step), job.verdict, range.squares};
@@ -191,9 +220,75 @@ Updater<O> updater(const O& optimizer) {
   return {optimizer};
 }
 
+/// It leaves ranges of tensors to the optimizer's `others`.
+template <TakesMatrices O>
+struct MatrixUpdater {
+  const O& optimizer;
+
+  void validate() const {
+    validate_settings(optimizer);
+    updater(optimizer.others()).validate();
+  }
+
+  [[nodiscard]] Layout layout() const {
+    Layout layout = updater(optimizer.others()).layout();
+    layout.name = &optimizer_name<O>;
+    layout.takes_matrices = true;
+    layout.matrix_state_names = state_names<O>;
+    const auto add = [&](auto... settings) {
+      const std::array numbers{0.0, static_cast<double>(settings)...};
+      layout.matrix_settings = hash_bytes(std::as_bytes(std::span(numbers)), layout.matrix_settings);
+    };
+    const Knobs knobs = knobs_of(optimizer);
+    add(knobs.lr, knobs.momentum.value_or(0), knobs.weight_decay.value_or(0));
+    if constexpr (ListsSettings<O>) {
+      O copy = optimizer;
+      std::apply(add, copy.settings());
+    }
+    return layout;
+  }
+
+  template <Device D, Real T>
+  void update(const D& device, const UpdateJob<T>& job) const {
+    updater(optimizer.others()).update(device, job);
+  }
+
+  template <Device D, Real T>
+    requires MatrixOptimizer<O, T, D>
+  void update_matrix(D& device, const MatrixJob<T>& job) const {
+    run(device, job, std::make_index_sequence<O::state.size()>{});
+  }
+
+ private:
+  template <Device D, Real T, std::size_t... Index>
+  void run(D& device, const MatrixJob<T>& job, std::index_sequence<Index...> /*states*/) const {
+    const FlushToZero guard;
+    const O local = for_tensor(optimizer, job.options);
+    const auto matrix = [&](std::span<T> values) {
+      return Matrix<T>{values.data(), job.shape.rows, job.shape.columns};
+    };
+    local.update_matrix(device,
+                        Step{static_cast<float>(local.lr), job.t, job.has_momentum, job.options.decay},
+                        matrix(job.weights), matrix(job.gradient), matrix(job.states[Index])...);
+  }
+};
+
+template <TakesMatrices O>
+MatrixUpdater<O> updater(const O& optimizer) {
+  return {optimizer};
+}
+
 template <ChosenAtRunTime O>
 const O& updater(const O& optimizer) {
   return optimizer;
+}
+
+/// For gradients that `source` has given momentum already.
+GRADWIRE_COLD [[noreturn]] inline void refuse_second_momentum(std::string_view source,
+                                                              std::string_view optimizer) {
+  throw InvalidArgument(text(
+      source, " gives the gradients momentum, and the optimizer ", optimizer,
+      " would add its own. Turn that off, or leave it out of the formula where step.has_momentum is true."));
 }
 
 /// Shows an optimizer's name, and the settings that schedules drive.

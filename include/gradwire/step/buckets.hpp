@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -19,11 +20,13 @@ struct Member {
   Range range;
 };
 
-/// Whole tensors that travel together, laid end to end in the order of `add`.
+/// Whole tensors that travel together, laid end to end.
 struct Bucket {
   std::vector<Member> members;
   std::size_t count = 0;
   bool compressed = false;
+  /// If its members are matrices that each have one owner: where each rank's begin, and then the end.
+  std::vector<std::size_t> cuts{};
 
   // A `Plan` fills in these.
   Partition shares{};
@@ -45,48 +48,107 @@ constexpr unsigned width_class(DType type) {
   return type == DType::bf16 ? 1 : 2;
 }
 
+/// Lays a bucket's members end to end, and adds it to `buckets`. A bucket leaves when its first tensor is
+/// ready, and takes that tensor's place in the order.
+GRADWIRE_COLD inline void insert_bucket(std::vector<Bucket>& buckets, Bucket bucket,
+                                        std::span<const Tensor> tensors) {
+  if (bucket.members.empty()) return;
+  bucket.count = 0;
+  for (Member& member : bucket.members) {
+    member.range = {bucket.count, bucket.count + tensors[member.slot].weights.size()};
+    bucket.count = member.range.end;
+  }
+  const auto first_slot = [](const Bucket& each) {
+    return std::ranges::min(each.members, {}, &Member::slot).slot;
+  };
+  const auto place = std::ranges::upper_bound(buckets, first_slot(bucket), std::greater(), first_slot);
+  buckets.insert(place, std::move(bucket));
+}
+
+/// Gives each dense matrix, whole, to the rank that has the least work so far. A bucket has a share of about
+/// `limit` elements for each rank, so that all links and all ranks are busy at once.
+class MatrixAssignment {
+ public:
+  MatrixAssignment(std::span<const Tensor> tensors, int ranks, std::size_t limit)
+      : tensors_(tensors), limit_(limit), work_(static_cast<std::size_t>(ranks)), shares_(work_.size()) {}
+
+  GRADWIRE_COLD void add(std::size_t slot, std::vector<Bucket>& buckets) {
+    const Tensor& tensor = tensors_[slot];
+    const auto owner = static_cast<std::size_t>(std::ranges::min_element(work_) - work_.begin());
+    const MatrixShape shape = matrix_of(tensor);
+    // A product of the matrix with its transpose takes so many multiplications.
+    work_[owner] += static_cast<double>(tensor.weights.size() * std::min(shape.rows, shape.columns));
+    Bucket& share = shares_[owner];
+    if (tensor.weights.type() != type_ || (share.count > 0 && share.count + tensor.weights.size() > limit_))
+      close(buckets);
+    type_ = tensor.weights.type();
+    share.members.push_back({slot, {}});
+    share.count += tensor.weights.size();
+  }
+
+  GRADWIRE_COLD void close(std::vector<Bucket>& buckets) {
+    Bucket bucket;
+    bucket.cuts = {0};
+    for (Bucket& share : shares_) {
+      bucket.members.insert(bucket.members.end(), share.members.begin(), share.members.end());
+      bucket.cuts.push_back(bucket.cuts.back() + share.count);
+      share = Bucket();
+    }
+    insert_bucket(buckets, std::move(bucket), tensors_);
+  }
+
+ private:
+  std::span<const Tensor> tensors_;
+  std::size_t limit_;
+  std::vector<double> work_;    ///< By rank, as is the next.
+  std::vector<Bucket> shares_;  ///< Of the bucket that is being filled.
+  DType type_ = DType::f32;
+};
+
 /// Fills buckets of up to `limit` elements from the last tensor to the first, as backward produces them.
-/// The plan depends on nothing else, the number of ranks included.
 ///
 /// A bucket of several tensors is copied into one array, while a lone tensor is exchanged where it lies. So a
 /// dense tensor goes alone once it is long enough that a copy costs more than a message. Compressed tensors
 /// stay together, because a codec such as top-k chooses better among more values. Dense ones fill a bucket
 /// only up to `dense_limit`, and only with weights of one type.
+///
+/// With several `matrix_owners`, each dense hidden matrix lies whole in the share of one of so many ranks.
+/// Nothing else depends on the number of ranks.
 GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, std::size_t limit,
                                                       std::size_t dense_limit,
-                                                      FunctionRef<bool(const Tensor&)> compresses) {
+                                                      FunctionRef<bool(const Tensor&)> compresses,
+                                                      int matrix_owners = 1) {
   std::vector<Bucket> buckets;
-  std::array<Bucket, 4>
-      open{};  // Those that still have room: a dense one for each `width_class`, then this one.
+  // Those that still have room: a dense one for each `width_class`, and then a compressed one.
+  std::array<Bucket, 4> open{};
   open[3].compressed = true;
-  // A bucket leaves when its first tensor is ready, and takes that tensor's place in the order.
+  MatrixAssignment matrices(tensors, matrix_owners, limit);
   const auto close = [&](Bucket& bucket) {
-    if (bucket.members.empty()) return;
     std::reverse(bucket.members.begin(), bucket.members.end());
-    std::size_t offset = 0;
-    for (Member& member : bucket.members) {
-      member.range = {offset, offset + tensors[member.slot].weights.size()};
-      offset = member.range.end;
-    }
-    auto place = buckets.end();
-    while (place != buckets.begin() && (place - 1)->members[0].slot < bucket.members[0].slot) --place;
-    buckets.insert(place, std::exchange(bucket, {{}, 0, bucket.compressed}));
+    insert_bucket(buckets, std::exchange(bucket, {{}, 0, bucket.compressed}), tensors);
   };
-  for (std::size_t slot = tensors.size(); slot-- > 0;) {
+  const auto add = [&](std::size_t slot) {
     const std::size_t count = tensors[slot].weights.size();
-    if (count == 0 || tensors[slot].options.frozen) continue;
+    if (count == 0 || tensors[slot].options.frozen) return;
     const bool compressed = compresses(tensors[slot]);
-    if (count >= (compressed ? limit : limit / 16)) {
-      Bucket alone{{{slot, {}}}, count, compressed};
-      close(alone);
-      continue;
-    }
+    if (!compressed && matrix_owners > 1 && is_hidden_matrix(tensors[slot]))
+      return matrices.add(slot, buckets);
+    if (count >= (compressed ? limit : limit / 16))
+      return insert_bucket(buckets, {{{slot, {}}}, count, compressed}, tensors);
     Bucket& bucket = open[compressed ? 3 : width_class(tensors[slot].weights.type())];
     if (bucket.count + count > (compressed ? limit : dense_limit)) close(bucket);
     bucket.members.push_back({slot, {}});
     bucket.count += count;
+  };
+  for (std::size_t fragment = 0, left = tensors.size(); left > 0; ++fragment) {
+    for (std::size_t slot = tensors.size(); slot-- > 0;) {
+      if (tensors[slot].fragment != fragment) continue;
+      add(slot);
+      --left;
+    }
+    for (Bucket& bucket : open) close(bucket);
+    matrices.close(buckets);
   }
-  for (Bucket& bucket : open) close(bucket);
   return buckets;
 }
 

@@ -45,8 +45,8 @@ struct Compression {
   }
 
   /// On the host it pays to pack no more dense tensors together than stay in the cache.
-  GRADWIRE_COLD [[nodiscard]] Plan plan(const TensorTable& table, const SyncOptions& options,
-                                        int ranks) const {
+  GRADWIRE_COLD [[nodiscard]] Plan plan(const TensorTable& table, const SyncOptions& options, int ranks,
+                                        bool whole_matrices) const {
     validate(options, traits);
     const std::size_t limit = static_cast<std::size_t>(options.bucket_bytes) / sizeof(T);
     const std::size_t dense_limit = std::same_as<D, Host> ? std::min(limit, (512 << 10) / sizeof(T)) : limit;
@@ -55,7 +55,7 @@ struct Compression {
              tensor.weights.size() >= static_cast<std::size_t>(options.dense_below) &&
              (traits.rounds == 0 || exchange->factor_length(tensor, 0) > 0);
     };
-    return {plan_buckets(table.parameters(), limit, dense_limit, compresses),
+    return {plan_buckets(table.parameters(), limit, dense_limit, compresses, whole_matrices ? ranks : 1),
             table.parameters(),
             traits,
             ranks,

@@ -74,7 +74,8 @@ struct StepContext {
         votes(device, ranks, plan.tiles().size(), options.clip_norm),
         means(table, plan),
         ownership(of_means),
-        seed(options.seed) {}
+        seed(options.seed),
+        mean_over_senders(options.mean_over_senders) {}
 
   const TensorTable& table;
   D device;
@@ -85,6 +86,7 @@ struct StepContext {
   Means<T, D> means;
   Ownership ownership;
   std::uint64_t seed;
+  bool mean_over_senders;
   std::unique_ptr<Exchange<T, D>> codec_exchange;  ///< None for `Dense`.
   std::unique_ptr<Channel> channel;
   std::vector<Feedback> feedback;  ///< By bucket.
@@ -234,6 +236,14 @@ struct StepContext {
       });
       if (!mean.empty()) release_mean(worker, number);
     });
+  }
+
+  /// Writes `factor` times the mean of a whole tensor, all of which this rank must have.
+  void copy_mean(const Bucket& bucket, const Member& member, T factor, std::span<T> to) {
+    for_each_mean(plan.tiles_of(bucket, member),
+                  [&](D& worker, std::size_t /*tile*/, const Member& each, Range run, std::span<T> mean) {
+                    if (&each == &member) convert<T>(worker, mean, run.within(member.range).of(to), factor);
+                  });
   }
 };
 

@@ -34,6 +34,7 @@ GRADWIRE_COLD void provide_feedback(StepContext<T, D>& step, const SyncOptions& 
   for (const Bucket& bucket : step.plan.buckets()) {
     Feedback& feedback = step.feedback.emplace_back();
     feedback.correction = step.codec.correction.value_or(feedback.correction);
+    feedback.residual_decay = options.residual_decay;
     if (step.codec.correction) feedback.velocity = Carry(step.device, bucket.count);
     if (bucket.compressed && options.feedback.value_or(step.codec.feedback))
       feedback.residual = Carry(step.device, bucket.count);
@@ -56,6 +57,9 @@ void commit_feedback(StepContext<T, D>& step, const Verdict& verdict) {
       feedback.basis.keep(step.device, basis);
     });
     feedback.commit(step.device, verdict.admitted);
+    for (const Member& member : step.bucket(index).members) {
+      if (step.agreement.used(member.slot)) feedback.decay(step.device, member.range);
+    }
   }
   step.inflow_limit.follow(verdict.inflow);
 }

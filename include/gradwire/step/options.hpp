@@ -21,8 +21,8 @@ struct SyncOptions {
   Count dense_below = 0;
   /// Whether each rank of a `DataParallel` updates only its share of the dense tensors, and keeps only that
   /// share's optimizer state. Half of the traffic then follows the update, where backward cannot hide it. So
-  /// when this is unset, ranks on several hosts do not shard if their first step overlaps. The bits are the
-  /// same.
+  /// when this is unset, ranks on several hosts do not shard if their first step overlaps, unless that
+  /// divides the work of a `MatrixOptimizer`. The bits are the same.
   std::optional<bool> shard{};
   /// If above 0, each rank limits the norm of its own gradient to this, before codec and residual see it.
   /// That needs the whole gradient, so it rules out `begin`, and it waits for a GPU.
@@ -39,6 +39,12 @@ struct SyncOptions {
   /// For this rank's passes over host memory. With 0 it takes its share of the cores that it may run on. The
   /// bits do not depend on it, and ranks may differ.
   Count threads = 0;
+  /// The factor on a tensor's residual from one of its exchanges to the next. Below 1, feedback forgets what
+  /// it has long held back.
+  float residual_decay = 1;
+  /// With a codec that selects, each value of the mean is over the ranks that sent it, and not over all. A
+  /// value that few ranks send then counts as much as one that all do.
+  bool mean_over_senders = false;
 };
 
 struct StepOptions {

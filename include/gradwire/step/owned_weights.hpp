@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "gradwire/optim/update.hpp"
+#include "gradwire/step/matrix_probe.hpp"
 #include "gradwire/step/pipeline.hpp"
 #include "gradwire/step/publish.hpp"
 #include "gradwire/step/user_writes.hpp"
@@ -26,42 +27,59 @@ class OwnedWeights {
     FunctionRef<void(const D& worker, const UpdateJob<T>&)> run;
     Layout layout;
     const Verdict* verdict;
-    double momentum;  ///< Or 0, if the optimizer has none.
+    MatrixUpdate<T, D> run_matrix;  ///< Only if the layout `takes_matrices`.
   };
 
-  GRADWIRE_COLD explicit OwnedWeights(Pipeline<T, D>& pipeline)
+  GRADWIRE_COLD OwnedWeights(Pipeline<T, D>& pipeline, const Layout& layout)
       : pipeline_(&pipeline),
         step_(&pipeline.context()),
         sharded_(step_->sharded()),
+        layout_(layout),
         pieces_(pipeline.tensors().size()),
         ranges_(step_->plan.parts()) {
     for (const Bucket& bucket : step_->plan.buckets()) {
       bucket.for_members(step_->owned(bucket), [&, this](const Member& member, Range owned) {
         Piece& piece = pieces_[member.slot];
         piece.range = owned.within(member.range);
-        piece.state_offset = std::exchange(state_length_, state_length_ + round_up(owned.size(), most_lanes));
+        piece.is_matrix = layout.takes_matrices && is_hidden_matrix(step_->tensor(member.slot));
+        if (piece.is_matrix) {
+          for (std::size_t i = 0; i < layout.matrix_state_names.size(); ++i)
+            piece.matrix_states.push_back(
+                state_memory_.emplace_back(zeros<T>(step_->device, owned.size())).span());
+        } else {
+          piece.state_offset =
+              std::exchange(state_length_, state_length_ + round_up(owned.size(), most_lanes));
+        }
         piece.spread = sharded_ && !bucket.compressed ? Spread::sliced : Spread::same;
         if (weights_of(member.slot).template holds<T>()) return;
         piece.master = step_->device.template allocate<T>(owned.size());
         widen(step_->device, weights_of(member.slot), piece.master.span());
       });
     }
+    provide_states(layout);
   }
 
   /// A state is allocated when the optimizer's settings first need it.
-  void provide_states(std::span<const std::string_view> names) {
+  void provide_states(const Layout& layout) {
+    if (layout.takes_matrices != layout_.takes_matrices ||
+        layout.matrix_state_names.size() != layout_.matrix_state_names.size()) {
+      throw InvalidArgument(text("the optimizer ", layout.name(), " cannot take the place of ",
+                                 layout_.name(),
+                                 ", since they differ in how they take matrices. Make a new strategy."));
+    }
+    const std::span<const std::string_view> names = layout.state_names;
     for (std::size_t i = states_.size(); i < names.size(); ++i)
       states_.push_back(state_memory_.emplace_back(zeros<T>(step_->device, state_length_)).span());
-    if (names.size() > state_names_.size()) state_names_ = names;
+    if (names.size() > layout_.state_names.size()) layout_.state_names = names;
   }
 
-  /// Updates what this rank owns, and brings the new weights to the model on every rank. `MayMeasure` spares
-  /// other optimizers the compiling of what layerwise ones need.
-  template <bool MayMeasure>
+  /// Updates what this rank owns, and brings the new weights to the model on every rank. The two flags spare
+  /// other optimizers the compiling of what layerwise ones and those for matrices need.
+  template <bool MayMeasure, bool MayTakeMatrices>
   void advance(const Update& update) {
     if (sharded_ && !step_->sharded()) gather_states();
     if (on_host && !update.verdict->applied) return;
-    momentum_ = update.layout.needs_momentum_product ? std::optional(update.momentum) : std::nullopt;
+    momentum_ = update.layout.needs_momentum_product ? std::optional(update.layout.momentum) : std::nullopt;
     if constexpr (MayMeasure) {
       if (update.layout.layerwise) measure(update);
     }
@@ -69,6 +87,9 @@ class OwnedWeights {
       if (step_->agreement.used(slot)) pipeline_->table().note_write(slot);
     }
     pipeline_->write_weights([&, this] {
+      if constexpr (MayTakeMatrices) {
+        if (layout_.takes_matrices) update_matrices(update);
+      }
       update_and_publish(*step_, state_length_ * sizeof(T),
                          [&, this](Range tiles) { apply(update, tiles, false); });
     });
@@ -110,7 +131,10 @@ class OwnedWeights {
             visit({step_->tensor(member.slot).name, name, piece.range.begin, values, true, piece.spread});
         };
         show("master", piece.master.span());
-        for (std::size_t i = 0; i < states_.size(); ++i) show(state_names_[i], array_of(piece, i));
+        for (std::size_t i = 0; i < piece.matrix_states.size(); ++i)
+          show(layout_.matrix_state_names[i], piece.matrix_states[i]);
+        for (std::size_t i = 0; i < states_.size() && !piece.is_matrix; ++i)
+          show(layout_.state_names[i], array_of(piece, i));
       }
     }
   }
@@ -125,6 +149,8 @@ class OwnedWeights {
     Spread spread = Spread::sliced;
     Buffer<T> master;  ///< Of 16-bit weights, which are too coarse to add small updates to.
     UpdateCount count;
+    bool is_matrix = false;  ///< A `MatrixOptimizer` takes it whole, and its states are the next member.
+    std::vector<std::span<T>> matrix_states;
   };
 
   [[nodiscard]] View weights_of(std::size_t slot) const {
@@ -150,11 +176,37 @@ class OwnedWeights {
           worker);
   }
 
-  /// Calls `use(slot, part, run)` for the tensors of a tile that are used. `part` is a range of the piece,
-  /// and `run` the same range in the tile.
+  /// The weights that an update reads and writes.
+  [[nodiscard]] std::span<T> full_weights_of(std::size_t slot) const {
+    return pieces_[slot].master.empty() ? weights_of(slot).template as<T>() : pieces_[slot].master.span();
+  }
+
+  /// A library's products cannot be made to depend on a verdict that is still on the GPU, so this waits for
+  /// it.
+  void update_matrices(const Update& update) {
+    const Verdict verdict = step_->votes.wait(*step_->channel);
+    if (!verdict.applied) return;
+    for (const Bucket& bucket : step_->plan.buckets()) {
+      for (const Member& member : bucket.members) {
+        const Piece& piece = pieces_[member.slot];
+        if (!piece.is_matrix || !step_->agreement.used(member.slot)) continue;
+        const Tensor& tensor = step_->tensor(member.slot);
+        const auto gradient = step_->device.template scratch<T>(piece.range.size());
+        step_->copy_mean(bucket, member, static_cast<T>(verdict.clip), gradient.span());
+        take_writes(step_->device, member.slot, piece.range);
+        update.run_matrix(step_->device, {matrix_of(tensor), full_weights_of(member.slot), gradient.span(),
+                                          piece.matrix_states, piece.count.steps + 1, tensor.options,
+                                          step_->codec.adds_momentum()});
+        if (!piece.master.empty()) narrow(step_->device, piece.master.span(), weights_of(member.slot));
+      }
+    }
+  }
+
+  /// Calls `use(slot, part, run)` for the tensors of a tile that are used, other than whole matrices. `part`
+  /// is a range of the piece, and `run` the same range in the tile.
   void for_parts(const Tile& tile, FunctionRef<void(std::size_t, Range, Range)> use) const {
     step_->bucket(tile.bucket).for_members(tile.range, [&](const Member& member, Range run) {
-      if (step_->agreement.used(member.slot))
+      if (step_->agreement.used(member.slot) && !pieces_[member.slot].is_matrix)
         use(member.slot, run.within(member.range).within(pieces_[member.slot].range), run.within(tile.range));
     });
   }
@@ -204,8 +256,7 @@ class OwnedWeights {
       std::span<T> mean;
       for_parts(tile, [&, this](std::size_t slot, Range part, Range run) {
         const Piece& piece = pieces_[slot];
-        const std::span<T> weights =
-            part.of(piece.master.empty() ? weights_of(slot).template as<T>() : piece.master.span());
+        const std::span<T> weights = part.of(full_weights_of(slot));
         if (mean.empty()) {
           read_ahead(worker, weights, piece, part);
           mean = step_->mean_of(worker, number, room.span().subspan(std::exchange(at, at + room_of(number))));
@@ -258,8 +309,7 @@ class OwnedWeights {
 
   /// Sharding has ended, and from now on this rank owns everything.
   GRADWIRE_COLD void gather_states() {
-    OwnedWeights whole(*pipeline_);
-    whole.provide_states(state_names_);
+    OwnedWeights whole(*pipeline_, layout_);
     for (std::size_t slot = 0; slot < pieces_.size(); ++slot) whole.pieces_[slot].count = pieces_[slot].count;
     for (const Bucket& bucket : step_->plan.buckets()) {
       const auto has_master = [&](const Member& member) {
@@ -286,11 +336,11 @@ class OwnedWeights {
   Pipeline<T, D>* pipeline_;
   StepContext<T, D>* step_;
   bool sharded_;
+  Layout layout_;              ///< With all states that the optimizer has needed so far.
   std::vector<Piece> pieces_;  ///< By slot.
   std::optional<double>
       momentum_;  ///< Of the last update, if the optimizer needs the product of its momenta.
   std::size_t state_length_ = 0;
-  std::span<const std::string_view> state_names_;
   std::vector<Buffer<T>> state_memory_;
   std::vector<std::span<T>> states_;
   std::vector<UpdateRange<T>> ranges_;  ///< One for each part of the plan, so that threads share none.

@@ -31,14 +31,17 @@ namespace gradwire::detail {
 template <Real T, Device D>
 class Pipeline {
  public:
-  /// Checks that ranks agree, and copies rank 0's weights to all.
+  /// Checks that ranks agree, and copies rank 0's weights to all. `whole_matrices` is for a
+  /// `MatrixOptimizer`.
   GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters,
-                         Compression<T, D> compression, Ownership ownership, const SyncOptions& options)
+                         Compression<T, D> compression, Ownership ownership, const SyncOptions& options,
+                         bool whole_matrices = false)
       : parameters_(parameters),
         table_(parameters.table()),
         guard_(*table_, parameters.device()),
         step_(*table_, parameters.device().for_one_sync(), compression.traits,
-              compression.plan(*table_, options, world.size()), world.size(), ownership, options),
+              compression.plan(*table_, options, world.size(), whole_matrices), world.size(), ownership,
+              options),
         traces_(parameters),
         local_clip_norm_(options.local_clip_norm),
         check_every_(options.check_every) {
@@ -46,8 +49,8 @@ class Pipeline {
     auto accelerator = AcceleratorFor<D>::make(device(), world.channel().accelerator());
     step_.channel = world.channel().open(name, 0, 0);
     channel().attach(std::move(accelerator));
-    channel().run(name, [&, this] { set_up(options, compression.sample_bytes); });
-    may_stop_sharding_ = !options.shard && channel().spans_hosts();
+    channel().run(name, [&, this] { set_up(options, compression.sample_bytes, whole_matrices); });
+    may_stop_sharding_ = !options.shard && !whole_matrices && channel().spans_hosts();
     table_->status().checked = options.check_weights;
     if (!options.check_weights || world.size() == 1) return;
     checksum_.emplace(device(), tensors());
@@ -229,9 +232,10 @@ class Pipeline {
   [[nodiscard]] Channel& channel() const { return *step_.channel; }
 
  private:
-  GRADWIRE_COLD void set_up(const SyncOptions& options, std::size_t sample_bytes) {
-    const Agreement settings =
-        agreement_on_settings(D::name, dtype_of<T>(), step_.codec, sample_bytes, options);
+  GRADWIRE_COLD void set_up(const SyncOptions& options, std::size_t sample_bytes, bool whole_matrices) {
+    Agreement settings = agreement_on_settings(D::name, dtype_of<T>(), step_.codec, sample_bytes, options);
+    settings.add("the optimizer",
+                 whole_matrices ? "one that takes whole matrices" : "one that takes elements");
     const Introduction others(channel(), parameters_, settings, device().architecture(), options);
     if constexpr (std::same_as<D, Host>) {
       if (!others.same_processors) device() = Host(common_isa(channel(), device().isa()));

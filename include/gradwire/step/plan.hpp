@@ -32,6 +32,7 @@ class Plan {
     for (Bucket& bucket : buckets_) {
       const bool in_blocks = bucket.compressed && codec.block > 0 && codec.rounds == 0;
       bucket.shares = {bucket.count, ranks, in_blocks ? codec.block : unit};
+      if (!bucket.cuts.empty()) bucket.shares = {bucket.count, ranks, 1, bucket.cuts.data()};
       bucket.tile_length = round_up(tile_length, bucket.shares.unit);
       bucket.tiles.begin = tiles_.size();
       if (bucket.compressed && !in_blocks) {
@@ -46,6 +47,11 @@ class Plan {
     }
   }
 
+  // A copy's shares would point at this plan's cuts.
+  Plan(Plan&&) = default;
+  Plan& operator=(Plan&&) = default;
+  ~Plan() = default;
+
   [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
   [[nodiscard]] std::span<const Tile> tiles() const { return tiles_; }
   [[nodiscard]] std::size_t parts() const { return parts_; }
@@ -53,6 +59,11 @@ class Plan {
   /// The numbers of the tiles that begin in a range of a bucket.
   [[nodiscard]] Range tiles_in(const Bucket& bucket, Range range) const {
     return find(bucket.tiles, range, [](const Tile& tile) { return tile.range.begin; });
+  }
+
+  /// The numbers of the tiles that hold a part of a tensor.
+  [[nodiscard]] Range tiles_of(const Bucket& bucket, const Member& member) const {
+    return {tiles_in(bucket, {0, member.range.begin + 1}).end - 1, tiles_in(bucket, member.range).end};
   }
 
   /// The elements of some tiles that follow each other.

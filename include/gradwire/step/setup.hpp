@@ -23,6 +23,14 @@ GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits
     throw InvalidArgument(
         "the momentum correction of Dgc is a kind of feedback, which cannot be turned off. Use TopK without "
         "it.");
+  if (!is_finite(options.residual_decay) || options.residual_decay < 0 || options.residual_decay > 1)
+    throw InvalidArgument(text("residual_decay is ", options.residual_decay, ". It must be from 0 to 1."));
+  if (options.residual_decay < 1 && (codec.identity || !options.feedback.value_or(codec.feedback)))
+    throw InvalidArgument(text("residual_decay needs a codec with feedback, and ",
+                               in_quotes(codec.description), " runs without."));
+  if (options.mean_over_senders && !codec.selects)
+    throw InvalidArgument(text("mean_over_senders needs a codec that selects, such as TopK, and not ",
+                               in_quotes(codec.description), "."));
   require_not_negative("clip_norm", options.clip_norm);
   require_not_negative("local_clip_norm", options.local_clip_norm);
   require_at_least("check_every", options.check_every, 0);
@@ -40,6 +48,8 @@ GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
   if (!tensor.options.decay) words += " without decay";
   if (!tensor.options.compress) words += " uncompressed";
   if (tensor.options.frozen) words += " frozen";
+  if (tensor.options.role == Role::embedding) words += " as an embedding";
+  if (tensor.options.role == Role::head) words += " as a head";
   return words;
 }
 
@@ -64,6 +74,8 @@ GRADWIRE_COLD inline Agreement agreement_on_settings(std::string_view device, DT
   agreement.add("the codec", in_quotes(codec.description));
   agreement.add("the size of the codec's messages", text(sample_bytes, " bytes in blocks of ", codec.block));
   agreement.add("feedback", options.feedback.value_or(codec.feedback) ? "it on" : "it off");
+  agreement.add("residual_decay", text(options.residual_decay));
+  agreement.add("mean_over_senders", options.mean_over_senders ? "it on" : "it off");
   agreement.add("clip_norm", text(options.clip_norm));
   agreement.add("local_clip_norm", text(options.local_clip_norm));
   agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));

@@ -12,6 +12,31 @@
 
 namespace gradwire::detail {
 
+/// Adds one value of a message to the sum of its index, and counts its sender. A zero was not sent.
+struct AddSent {
+  const std::uint32_t* indices;
+  const float* values;
+  float factor;
+  float *sums, *senders;
+  std::size_t length;
+
+  GRADWIRE_INLINE void operator()(std::size_t i) const {
+    if (values[i] == 0 || indices[i] >= length) return;
+    sums[indices[i]] += factor * values[i];
+    senders[indices[i]] += 1;
+  }
+};
+
+/// Turns a mean over all ranks into one over the senders.
+struct OverSenders {
+  float ranks;
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(const V& senders, V& mean) const {
+    mean *= ranks / max(senders, 1.0f);
+  }
+};
+
 /// For codecs whose messages vary in size or cannot be cut: every rank gets every message, and adds them in
 /// rank order. With a message of m bytes, a rank sends m (N - 1). Where an `OwnerSum` of what the messages
 /// say would send less, that runs instead, and gives the same mean up to rounding. On the host, a mean with
@@ -24,7 +49,7 @@ class SparseExchange final : public Exchange<T, D> {
   GRADWIRE_COLD void attach(StepContext<T, D>& context) override {
     step = &context;
     for (const Bucket& bucket : step->plan.buckets()) {
-      const bool lists = on_host && bucket.compressed && step->codec.selects;
+      const bool lists = on_host && bucket.compressed && step->codec.selects && !step->mean_over_senders;
       const std::size_t capacity =
           lists ? std::min(ranks() * most_kept(codec(), bucket.count), bucket.count / 8) : 0;
       states_.push_back({std::vector<Size>(ranks()), {capacity, ranks()}, {bucket.count, step->ranks()}});
@@ -37,9 +62,11 @@ class SparseExchange final : public Exchange<T, D> {
     const std::size_t last_bytes = std::ranges::max(state.sizes, {}, &Size::bytes).bytes;
     std::ranges::fill(state.sizes, Size{bound, most_kept(codec(), count)});
     // A codec whose messages can grow long may change routes, and that step should not allocate.
-    state.may_sum = !gathering_sends_less(state, count) ||
-                    (!step->codec.exact && bound * (ranks() - 1) > count * sizeof(float));
-    state.stride = round_up(std::min(bound, 2 * sizeof(float) * count / ranks() + header_bytes), cache_line);
+    state.may_sum =
+        !step->mean_over_senders && (!gathering_sends_less(state, count) ||
+                                     (!step->codec.exact && bound * (ranks() - 1) > count * sizeof(float)));
+    const std::size_t longest_gathered = 2 * sizeof(float) * count / ranks() + header_bytes;
+    state.stride = round_up(step->mean_over_senders ? bound : std::min(bound, longest_gathered), cache_line);
     RoomLayout layout;
     state.outbox = layout.add(bound);
     state.inbox =
@@ -72,7 +99,8 @@ class SparseExchange final : public Exchange<T, D> {
       if (!channel.device().all_gather(task, message)) return false;
       if (keep_sparse(task.item, message)) return true;
       step->device.zero(std::as_writable_bytes(mean));
-      for (int rank = 0; rank < step->ranks(); ++rank)
+      if (step->mean_over_senders) add_over_senders(message, mean);
+      for (int rank = 0; rank < step->ranks() && !step->mean_over_senders; ++rank)
         codec().decode_add(step->device, message(rank), share(), mean);
     } else {
       if (!task.resumed()) {
@@ -150,6 +178,20 @@ class SparseExchange final : public Exchange<T, D> {
     return {bytes, kept_in(step->device, codec(), message, bucket.count)};
   }
 
+  void add_over_senders(Parts message, std::span<float> mean) const {
+    D& device = step->device;
+    const auto senders = device.template scratch<float>(mean.size());
+    const auto kept = device.template scratch<float>(most_kept(codec(), mean.size()));
+    const auto indices = device.template scratch<std::uint32_t>(kept.span().size());
+    device.zero(std::as_writable_bytes(senders.span()));
+    for (int rank = 0; rank < step->ranks(); ++rank) {
+      device.for_indices(unpack(device, codec(), message(rank), mean.size(), indices.span(), kept.span()),
+                         AddSent{indices.span().data(), kept.span().data(), share(), mean.data(),
+                                 senders.span().data(), mean.size()});
+    }
+    device.for_each(OverSenders{static_cast<float>(ranks())}, read_only(senders.span()), mean);
+  }
+
   /// Returns false if the messages hold too many values for that.
   bool keep_sparse([[maybe_unused]] std::size_t index, [[maybe_unused]] Parts message) {
     if constexpr (on_host) {
@@ -157,7 +199,7 @@ class SparseExchange final : public Exchange<T, D> {
       SparseSum& mean = states_[index].mean;
       std::size_t kept = 0;
       for (const Size& size : states_[index].sizes) kept += size.kept;
-      if (!step->codec.selects || kept > mean.capacity()) return false;
+      if (!step->codec.selects || step->mean_over_senders || kept > mean.capacity()) return false;
       mean.clear();
       for (int rank = 0; rank < step->ranks(); ++rank)
         mean.add(step->device, codec(), message(rank), bucket.count, share());

@@ -86,6 +86,23 @@ struct ShownTensor {
 inline constexpr std::byte unwritten_byte{0xfe};
 
 template <Real T>
+T unwritten_value() {
+  T value = 0;
+  Host::fill(std::as_writable_bytes(std::span(&value, 1)), unwritten_byte);
+  return value;
+}
+
+template <Real T>
+struct CountPatched {
+  T unwritten;
+
+  template <Value V>
+  GRADWIRE_INLINE V operator()(const V& patch) const {
+    return select(patch == V(unwritten), V(0), V(1));
+  }
+};
+
+template <Real T>
 struct ApplyPatch {
   T unwritten;
 
@@ -102,9 +119,7 @@ void clear_patch(const D& device, std::span<T> patch) {
 
 template <Real T, Device D>
 void apply_patch(const D& device, std::span<T> patch, std::span<T> weights) {
-  T unwritten = 0;
-  clear_patch(Host(), std::span(&unwritten, 1));
-  device.template for_each<T>(ApplyPatch<T>{unwritten}, read_only(patch), weights);
+  device.template for_each<T>(ApplyPatch<T>{unwritten_value<T>()}, read_only(patch), weights);
 }
 
 }  // namespace gradwire::detail

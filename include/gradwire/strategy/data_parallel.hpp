@@ -25,10 +25,10 @@ class DataParallel {
         changes_(optimizer_),
         pipeline_(std::make_unique<detail::Pipeline<T, D>>(
             "DataParallel", world, parameters, detail::Compression<T, D>(codec),
-            options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered,
-            options)),
-        owned_(*pipeline_) {
-    owned_.provide_states(detail::updater(optimizer_).layout().state_names);
+            options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered, options,
+            detail::updater(optimizer_).layout().takes_matrices)),
+        owned_(*pipeline_, detail::updater(optimizer_).layout()) {
+    if constexpr (may_take_matrices) probe_matrices();
   }
 
   /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The
@@ -56,25 +56,27 @@ class DataParallel {
   /// The same step, with the same bits, but it does not wait for the verdict. It waits for that of the step
   /// before, on which step counts and residuals depend, so the host runs at most one step ahead.
   void queue_step(const StepOptions& options = {}) {
-    queue_step(options, [](detail::StepContext<T, D>& /*step*/) {});
+    queue_step(options, optimizer_, [](detail::StepContext<T, D>& /*step*/) {});
   }
 
-  /// For gradwire's own use. It shows `inspect` the mean before the update.
-  void queue_step(const StepOptions& options, detail::FunctionRef<void(detail::StepContext<T, D>&)> inspect) {
+  /// For gradwire's own use. It steps with a copy of `optimizer()`, and shows `inspect` the mean before the
+  /// update.
+  void queue_step(const StepOptions& options, const O& optimizer,
+                  detail::FunctionRef<void(detail::StepContext<T, D>&)> inspect) {
     wait();
-    const auto& updater = detail::updater(optimizer_);
+    const auto& updater = detail::updater(optimizer);
     updater.validate();
-    changes_.require_restored(optimizer_);
+    changes_.require_restored(optimizer);
     detail::OptimizerPrint print;  // A rank alone has nobody to compare it with.
     if (world_->size() > 1)
-      print = {detail::fingerprint<T>(optimizer_, host_isa()), static_cast<float>(optimizer_.lr)};
+      print = {detail::fingerprint<T>(optimizer, host_isa()), static_cast<float>(optimizer.lr)};
     const detail::Layout layout = updater.layout();
-    owned_.provide_states(layout.state_names);
+    owned_.provide_states(layout);
     pipeline_->start(options, print, [&](const detail::Verdict* verdict) {
       inspect(pipeline_->context());
       const auto run = [&](const D& worker, const detail::UpdateJob<T>& job) { updater.update(worker, job); };
-      owned_.template advance<may_measure>(
-          {run, layout, verdict, detail::knobs_of(optimizer_).momentum.value_or(0)});
+      owned_.template advance<may_measure, may_take_matrices>(
+          {run, layout, verdict, MatrixUpdate{optimizer}});
     });
   }
 
@@ -115,8 +117,28 @@ class DataParallel {
   [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_->traffic().bytes; }
   [[nodiscard]] std::uint64_t messages_sent() const { return pipeline_->traffic().messages; }
 
+  /// For gradwire's own use.
+  [[nodiscard]] detail::Pipeline<T, D>& pipeline() const { return *pipeline_; }
+
  private:
-  static constexpr bool may_measure = detail::ChosenAtRunTime<O> || detail::Layerwise<O>;
+  static constexpr bool may_take_matrices = detail::ChosenAtRunTime<O> || detail::TakesMatrices<O>;
+  static constexpr bool may_measure = may_take_matrices || detail::Layerwise<O>;
+
+  struct MatrixUpdate {
+    const O& optimizer;
+
+    void operator()([[maybe_unused]] D& device, [[maybe_unused]] const detail::MatrixJob<T>& job) const {
+      if constexpr (may_take_matrices) detail::updater(optimizer).update_matrix(device, job);
+    }
+  };
+
+  GRADWIRE_COLD void probe_matrices() {
+    O trial = optimizer_;
+    trial.lr = 1.0f;
+    const detail::Layout layout = detail::updater(trial).layout();
+    if (layout.takes_matrices)
+      detail::probe_matrix_optimizer(pipeline_->context(), layout, MatrixUpdate{trial});
+  }
 
   static O checked(O optimizer, const detail::CodecTraits& codec) {
     detail::updater(optimizer).validate();

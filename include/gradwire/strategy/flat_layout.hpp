@@ -1,11 +1,17 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <functional>
+#include <map>
 #include <span>
+#include <string_view>
+#include <utility>
 #include <vector>
 
+#include "gradwire/core/parameters.hpp"
 #include "gradwire/core/range.hpp"
-#include "gradwire/core/tensor_table.hpp"
+#include "gradwire/core/state.hpp"
 
 namespace gradwire::detail {
 
@@ -13,6 +19,7 @@ struct FlatTensor {
   std::size_t slot = 0;
   Range range;
   TensorOptions options;
+  std::size_t fragment = 0;
 };
 
 /// The trainable tensors, laid end to end in one array. Those that a codec may compress come first.
@@ -20,6 +27,7 @@ struct FlatLayout {
   std::vector<FlatTensor> tensors;
   std::size_t compressible = 0;
   std::size_t count = 0;
+  std::size_t fragments = 1;
 
   GRADWIRE_COLD static FlatLayout of(std::span<const Tensor> all, std::size_t dense_below) {
     FlatLayout layout;
@@ -36,6 +44,51 @@ struct FlatLayout {
     }
     return layout;
   }
+
+  /// The same with up to so many fragments of nearly equal size: each tensor, the largest first, goes to the
+  /// fragment that is shortest so far.
+  GRADWIRE_COLD [[nodiscard]] FlatLayout in_fragments(std::size_t most) const {
+    FlatLayout layout = *this;
+    layout.fragments = std::max<std::size_t>(1, std::min(most, tensors.size()));
+    std::multimap<std::size_t, FlatTensor*, std::greater<>> by_size;
+    for (FlatTensor& tensor : layout.tensors) by_size.emplace(tensor.range.size(), &tensor);
+    std::vector<std::size_t> lengths(layout.fragments);
+    for (const auto& [size, tensor] : by_size) {
+      tensor->fragment = static_cast<std::size_t>(std::ranges::min_element(lengths) - lengths.begin());
+      lengths[tensor->fragment] += size;
+    }
+    return layout;
+  }
+
+  GRADWIRE_COLD [[nodiscard]] std::size_t longest_fragment() const {
+    std::vector<std::size_t> lengths(fragments);
+    for (const FlatTensor& tensor : tensors) lengths[tensor.fragment] += tensor.range.size();
+    return std::ranges::max(lengths);
+  }
 };
+
+/// Tensors like the model's, without gradients, in an array that has its layout.
+template <Real T, Device D>
+GRADWIRE_COLD Parameters<T, D> tensors_over(const Parameters<T, D>& model, const FlatLayout& layout,
+                                            std::span<T> values, bool scales_rates) {
+  Parameters<T, D> tensors(model.device());
+  for (const FlatTensor& flat : layout.tensors) {
+    const Tensor& original = model[{flat.slot}];
+    Tensor tensor{original.name, original.shape,   flat.range.of(values), {},
+                  flat.options,  original.strides, flat.fragment};
+    if (!scales_rates) tensor.options.lr_scale = 1;
+    tensors.table()->add(std::move(tensor));
+  }
+  return tensors;
+}
+
+/// Shows an array that has the model's layout, tensor by tensor.
+template <Real T, Device D>
+GRADWIRE_COLD void visit_tensors(const Parameters<T, D>& model, const FlatLayout& layout,
+                                 std::string_view name, std::span<T> values, Spread spread,
+                                 StateVisitor visit) {
+  for (const FlatTensor& flat : layout.tensors)
+    visit({model[{flat.slot}].name, name, 0, flat.range.of(values), true, spread});
+}
 
 }  // namespace gradwire::detail

@@ -43,7 +43,7 @@ class LocalModel {
         write_counts_(device().template allocate<double>(layout_.tensors.size())),
         written_(layout_.tensors.size()),
         activity_(layout_.tensors.size(), resting),
-        mirror_(tensors_over(weights(), {})),
+        mirror_(tensors_over(parameters, layout_, weights(), true)),
         alone_(std::make_unique<AnyBackend>(world.split(world.rank()))),
         stepper_(*alone_, mirror_, Dense{}, std::move(optimizer),
                  SyncOptions{.clip_norm = options.clip_norm,
@@ -79,7 +79,8 @@ class LocalModel {
   void take_writes(CommonWrite write_common) {
     count_writes();
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
-      const auto [slot, range, options] = layout_.tensors[i];
+      const std::size_t slot = layout_.tensors[i].slot;
+      const Range range = layout_.tensors[i].range;
       const bool replaced = std::exchange(parameters_.table()->status().replaced[slot], std::uint8_t{0}) != 0;
       if (written_[i] == 0 && !replaced) continue;
       const ShownTensor<T> tensor{parameters_[{slot}].weights, range.of(shown()), replaced};
@@ -108,10 +109,14 @@ class LocalModel {
     start_period();
   }
 
-  /// After this rank has shared its progress.
-  void start_period() {
+  /// After this rank has shared its writes, and the progress of the tensors that are `shared`.
+  void start_period(FunctionRef<bool(std::size_t index)> shared = [](std::size_t /*index*/) {
+    return true;
+  }) {
     pending_.clear();
-    std::ranges::fill(activity_, resting);
+    for (std::size_t i = 0; i < activity_.size(); ++i) {
+      if (shared(i)) activity_[i] = resting;
+    }
     common_ = {};
   }
 
@@ -124,6 +129,12 @@ class LocalModel {
       if (activity_[index] == only_written) activity_[index] = resting;
     });
   }
+
+  /// What the user has written since then, or nothing.
+  [[nodiscard]] std::span<T> patch() { return pending_.any() ? pending_.patch() : std::span<T>(); }
+
+  /// `share_agreed_writes` of a rank that had no patch. Another thread may call it while this rank steps.
+  void share_no_writes(Channel& channel) { pending_.compare_none(channel, "step", layout_); }
 
   // The next three overwrite the tensors, so `take_writes` comes first.
 
@@ -158,33 +169,13 @@ class LocalModel {
   /// The values that the tensors hold, in full precision.
   [[nodiscard]] std::span<T> shown() const { return settled() ? common_.span() : weights(); }
 
-  /// Tensors with the model's names and shapes, in arrays that are laid out like `weights`.
-  GRADWIRE_COLD [[nodiscard]] Parameters<T, D> tensors_over(std::span<T> values, std::span<T> gradients,
-                                                            bool scales_rates = true) const {
-    Parameters<T, D> tensors(device());
-    for (FlatTensor tensor : layout_.tensors) {
-      const Tensor& original = parameters_[{tensor.slot}];
-      if (!scales_rates) tensor.options.lr_scale = 1;
-      tensors.add(original.name, tensor.range.of(values),
-                  gradients.empty() ? gradients : tensor.range.of(gradients), original.shape, tensor.options);
-    }
-    return tensors;
-  }
-
-  /// Shows an array that is laid out like `weights`, tensor by tensor.
-  GRADWIRE_COLD void visit_array(StateVisitor visit, std::string_view name, std::span<T> flat,
-                                 Spread spread) const {
-    for (const FlatTensor& tensor : layout_.tensors)
-      visit({parameters_[{tensor.slot}].name, name, 0, tensor.range.of(flat), true, spread});
-  }
-
   /// Call `take_writes` first. Tensors that show the common weights keep them, whatever `visit` writes.
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
-    visit_array(visit, "local", weights(), Spread::averaged);
+    visit_tensors(parameters_, layout_, "local", weights(), Spread::averaged, visit);
     visit(stored_as(Storage::zero_if_absent, loose_state("activity", activity_, Spread::own)));
     pending_.visit_state(visit, [&, this](std::span<T> patch, Storage storage) {
-      visit_array([&](const State& state) { visit(stored_as(storage, state)); }, "written", patch,
-                  Spread::own);
+      visit_tensors(parameters_, layout_, "written", patch, Spread::own,
+                    [&](const State& state) { visit(stored_as(storage, state)); });
     });
     stepper_.visit_state([&](State state) {
       if (!state.name.starts_with("optimizer")) state.spread = Spread::averaged;

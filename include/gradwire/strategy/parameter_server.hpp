@@ -15,11 +15,20 @@
 namespace gradwire {
 namespace detail {
 
+/// Each server holds a range of the flat weights, which may begin or end within a matrix.
+inline void require_elementwise(const Layout& layout) {
+  if (!layout.takes_matrices) return;
+  throw InvalidArgument(
+      text("servers update tensors in pieces, and the optimizer ", layout.name(),
+           " needs whole matrices. Use it with DataParallel, LocalSgd or ElasticAveraging."));
+}
+
 /// Returns the configuration of servers that are to run `optimizer`.
 template <Real T, Optimizer O>
 GRADWIRE_COLD ServerConfig config_for(std::string_view name, const O& optimizer, const ServerOptions& options,
                                       const SyncOptions& sync, const AnyCodec& codec) {
   updater(optimizer).validate();
+  require_elementwise(updater(optimizer).layout());
   if (codec.traits().adds_momentum()) require_no_second_momentum<T>(optimizer, "Dgc");
   if (options.staleness == Staleness::dana && knobs_of(optimizer).momentum > 0)
     require_no_second_momentum<T>(optimizer, "DANA");
@@ -55,6 +64,7 @@ class RemoteOptimizer {
   /// Validates the settings, and returns the layout of all states that they have ever needed.
   const Layout& layout() {
     updater(settings).validate();
+    require_elementwise(updater(settings).layout());
     if (const Layout now = updater(settings).layout(); now.state_names.size() >= layout_.state_names.size())
       layout_ = now;
     return layout_;

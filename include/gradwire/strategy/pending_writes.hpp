@@ -33,13 +33,17 @@ class PendingWrites {
   /// tensor. All ranks call this together.
   void apply_agreed(Channel& channel, std::string_view operation, const FlatLayout& layout,
                     std::span<T> common, FunctionRef<void(std::size_t)> on_agreed) {
-    channel.run(operation, [&, this] {
-      channel.meet(Call(operation), any_);
-      bool anywhere = false;
-      for (int rank = 0; rank < channel.size(); ++rank)
-        anywhere = anywhere || channel.note_of<std::uint8_t>(rank) != 0;
-      if (anywhere) compare_and_apply(channel, layout, common, on_agreed);
+    compare(channel, operation, layout, any(), [&, this](std::size_t index) {
+      const Range range = layout.tensors[index].range;
+      apply_patch(parameters_.device(), range.of(patch()), range.of(common));
+      on_agreed(index);
     });
+  }
+
+  /// The same call of a rank that had no writes, and so has none to apply. It may run beside the other
+  /// members.
+  void compare_none(Channel& channel, std::string_view operation, const FlatLayout& layout) {
+    compare(channel, operation, layout, false, [](std::size_t /*index*/) {});
   }
 
   /// `show` visits the patch, and is told how checkpoints are to store it.
@@ -53,12 +57,30 @@ class PendingWrites {
   }
 
  private:
-  GRADWIRE_COLD void compare_and_apply(Channel& channel, const FlatLayout& layout, std::span<T> common,
-                                       FunctionRef<void(std::size_t)> on_agreed) {
+  void compare(Channel& channel, std::string_view operation, const FlatLayout& layout, bool has_writes,
+               FunctionRef<void(std::size_t)> on_agreed) {
+    channel.run(operation, [&, this] {
+      channel.meet(Call(operation), has_writes);
+      bool anywhere = false;
+      for (int rank = 0; rank < channel.size(); ++rank) anywhere = anywhere || channel.note_of<bool>(rank);
+      if (anywhere) compare_hashes(channel, layout, has_writes, on_agreed);
+    });
+  }
+
+  /// Is 0 just if nothing was written to that range.
+  [[nodiscard]] std::uint64_t hash_of(Range range) {
+    const std::span<T> part = range.of(patch());
+    const double written =
+        parameters_.device().template sum<T>(CountPatched<T>{unwritten_value<T>()}, read_only(part));
+    return written > 0 ? checksum_of(parameters_, part) | 1U : 0;
+  }
+
+  GRADWIRE_COLD void compare_hashes(Channel& channel, const FlatLayout& layout, bool has_writes,
+                                    FunctionRef<void(std::size_t)> on_agreed) {
     // A hash is the same on all ranks just if its maximum is the complement of its complement's maximum.
     std::vector<std::uint64_t> hashes;
     for (const FlatTensor& tensor : layout.tensors) {
-      hashes.push_back(checksum_of(parameters_, tensor.range.of(patch())));
+      hashes.push_back(has_writes ? hash_of(tensor.range) : 0);
       hashes.push_back(~hashes.back());
     }
     channel.host().all_reduce(std::as_writable_bytes(std::span(hashes)),
@@ -66,8 +88,7 @@ class PendingWrites {
     for (std::size_t i = 0; i < layout.tensors.size(); ++i) {
       const FlatTensor& tensor = layout.tensors[i];
       if (hashes[2 * i] == ~hashes[2 * i + 1]) {
-        apply_patch(parameters_.device(), tensor.range.of(patch()), tensor.range.of(common));
-        on_agreed(i);
+        if (hashes[2 * i] != 0) on_agreed(i);
       } else if (!std::exchange(warned_, true)) {
         channel.warn_once(text("ranks have written different values to tensor ",
                                in_quotes(parameters_[{tensor.slot}].name),

@@ -16,6 +16,7 @@
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/device/host.hpp"
 #include "gradwire/torch/hooks.hpp"
+#include "gradwire/torch/roles.hpp"
 #include "gradwire/torch/tracked_tensor.hpp"
 
 namespace gradwire {
@@ -33,6 +34,7 @@ class TorchFramework final : public Framework {
   GRADWIRE_COLD TorchFramework(TensorTable& table, const torch::nn::Module& module, DType sums, bool on_host,
                                const TorchTensorOptions& options)
       : module_(&module), owner_(module.weak_from_this()), shared_(!owner_.expired()) {
+    const TorchRoles roles(module);
     const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
       if (!seen_.emplace(tensor.unsafeGetTensorImpl(), tensor).second) return;
       std::optional<TensorOptions> chosen = options ? options(name, tensor) : TensorOptions();
@@ -45,6 +47,7 @@ class TorchFramework final : public Framework {
       require_type(tracked, sums);
       require_own_memory(tracked, table);
       chosen->frozen = chosen->frozen || tracked.frozen();
+      if (chosen->role == Role::unspecified) chosen->role = roles.of(tensor);
       table.add(parameters_.emplace_back(std::move(tracked)).describe(*chosen));
     };
     for (const auto& item : module.named_parameters())

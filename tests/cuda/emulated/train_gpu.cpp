@@ -1,1 +1,4 @@
-#include "../../../examples/train/gpu.cu"  // NOLINT(bugprone-suspicious-include): for the host's compiler
+// NOLINTBEGIN(bugprone-suspicious-include): for the host's compiler
+#include "../../../examples/common/gpus.cu"
+#include "../../../examples/train/gpu.cu"
+// NOLINTEND(bugprone-suspicious-include)

@@ -1,9 +1,10 @@
-// With it, two translation units include the library, and the program needs OpenSSL, MPI and nlohmann/json to
-// link.
+// With it, two translation units include the library, and the program needs OpenSSL, MPI, a CBLAS and
+// nlohmann/json to link.
 
 #include <gradwire/gradwire.hpp>
 #include <gradwire/io.hpp>
 #include <gradwire/mpi.hpp>
+#include <gradwire/muon.hpp>
 #include <gradwire/tcp.hpp>
 
 namespace {
@@ -12,6 +13,7 @@ namespace {
 [[gnu::used]] void doors(const gradwire::Parameters<>& parameters) {
   const gradwire::Mpi world;
   gradwire::Tcp().barrier();
+  gradwire::multiply<float>(gradwire::Host(), {}, {}, {});
   if (world.rank() == 0) gradwire::save_weights("model.safetensors", parameters);
 }
 

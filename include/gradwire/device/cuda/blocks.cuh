@@ -38,6 +38,22 @@ struct Quad {
   std::size_t block;
 };
 
+/// A block as a format's `fit` sees it on a GPU. All threads of the team get the same sums.
+template <class Q>
+struct TeamBlock {
+  const typename Q::Values& own;
+  float largest;
+  std::uint32_t count;
+
+  template <class Term>
+  [[nodiscard]] __device__ std::uint32_t sum(const Term& term) const {
+    std::uint32_t terms = 0;
+    GRADWIRE_UNROLL
+    for (unsigned i = 0; i < Q::Values::length; ++i) terms += term(own[i]);
+    return team_sum<Q::team>(terms);
+  }
+};
+
 template <BlockFormat F>
 struct EncodeBlocksKernel {
   const float* values;
@@ -75,13 +91,10 @@ struct EncodeBlocksKernel {
     GRADWIRE_UNROLL
     for (unsigned i = 0; i < Q::Values::length; ++i) key = max(key, key_of(own[i]));
     const float largest = from_bits(team_max<Q::team>(key));
-    if constexpr (Q::Layout::summed) {
-      std::uint32_t terms = 0;
-      GRADWIRE_UNROLL
-      for (unsigned i = 0; i < Q::Values::length; ++i) terms += F::term(own[i], largest);
+    if constexpr (Q::Layout::fitted) {
       const std::size_t live =
           block == (count - 1) / block_length ? count - block * block_length : block_length;
-      return F::scale(largest, team_sum<Q::team>(terms), static_cast<std::uint32_t>(live));
+      return F::fit(TeamBlock<Q>{own, largest, static_cast<std::uint32_t>(live)});
     } else {
       return F::scale(largest);
     }

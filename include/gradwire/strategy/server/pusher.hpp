@@ -25,6 +25,7 @@ class Pusher {
       : staging_(&staging), connection_(&connection), worker_(worker) {
     const CodecTraits& codec = config().codec.traits();
     feedback_.masks = codec.correction.has_value();
+    feedback_.residual_decay = config().sync.residual_decay;
     if (codec.correction || config().workers_keep_momentum())
       feedback_.velocity = Carry(staging.host, config().layout.count);
     if (config().sync.feedback.value_or(codec.feedback))
@@ -71,6 +72,9 @@ class Pusher {
     if (request_.has_gradient()) result.drift = client.drift(worker_);
     if (request_.has_gradient() && reply.applied) {
       feedback_.commit(staging_->host, reply.admitted);
+      for (std::size_t i = 0; i < staging_->used.size(); ++i) {
+        if (staging_->used[i] != 0) feedback_.decay(staging_->host, config().layout.tensors[i].range);
+      }
       ++pushes_;
     }
     return result;

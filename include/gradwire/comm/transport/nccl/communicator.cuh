@@ -145,7 +145,9 @@ class Communicator {
  private:
   GRADWIRE_COLD [[noreturn]] static void refuse(std::string_view operation) {
     throw InvalidArgument(
-        text(operation, " needs NCCL, which a sync has to itself from its begin to its step."));
+        text(operation,
+             " needs NCCL, which a sync has to itself from its begin to its step, and a LocalSgd "
+             "with a delay while its average is under way."));
   }
 
   void grouped(const Stream& stream, NcclCalls calls) {

@@ -80,7 +80,8 @@ class NcclRoute final : public Route {
   };
 
   static bool even(const Chunk& bytes) {
-    return bytes.whole() && bytes[bytes.shares.parts - 1].size() == bytes.longest();
+    return bytes.whole() &&
+           bytes.longest() * static_cast<std::size_t>(bytes.shares.parts) == bytes.shares.count;
   }
   [[nodiscard]] bool has_all_ranks(const Group& group) const {
     return group.members() == port_.nccl().members();

@@ -1,10 +1,14 @@
 #pragma once
 
-// All that the rest of the program knows of GPUs. gpu.cu has it, or else no_gpu.cpp refuses.
+// All that the rest of a program knows of GPUs. gpus.cu has it, or else no_gpu.cpp refuses.
 
 #include <gradwire/comm/launcher.hpp>
 
 #include "job.hpp"
+
+namespace gradwire {
+class Cuda;
+}
 
 namespace train {
 
@@ -16,5 +20,8 @@ void run_on_gpu(const Job& job, gradwire::AnyBackend& world);
 
 /// The same for a process of torchrun or srun, where NCCL is the only backend.
 void run_on_gpu(const Job& job, const gradwire::Launcher& launcher);
+
+/// The program's own part of those two, in its gpu.cu.
+void work_on_gpu(const Job& job, gradwire::AnyBackend& world, const gradwire::Cuda& gpu);
 
 }  // namespace train

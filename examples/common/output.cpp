@@ -42,12 +42,6 @@ std::filesystem::path replace(const Settings& settings, const std::string& name,
   return path;
 }
 
-void write_json(const Settings& settings, const std::string& name, const Json& json) {
-  const std::filesystem::path path =
-      replace(settings, name, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
-  std::cout << "wrote " << path.string() << '\n';
-}
-
 }  // namespace
 
 OutputLock claim_output(const Settings& settings, const gradwire::AnyBackend& world) {
@@ -68,19 +62,20 @@ std::int64_t steps_of_last_run(const Settings& settings) {
   return summary.contains("steps") && summary["steps"].is_number() ? summary["steps"].get<std::int64_t>() : 0;
 }
 
-void print_start(const Settings& s, int ranks, std::size_t images,
+void print_start(const Settings& s, int ranks, const std::string& data,
                  std::span<const gradwire::Tensor> tensors) {
   std::ostringstream out;
-  out << s.model << " on " << images << " images: backend " << s.backend << ", device " << s.device
-      << ", ranks " << ranks << ", strategy " << s.strategy.name << ", compress " << s.compress
-      << ", optimizer " << s.optimizer << ", lr " << s.lr.value_or(0) << '\n';
-  std::size_t all = 0;
+  out << s.model << " on " << data << ": backend " << s.backend << ", device " << s.device << ", ranks "
+      << ranks << ", strategy " << s.strategy.name << ", compress " << s.compress << ", optimizer "
+      << s.optimizer << ", lr " << s.lr.value_or(0) << '\n';
+  std::size_t all = 0, longest_name = 0;
+  for (const gradwire::Tensor& tensor : tensors) longest_name = std::max(longest_name, tensor.name.size());
   for (const gradwire::Tensor& tensor : tensors) {
     std::string shape;
     for (const std::int64_t extent : tensor.shape.extents())
       shape += (shape.empty() ? "" : " x ") + std::to_string(extent);
-    out << "  " << std::left << std::setw(14) << tensor.name << std::setw(18) << shape << std::right
-        << std::setw(9) << tensor.weights.size();
+    out << "  " << std::left << std::setw(static_cast<int>(longest_name) + 2) << tensor.name << std::setw(18)
+        << shape << std::right << std::setw(9) << tensor.weights.size();
     if (tensor.options.frozen) out << "  frozen";
     if (tensor.options.lr_scale != 1) out << "  lr x " << tensor.options.lr_scale;
     out << (tensor.options.decay ? "\n" : "  no decay\n");
@@ -107,7 +102,8 @@ void set_aside_last_run(const Settings& settings) {
 void write_summary(const Settings& settings, const Summary& summary) {
   Json json;
   if (summary.test) {
-    std::cout << "accuracy " << fixed(100 * summary.test->accuracy, 2) << "%, ";
+    std::cout << "accuracy " << fixed(100 * summary.test->accuracy, 2) << "%, loss "
+              << fixed(summary.test->loss, 4) << ", ";
     json = {{"accuracy", summary.test->accuracy},
             {"loss", summary.test->loss},
             {"validation", summary.test->values}};
@@ -139,19 +135,10 @@ void write_values(const Settings& settings, const gradwire::NamedValues& values)
   write_json(settings, settings.mode + ".json", values);
 }
 
-void write_predictions(const Settings& settings, std::span<const Prediction> predictions) {
-  Json json = Json::array();
-  for (const Prediction& prediction : predictions) {
-    std::cout << prediction.file << ' ' << prediction.index << ':';
-    Json top = Json::array();
-    for (const Guess& guess : prediction.guesses) {
-      std::cout << "  " << guess.label << " (" << fixed(100 * guess.probability, 1) << "%)";
-      top.push_back({{"class", guess.label}, {"probability", guess.probability}});
-    }
-    std::cout << '\n';
-    json.push_back({{"file", prediction.file}, {"index", prediction.index}, {"top", top}});
-  }
-  write_json(settings, "predict.json", json);
+void write_json(const Settings& settings, const std::string& name, const Json& json) {
+  const std::filesystem::path path =
+      replace(settings, name, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  std::cout << "wrote " << path.string() << '\n';
 }
 
 }  // namespace train

@@ -1,6 +1,6 @@
 #pragma once
 
-// What gradwire-train prints and writes, beyond the library's logs. Only rank 0 calls it.
+// What the programs print and write, beyond the library's logs. Only rank 0 calls it.
 
 #include <cstdint>
 #include <gradwire/comm/backend.hpp>
@@ -8,12 +8,12 @@
 #include <gradwire/io/path_lock.hpp>
 #include <gradwire/train/run_plan.hpp>
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "loss.hpp"
 #include "settings.hpp"
 
 namespace train {
@@ -26,12 +26,6 @@ struct Summary {
   std::vector<std::uint64_t> weights_hash;
 };
 
-struct Prediction {
-  std::string file;
-  std::size_t index;
-  std::vector<Guess> guesses;
-};
-
 using OutputLock = std::unique_ptr<gradwire::detail::PathLock>;
 
 /// Makes the folder now, so that a bad one is found before the work and not after, and refuses it if another
@@ -42,7 +36,7 @@ using OutputLock = std::unique_ptr<gradwire::detail::PathLock>;
 /// By the summary in the folder, or 0 if there is none.
 std::int64_t steps_of_last_run(const Settings& settings);
 
-void print_start(const Settings& settings, int ranks, std::size_t images,
+void print_start(const Settings& settings, int ranks, const std::string& data,
                  std::span<const gradwire::Tensor> tensors);
 
 // Each of these replaces a file in one step. The modes that do not train leave the files of a training alone.
@@ -53,6 +47,6 @@ void write_settings(const Settings& settings);
 void set_aside_last_run(const Settings& settings);
 void write_summary(const Settings& settings, const Summary& summary);
 void write_values(const Settings& settings, const gradwire::NamedValues& values);
-void write_predictions(const Settings& settings, std::span<const Prediction> predictions);
+void write_json(const Settings& settings, const std::string& name, const nlohmann::ordered_json& json);
 
 }  // namespace train

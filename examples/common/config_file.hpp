@@ -23,7 +23,9 @@
 namespace train {
 
 /// The first line of the file that a run writes. The files of version 1 have no such line.
-inline constexpr std::string_view settings_heading = "# The settings of gradwire-train, version 2";
+inline std::string settings_heading(const CLI::App& app) {
+  return "# The settings of " + app.get_name() + ", version 2";
+}
 
 inline std::string lower_case(std::string typed) {
   for (char& c : typed) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -42,7 +44,7 @@ class ConfigFile : public CLI::ConfigTOML {
     if (text.find('\0') != std::string::npos)
       throw CLI::ConfigError("the config file is not UTF-8. It may be UTF-16.");
     std::ranges::replace(text, '\r', '\n');
-    const bool has_heading = text.find(settings_heading) != std::string::npos;
+    const bool has_heading = text.find(settings_heading(*app_)) != std::string::npos;
     hide_quoted_hashes(text);
     std::istringstream lines(text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text);
     std::vector<CLI::ConfigItem> entries = CLI::ConfigTOML::from_config(lines);
@@ -137,16 +139,20 @@ inline std::string config_of(CLI::App& app, const Settings& s) {
     option->capture_default_str();
   if (s.lr) app.get_option("--lr")->default_str((std::ostringstream() << *s.lr).str());
   if (s.momentum) app.get_option("--momentum")->default_str((std::ostringstream() << *s.momentum).str());
+  if (s.weight_decay)
+    app.get_option("--weight-decay")->default_str((std::ostringstream() << *s.weight_decay).str());
+  if (s.steps) app.get_option("--steps")->default_str(std::to_string(*s.steps));
   if (s.epochs) app.get_option("--epochs")->default_str(std::to_string(*s.epochs));
   std::istringstream all(app.config_to_str(true));
-  std::string config = std::string(settings_heading) + '\n';
+  std::string config = settings_heading(app) + '\n';
   for (std::string line; std::getline(all, line);) {
     const std::string name = line.substr(0, line.find('='));
     const CLI::Option* option = app.get_option_no_throw("--" + name);
     const bool given = option != nullptr && option->count() > 0;
     const bool unset = line.ends_with("=\"\"") || line.ends_with("=\"[]\"") || line.ends_with("=\"{}\"") ||
                        line.ends_with("=false");
-    if (name != "resume" && name != "rank" && name != "no-saved-settings" && (given || !unset))
+    if (name != "resume" && name != "rank" && name != "prompt" && name != "no-saved-settings" &&
+        (given || !unset))
       config += (!given && derived.contains(name) ? "# " : "") + line + '\n';
   }
   return config;
@@ -156,8 +162,8 @@ inline std::string config_of(CLI::App& app, const Settings& s) {
 /// they were given. Paths may differ from host to host.
 inline std::vector<std::pair<std::string, std::string>> shared_flags_of(const CLI::App& app,
                                                                         const Settings& s) {
-  const std::set<std::string> own{"help", "config", "no-saved-settings", "ranks", "rank", "address",
-                                  "data", "out",    "weights",           "inputs"};
+  const std::set<std::string> own{"help", "config", "no-saved-settings", "ranks",  "rank",   "address",
+                                  "data", "out",    "weights",           "inputs", "prompt", "sample-bytes"};
   std::vector<std::pair<std::string, std::string>> flags;
   for (const CLI::Option* option : app.get_options()) {
     if (own.contains(option->get_single_name())) continue;

@@ -25,8 +25,7 @@ inline void on_stop_signal(int signal, siginfo_t* info, void* /*context*/) {
     first_sender = info->si_pid;
     stop_signal = signal;
   } else if (now - before > (info->si_pid == first_sender ? 50ms : 1000ms)) {
-    constexpr std::string_view message =
-        "gradwire-train: a second signal, so it exits without waiting to save.\n";
+    constexpr std::string_view message = "gradwire: a second signal, so it exits without waiting to save.\n";
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, message.data(), message.size());
     _exit(128 + signal);
   }

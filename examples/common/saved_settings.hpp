@@ -21,7 +21,10 @@
 
 namespace train {
 
-inline bool is_given(const CLI::App& app, const std::string& name) { return app.count("--" + name) > 0; }
+inline bool is_given(const CLI::App& app, const std::string& name) {
+  const CLI::Option* option = app.get_option_no_throw("--" + name);
+  return option != nullptr && option->count() > 0;
+}
 
 /// Those that concern one start alone, and those that a given flag outdates.
 inline std::set<std::string> not_inherited(const CLI::App& app) {
@@ -106,7 +109,7 @@ inline void inherit(CLI::App& app, ConfigFile& format, const Settings& s) {
   std::istringstream to_check(*earlier), to_take(*earlier);
   if (uses_its_weights) {
     format.takes = [](const std::string& name) {
-      return name == "model" || name == "data" || name == "precision";
+      return std::set<std::string>{"model", "layers", "width", "context", "data", "precision"}.contains(name);
     };
   } else {
     require_same_unit(app, format.from_config(to_check));

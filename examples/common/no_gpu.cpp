@@ -7,7 +7,8 @@ namespace {
 
 [[noreturn]] void refuse() {
   throw std::runtime_error(
-      "this program was built without CUDA. Install nvcc, NCCL and cuDNN, and build it again.");
+      "this program was built without CUDA. Install nvcc, NCCL and cuDNN, and for gradwire-lm a CUDA "
+      "build of LibTorch, and build it again.");
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "choices.hpp"
+#include "optimizers.hpp"
 
 namespace train {
 
@@ -72,12 +72,27 @@ gradwire::BasicAnyOptimizer<float, D> outer_optimizer_of(const StrategySettings&
   const std::string name = s.outer_optimizer.empty() ? "nesterov" : s.outer_optimizer;
   auto optimizer = optimizer_named<D>(name);
   if (name == "sgd" || name == "nesterov") {
-    optimizer.lr = 1;
-    optimizer.momentum = 0.5f;
+    const gradwire::Sgd usual =
+        s.name == "diloco" ? gradwire::DiLoCoOptions().outer : gradwire::Sgd{.lr = 1, .momentum = 0.5f};
+    optimizer.lr = usual.lr;
+    optimizer.momentum = usual.momentum;
   }
   optimizer.lr = s.outer_lr.value_or(optimizer.lr);
   if (s.outer_momentum) optimizer.momentum = s.outer_momentum;
   return optimizer;
+}
+
+inline gradwire::LocalOptions local_options(const StrategySettings& s) {
+  gradwire::LocalOptions options{.period = s.period.value_or(32), .fragments = s.fragments.value_or(1)};
+  if (s.name == "diloco") {
+    gradwire::DiLoCoOptions diloco;
+    diloco.period = s.period.value_or(diloco.period);
+    diloco.fragments = s.fragments.value_or(diloco.fragments);
+    options = diloco.local();
+  }
+  options.warm_up_steps = s.sync_steps.value_or(0);
+  if (s.delay) options.delay = *s.delay;
+  return options;
 }
 
 /// The steps of `local-sgd` have their momentum already, so Dgc gets none unless its spec states one.
@@ -96,13 +111,14 @@ gradwire::BasicAnyStrategy<float, D> strategy_of(const Settings& settings, gradw
   const gw::SyncOptions sync{.clip_norm = settings.clip_norm,
                              .seed = settings.seed,
                              .local_clip_norm = settings.local_clip_norm,
-                             .check_every = settings.check_every};
+                             .check_every = settings.check_every,
+                             .residual_decay = settings.residual_decay.value_or(1),
+                             .mean_over_senders = settings.mean_over_senders};
   if (s.name == "data-parallel")
     return gw::DataParallel(world, parameters, gw::parse_codec<D>(settings.compress), optimizer, sync);
-  if (s.name == "local-sgd") {
+  if (s.is_local()) {
     return gw::LocalSgd(world, parameters, gw::parse_codec<D>(spec_for_averages(settings.compress)),
-                        optimizer, outer_optimizer_of<D>(s),
-                        {s.period.value_or(32), s.sync_steps.value_or(0)}, sync);
+                        optimizer, outer_optimizer_of<D>(s), local_options(s), sync);
   }
   const gw::AnyCodec codec = gw::parse_codec(settings.compress);
   if (s.is_elastic())
@@ -112,5 +128,10 @@ gradwire::BasicAnyStrategy<float, D> strategy_of(const Settings& settings, gradw
   return gw::Simulator(world, parameters, codec, optimizer, {*s.simulate, s.spread.value_or(0)},
                        server_options(settings), sync);
 }
+
+// strategies.cpp compiles these once for both programs.
+extern template gradwire::AnyOptimizer outer_optimizer_of<gradwire::Host>(const StrategySettings&);
+extern template gradwire::AnyStrategy strategy_of(const Settings&, gradwire::AnyBackend&,
+                                                  gradwire::Parameters<>&);
 
 }  // namespace train

@@ -1,0 +1,106 @@
+// Tries a `MatrixOptimizer` on the device before the first step.
+
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <set>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradwire/optim/update.hpp"
+#include "gradwire/step/exchange.hpp"
+
+namespace gradwire::detail {
+
+template <Real T, Device D>
+using MatrixUpdate = FunctionRef<void(D&, const MatrixJob<T>&)>;
+
+/// A matrix of zeros with its states, and a gradient that is the same on every rank.
+template <Real T, Device D>
+class MatrixProbe {
+ public:
+  GRADWIRE_COLD MatrixProbe(D& device, MatrixShape shape, std::size_t states)
+      : device_(&device), shape_(shape), on_host_(shape.rows * shape.columns) {
+    for (std::size_t i = 0; i < 2 + states; ++i)
+      arrays_.push_back(memory_.emplace_back(zeros<T>(device, on_host_.size())).span());
+  }
+
+  /// Returns the weights after an update from zero. The states go on from the call before.
+  GRADWIRE_COLD std::span<const T> update(MatrixUpdate<T, D> run, bool with_gradient, bool has_momentum) {
+    for (std::size_t i = 0; i < on_host_.size(); ++i)
+      on_host_[i] = with_gradient ? static_cast<T>(static_cast<std::int16_t>(mix64(i + 1))) / 0x1p15f : 0;
+    device_->upload(std::as_bytes(std::span(on_host_)), std::as_writable_bytes(arrays_[1]));
+    device_->zero(std::as_writable_bytes(arrays_[0]));
+    run(*device_, {shape_, arrays_[0], arrays_[1], std::span(arrays_).subspan(2), ++t_, {}, has_momentum});
+    device_->download(std::as_bytes(arrays_[0]), std::as_writable_bytes(std::span(on_host_)));
+    return on_host_;
+  }
+
+ private:
+  D* device_;
+  MatrixShape shape_;
+  std::vector<T> on_host_;
+  std::vector<Buffer<T>> memory_;
+  std::vector<std::span<T>> arrays_;  ///< The weights, the gradient, and then the states.
+  std::int64_t t_ = 0;
+};
+
+/// The order of a kernel's other extents does not matter, since they are flattened.
+GRADWIRE_COLD inline void require_row_major(const Tensor& tensor, std::string_view optimizer) {
+  if (tensor.strides.empty() || std::cmp_equal(tensor.strides[0], matrix_of(tensor).columns)) return;
+  throw InvalidArgument(text("the optimizer ", optimizer,
+                             " takes matrices that lie row after row, and tensor ", in_quotes(tensor.name),
+                             " is transposed in memory. Make it contiguous."));
+}
+
+/// Throws if the optimizer would give a `Dgc`'s mean momentum again, or if ranks that all update the same
+/// matrix would drift apart. BLAS picks its kernels by processor, threads and shape, so every such shape is
+/// tried. `run` must have a rate above 0.
+template <Real T, Device D>
+GRADWIRE_COLD void probe_matrix_optimizer(StepContext<T, D>& step, const Layout& layout,
+                                          std::type_identity_t<MatrixUpdate<T, D>> run) {
+  const std::size_t states = layout.matrix_state_names.size();
+  if (step.codec.adds_momentum()) {
+    MatrixProbe<T, D> probe(step.device, {2, 2}, states);
+    probe.update(run, true, true);
+    if (std::ranges::any_of(probe.update(run, false, true), [](T weight) { return weight != 0; }))
+      refuse_second_momentum("Dgc", layout.name());
+  }
+  std::set<std::pair<std::size_t, std::size_t>> shapes;
+  for (const Bucket& bucket : step.plan.buckets()) {
+    for (const Member& member : bucket.members) {
+      const Tensor& tensor = step.tensor(member.slot);
+      if (!is_hidden_matrix(tensor)) continue;
+      require_row_major(tensor, layout.name());
+      if (step.ranks() > 1 && (bucket.compressed || !step.sharded()))
+        shapes.emplace(matrix_of(tensor).rows, matrix_of(tensor).columns);
+    }
+  }
+  if (shapes.empty()) return;
+  Channel& channel = *step.channel;
+  channel.run("DataParallel", [&] {
+    std::uint64_t hash = 0;
+    for (const auto& [rows, columns] : shapes) {
+      MatrixProbe<T, D> probe(step.device, {rows, columns}, states);
+      hash = hash_bytes(std::as_bytes(probe.update(run, true, false)), hash);
+    }
+    channel.meet(Call("set-up check"), hash);
+    for (int rank = 1; rank < channel.size(); ++rank) {
+      if (channel.note_of<std::uint64_t>(rank) == channel.note_of<std::uint64_t>(0)) continue;
+      channel.disagree(text("ranks ", channel.group().world_rank(0), " and ",
+                            channel.group().world_rank(rank), " get different results from the optimizer ",
+                            layout.name(),
+                            ", because its settings differ or their BLAS rounds differently. With a codec or "
+                            "without sharding every "
+                            "rank updates every matrix, so they would drift apart.\nUse the same settings, "
+                            "BLAS, number of BLAS "
+                            "threads and kind of processor on all. Dense and DiLoCo take any BLAS."));
+    }
+  });
+}
+
+}  // namespace gradwire::detail

@@ -1,0 +1,311 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <numeric>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradwire/step/background_step.hpp"
+#include "gradwire/strategy/data_parallel.hpp"
+#include "gradwire/strategy/flat_layout.hpp"
+
+namespace gradwire::detail {
+
+/// Writes how far a weight has come from the anchor, as a gradient of the anchor, and returns the square of
+/// that.
+struct Delta {
+  template <Value V>
+  GRADWIRE_INLINE V operator()(const V& anchor, const V& weight, V& delta) const {
+    delta = anchor - weight;
+    return delta * delta;
+  }
+};
+
+/// From a rank's weights to the mean of all ranks' weights, which is the anchor less the mean delta.
+struct SquaredDistanceToMean {
+  template <Value V>
+  GRADWIRE_INLINE V operator()(const V& weight, const V& anchor, const V& mean_delta) const {
+    const V distance = (anchor - weight) - mean_delta;
+    return distance * distance;
+  }
+};
+
+/// Moves the steps that a weight has taken since it was `sent` over to the new anchor. Steps that are not
+/// finite are dropped, and a weight that the user has written since then stays.
+template <Real T>
+struct Rebase {
+  T unwritten = unwritten_value<T>();
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(const V& anchor, const V& sent, V& weight) const {
+    const V progress = weight - sent;
+    weight = anchor + select(finite_mask(progress), progress, V(0));
+  }
+
+  template <Value V>
+  GRADWIRE_INLINE void operator()(const V& anchor, const V& sent, const V& patch, V& weight) const {
+    V moved = weight;
+    (*this)(anchor, sent, moved);
+    weight = select(patch == V(unwritten), moved, weight);
+  }
+
+ private:
+  template <Value V>
+  GRADWIRE_INLINE static auto finite_mask(const V& x) {
+    if constexpr (std::same_as<T, float>) {
+      return (to_bits(x) & infinity_bits) != infinity_bits;
+    } else {
+      return abs(x) <= V(0x1.fffffffffffffp1023);
+    }
+  }
+};
+
+/// The common weights of a `LocalSgd`, and the averages that move them. An average takes one fragment of the
+/// tensors. It begins with `launch`, and ends with `land`, which brings its result to this rank's own
+/// weights. If it is delayed, it runs on a thread in between, from a copy of those weights.
+template <Backend B, class C, Optimizer Outer, Real T, Device D>
+class Anchor {
+ public:
+  /// This rank's part in an average.
+  struct Launch {
+    std::size_t fragment = 0;
+    StepOptions options;
+    /// Takes part in the comparison of the user's writes, if this rank has none and so need not wait for it.
+    bool compares_writes = false;
+  };
+
+  /// All ranks call this together. `own` is laid out by `layout`, and `model` shows it.
+  GRADWIRE_COLD Anchor(B& world, const Parameters<T, D>& model, FlatLayout layout, std::span<T> own,
+                       const C& codec, Outer outer, const SyncOptions& sync, bool delayed,
+                       std::function<void(Channel&)> compare_no_writes)
+      : model_(model),
+        layout_(std::move(layout)),
+        own_(own),
+        values_(device().template allocate<T>(own.size())),
+        sent_(device().template allocate<T>(delayed ? own.size() : 0)),
+        deltas_(device().template allocate<T>(delayed ? layout_.longest_fragment() : 0)),
+        squares_(device().template allocate<double>(1)),
+        under_way_(layout_.tensors.size()),
+        tensors_(tensors_over(model, layout_, values_.span(), false)),
+        outer_(world, tensors_, codec, std::move(outer), sync),
+        compare_no_writes_(std::move(compare_no_writes)) {
+    if (delayed)
+      background_.emplace(outer_.pipeline(), "a delay", [this] { average(*optimizer_at_launch_); });
+    reset();
+  }
+
+  /// Waits until an average that is under way has moved the anchor.
+  void join() {
+    noting_failure([this] {
+      if (background_) background_->join();
+    });
+  }
+
+  /// It joins first.
+  [[nodiscard]] std::span<T> values() {
+    join();
+    return values_.span();
+  }
+
+  /// Makes this rank's own weights the anchor, and drops an average that is under way.
+  void reset() {
+    convert<T>(device(), own_, values());
+    std::ranges::fill(under_way_, std::uint8_t{0});
+  }
+
+  /// Takes over what the user has written to the common weights.
+  void write(Range range, const ShownTensor<T>& tensor) {
+    tensor.copy_writes(device(), range.of(values()));
+    if (under_way()) tensor.copy_writes(device(), range.of(sent_.span()));
+  }
+
+  /// The last average must have landed. A tensor that `rests` has made no progress.
+  void launch(const Launch& launch, FunctionRef<bool(std::size_t index)> rests) {
+    launch_ = launch;
+    std::size_t at = 0;
+    for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
+      const Range range = layout_.tensors[i].range;
+      const bool takes_part = layout_.tensors[i].fragment == launch.fragment;
+      under_way_[i] = takes_part ? 1 : 0;
+      if (takes_part && background_) convert<T>(device(), range.of(own_), range.of(sent_.span()));
+      // Without a delay, nobody needs this rank's own weights any more, so the delta takes their place.
+      View delta;
+      if (takes_part && !rests(i))
+        delta = background_ ? deltas_.span().subspan(std::exchange(at, at + range.size()), range.size())
+                            : range.of(own_);
+      if (!same_view(delta, tensors_[{i}].gradient))
+        tensors_.table()->rebind({i}, tensors_[{i}].weights, delta);
+    }
+    if (!background_) return noting_failure([this] { average(outer_.optimizer()); });
+    optimizer_at_launch_.emplace(outer_.optimizer());
+    background_->start();
+  }
+
+  [[nodiscard]] bool under_way() const { return std::ranges::count(under_way_, 1) > 0; }
+
+  /// Waits for the average, and moves this rank's own weights by its result. If that failed, they all go back
+  /// to the anchor. `patch` has what the user has written to them since the launch, or is empty.
+  StepResult land(std::span<T> patch) {
+    const std::span<const T> anchor = values(), sent = sent_.span();
+    StepResult result{outcome_.applied != 0, outcome_.norm, static_cast<std::int64_t>(outcome_.samples),
+                      static_cast<std::uint64_t>(outcome_.bytes)};
+    const bool failed = !result.applied && result.samples > 0;
+    for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
+      const Range r = layout_.tensors[i].range;
+      if (std::exchange(under_way_[i], std::uint8_t{0}) == 0 && !failed) continue;
+      if (failed || sent.empty()) {
+        convert<T>(device(), r.of(anchor), r.of(own_));
+      } else if (patch.empty()) {
+        device().template for_each<T>(Rebase<T>{}, r.of(anchor), r.of(sent), r.of(own_));
+      } else {
+        device().template for_each<T>(Rebase<T>{}, r.of(anchor), r.of(sent), read_only(r.of(patch)),
+                                      r.of(own_));
+      }
+    }
+    if (failed && !patch.empty()) apply_patch(device(), patch, own_);
+    if (!background_) sent_ = {};  // It came from the checkpoint of a run with a delay.
+    if (result.applied)
+      result.drift = Drift{
+          .worker = outer_.world().rank(), .to_centre = outcome_.to_centre, .to_mean = outcome_.to_mean};
+    return result;
+  }
+
+  /// Whether an average has brought a rank's `stop` since the last call.
+  bool take_stop() {
+    join();
+    return std::exchange(heard_stop_, false);
+  }
+
+  /// An average that is under way has moved the anchor when this shows it, and lands as it would have.
+  GRADWIRE_COLD void visit_state(StateVisitor visit) {
+    visit_tensors(model_, layout_, "anchor", values(), Spread::same, visit);
+    outer_.visit_state([&](State state) {
+      const std::string name = text(state.name == "residual" ? "" : "outer_", state.name);
+      state.name = name;
+      visit(state);
+    });
+    if (sent_.empty()) sent_ = device().template allocate<T>(own_.size());
+    for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
+      const std::span<T> sent = layout_.tensors[i].range.of(sent_.span());
+      if (under_way_[i] == 0) device().zero(std::as_writable_bytes(sent));
+      visit(stored_as(under_way_[i] != 0 ? Storage::plain : Storage::blank,
+                      {tensors_[{i}].name, "sent", 0, sent, true, Spread::averaged}));
+    }
+    if (!under_way()) outcome_ = Outcome();
+    visit(stored_as(under_way() ? Storage::plain : Storage::blank,
+                    state_of_fields<double>("outcome", outcome_, Spread::own)));
+    visit(stored_as(Storage::zero_if_absent, loose_state("under_way", under_way_)));
+    if (!background_ && !under_way()) sent_ = {};
+  }
+
+  /// For calls that come before a `launch`.
+  [[nodiscard]] Channel& channel() const { return outer_.pipeline().channel(); }
+  [[nodiscard]] Outer& optimizer() { return outer_.optimizer(); }
+  [[nodiscard]] std::int64_t averages() const { return outer_.steps(); }
+  /// An average counts once somebody has waited for it.
+  [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }
+
+ private:
+  /// Of the last average. All are doubles, so that a checkpoint holds them as one array.
+  struct Outcome {
+    double applied = 0, norm = 0, samples = 0, bytes = 0, to_centre = 0, to_mean = 0;
+  };
+
+  [[nodiscard]] const D& device() const { return model_.device(); }
+
+  /// An average that breaks off leaves no state to go on from, or to save.
+  void noting_failure(FunctionRef<void()> work) {
+    if (failure_) std::rethrow_exception(failure_);
+    try {
+      work();
+    } catch (...) {
+      failure_ = std::current_exception();
+      throw;
+    }
+    bytes_sent_ = outer_.bytes_sent();
+  }
+
+  /// The weights that a tensor had at the launch. Without a delay the model still shows them.
+  [[nodiscard]] View sent(std::size_t index) const {
+    const FlatTensor& tensor = layout_.tensors[index];
+    return background_ ? View(tensor.range.of(sent_.span())) : model_[{tensor.slot}].weights;
+  }
+
+  /// Ranks weigh by the samples that they have learnt from.
+  void average(const Outer& optimizer) {
+    if (launch_.compares_writes) compare_no_writes_(channel());
+    const double to_centre = find_deltas(outer_.pipeline().device());
+    double to_mean = 0;
+    outer_.queue_step(launch_.options, optimizer,
+                      [&, this](StepContext<T, D>& step) { to_mean = distance_to_mean(step); });
+    const StepResult result = outer_.wait();
+    heard_stop_ = heard_stop_ || outer_.stopping();
+    const auto bytes = static_cast<double>(outer_.bytes_sent() - bytes_sent_);
+    outcome_ = Outcome{result.applied ? 1.0 : 0.0,
+                       result.grad_norm,
+                       static_cast<double>(result.samples),
+                       bytes,
+                       to_centre,
+                       to_mean};
+  }
+
+  /// Returns their norm.
+  double find_deltas(const D& on) const {
+    on.zero(std::as_writable_bytes(squares_.span()));
+    for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
+      const Range range = layout_.tensors[i].range;
+      if (tensors_[{i}].gradient.empty()) continue;
+      on.template accumulate<T>(squares_.data(), Delta{}, read_only(range.of(values_.span())),
+                                read_only(range.of(background_ ? sent_.span() : own_)),
+                                tensors_[{i}].gradient.template as<T>());
+    }
+    double squares = 0;
+    on.download(std::as_bytes(squares_.span()), std::as_writable_bytes(std::span(&squares, 1)));
+    return std::sqrt(squares);
+  }
+
+  /// The exchange has used the deltas' memory, so this goes by the weights that were sent.
+  double distance_to_mean(StepContext<T, D>& step) {
+    by_tile_.assign(step.plan.tiles().size(), 0);
+    step.for_each_mean({0, by_tile_.size()}, [&, this](D& worker, std::size_t tile, const Member& member,
+                                                       Range run, std::span<T> mean) {
+      const Range part = run.within(member.range);
+      const std::span<const T> anchor = layout_.tensors[member.slot].range.of(values_.span());
+      by_tile_[tile] += visit_tensor<T>(part_of(sent(member.slot), part), [&](auto weights) {
+        return worker.template sum<T>(SquaredDistanceToMean{}, read_only(weights), part.of(anchor),
+                                      read_only(mean));
+      });
+    });
+    return std::sqrt(std::accumulate(by_tile_.begin(), by_tile_.end(), 0.0));
+  }
+
+  Parameters<T, D> model_;
+  FlatLayout layout_;
+  std::span<T> own_;
+  Buffer<T> values_;
+  Buffer<T> sent_;    ///< With a delay: this rank's own weights at the launch.
+  Buffer<T> deltas_;  ///< With a delay: those of one fragment.
+  Buffer<double> squares_;
+  std::vector<double> by_tile_;          ///< For `distance_to_mean`.
+  std::vector<std::uint8_t> under_way_;  ///< By tensor of the layout.
+  Parameters<T, D> tensors_;
+  DataParallel<B, C, Outer, T, D> outer_;
+  std::function<void(Channel&)> compare_no_writes_;
+  Launch launch_;
+  std::optional<Outer> optimizer_at_launch_;  ///< The user may change the original meanwhile.
+  Outcome outcome_;
+  bool heard_stop_ = false;
+  std::uint64_t bytes_sent_ = 0;
+  std::exception_ptr failure_;
+  std::optional<BackgroundStep<T, D>> background_;  ///< It is last, since its thread uses all others.
+};
+
+}  // namespace gradwire::detail
