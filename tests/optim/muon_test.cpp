@@ -267,6 +267,9 @@ TEST_CASE(
       CHECK((step < 2 ? dense.step() : local.step()).applied);
       CHECK(test::same_on_all_ranks(world, model.w));
     }
+    test::check_error<gw::Mismatch>(
+        [&] { test::AnyLocal(world, model.params, gw::Dense{}, own_blas, gw::Sgd{}, {.warm_up_steps = 1}); },
+        {"BLAS"});
     test::check_error<gw::Mismatch>([&] { AnyStep(world, model.params, gw::Fp16{}, own_blas); },
                                     {"ranks 0 and 1", "BLAS"});
   });

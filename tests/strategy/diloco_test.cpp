@@ -167,7 +167,60 @@ TEST_CASE("an average that is under way lands after a resume with other ranks, f
     local.flush();
     CHECK(model.w[0] == doctest::Approx(-12));
     CHECK(model.w[49] == doctest::Approx(-12));
+
+    gw::load(folder / "run", local);
+    local.broadcast_weights();  // It drops that average.
+    model.fill_gradient(1);
+    local.step();
+    local.flush();
+    CHECK(model.w[0] == doctest::Approx(-6 - 2));
   });
+}
+
+TEST_CASE(
+    "weights that each rank scales after every step are still averaged under a delay, also through a "
+    "resume") {
+  const test::Folder folder;
+  const auto run = [&](int first, int end) {
+    gw::run_threads(2,
+                    [&](gw::AnyBackend& world) {
+                      test::Model model({4});
+                      AnyLocal local(world, model.params, gw::Dense{}, gw::Sgd{.lr = 1}, plain_average,
+                                     {.period = 4, .delay = 1});
+                      if (first > 0) gw::load(folder / "run", local);
+                      for (int step = first; step < end; ++step) {
+                        model.fill_gradient(step > 0 ? 0 : (world.rank() == 0 ? -8 : -24));
+                        local.step();
+                        model.w[0] *= 1 - 0x1p-12f;
+                      }
+                      if (first == 0) gw::save(folder / "run", local);
+                      if (end == 9) CHECK(model.w[0] == doctest::Approx(16).epsilon(0.01));
+                    },
+                    {.log = [](std::string_view /*line*/) {}});
+  };
+  run(0, 9);
+  run(0, 6);
+  run(6, 9);
+}
+
+TEST_CASE("a run saves when only one rank has written to a weight") {
+  for (const int delay : {0, 2}) {
+    const test::Folder folder;
+    gw::run_threads(2,
+                    [&](gw::AnyBackend& world) {
+                      test::Model model({4});
+                      AnyLocal local(world, model.params, gw::Dense{}, inner, plain_average,
+                                     {.period = 3, .delay = delay});
+                      for (int step = 0; step < 6; ++step) {
+                        local.step();
+                        if (world.rank() == 1) model.w[0] = static_cast<float>(step + 1);
+                        gw::save(folder / "run", local);
+                      }
+                      gw::load(folder / "run", local);
+                      CHECK((model.w[0] == 6) == (world.rank() == 1));
+                    },
+                    {.log = [](std::string_view /*line*/) {}});
+  }
 }
 
 TEST_CASE("a rank that fails while an average is under way is an error on the others when it is due") {

@@ -19,6 +19,20 @@ namespace gradwire::detail {
 template <Real T, Device D>
 using MatrixUpdate = FunctionRef<void(D&, const MatrixJob<T>&)>;
 
+template <class O>
+concept MayTakeMatrices = ChosenAtRunTime<O> || TakesMatrices<O>;
+
+/// A `MatrixUpdate` for any optimizer. It is called only if the optimizer's layout `takes_matrices`.
+template <Optimizer O>
+struct MatrixUpdateOf {
+  const O& optimizer;
+
+  template <Device D, Real T>
+  void operator()([[maybe_unused]] D& device, [[maybe_unused]] const MatrixJob<T>& job) const {
+    if constexpr (MayTakeMatrices<O>) updater(optimizer).update_matrix(device, job);
+  }
+};
+
 /// A matrix of zeros with its states, and a gradient that is the same on every rank.
 template <Real T, Device D>
 class MatrixProbe {
@@ -61,8 +75,8 @@ GRADWIRE_COLD inline void require_row_major(const Tensor& tensor, std::string_vi
 /// matrix would drift apart. BLAS picks its kernels by processor, threads and shape, so every such shape is
 /// tried. `run` must have a rate above 0.
 template <Real T, Device D>
-GRADWIRE_COLD void probe_matrix_optimizer(StepContext<T, D>& step, const Layout& layout,
-                                          std::type_identity_t<MatrixUpdate<T, D>> run) {
+GRADWIRE_COLD void probe_matrix_update(StepContext<T, D>& step, const Layout& layout,
+                                       std::type_identity_t<MatrixUpdate<T, D>> run) {
   const std::size_t states = layout.matrix_state_names.size();
   if (step.codec.adds_momentum()) {
     MatrixProbe<T, D> probe(step.device, {2, 2}, states);
@@ -82,7 +96,7 @@ GRADWIRE_COLD void probe_matrix_optimizer(StepContext<T, D>& step, const Layout&
   }
   if (shapes.empty()) return;
   Channel& channel = *step.channel;
-  channel.run("DataParallel", [&] {
+  channel.run("set-up check", [&] {
     std::uint64_t hash = 0;
     for (const auto& [rows, columns] : shapes) {
       MatrixProbe<T, D> probe(step.device, {rows, columns}, states);
@@ -91,16 +105,24 @@ GRADWIRE_COLD void probe_matrix_optimizer(StepContext<T, D>& step, const Layout&
     channel.meet(Call("set-up check"), hash);
     for (int rank = 1; rank < channel.size(); ++rank) {
       if (channel.note_of<std::uint64_t>(rank) == channel.note_of<std::uint64_t>(0)) continue;
-      channel.disagree(text("ranks ", channel.group().world_rank(0), " and ",
-                            channel.group().world_rank(rank), " get different results from the optimizer ",
-                            layout.name(),
-                            ", because its settings differ or their BLAS rounds differently. With a codec or "
-                            "without sharding every "
-                            "rank updates every matrix, so they would drift apart.\nUse the same settings, "
-                            "BLAS, number of BLAS "
-                            "threads and kind of processor on all. Dense and DiLoCo take any BLAS."));
+      channel.disagree(text(
+          "ranks ", channel.group().world_rank(0), " and ", channel.group().world_rank(rank),
+          " get different results from the optimizer ", layout.name(),
+          ", because its settings differ or their BLAS rounds differently. With a codec, without sharding "
+          "or in a warm-up, every rank updates every matrix, so they would drift apart.\nUse the same "
+          "settings, BLAS, number of BLAS threads and kind of processor on all."));
     }
   });
+}
+
+template <Real T, Device D, Optimizer O>
+GRADWIRE_COLD void probe_matrix_optimizer([[maybe_unused]] StepContext<T, D>& step,
+                                          [[maybe_unused]] O optimizer) {
+  if constexpr (MayTakeMatrices<O>) {
+    optimizer.lr = 1.0f;
+    const Layout layout = updater(optimizer).layout();
+    if (layout.takes_matrices) probe_matrix_update(step, layout, MatrixUpdateOf<O>{optimizer});
+  }
 }
 
 }  // namespace gradwire::detail

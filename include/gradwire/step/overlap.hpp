@@ -43,11 +43,10 @@ class Overlap {
 
   ~Overlap() { stop(); }
 
-  /// Ends the thread. An exchange that is under way fails, and the other ranks hear of it.
+  /// Ends the thread. If an exchange is under way, the caller must have cancelled its channel.
   GRADWIRE_COLD void stop() {
     if (channel_->link().in_forked_child()) reset_after_fork(thread_, mutex_, changed_);
     if (!thread_.joinable()) return;
-    channel_->cancel();
     change([&] { ending_ = true; });
     thread_.join();
   }

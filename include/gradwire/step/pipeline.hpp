@@ -62,6 +62,7 @@ class Pipeline {
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   GRADWIRE_COLD ~Pipeline() {
+    if (open_) channel().cancel();  // Its exchange fails, and the other ranks hear of it.
     if (overlap_) overlap_->stop();
     if (channel().link().in_forked_child()) return;
     if (update_failed_) note_last_update();

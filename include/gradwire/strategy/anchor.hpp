@@ -38,23 +38,25 @@ struct SquaredDistanceToMean {
   }
 };
 
-/// Moves the steps that a weight has taken since it was `sent` over to the new anchor. Steps that are not
-/// finite are dropped, and a weight that the user has written since then stays.
+/// Moves the steps that a weight has taken since it was `sent` over to the new anchor. One that was not
+/// finite when it was sent starts again from there.
 template <Real T>
 struct Rebase {
   T unwritten = unwritten_value<T>();
 
   template <Value V>
   GRADWIRE_INLINE void operator()(const V& anchor, const V& sent, V& weight) const {
-    const V progress = weight - sent;
-    weight = anchor + select(finite_mask(progress), progress, V(0));
+    weight = anchor + select(finite_mask(sent), weight - sent, V(0));
   }
 
+  /// A weight that the user has written stays. Afterwards `sent` is the anchor, except where a move is still
+  /// owed.
   template <Value V>
-  GRADWIRE_INLINE void operator()(const V& anchor, const V& sent, const V& patch, V& weight) const {
+  GRADWIRE_INLINE void operator()(const V& anchor, V& sent, const V& patch, V& weight) const {
     V moved = weight;
     (*this)(anchor, sent, moved);
     weight = select(patch == V(unwritten), moved, weight);
+    sent = select(patch == V(unwritten), anchor, sent);
   }
 
  private:
@@ -94,6 +96,7 @@ class Anchor {
         deltas_(device().template allocate<T>(delayed ? layout_.longest_fragment() : 0)),
         squares_(device().template allocate<double>(1)),
         under_way_(layout_.tensors.size()),
+        owed_(layout_.tensors.size()),
         tensors_(tensors_over(model, layout_, values_.span(), false)),
         outer_(world, tensors_, codec, std::move(outer), sync),
         compare_no_writes_(std::move(compare_no_writes)) {
@@ -107,6 +110,7 @@ class Anchor {
     noting_failure([this] {
       if (background_) background_->join();
     });
+    bytes_sent_ = outer_.bytes_sent();
   }
 
   /// It joins first.
@@ -119,17 +123,35 @@ class Anchor {
   void reset() {
     convert<T>(device(), own_, values());
     std::ranges::fill(under_way_, std::uint8_t{0});
+    std::ranges::fill(owed_, std::uint8_t{0});
   }
 
   /// Takes over what the user has written to the common weights.
   void write(Range range, const ShownTensor<T>& tensor) {
     tensor.copy_writes(device(), range.of(values()));
-    if (under_way()) tensor.copy_writes(device(), range.of(sent_.span()));
+    if (needs_sent()) tensor.copy_writes(device(), range.of(sent_.span()));
+  }
+
+  /// Weights that the user wrote while their average was under way have not been moved by it. If all ranks
+  /// wrote the same to a tensor, that is right, and this is told so.
+  void forgive(std::size_t index) { owed_[index] = 0; }
+
+  /// Otherwise the writes are progress like any other, and this makes up for the move. Returns whether it
+  /// did.
+  bool pay_what_is_owed() {
+    bool any = false;
+    for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
+      if (std::exchange(owed_[i], std::uint8_t{0}) == 0) continue;
+      rebase(layout_.tensors[i].range);
+      any = true;
+    }
+    return any;
   }
 
   /// The last average must have landed. A tensor that `rests` has made no progress.
   void launch(const Launch& launch, FunctionRef<bool(std::size_t index)> rests) {
     launch_ = launch;
+    if (!background_) sent_ = {};  // It may have come from the checkpoint of a run with a delay.
     std::size_t at = 0;
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
       const Range range = layout_.tensors[i].range;
@@ -146,7 +168,7 @@ class Anchor {
     }
     if (!background_) return noting_failure([this] { average(outer_.optimizer()); });
     optimizer_at_launch_.emplace(outer_.optimizer());
-    background_->start();
+    noting_failure([this] { background_->start(); });
   }
 
   [[nodiscard]] bool under_way() const { return std::ranges::count(under_way_, 1) > 0; }
@@ -154,24 +176,24 @@ class Anchor {
   /// Waits for the average, and moves this rank's own weights by its result. If that failed, they all go back
   /// to the anchor. `patch` has what the user has written to them since the launch, or is empty.
   StepResult land(std::span<T> patch) {
-    const std::span<const T> anchor = values(), sent = sent_.span();
+    const std::span<const T> anchor = values();
     StepResult result{outcome_.applied != 0, outcome_.norm, static_cast<std::int64_t>(outcome_.samples),
                       static_cast<std::uint64_t>(outcome_.bytes)};
     const bool failed = !result.applied && result.samples > 0;
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
       const Range r = layout_.tensors[i].range;
       if (std::exchange(under_way_[i], std::uint8_t{0}) == 0 && !failed) continue;
-      if (failed || sent.empty()) {
+      if (failed || sent_.empty()) {
         convert<T>(device(), r.of(anchor), r.of(own_));
       } else if (patch.empty()) {
-        device().template for_each<T>(Rebase<T>{}, r.of(anchor), r.of(sent), r.of(own_));
+        rebase(r);
       } else {
-        device().template for_each<T>(Rebase<T>{}, r.of(anchor), r.of(sent), read_only(r.of(patch)),
+        device().template for_each<T>(Rebase<T>{}, r.of(anchor), r.of(sent_.span()), read_only(r.of(patch)),
                                       r.of(own_));
+        owed_[i] = 1;
       }
     }
     if (failed && !patch.empty()) apply_patch(device(), patch, own_);
-    if (!background_) sent_ = {};  // It came from the checkpoint of a run with a delay.
     if (result.applied)
       result.drift = Drift{
           .worker = outer_.world().rank(), .to_centre = outcome_.to_centre, .to_mean = outcome_.to_mean};
@@ -184,26 +206,29 @@ class Anchor {
     return std::exchange(heard_stop_, false);
   }
 
-  /// An average that is under way has moved the anchor when this shows it, and lands as it would have.
-  GRADWIRE_COLD void visit_state(StateVisitor visit) {
+  /// An average that is under way has moved the anchor when this shows it, and lands as it would have. Ranks
+  /// must show the same state, so what is owed is kept if there are `any_writes`, on which they agree.
+  GRADWIRE_COLD void visit_state(StateVisitor visit, bool any_writes) {
     visit_tensors(model_, layout_, "anchor", values(), Spread::same, visit);
     outer_.visit_state([&](State state) {
       const std::string name = text(state.name == "residual" ? "" : "outer_", state.name);
       state.name = name;
       visit(state);
     });
+    visit(stored_as(Storage::zero_if_absent, loose_state("under_way", under_way_)));
+    visit(stored_as(Storage::zero_if_absent, loose_state("owed", owed_, Spread::own)));
     if (sent_.empty()) sent_ = device().template allocate<T>(own_.size());
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
-      const std::span<T> sent = layout_.tensors[i].range.of(sent_.span());
-      if (under_way_[i] == 0) device().zero(std::as_writable_bytes(sent));
-      visit(stored_as(under_way_[i] != 0 ? Storage::plain : Storage::blank,
-                      {tensors_[{i}].name, "sent", 0, sent, true, Spread::averaged}));
+      const Range range = layout_.tensors[i].range;
+      if (under_way_[i] == 0 && owed_[i] == 0)
+        convert<T>(device(), range.of(values_.span()), range.of(sent_.span()));
+      visit(stored_as(under_way_[i] != 0 || any_writes ? Storage::plain : Storage::blank,
+                      {tensors_[{i}].name, "sent", 0, range.of(sent_.span()), true, Spread::averaged}));
     }
     if (!under_way()) outcome_ = Outcome();
     visit(stored_as(under_way() ? Storage::plain : Storage::blank,
                     state_of_fields<double>("outcome", outcome_, Spread::own)));
-    visit(stored_as(Storage::zero_if_absent, loose_state("under_way", under_way_)));
-    if (!background_ && !under_way()) sent_ = {};
+    if (!background_ && !needs_sent()) sent_ = {};
   }
 
   /// For calls that come before a `launch`.
@@ -221,6 +246,13 @@ class Anchor {
 
   [[nodiscard]] const D& device() const { return model_.device(); }
 
+  [[nodiscard]] bool needs_sent() const { return under_way() || std::ranges::count(owed_, 1) > 0; }
+
+  void rebase(Range range) const {
+    device().template for_each<T>(Rebase<T>{}, read_only(range.of(values_.span())),
+                                  read_only(range.of(sent_.span())), range.of(own_));
+  }
+
   /// An average that breaks off leaves no state to go on from, or to save.
   void noting_failure(FunctionRef<void()> work) {
     if (failure_) std::rethrow_exception(failure_);
@@ -230,7 +262,6 @@ class Anchor {
       failure_ = std::current_exception();
       throw;
     }
-    bytes_sent_ = outer_.bytes_sent();
   }
 
   /// The weights that a tensor had at the launch. Without a delay the model still shows them.
@@ -295,7 +326,8 @@ class Anchor {
   Buffer<T> deltas_;  ///< With a delay: those of one fragment.
   Buffer<double> squares_;
   std::vector<double> by_tile_;          ///< For `distance_to_mean`.
-  std::vector<std::uint8_t> under_way_;  ///< By tensor of the layout.
+  std::vector<std::uint8_t> under_way_;  ///< By tensor of the layout, as is the next.
+  std::vector<std::uint8_t> owed_;
   Parameters<T, D> tensors_;
   DataParallel<B, C, Outer, T, D> outer_;
   std::function<void(Channel&)> compare_no_writes_;

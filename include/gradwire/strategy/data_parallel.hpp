@@ -28,7 +28,7 @@ class DataParallel {
             options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered, options,
             detail::updater(optimizer_).layout().takes_matrices)),
         owned_(*pipeline_, detail::updater(optimizer_).layout()) {
-    if constexpr (may_take_matrices) probe_matrices();
+    detail::probe_matrix_optimizer(pipeline_->context(), optimizer_);
   }
 
   /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The
@@ -76,7 +76,7 @@ class DataParallel {
       inspect(pipeline_->context());
       const auto run = [&](const D& worker, const detail::UpdateJob<T>& job) { updater.update(worker, job); };
       owned_.template advance<may_measure, may_take_matrices>(
-          {run, layout, verdict, MatrixUpdate{optimizer}});
+          {run, layout, verdict, detail::MatrixUpdateOf<O>{optimizer}});
     });
   }
 
@@ -121,24 +121,8 @@ class DataParallel {
   [[nodiscard]] detail::Pipeline<T, D>& pipeline() const { return *pipeline_; }
 
  private:
-  static constexpr bool may_take_matrices = detail::ChosenAtRunTime<O> || detail::TakesMatrices<O>;
+  static constexpr bool may_take_matrices = detail::MayTakeMatrices<O>;
   static constexpr bool may_measure = may_take_matrices || detail::Layerwise<O>;
-
-  struct MatrixUpdate {
-    const O& optimizer;
-
-    void operator()([[maybe_unused]] D& device, [[maybe_unused]] const detail::MatrixJob<T>& job) const {
-      if constexpr (may_take_matrices) detail::updater(optimizer).update_matrix(device, job);
-    }
-  };
-
-  GRADWIRE_COLD void probe_matrices() {
-    O trial = optimizer_;
-    trial.lr = 1.0f;
-    const detail::Layout layout = detail::updater(trial).layout();
-    if (layout.takes_matrices)
-      detail::probe_matrix_optimizer(pipeline_->context(), layout, MatrixUpdate{trial});
-  }
 
   static O checked(O optimizer, const detail::CodecTraits& codec) {
     detail::updater(optimizer).validate();

@@ -75,12 +75,20 @@ class FragmentSchedule {
   }
   [[nodiscard]] bool any_has_moved() const { return std::ranges::count(moved_, 1) > 0; }
 
+  /// Returns how many averages have failed since all fragments last succeeded in a row.
+  std::int64_t count_average(bool failed) {
+    streak_.successes = failed ? 0 : streak_.successes + 1;
+    streak_.failures = streak_.successes >= fragments_ ? 0 : streak_.failures + (failed ? 1 : 0);
+    return streak_.failures;
+  }
+
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
     const auto show_optional = [&](const State& state) { visit(stored_as(Storage::zero_if_absent, state)); };
     visit(state_of_fields<std::int64_t>("counts", counts_, Spread::same));
     visit(loose_state("samples", std::span(&samples_, 1), Spread::own));
     show_optional(loose_state("earlier_samples", earlier_samples_, Spread::own));
     show_optional(loose_state("steps_to_landing", std::span(&steps_to_landing_, 1)));
+    show_optional(state_of_fields<std::int64_t>("streak", streak_, Spread::same));
     show_optional(loose_state("moved", moved_));
     // A checkpoint of format 1 has one fragment, and does not say that it has moved.
     if (counts_.steps_in_period > 0 && !any_has_moved()) std::ranges::fill(moved_, std::uint8_t{1});
@@ -91,8 +99,13 @@ class FragmentSchedule {
     std::int64_t warm_up_steps = 0, steps_in_period = 0;
   };
 
+  struct Streak {
+    std::int64_t failures = 0, successes = 0;
+  };
+
   std::int64_t period_, delay_, fragments_;
   Counts counts_;
+  Streak streak_;
   std::int64_t steps_to_landing_ = 0;
   std::int64_t samples_ = 0;                   ///< This rank's, since the last turn of any fragment.
   std::vector<std::int64_t> earlier_samples_;  ///< From a tensor's last turn until then.

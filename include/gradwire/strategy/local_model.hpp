@@ -15,7 +15,7 @@ namespace gradwire::detail {
 
 /// For weights that were not finite when they were to be shared, which has now happened `in_a_row` times.
 GRADWIRE_COLD inline void report_lost_period(const Channel& channel, WeightStatus& status,
-                                             std::string_view whose, int in_a_row, bool warns) {
+                                             std::string_view whose, std::int64_t in_a_row, bool warns) {
   status.count_step(false, not_a_number());
   if (in_a_row >= 3)
     throw Error(text(whose, " were not finite at the end of ", in_a_row,
@@ -124,8 +124,9 @@ class LocalModel {
   [[nodiscard]] bool rests(std::size_t index) const { return activity_[index] == resting; }
 
   /// Moves the writes on which all ranks agree from this rank's progress into `common`; see `PendingWrites`.
-  void share_agreed_writes(Channel& channel, std::span<T> common) {
+  void share_agreed_writes(Channel& channel, std::span<T> common, FunctionRef<void(std::size_t)> on_agreed) {
     pending_.apply_agreed(channel, "step", layout_, common, [&](std::size_t index) {
+      on_agreed(index);
       if (activity_[index] == only_written) activity_[index] = resting;
     });
   }

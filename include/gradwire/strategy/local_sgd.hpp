@@ -6,7 +6,6 @@
 #include <memory>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "gradwire/optim/sgd.hpp"
 #include "gradwire/strategy/anchor.hpp"
@@ -76,14 +75,16 @@ class LocalSgd {
         together_(std::make_unique<detail::Pipeline<T, D>>("LocalSgd", world, parameters,
                                                            detail::Compression<T, D>(Dense{}),
                                                            detail::Ownership::gathered, for_warm_up(sync))),
-        local_(std::make_unique<Local>(world, parameters, std::move(optimizer), with_threads(sync))),
+        local_(std::make_shared<Local>(world, parameters, std::move(optimizer), with_threads(sync))),
         layout_(local_->layout().in_fragments(static_cast<std::size_t>(options.fragments))),
         schedule_(layout_, options.period, options.delay),
-        failed_averages_(layout_.fragments),
         anchor_(std::make_unique<Anchor>(
             world, parameters, layout_, local_->weights(), codec, std::move(outer), for_average(sync),
             options.delay > 0,
-            [local = local_.get()](detail::Channel& channel) { local->share_no_writes(channel); })) {}
+            [local = local_](detail::Channel& channel) { local->share_no_writes(channel); })) {
+    // In the warm-up every rank updates every matrix, and they must stay alike.
+    if (options.warm_up_steps > 0) detail::probe_matrix_optimizer(together_->context(), local_->optimizer());
+  }
 
   LocalSgd(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
            const LocalOptions& options = {}, const SyncOptions& sync = {})
@@ -160,7 +161,7 @@ class LocalSgd {
     visit(detail::stored_as(detail::Storage::zero_if_absent,
                             detail::loose_state("steps", std::span(&steps_, 1))));
     local_->visit_state(visit);
-    anchor_->visit_state(visit);
+    anchor_->visit_state(visit, !local_->patch().empty());
     // A checkpoint of format 1 does not count steps, so they are taken to have made whole periods.
     if (steps_ == 0)
       steps_ = std::min<std::int64_t>(schedule_.warm_up_steps(), options_.warm_up_steps) +
@@ -276,11 +277,14 @@ class LocalSgd {
 
   void launch(std::size_t fragment, bool stop) {
     const bool has_writes = !local_->patch().empty();
-    if (has_writes) local_->share_agreed_writes(anchor_->channel(), anchor_->values());
-    last_fragment_ = fragment;
+    if (has_writes)
+      local_->share_agreed_writes(anchor_->channel(), anchor_->values(),
+                                  [this](std::size_t index) { anchor_->forgive(index); });
+    if (anchor_->pay_what_is_owed()) local_->show_own();
     try {
-      anchor_->launch({fragment, {.samples = schedule_.take_turn(fragment), .stop = stop}, !has_writes},
-                      [this](std::size_t index) { return local_->rests(index); });
+      anchor_->launch(
+          {fragment, StepOptions{.samples = schedule_.take_turn(fragment), .stop = stop}, !has_writes},
+          [this](std::size_t index) { return local_->rests(index); });
     } catch (...) {
       local_->take_weights();  // The deltas may have taken their place.
       throw;
@@ -292,11 +296,11 @@ class LocalSgd {
   StepResult land() {
     const StepResult result = anchor_->land(local_->patch());
     local_->show_own();
-    int& failures = failed_averages_[last_fragment_];
-    if (result.applied) failures = 0;
-    if (!result.applied && result.samples > 0)
+    if (result.samples == 0) return result;
+    const std::int64_t failures = schedule_.count_average(!result.applied);
+    if (!result.applied)
       detail::report_lost_period(world_->channel(), parameters_.table()->status(), "a rank's weights",
-                                 ++failures, world_->rank() == 0);
+                                 failures, world_->rank() == 0);
     return result;
   }
 
@@ -304,12 +308,10 @@ class LocalSgd {
   Parameters<T, D> parameters_;
   LocalOptions options_;
   std::unique_ptr<detail::Pipeline<T, D>> together_;
-  std::unique_ptr<Local> local_;  ///< The anchor's thread needs it to stay where it is.
+  std::shared_ptr<Local> local_;  ///< The anchor's thread shares it.
   detail::FlatLayout layout_;     ///< That of `local_`, in fragments.
   detail::FragmentSchedule schedule_;
-  std::vector<int> failed_averages_;  ///< In a row, by fragment.
   std::unique_ptr<Anchor> anchor_;
-  std::size_t last_fragment_ = 0;
   std::int64_t steps_ = 0, landed_at_ = 0;
   bool wants_to_stop_ = false, stopping_ = false;
 };

@@ -33,11 +33,12 @@ class PendingWrites {
   /// tensor. All ranks call this together.
   void apply_agreed(Channel& channel, std::string_view operation, const FlatLayout& layout,
                     std::span<T> common, FunctionRef<void(std::size_t)> on_agreed) {
-    compare(channel, operation, layout, any(), [&, this](std::size_t index) {
+    const bool anywhere = compare(channel, operation, layout, any(), [&, this](std::size_t index) {
       const Range range = layout.tensors[index].range;
       apply_patch(parameters_.device(), range.of(patch()), range.of(common));
       on_agreed(index);
     });
+    if (anywhere) patch();  // A checkpoint has a patch of every rank, or of none.
   }
 
   /// The same call of a rank that had no writes, and so has none to apply. It may run beside the other
@@ -57,14 +58,16 @@ class PendingWrites {
   }
 
  private:
-  void compare(Channel& channel, std::string_view operation, const FlatLayout& layout, bool has_writes,
+  /// Returns whether any rank has writes.
+  bool compare(Channel& channel, std::string_view operation, const FlatLayout& layout, bool has_writes,
                FunctionRef<void(std::size_t)> on_agreed) {
+    bool anywhere = false;
     channel.run(operation, [&, this] {
       channel.meet(Call(operation), has_writes);
-      bool anywhere = false;
       for (int rank = 0; rank < channel.size(); ++rank) anywhere = anywhere || channel.note_of<bool>(rank);
       if (anywhere) compare_hashes(channel, layout, has_writes, on_agreed);
     });
+    return anywhere;
   }
 
   /// Is 0 just if nothing was written to that range.
