@@ -174,7 +174,11 @@ if mpi_dep.found()
   mpi_worlds = static_library('mpi_worlds', 'support/mpi_worlds.cpp', dependencies: [test_dep, gradwire_mpi_dep])
   mpi_tests = executable('mpi_tests', dependencies: gradwire_mpi_dep, link_whole: [backend_tests, mpi_worlds])
   on_mpi = ['-n', '7', mpi_tests, '--source-file-exclude=*/' + ',*/'.join(on_threads_only)]
-  test('mpi', mpiexec, args: [on_mpi, '--test-suite-exclude=huge,soak'], env: programs, suite: 'mpi', timeout: long)
+  # A quick run takes the tests in which the transport matters most.
+  on_the_wire = '*comm/*,*overlap_test*,*faults_test*,*muon_test*,*diloco_test*,*parameter_server_test*,*departures_test*'
+  test('mpi', mpiexec, args: [on_mpi, '--test-suite-exclude=huge,soak', '--source-file=' + on_the_wire], env: programs, suite: 'mpi', timeout: long)
+  test('mpi, the rest', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge,soak', on_mpi[-1] + ',' + on_the_wire], env: programs,
+    suite: ['long', 'mpi-long'], timeout: long)
   test('soak-mpi', mpiexec, args: [on_mpi, '--test-suite=soak'], env: programs, suite: 'soak', timeout: 3 * long)
   if mpi_name == 'mpich'
     # MPICH can pretend that its ranks are on several hosts.

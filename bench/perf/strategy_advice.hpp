@@ -18,12 +18,12 @@ namespace perf {
 inline std::optional<StrategyAdvice> diloco_within(std::int64_t period, double step_ms,
                                                    const Advice& average) {
   std::optional<StrategyAdvice> best;
-  for (std::int64_t fragments = 1; fragments <= 8 && !(best && 10 * best->delay <= period); ++fragments) {
+  for (std::int64_t fragments = 1; fragments <= 8 && (!best || 10 * best->delay > period); ++fragments) {
     const double ms =
         average.fixed_ms + (average.exchange_ms - average.fixed_ms) / static_cast<double>(fragments);
     const double steps = std::ceil(1.25 * ms / step_ms);
-    if (steps > static_cast<double>(period / std::max<std::int64_t>(fragments, 3)))
-      continue;  // NOLINT(bugprone-integer-division)
+    const std::int64_t longest = period / std::max<std::int64_t>(fragments, 3);
+    if (steps > static_cast<double>(longest)) continue;
     const auto delay = static_cast<std::int64_t>(steps);
     if (!best || delay < best->delay)
       best = StrategyAdvice{"diloco", average.codec, period, delay, fragments};
@@ -40,7 +40,7 @@ inline std::optional<StrategyAdvice> choose_strategy(double step_ms, const Advic
     if (each->exchange_ms <= 0.1 * step_ms) return StrategyAdvice{"data-parallel", each->codec};
   }
   for (std::int64_t period = 30; step_ms > 0 && period < 1'000'000'000; period += (period / 40 + 1) * 10) {
-    if (const auto advice = diloco_within(period, step_ms, average)) return advice;
+    if (auto advice = diloco_within(period, step_ms, average)) return advice;
   }
   return std::nullopt;
 }

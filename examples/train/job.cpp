@@ -28,11 +28,10 @@ std::string size_of(const Images& images) {
 }
 
 void write_predictions(const Settings& settings, std::span<const Prediction> predictions) {
-  using Json = nlohmann::ordered_json;
-  Json json = Json::array();
+  auto json = nlohmann::ordered_json::array();
   for (const Prediction& prediction : predictions) {
     std::cout << prediction.file << ' ' << prediction.index << ':';
-    Json top = Json::array();
+    auto top = nlohmann::ordered_json::array();
     for (const Guess& guess : prediction.guesses) {
       std::cout << "  " << guess.label << " (" << gw::detail::fixed(100 * guess.probability, 1) << "%)";
       top.push_back({{"class", guess.label}, {"probability", guess.probability}});

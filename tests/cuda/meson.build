@@ -43,7 +43,7 @@ endif
 
 if have_tools
   emulated_perf = executable('gradwire-perf', 'emulated/perf_gpu.cpp', dependencies: [emulator_dep, perf_dep], override_options: ['optimization=0'])
-  test('gradwire-perf, emulated', python, args: [files('../programs/perf_test.py'), 'OnTheEmulator'], env: programs, depends: emulated_perf, suite: 'emulated', timeout: long)
+  test('gradwire-perf, emulated', python, args: [files('../programs/perf_test.py'), 'OnTheEmulator'], env: programs, depends: emulated_perf, suite: 'emulated-long', timeout: long)
 endif
 
 # The emulator's own headers need C++20, so nvcc alone shows that the trainer does not.

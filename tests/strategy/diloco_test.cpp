@@ -50,6 +50,19 @@ struct PlainFragment {
   }
 };
 
+/// Takes the 4 largest of each 64 out of a residual, and 3 of its last 40.
+void send_largest(Doubles& residual, Doubles& sums, Doubles& senders) {
+  for (std::size_t first = 0; first < residual.size(); first += 64) {
+    const auto run = gw::detail::Range{first, residual.size()}.chunk(0, 64).of(std::span(residual));
+    for (std::size_t sent = 0; sent < (run.size() == 64 ? 4 : 3); ++sent) {
+      double& largest = *std::ranges::max_element(run, {}, [](double x) { return std::abs(x); });
+      const auto at = static_cast<std::size_t>(&largest - residual.data());
+      sums[at] += std::exchange(largest, 0);
+      ++senders[at];
+    }
+  }
+}
+
 template <class T>
 std::vector<T> part(const std::vector<T>& all, gw::detail::Range range) {
   return {&all[range.begin], &all[range.begin] + range.size()};
@@ -189,7 +202,7 @@ TEST_CASE(
                                      {.period = 4, .delay = 1});
                       if (first > 0) gw::load(folder / "run", local);
                       for (int step = first; step < end; ++step) {
-                        model.fill_gradient(step > 0 ? 0 : (world.rank() == 0 ? -8 : -24));
+                        model.fill_gradient(step > 0 ? 0 : static_cast<float>(-8 - 16 * world.rank()));
                         local.step();
                         model.w[0] *= 1 - 0x1p-12f;
                       }
@@ -251,11 +264,11 @@ TEST_CASE("a period that is too short for its fragments and delay is refused") {
 }
 
 TEST_CASE("selection by tile, a residual that decays and a mean over senders are SparseLoCo") {
-  constexpr std::size_t count = 1000, tile = 64, k = 4;
+  constexpr std::size_t count = 1000;
   test::on_every_backend([](gw::AnyBackend& world) {
     const std::size_t ranks = test::size_of(world);
     test::Model model({count});
-    AnyLocal local(world, model.params, gw::TileTopK{1.0 * k / tile, tile}, gw::Sgd{.lr = 1}, plain_average,
+    AnyLocal local(world, model.params, gw::TileTopK{1.0 / 16, 64}, gw::Sgd{.lr = 1}, plain_average,
                    {.period = 1}, {.residual_decay = 0.75f, .mean_over_senders = true});
     Doubles anchor(count);
     std::vector<Doubles> residuals(ranks, anchor);
@@ -265,15 +278,7 @@ TEST_CASE("selection by tile, a residual that decays and a mean over senders are
         const Floats delta = test::gradient_of(rank, step, count);
         Doubles& e = residuals[rank];
         for (std::size_t i = 0; i < count; ++i) e[i] = 0.75 * e[i] + double{delta[i]};
-        for (std::size_t first = 0; first < count; first += tile) {
-          const auto run = gw::detail::Range{first, count}.chunk(0, tile).of(std::span(e));
-          for (std::size_t sent = 0; sent < (run.size() == tile ? k : 3); ++sent) {
-            double& largest = *std::ranges::max_element(run, {}, [](double x) { return std::abs(x); });
-            const auto at = static_cast<std::size_t>(&largest - e.data());
-            sums[at] += std::exchange(largest, 0);
-            ++senders[at];
-          }
-        }
+        send_largest(e, sums, senders);
       }
       for (std::size_t i = 0; i < count; ++i) anchor[i] -= sums[i] / std::max(senders[i], 1.0);
       model.set_gradient(test::gradient_of(test::rank_of(world), step, count));

@@ -305,7 +305,7 @@ TEST_CASE(
     if (tensor.shape.extents().size() == 2) roles.push_back(tensor.options.role);
   }
   using enum gw::Role;
-  CHECK(roles == std::vector{embedding, embedding, unspecified, head, hidden, head});
+  CHECK((roles == std::vector{embedding, embedding, unspecified, head, hidden, head}));
 }
 
 TEST_CASE("a tensor that cannot be followed is refused by name") {

@@ -31,7 +31,8 @@ class ScratchPool {
   ScratchPool() = default;
   /// A copy starts empty: each sync has its own device, and they share no memory.
   ScratchPool(const ScratchPool& /*other*/) {}
-  ScratchPool& operator=(const ScratchPool& /*other*/) { return *this; }  // NOLINT(cert-oop54-cpp)
+  // NOLINTNEXTLINE(cert-oop54-cpp,bugprone-unhandled-self-assignment): it changes nothing
+  ScratchPool& operator=(const ScratchPool& /*other*/) { return *this; }
   ~ScratchPool() = default;
 
   template <Element T, class D>

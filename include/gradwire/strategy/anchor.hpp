@@ -289,7 +289,7 @@ class Anchor {
   }
 
   /// Returns their norm.
-  double find_deltas(const D& on) const {
+  [[nodiscard]] double find_deltas(const D& on) const {
     on.zero(std::as_writable_bytes(squares_.span()));
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
       const Range range = layout_.tensors[i].range;

@@ -41,15 +41,15 @@ void multiply(const Cuda& gpu, Matrix<T> a, Matrix<T> b, Matrix<T> c, std::type_
   auto* const handle = static_cast<cublasHandle_t>(gpu.blas().get());
   detail::check_cublas(cublasSetStream(handle, gpu.stream()), "take a stream");
   // cuBLAS is column-major, so it is asked for the transpose of the product.
-  const cublasOperation_t on_a = a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-                          on_b = b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+  const cublasOperation_t second = a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+                          first = b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
   if constexpr (std::same_as<T, float>) {
-    detail::check_cublas(cublasSgemm(handle, on_b, on_a, size.n, size.m, size.k, &alpha, b.data, size.b_pitch,
-                                     a.data, size.a_pitch, &beta, c.data, size.n),
+    detail::check_cublas(cublasSgemm(handle, first, second, size.n, size.m, size.k, &alpha, b.data,
+                                     size.b_pitch, a.data, size.a_pitch, &beta, c.data, size.n),
                          "multiply");
   } else {
-    detail::check_cublas(cublasDgemm(handle, on_b, on_a, size.n, size.m, size.k, &alpha, b.data, size.b_pitch,
-                                     a.data, size.a_pitch, &beta, c.data, size.n),
+    detail::check_cublas(cublasDgemm(handle, first, second, size.n, size.m, size.k, &alpha, b.data,
+                                     size.b_pitch, a.data, size.a_pitch, &beta, c.data, size.n),
                          "multiply");
   }
 }

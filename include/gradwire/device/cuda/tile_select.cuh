@@ -47,7 +47,7 @@ struct TileSelectKernel {
       const std::uint64_t through = earlier + sums.through;
       const auto ties = static_cast<std::uint32_t>(through >> 32U);
       earlier += sums.total;
-      if (!above && !(tie && ties <= cutoff.ties)) continue;
+      if (!above && (!tie || ties > cutoff.ties)) continue;
       const std::size_t place =
           tile * job.k + static_cast<std::uint32_t>(through) + min(ties, cutoff.ties) - 1;
       job.indices[place] = static_cast<std::uint32_t>(index);
