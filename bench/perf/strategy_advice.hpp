@@ -13,12 +13,12 @@
 
 namespace perf {
 
-/// The fewest fragments whose delay is a tenth of the period, or else those with the shortest delay, if that
+/// The fewest fragments whose delay is at most 3 steps, or else those with the shortest delay, if that
 /// is at most a third. A delay has a quarter to spare.
 inline std::optional<StrategyAdvice> diloco_within(std::int64_t period, double step_ms,
                                                    const Advice& average) {
   std::optional<StrategyAdvice> best;
-  for (std::int64_t fragments = 1; fragments <= 8 && (!best || 10 * best->delay > period); ++fragments) {
+  for (std::int64_t fragments = 1; fragments <= 8 && (!best || best->delay > 3); ++fragments) {
     const double ms =
         average.fixed_ms + (average.exchange_ms - average.fixed_ms) / static_cast<double>(fragments);
     const double steps = std::ceil(1.25 * ms / step_ms);

@@ -42,6 +42,8 @@ void add_job(CLI::App& app, Settings& s) {
                  "The factor on the residual at each exchange. Default: 1");
   app.add_flag("--mean-over-senders", s.mean_over_senders,
                "Of a sparse codec: divides each value by the ranks that sent it");
+  app.add_flag("--no-lag-correction", s.no_lag_correction,
+               "Adam keeps its momentum and rate under a sparse codec");
   app.add_flag("--overlap", s.overlap, "Exchanges gradients during backward");
   app.add_option("--seed", s.seed,
                  "Of the weights, the order of samples, augmentation and stochastic rounding");
@@ -75,10 +77,11 @@ void add_strategy(CLI::App& app, StrategySettings& s) {
   app.add_option("--period", s.period,
                  "Steps between exchanges. Default: 4 for elastic, 32 for local-sgd, 30 for diloco")
       ->check(at_least(1));
-  app.add_option("--delay", s.delay,
-                 "Steps that run while an average travels. Default: 0, and for diloco a tenth of the period")
+  app.add_option("--delay", s.delay, "Steps that run while an average travels. Default: 0, and 3 for diloco")
       ->check(at_least(0));
-  app.add_option("--fragments", s.fragments, "Groups of tensors that take turns to be averaged. Default: 1")
+  app.add_option("--fragments", s.fragments,
+                 "Groups of tensors that take turns to be averaged. Default: 1, and for diloco one for every "
+                 "4M weights")
       ->check(at_least(1));
   app.add_option("--alpha", s.alpha, "The share by which elastic moves. Default: 0.9 / workers");
   app.add_option("--rho", s.rho, "Makes alpha this times the present rate");

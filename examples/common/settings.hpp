@@ -39,7 +39,7 @@ struct Settings {  // NOLINT(*.Padding)
   StrategySettings strategy;
   std::string compress = "none";
   std::optional<float> residual_decay;
-  bool mean_over_senders = false;
+  bool mean_over_senders = false, no_lag_correction = false;
   bool overlap = false;
   std::int64_t seed = 0;
   std::string data;

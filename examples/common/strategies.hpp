@@ -82,16 +82,16 @@ gradwire::BasicAnyOptimizer<float, D> outer_optimizer_of(const StrategySettings&
   return optimizer;
 }
 
-inline gradwire::LocalOptions local_options(const StrategySettings& s) {
-  gradwire::LocalOptions options{.period = s.period.value_or(32), .fragments = s.fragments.value_or(1)};
+inline gradwire::LocalOptions local_options(const StrategySettings& s,
+                                            std::span<const gradwire::Tensor> tensors) {
+  gradwire::LocalOptions options{
+      .period = s.period.value_or(32), .delay = s.delay.value_or(0), .fragments = s.fragments.value_or(1)};
   if (s.name == "diloco") {
-    gradwire::DiLoCoOptions diloco;
-    diloco.period = s.period.value_or(diloco.period);
-    diloco.fragments = s.fragments.value_or(diloco.fragments);
-    options = diloco.local();
+    gradwire::DiLoCoOptions diloco{.delay = s.delay, .fragments = s.fragments};
+    if (s.period) diloco.period = *s.period;
+    options = diloco.local(tensors);
   }
   options.warm_up_steps = s.sync_steps.value_or(0);
-  if (s.delay) options.delay = *s.delay;
   return options;
 }
 
@@ -113,12 +113,13 @@ gradwire::BasicAnyStrategy<float, D> strategy_of(const Settings& settings, gradw
                              .local_clip_norm = settings.local_clip_norm,
                              .check_every = settings.check_every,
                              .residual_decay = settings.residual_decay.value_or(1),
-                             .mean_over_senders = settings.mean_over_senders};
+                             .mean_over_senders = settings.mean_over_senders,
+                             .correct_lag = !settings.no_lag_correction};
   if (s.name == "data-parallel")
     return gw::DataParallel(world, parameters, gw::parse_codec<D>(settings.compress), optimizer, sync);
   if (s.is_local()) {
     return gw::LocalSgd(world, parameters, gw::parse_codec<D>(spec_for_averages(settings.compress)),
-                        optimizer, outer_optimizer_of<D>(s), local_options(s), sync);
+                        optimizer, outer_optimizer_of<D>(s), local_options(s, parameters.tensors()), sync);
   }
   const gw::AnyCodec codec = gw::parse_codec(settings.compress);
   if (s.is_elastic())

@@ -35,6 +35,40 @@ std::vector<T> fit(gw::AnyBackend& world, const O& optimizer) {
 
 }  // namespace
 
+TEST_CASE(
+    "under top-k, Adam keeps only the momentum that feedback has not given, and shortens steps that lag "
+    "more") {
+  struct Case {
+    double ratio;
+    gw::SyncOptions sync;
+    float beta, rate;
+  };
+  gw::run_threads(2, [](gw::AnyBackend& world) {
+    for (const Case& each : {Case{1, {}, 0.9f, 1},
+                             {0.5, {}, 8.0f / 9, 1},
+                             {1.0 / 160, {}, 0, 0.5f},
+                             {1.0 / 160, {.correct_lag = false}, 0.9f, 1},
+                             {1.0 / 160, {.feedback = false}, 0.9f, 1},
+                             {1.0 / 160, {.dense_below = 9999}, 0.9f, 1},
+                             {0.5, {.residual_decay = 0.5f}, 26.0f / 29, 1}}) {
+      INFO(each.ratio, ", beta ", each.beta);
+      test::Model ours({3200}), plain({3200});
+      gw::SyncOptions untold = each.sync;
+      untold.correct_lag = false;
+      AnyParallel corrected(world, ours.params, gw::TopK{each.ratio}, gw::Adam{.lr = 0.125f}, each.sync);
+      AnyParallel by_hand(world, plain.params, gw::TopK{each.ratio},
+                          gw::Adam{.lr = 0.125f * each.rate, .betas = {each.beta, 0.999f}}, untold);
+      for (std::size_t step = 0; step < 5; ++step) {
+        for (auto* model : {&ours, &plain})
+          model->set_gradient(test::gradient_of(test::rank_of(world), step, 3200));
+        corrected.step();
+        by_hand.step();
+      }
+      CHECK(test::distance(ours.w, plain.w) < 1e-4);
+    }
+  });
+}
+
 TEST_CASE("N ranks with Dense match one rank with the N-fold batch") {
   on_every_backend([](gw::AnyBackend& world) {
     gw::AnyBackend alone = world.split(world.rank());

@@ -263,6 +263,23 @@ TEST_CASE("a period that is too short for its fragments and delay is refused") {
   });
 }
 
+TEST_CASE("DiLoCo fits its fragments to the model, and its delay to the period") {
+  const auto local = [](std::size_t weights, const gw::DiLoCoOptions& options) {
+    const gw::Buffer<float> untouched = gw::Host().allocate<float>(weights);
+    gw::Parameters params;
+    params.add("w", untouched.span(), {});
+    const gw::LocalOptions fitted = options.local(params.tensors());
+    return std::array<std::int64_t, 3>{fitted.period, fitted.delay, fitted.fragments};
+  };
+  using Counts = std::array<std::int64_t, 3>;
+  CHECK(local(1000, {}) == Counts{30, 3, 1});
+  CHECK(local(13'000'000, {}) == Counts{30, 3, 3});
+  CHECK(local(40'000'000, {}) == Counts{30, 3, 6});
+  CHECK(local(40'000'000, {.delay = 12}) == Counts{30, 12, 2});
+  CHECK(local(40'000'000, {.period = 2}) == Counts{2, 2, 1});
+  CHECK(local(1000, {.fragments = 15}) == Counts{30, 2, 15});
+}
+
 TEST_CASE("selection by tile, a residual that decays and a mean over senders are SparseLoCo") {
   constexpr std::size_t count = 1000;
   test::on_every_backend([](gw::AnyBackend& world) {
@@ -307,6 +324,26 @@ TEST_CASE("a residual decays once for each exchange of its tensor, also with fra
     check(test::AnyServer(world, remote.params, gw::Threshold{100}, gw::Sgd{.lr = 1}, {}, halves), remote, 3,
           1);
   });
+}
+
+TEST_CASE("a server corrects for the lag of top-k as DataParallel does") {
+  Floats by_server, by_rank;
+  const auto train = [](gw::AnyStrategy strategy, test::Bowl& model, Floats& weights) {
+    if (test::served(strategy)) return;
+    for (std::size_t step = 0; step < 5; ++step) {
+      model.backward(0, step);
+      strategy.step();
+    }
+    weights = model.w;
+  };
+  gw::run_threads(2, [&](gw::AnyBackend& world) {
+    test::Bowl remote, local;
+    train(test::AnyServer(world, remote.params, gw::TopK{0.02}, gw::Adam{.lr = 0.1f}), remote, by_server);
+    gw::AnyBackend alone = world.split(world.rank());
+    if (world.rank() == 0)
+      train(test::AnyStep(alone, local.params, gw::TopK{0.02}, gw::Adam{.lr = 0.1f}), local, by_rank);
+  });
+  CHECK(test::distance(by_server, by_rank) < 1e-6);
 }
 
 TEST_CASE("a decay without a residual, and a mean over senders without a selection, are refused") {

@@ -97,7 +97,8 @@ struct Chain {
             .feedback = true,
             .selects = true,
             .exact = detail::ExactSelector<S> && second.exact,
-            .correction = first.correction};
+            .correction = first.correction,
+            .kept_share = static_cast<double>(selector.max_kept(1U << 20U)) * 0x1p-20};
   }
 
   [[nodiscard]] std::size_t max_bytes(std::size_t count) const {

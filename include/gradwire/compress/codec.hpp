@@ -85,6 +85,7 @@ struct CodecTraits {
   std::optional<MomentumCorrection> correction{};
   std::size_t rounds = 0;  ///< Of a `MatrixCodec`, as is the next.
   std::int64_t dense_steps = 0;
+  double kept_share = 1;  ///< The most that it selects of many values.
 
   /// Whether the mean has momentum already, which an optimizer must not add again.
   [[nodiscard]] bool adds_momentum() const { return correction && correction->value() > 0; }

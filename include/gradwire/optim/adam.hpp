@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstddef>
@@ -15,6 +16,18 @@ GRADWIRE_INLINE void advance_moments(double beta1, double beta2, const V& grad, 
   m = V(beta1) * m + V(1 - beta1) * grad;
   v = V(beta2) * v + V(1 - beta2) * grad * grad;
 }
+
+/// A momentum of beta holds a gradient back for beta / (1 - beta) steps on average. This is the one for the
+/// steps that feedback has not spent already.
+inline double momentum_after_lag(double beta, double lag) {
+  if (lag == 0) return beta;
+  const double left = std::max(beta / (1 - beta) - lag, 0.0);
+  return left / (1 + left);
+}
+
+/// Where gradients lag more than under a momentum of 0.9, a lower rate does better. The power fits a language
+/// model.
+inline double rate_after_lag(double lag) { return lag <= 9 ? 1 : std::pow(10 / (1 + lag), 0.25); }
 
 enum class Decay : bool { coupled, decoupled };
 
@@ -43,10 +56,10 @@ struct BasicAdam {
   };
 
   [[nodiscard]] Constants prepare(const Step& step) const {
-    const double beta1 = step.has_momentum ? 0.0f : betas[0], beta2 = betas[1], rate = step.lr;
-    const double root = std::sqrt(1 - std::pow(beta2, step.t));
-    return {beta1, beta2, rate * root / (1 - std::pow(beta1, step.t)), root * double{eps},
-            1 - rate * double{weight_decay}};
+    const double beta1 = step.has_momentum ? 0 : momentum_after_lag(betas[0], step.lag), beta2 = betas[1];
+    const double root = std::sqrt(1 - std::pow(beta2, step.t)), rate = step.lr;
+    return {beta1, beta2, rate * rate_after_lag(step.lag) * root / (1 - std::pow(beta1, step.t)),
+            root * double{eps}, 1 - rate * double{weight_decay}};
   }
 
   template <class V>

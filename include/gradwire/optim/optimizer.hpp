@@ -24,6 +24,8 @@ struct Step {
   /// The product of the optimizer's momentum, or `betas[0]`, over the tensor's earlier updates. It is kept
   /// for an optimizer with `needs_momentum_product`, and is 0 where that momentum has never been another.
   double momentum_product = 0;
+  /// The steps for which feedback holds a gradient back, on average. It is 99 where 1% of the values travel.
+  float lag = 0;
 };
 
 /// Over one whole tensor, however it is sharded.

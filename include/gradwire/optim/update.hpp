@@ -29,14 +29,15 @@ struct UpdateRange {
   std::int64_t t = 1;
   TensorOptions options;
   double* squares = nullptr;    ///< Of the whole tensor's weights and direction, in the device's memory.
-  double momentum_product = 0;  ///< See `Step`.
+  double momentum_product = 0;  ///< See `Step`, as for the next.
+  float lag = 0;
 
   /// The part whose states lie in a range of the state arrays.
   [[nodiscard]] UpdateRange only(Range states) const {
     const Range all{state_offset, state_offset + weights.size()}, kept = all.intersect(states);
     const Range part = kept.empty() ? Range{} : kept.within(all);
     return {part.of(weights), part.of(gradient), state_offset + part.begin, t,
-            options,          squares,           momentum_product};
+            options,          squares,           momentum_product,          lag};
   }
 };
 
@@ -84,7 +85,8 @@ struct MatrixJob {
   std::span<const std::span<T>> states;
   std::int64_t t = 1;
   TensorOptions options;
-  bool has_momentum = false;  ///< See `Step`.
+  bool has_momentum = false;  ///< See `Step`, as for the next.
+  float lag = 0;
 };
 
 template <Formula O, Real T>
@@ -183,8 +185,8 @@ struct Updater {
   template <Real T>
   [[nodiscard]] UpdateElement<O, T> element_for(const UpdateJob<T>& job, const UpdateRange<T>& range) const {
     const O local = for_tensor(optimizer, range.options);
-    const Step step{static_cast<float>(local.lr), range.t, job.has_momentum, range.options.decay,
-                    range.momentum_product};
+    const Step step{static_cast<float>(local.lr), range.t,  job.has_momentum, range.options.decay,
+                    range.momentum_product,       range.lag};
     return {local, constants_of(local, step), job.verdict, range.squares};
   }
 
@@ -267,9 +269,9 @@ struct MatrixUpdater {
     const auto matrix = [&](std::span<T> values) {
       return Matrix<T>{values.data(), job.shape.rows, job.shape.columns};
     };
-    local.update_matrix(device,
-                        Step{static_cast<float>(local.lr), job.t, job.has_momentum, job.options.decay},
-                        matrix(job.weights), matrix(job.gradient), matrix(job.states[Index])...);
+    local.update_matrix(
+        device, Step{static_cast<float>(local.lr), job.t, job.has_momentum, job.options.decay, 0, job.lag},
+        matrix(job.weights), matrix(job.gradient), matrix(job.states[Index])...);
   }
 };
 

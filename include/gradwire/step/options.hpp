@@ -45,6 +45,9 @@ struct SyncOptions {
   /// With a codec that selects, each value of the mean is over the ranks that sent it, and not over all. A
   /// value that few ranks send then counts as much as one that all do.
   bool mean_over_senders = false;
+  /// Feedback holds gradients back much as a momentum does. Optimizers are told by how much, and `Adam` then
+  /// takes less momentum and shorter steps. False keeps it from them.
+  bool correct_lag = true;
 };
 
 struct StepOptions {

@@ -186,7 +186,8 @@ class OwnedWeights {
   void update_matrices(const Update& update) {
     const Verdict verdict = step_->votes.wait(*step_->channel);
     if (!verdict.applied) return;
-    for (const Bucket& bucket : step_->plan.buckets()) {
+    for (std::size_t index = 0; index < step_->plan.buckets().size(); ++index) {
+      const Bucket& bucket = step_->bucket(index);
       for (const Member& member : bucket.members) {
         const Piece& piece = pieces_[member.slot];
         if (!piece.is_matrix || !step_->agreement.used(member.slot)) continue;
@@ -196,7 +197,7 @@ class OwnedWeights {
         take_writes(step_->device, member.slot, piece.range);
         update.run_matrix(step_->device, {matrix_of(tensor), full_weights_of(member.slot), gradient.span(),
                                           piece.matrix_states, piece.count.steps + 1, tensor.options,
-                                          step_->codec.adds_momentum()});
+                                          step_->codec.adds_momentum(), step_->feedback[index].lag});
         if (!piece.master.empty()) narrow(step_->device, piece.master.span(), weights_of(member.slot));
       }
     }
@@ -269,7 +270,8 @@ class OwnedWeights {
                           piece.count.steps + 1,
                           step_->tensor(slot).options,
                           squares,
-                          piece.count.momentum_product};
+                          piece.count.momentum_product,
+                          step_->feedback[tile.bucket].lag};
       });
     });
     if (end == first) return;

@@ -3,6 +3,7 @@
 // What happens once, when a sync is made: checks of this rank's settings, then of all ranks against each
 // other.
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -38,6 +39,14 @@ GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits
   require_at_least("dense_below", options.dense_below, 0);
   if (options.threads < 0 || options.threads > 1024)
     throw InvalidArgument(text("threads is ", std::int64_t{options.threads}, ". It must be from 0 to 1024."));
+}
+
+/// `Step::lag` of a compressed tensor. At each step a residual keeps the same share of itself, so waits are
+/// geometric.
+inline float lag_of(const CodecTraits& codec, const SyncOptions& options) {
+  if (!options.correct_lag || !options.feedback.value_or(codec.feedback) || codec.kept_share <= 0) return 0;
+  const double stays = double{options.residual_decay} * std::max(1 - codec.kept_share, 0.0);
+  return static_cast<float>(stays / (1 - stays));
 }
 
 GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
@@ -76,6 +85,7 @@ GRADWIRE_COLD inline Agreement agreement_on_settings(std::string_view device, DT
   agreement.add("feedback", options.feedback.value_or(codec.feedback) ? "it on" : "it off");
   agreement.add("residual_decay", text(options.residual_decay));
   agreement.add("mean_over_senders", options.mean_over_senders ? "it on" : "it off");
+  agreement.add("correct_lag", options.correct_lag ? "it on" : "it off");
   agreement.add("clip_norm", text(options.clip_norm));
   agreement.add("local_clip_norm", text(options.local_clip_norm));
   agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));

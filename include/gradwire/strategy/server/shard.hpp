@@ -100,6 +100,7 @@ class Shard {
     for (std::size_t i = 0; i < layout.state_names.size(); ++i)
       states_.push_back(array(first_state_array + static_cast<int>(i)));
     ranges_.clear();
+    const float lag = lag_of(config_->codec.traits(), config_->sync);
     for (std::size_t i = 0; i < update.used.size(); ++i) {
       if (update.used[i] == 0) continue;
       const FlatTensor& tensor = config_->layout.tensors[i];
@@ -107,7 +108,8 @@ class Shard {
       UpdateCount count{static_cast<std::int64_t>(steps++), product};
       if (const Range part = within(tensor.range); !part.empty())
         ranges_.push_back({part.of(weights()), part.of(update.gradient), part.begin, count.steps + 1,
-                           tensor.options, &squares_[2 * i], product});
+                           tensor.options, &squares_[2 * i], product,
+                           tensor.range.end <= config_->layout.compressible ? lag : 0});
       count.advance(layout.needs_momentum_product ? std::optional(update.momentum) : std::nullopt);
       product = count.momentum_product;
     }
