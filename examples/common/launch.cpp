@@ -8,6 +8,7 @@
 #include <gradwire/device/cores.hpp>
 #include <gradwire/tcp.hpp>
 #include <iostream>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -28,7 +29,8 @@ void complain(std::string_view message) { std::cerr << std::string(message) + '\
 
 void run_rank(const Job& job, gw::AnyBackend& world) {
   const OutputLock lock = job.join(world);
-  if (world.local_rank() == 0) openblas_set_num_threads(cores_of_rank(world));
+  static std::once_flag in_this_process;
+  std::call_once(in_this_process, openblas_set_num_threads, cores_of_rank(world));
   gw::AnyBackend backend = job.settings().backend == "ring" ? gw::Ring{world} : world;
   if (world.rank() >= world.size() - job.settings().strategy.server_ranks()) return serve(job, backend);
   job.settings().device == "cuda" ? run_on_gpu(job, backend) : job.work_on_host(backend);
@@ -100,7 +102,8 @@ void launch(Settings settings, const MakeJob& make_job) {
 }  // namespace
 
 int cores_of_rank(const gw::AnyBackend& world) {
-  return std::max(1, static_cast<int>(gw::detail::Cores::of_this_thread().count) / world.local_size());
+  const int share = static_cast<int>(gw::detail::Cores::of_this_thread().count) / world.local_size();
+  return std::max(1, gw::detail::count_in("OMP_NUM_THREADS").value_or(share));
 }
 
 int run_program(const std::string& name, const std::function<std::optional<int>(Settings&)>& parse,

@@ -9,7 +9,7 @@
 
 namespace train {
 
-/// This rank's share of its host's cores, for the threads of BLAS and LibTorch.
+/// The threads of BLAS and LibTorch: OMP_NUM_THREADS, or else this rank's share of its host's cores.
 int cores_of_rank(const gradwire::AnyBackend& world);
 
 /// Reads the data.
