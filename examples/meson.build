@@ -11,7 +11,7 @@ endif
 if nccl_dep.found()
   cuda17_trainer = executable('cuda17_trainer', nvcc17.process('cuda17_trainer/trainer.cu'), nvcc.process('cuda17_trainer/parallel.cu'),
     dependencies: nccl_dep, link_language: 'cpp', build_by_default: false)
-  short_examples += executable('cuda_trainer', nvcc.process('cuda_trainer.cu'), dependencies: nccl_dep, link_language: 'cpp',
+  cuda_trainer = executable('cuda_trainer', nvcc.process('cuda_trainer.cu', extra_args: '-O2'), dependencies: nccl_dep, link_language: 'cpp',
     build_by_default: by_default)
 endif
 

@@ -61,7 +61,7 @@ foreach name, source : {'gradwire-train': 'train_gpu', 'cuda_trainer': 'cuda_tra
     dependencies: [emulator_dep, name == 'gradwire-train' ? train_dep : []], override_options: emulated_options)
 endforeach
 gpu_programs = programs
-by_nvcc = (nccl_dep.found() ? [short_examples[-1]] : []) + (train_on_gpu ? [gradwire_train] + gpu_kernels : [])
+by_nvcc = (nccl_dep.found() ? [cuda_trainer] : []) + (train_on_gpu ? [gradwire_train] + gpu_kernels : [])
 foreach program : by_nvcc
   gpu_programs.append('BY_NVCC', program.full_path())
 endforeach
