@@ -1,9 +1,8 @@
-// What the checks of every step cost, beside a dense AdamW step of two ranks on one host: the rolling
-// checksum of the weights, and the copy of the buffers. They are timed on their own, after a step has emptied
-// the caches, since whole steps vary by more than they take.
+// What the checks of every step cost, beside a dense AdamW step of two ranks on one host. The checksum of a
+// slice and the copy of the buffers are timed on their own, after a step has emptied the caches, since whole
+// steps vary by more than they take. The comparison of sharded weights is the difference of two whole steps.
 
 #include <algorithm>
-
 #include <cstdio>
 #include <gradwire/gradwire.hpp>
 #include <string>
@@ -32,29 +31,27 @@ void measure(gw::AnyBackend& world, std::size_t layers, std::size_t width) {
       params.add_buffer("statistic " + std::to_string(i), std::span(statistics).subspan(i * width, width));
   }
   gw::DataParallel dp(world, params, gw::Dense{}, gw::AdamW{});
-  gw::detail::RollingChecksum checksum(params.device(), params.tensors()),
-      whole(params.device(), params.tensors(), 1);
+  gw::DataParallel unchecked(world, params, gw::Dense{}, gw::AdamW{}, {.check_weights = false});
+  gw::Host host;
+  gw::detail::RollingChecksum checksum(host, params.tensors());
 
-  std::vector<double> steps, checks, passes;
+  std::vector<double> steps, bare_steps, slices;
   double total = 0;
-  for (int repeat = 0; repeat < 200; ++repeat) {
+  for (int repeat = 0; repeat < (count < 1'000'000 ? 1000 : 40); ++repeat) {
     std::ranges::fill(gradients, 0.5f);
-    checks.push_back(timing::seconds_of(world, [&] {
-      checksum.add_next(params.device(), params.tensors(), &total);
+    slices.push_back(timing::seconds_of(world, [&] {
+      checksum.add_next(host, params.tensors(), &total);
       params.table()->status().keep_buffers();
     }));
     steps.push_back(timing::seconds_of(world, [&] { dp.step(); }));
+    std::ranges::fill(gradients, 0.5f);
+    bare_steps.push_back(timing::seconds_of(world, [&] { unchecked.step(); }));
   }
-  for (int repeat = 0; repeat < 20; ++repeat) {
-    dp.step();
-    passes.push_back(
-        timing::seconds_of(world, [&] { whole.add_next(params.device(), params.tensors(), &total); }));
-  }
-  const double step = timing::median(steps), check = timing::median(checks);
+  const double step = timing::median(steps), bare = timing::median(bare_steps);
   if (world.rank() == 0)
-    std::printf(
-        "%10zu weights in %3zu tensors: step %8.3f ms, checks %6.4f ms, %.2f%%; all weights, %.0f%%\n", count,
-        3 * layers, 1e3 * step, 1e3 * check, 100 * check / step, 100 * timing::median(passes) / step);
+    std::printf("%10zu weights in %3zu tensors: step %8.3f ms, slice %.2f%%, all checks %.3f ms, %.0f%%\n",
+                count, 3 * layers, 1e3 * step, 100 * timing::median(slices) / step, 1e3 * (step - bare),
+                100 * (step - bare) / step);
 }
 
 }  // namespace

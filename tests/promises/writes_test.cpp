@@ -198,6 +198,18 @@ TEST_CASE("a write on one rank alone is noticed by default, and names its tensor
       });
     }
   }
+  SUBCASE("or of a large one, whatever the ranks' threads") {
+    for (const std::size_t place : {0U, 333'333U, 777'777U, 1'000'002U}) {
+      gw::run_threads(3, [&](gw::AnyBackend& world) {
+        Model model({3, 1'000'003});
+        AnyStep dp(world, model.params, gw::parse_codec("none"), plain_sgd, {.threads = world.rank() + 1});
+        dp.step();
+        if (world.rank() == 1) model.weights(1)[place] = 1e-9f;
+        check_error<gw::Mismatch>([&] { dp.step(); }, {R"(the weights of "t1")"});
+        if (world.rank() == 1) CHECK(model.weights(1)[place] == 1e-9f);
+      });
+    }
+  }
   SUBCASE("before a save or an evaluation") {
     for (const Recipe& recipe : {Recipe{Kind::data_parallel}, Recipe{Kind::local}, Recipe{Kind::elastic}}) {
       for (const bool saves : {false, true}) {

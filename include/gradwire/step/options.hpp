@@ -32,9 +32,9 @@ struct SyncOptions {
   /// If above 0, the first step and then one in so many compares all weights, and not just a slice of them.
   /// Such a step allocates, and waits for a GPU.
   Count check_every = 0;
-  /// Each step compares a slice of the ranks' weights, and a save or an evaluation all of them. A difference
-  /// is a `Mismatch` that names the tensor. False is for ranks whose own optimizers are known to round
-  /// differently.
+  /// Each step compares a slice of the ranks' weights, and all that a sharded update is about to overwrite. A
+  /// save or an evaluation compares all. A difference is a `Mismatch` that names the tensor. False spares
+  /// that, and is needed by ranks whose own optimizers are known to round differently.
   bool check_weights = true;
   /// For this rank's passes over host memory. With 0 it takes its share of the cores that it may run on. The
   /// bits do not depend on it, and ranks may differ.

@@ -54,9 +54,7 @@ class Pipeline {
     table_->status().checked = options.check_weights;
     if (!options.check_weights || world.size() == 1) return;
     checksum_.emplace(device(), tensors());
-    if (step_.sharded())
-      shard_checksum_ =
-          checksum_of_shards(device(), tensors(), step_.plan.buckets(), channel().spans_hosts());
+    if (step_.sharded()) shard_checksum_ = checksum_of_shards(device(), tensors(), step_.plan.buckets());
   }
 
   Pipeline(const Pipeline&) = delete;

@@ -14,26 +14,42 @@
 
 namespace gradwire::detail {
 
+/// Each word of a cache line is turned by another amount, so that equal changes to several do not cancel.
+GRADWIRE_INLINE std::uint64_t hash_of_line(const std::byte* line, std::uint64_t key) {
+  GRADWIRE_UNROLL
+  for (unsigned i = 0; i < cache_line / sizeof key; ++i) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, line + i * sizeof word, sizeof word);
+    key += word << (7 * i + 1) | word >> (63 - 7 * i);
+  }
+  return mix64(key);
+}
+
 /// A hash that keeps up with memory, since no cache line waits for the one before it. Pieces of an array that
 /// each give their `place` in it add up to a hash of the whole.
 GRADWIRE_INLINE std::uint64_t checksum(const std::byte* bytes, std::size_t size, std::size_t place = 0) {
   constexpr std::uint64_t odd = 0x9e37'79b9'7f4a'7c15;
-  std::uint64_t sum = 0, key = place * odd;
+  const auto key_of = [place](std::size_t line) { return (place + line + cache_line) * odd; };
+  std::uint64_t sum = 0;
   std::size_t at = 0;
-  for (; at + cache_line <= size; at += cache_line) {
-#if !defined(__CUDA_ARCH__)
-    prefetch_ahead(bytes, at);
-#endif
-    // Each word of a line is turned by another amount, so that equal changes to several do not cancel.
-    std::uint64_t line = key += cache_line * odd;
+#if defined(__CUDA_ARCH__)
+  // Without this promise a GPU reads byte by byte.
+  for (; reinterpret_cast<std::uintptr_t>(bytes) % 16 == 0 && at + cache_line <= size; at += cache_line)
+    sum += hash_of_line(static_cast<const std::byte*>(__builtin_assume_aligned(bytes + at, 16)), key_of(at));
+#else
+  // A core reads four streams from memory a quarter faster than one.
+  const std::size_t quarter = size / (4 * cache_line) * cache_line;
+  for (; at < quarter; at += cache_line) {
     GRADWIRE_UNROLL
-    for (unsigned i = 0; i < cache_line / sizeof line; ++i) {
-      std::uint64_t word = 0;
-      std::memcpy(&word, bytes + at + i * sizeof word, sizeof word);
-      line += word << (7 * i + 1) | word >> (63 - 7 * i);
+    for (std::size_t i = 0; i < 4; ++i) {
+      prefetch_ahead(bytes, at + i * quarter);
+      sum += hash_of_line(bytes + at + i * quarter, key_of(at + i * quarter));
     }
-    sum += mix64(line);
   }
+  at = 4 * quarter;
+#endif
+  for (; at + cache_line <= size; at += cache_line) sum += hash_of_line(bytes + at, key_of(at));
+  std::uint64_t key = (place + at) * odd;
   for (; at + 2 <= size; at += 2) {
     std::uint16_t half = 0;
     std::memcpy(&half, bytes + at, sizeof half);

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -41,7 +41,7 @@ struct Itself {
 };
 
 /// Hashes another slice of every tensor at each step. Ranks thus notice a change to a whole tensor at once,
-/// before a sharded update overwrites it, and any lasting change within `turns` steps.
+/// and any lasting change within `turns` steps.
 template <Device D>
 class RollingChecksum {
  public:
@@ -49,14 +49,20 @@ class RollingChecksum {
       const D& device, std::span<const Tensor> tensors, std::size_t turns = checksum_turns,
       FunctionRef<bool(std::size_t slot)> covers = [](std::size_t /*slot*/) { return true; })
       : turns_(turns),
-        runs_(device, tensors, run_bytes(), covers),
+        run_bytes_(run_bytes_for(tensors, turns)),
+        runs_(device, tensors, run_bytes_, covers),
         hashes_(device.template allocate<double>(runs_.size())) {}
 
   /// Adds a whole number to `total`, in the device's memory. The sum is exact, so its order does not matter.
-  void add_next(const D& device, std::span<const Tensor> tensors, double* total) {
+  void add_next(D& device, std::span<const Tensor> tensors, double* total) {
     if (runs_.size() == 0) return;
-    device.for_indices(runs_.size(),
-                       HashSlice{runs_.follow(device, tensors), hashes_.data(), turn_++, turns_});
+    const ByteRun* const runs = runs_.follow(device, tensors);
+    const std::size_t floats = std::max<std::size_t>(runs_.bytes() / turns_ / sizeof(float), 1);
+    device.in_parallel(floats, [&, this](D& worker, Range share) {
+      const Range own{share.begin * runs_.size() / floats, share.end * runs_.size() / floats};
+      worker.for_indices(own.size(), HashSlice{runs + own.begin, hashes_.data() + own.begin, turn_, turns_});
+    });
+    ++turn_;
     device.template accumulate<double>(total, Itself{}, read_only(hashes_.span()));
   }
 
@@ -70,40 +76,37 @@ class RollingChecksum {
       std::uint64_t sum = 0;
       if (!std::ranges::binary_search(runs_.wanted(), static_cast<std::size_t>(&tensor - tensors.data())))
         return sum;
-      for (std::size_t at = 0; at < tensor.weights.bytes().size(); at += run_bytes())
+      for (std::size_t at = 0; at < tensor.weights.bytes().size(); at += run_bytes_)
         sum += static_cast<std::uint64_t>(*next++);
       return sum;
     });
   }
 
  private:
-  [[nodiscard]] std::size_t run_bytes() const { return turns_ * bytes_per_thread<D>; }
+  /// The host reads long runs fastest. Their number is bounded, so that a double holds the sum of the hashes.
+  GRADWIRE_COLD static std::size_t run_bytes_for(std::span<const Tensor> tensors, std::size_t turns) {
+    constexpr std::size_t most_runs = 1 << 18, least = std::same_as<D, Host> ? 256 << 10 : 0;
+    std::size_t bytes = 0;
+    for (const Tensor& tensor : tensors) bytes += tensor.weights.bytes().size();
+    return round_up(std::max({bytes / most_runs, least, turns * bytes_per_thread<D>}), cache_line);
+  }
 
-  std::size_t turns_;
+  std::size_t turns_, run_bytes_;
   TensorRuns<D> runs_;
   Buffer<double> hashes_;
   std::size_t turn_ = 0;
 };
 
 /// A sharded update overwrites what one rank alone has written to a dense bucket, so only that very step can
-/// notice it. This hashes those tensors whole, if that costs little: they are small, or go on to cross a
-/// network from the host's memory.
+/// notice it. This hashes those tensors whole.
 template <Device D>
-GRADWIRE_COLD std::optional<RollingChecksum<D>> checksum_of_shards(const D& device,
-                                                                   std::span<const Tensor> tensors,
-                                                                   std::span<const Bucket> buckets,
-                                                                   bool spans_hosts) {
-  constexpr std::size_t small_bytes = 256 << 10;
+GRADWIRE_COLD RollingChecksum<D> checksum_of_shards(const D& device, std::span<const Tensor> tensors,
+                                                    std::span<const Bucket> buckets) {
   std::vector<bool> dense(tensors.size());
-  std::size_t bytes = 0;
   for (const Bucket& bucket : buckets) {
-    for (const Member& member : bucket.members) {
-      dense[member.slot] = !bucket.compressed;
-      bytes += bucket.compressed ? 0 : tensors[member.slot].weights.bytes().size();
-    }
+    for (const Member& member : bucket.members) dense[member.slot] = !bucket.compressed;
   }
-  if (bytes > small_bytes && !(spans_hosts && std::same_as<D, Host>)) return std::nullopt;
-  return RollingChecksum<D>(device, tensors, 1, [&](std::size_t slot) -> bool { return dense[slot]; });
+  return {device, tensors, 1, [&](std::size_t slot) -> bool { return dense[slot]; }};
 }
 
 }  // namespace gradwire::detail
