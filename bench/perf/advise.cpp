@@ -137,11 +137,7 @@ void advise(const Settings& settings, gw::AnyBackend& world, const Bench& bench)
     return found != advice.end() ? *found : adviser.advice_on(spec);
   };
   const Advice lossless = advice_on("quantize:4");
-  Advice average = advice_on("two-bit");
-  // An average has one more flight than a step, in which ranks compare what the user has written.
-  const double flight_ms = 1e3 * adviser.link().round_trip_seconds / 2;
-  average.exchange_ms += flight_ms;
-  average.fixed_ms += flight_ms;
+  const Advice average = advice_on("two-bit");
   if (world.rank() == 0)
     report_advice(settings, world.size(), adviser.link(), advice,
                   choose_strategy(settings.step_ms, advice[0], lossless, average));

@@ -300,3 +300,21 @@ TEST_CASE("more than 2^31 elements" * doctest::test_suite("huge")) {
       },
       {.sizes = {2}});
 }
+
+TEST_CASE("a meeting in two halves keeps its notes through other calls, and may be left unfinished") {
+  on_every_backend([](gw::AnyBackend& world) {
+    gw::detail::Channel& channel = world.channel();
+    const auto start = [&](int note) {
+      channel.run("a test", [&] { channel.start_meeting(gw::detail::Call("a test"), note + world.rank()); });
+    };
+    start(100);
+    start(200);
+    std::array ones{1};
+    world.all_reduce(ones);
+    CHECK(ones[0] == world.size());
+    channel.run("a test", [&] { channel.finish_meeting(); });
+    for (int rank = 0; rank < world.size(); ++rank) CHECK(channel.note_of<int>(rank) == 200 + rank);
+    start(300);
+    world.barrier();
+  });
+}

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "support/model.hpp"
+#include "support/strategies.hpp"
 #include "support/strict_transport.hpp"
 
 using namespace test;
@@ -108,6 +109,15 @@ TEST_CASE("a step takes a fixed number of flights, whatever its tensors and its 
       }
     });
   }
+}
+
+TEST_CASE("an average of LocalSgd takes no more flights than a step") {
+  on_clocked_hosts(4, [](const ClockedWorld& clocked) {
+    Model model = model_of(3);
+    AnyLocal local(clocked.world, model.params, gw::parse_codec("two-bit"), gw::Sgd{}, {.period = 1});
+    model.fill_gradient(1);
+    CHECK(clocked.flights_of([&] { local.step(); }) == 3);
+  });
 }
 
 TEST_CASE("a sparse step that sums by owner takes no more flights for more buckets") {

@@ -69,6 +69,18 @@ TEST_CASE(
   });
 }
 
+TEST_CASE("under a threshold, Adam goes by the share that the ranks have sent in that step") {
+  gw::run_threads(2, [](gw::AnyBackend& world) {
+    test::Model model({3200});
+    AnyParallel dp(world, model.params, gw::Threshold{1}, gw::Adam{.lr = 1});
+    model.fill_gradient(0);
+    std::fill_n(model.g.begin(), world.rank() == 0 ? 10 : 30, 4.0f);
+    const float before = model.w[0];
+    dp.step();
+    CHECK(model.w[0] - before == doctest::Approx(-0.5));  // The fourth root of 10 times 40 / 6400.
+  });
+}
+
 TEST_CASE("N ranks with Dense match one rank with the N-fold batch") {
   on_every_backend([](gw::AnyBackend& world) {
     gw::AnyBackend alone = world.split(world.rank());

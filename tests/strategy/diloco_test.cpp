@@ -326,7 +326,7 @@ TEST_CASE("a residual decays once for each exchange of its tensor, also with fra
   });
 }
 
-TEST_CASE("a server corrects for the lag of top-k as DataParallel does") {
+TEST_CASE("a server corrects for the lag of a sparse codec as DataParallel does") {
   Floats by_server, by_rank;
   const auto train = [](gw::AnyStrategy strategy, test::Bowl& model, Floats& weights) {
     if (test::served(strategy)) return;
@@ -336,14 +336,16 @@ TEST_CASE("a server corrects for the lag of top-k as DataParallel does") {
     }
     weights = model.w;
   };
-  gw::run_threads(2, [&](gw::AnyBackend& world) {
-    test::Bowl remote, local;
-    train(test::AnyServer(world, remote.params, gw::TopK{0.02}, gw::Adam{.lr = 0.1f}), remote, by_server);
-    gw::AnyBackend alone = world.split(world.rank());
-    if (world.rank() == 0)
-      train(test::AnyStep(alone, local.params, gw::TopK{0.02}, gw::Adam{.lr = 0.1f}), local, by_rank);
-  });
-  CHECK(test::distance(by_server, by_rank) < 1e-6);
+  for (const gw::AnyCodec& codec : {gw::AnyCodec(gw::TopK{0.02}), gw::AnyCodec(gw::Threshold{2})}) {
+    gw::run_threads(2, [&](gw::AnyBackend& world) {
+      test::Bowl remote, local;
+      train(test::AnyServer(world, remote.params, codec, gw::Adam{.lr = 0.1f}), remote, by_server);
+      gw::AnyBackend alone = world.split(world.rank());
+      if (world.rank() == 0)
+        train(test::AnyStep(alone, local.params, codec, gw::Adam{.lr = 0.1f}), local, by_rank);
+    });
+    CHECK(test::distance(by_server, by_rank) < 1e-6);
+  }
 }
 
 TEST_CASE("a decay without a residual, and a mean over senders without a selection, are refused") {

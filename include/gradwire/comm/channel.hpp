@@ -31,6 +31,7 @@ class Channel {
       : link_(std::move(link)),
         wait_policy_(std::move(wait_policy)),
         deadline_(wait_policy_, link_->rank(), "the opening of a channel"),
+        early_envelopes_(members.size()),
         host_({members, link_->rank(), link_->open(id, members, deadline_), host_memory_, deadline_},
               std::move(route)),
         monitor_(*link_, link_->rank(), id, host_.group().members()),
@@ -135,13 +136,24 @@ class Channel {
   /// that is late is known by name.
   template <Note N = std::byte>
   void meet(const Call& call, const N& note = {}) {
-    Envelope& own = envelope(rank());
-    own = {call, {}};
-    std::memcpy(own.note.data(), &note, sizeof note);
-    exchange_envelopes();
+    host_.group().finish(send_envelope(envelopes_, call, std::as_bytes(std::span(&note, 1))));
+    require_same_call();
   }
 
-  /// What `rank` brought to the last `meet`.
+  /// The two halves of a `meet`. Between them the notes travel over a network, while ranks compute or run
+  /// other operations. One that is not finished is forgotten at the next start.
+  template <Note N>
+  void start_meeting(const Call& call, const N& note) {
+    host_.group().finish(early_ticket_);
+    early_ticket_ = send_envelope(early_envelopes_, call, std::as_bytes(std::span(&note, 1)));
+  }
+  void finish_meeting() {
+    host_.group().finish(early_ticket_);
+    envelopes_ = early_envelopes_;
+    require_same_call();
+  }
+
+  /// What `rank` brought to the last meeting.
   template <Note N>
   [[nodiscard]] N note_of(int rank) {
     N note;
@@ -223,11 +235,17 @@ class Channel {
     std::rethrow_exception(error_);
   }
 
-  void exchange_envelopes() {
-    const auto bytes_of = [&, this](int rank) {
-      return std::span<std::byte>(std::as_writable_bytes(std::span(&envelope(rank), 1)));
+  /// Once the ticket is finished, `all` has every rank's envelope.
+  Ticket send_envelope(std::span<Envelope> all, const Call& call, std::span<const std::byte> note) {
+    Envelope& own = all[static_cast<std::size_t>(rank())] = {call, {}};
+    std::memcpy(own.note.data(), note.data(), note.size());
+    const auto bytes_of = [&](int rank) {
+      return std::as_writable_bytes(all.subspan(static_cast<std::size_t>(rank), 1));
     };
-    host_.all_to_all([&](int /*to*/) { return bytes_of(rank()); }, bytes_of);
+    return host_.start_all_to_all([&](int /*to*/) { return bytes_of(rank()); }, bytes_of);
+  }
+
+  void require_same_call() {
     for (int other = 1; other < size(); ++other) {
       if (envelope(other).call == envelope(0).call) continue;
       disagree(text("ranks disagree on the operation: rank ", group().world_rank(0), " called ",
@@ -240,6 +258,8 @@ class Channel {
   std::shared_ptr<Link> link_;
   WaitPolicy wait_policy_;
   Deadline deadline_;
+  std::vector<Envelope> early_envelopes_;  ///< Of `start_meeting`. They outlive the wire that writes them.
+  Ticket early_ticket_ = 0;
   HostMemory host_memory_;
   Collectives host_;
   WaitMonitor monitor_;

@@ -86,15 +86,14 @@ template <Device D>
 std::optional<BasicAnyCodec<D>> parse_stages(std::string_view spec, int stages_left) {
   const std::optional<SpecStage> stage = first_stage(spec);
   if (!stage || stages_left == 0) return std::nullopt;
-  if (stage->name != "topk" && stage->name != "tile-topk" && stage->name != "threshold" &&
-      stage->name != "dgc")
-    return stage->rest ? std::nullopt : value_codec<D>(*stage);
+  if (auto codec = value_codec<D>(*stage)) return stage->rest ? std::nullopt : codec;
   const auto next = parse_stages<D>(stage->rest.value_or("none"), stages_left - 1);
   if (!stage->number || !next) return std::nullopt;
   if (stage->name == "topk") return TopK{.ratio = *stage->number} | *next;
   if (stage->name == "tile-topk") return TileTopK{.ratio = *stage->number} | *next;
   if (stage->name == "dgc") return Dgc{.ratio = *stage->number, .momentum = stage->momentum} | *next;
-  return Threshold{.tau = static_cast<float>(*stage->number)} | *next;
+  if (stage->name == "threshold") return Threshold{.tau = static_cast<float>(*stage->number)} | *next;
+  return std::nullopt;
 }
 
 }  // namespace detail

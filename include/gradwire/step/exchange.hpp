@@ -9,6 +9,7 @@
 
 #include "gradwire/compress/feedback.hpp"
 #include "gradwire/device/stream_copy.hpp"
+#include "gradwire/step/feedback_lag.hpp"
 #include "gradwire/step/means.hpp"
 #include "gradwire/step/step_agreement.hpp"
 #include "gradwire/step/vote.hpp"
@@ -75,7 +76,8 @@ struct StepContext {
         means(table, plan),
         ownership(of_means),
         seed(options.seed),
-        mean_over_senders(options.mean_over_senders) {}
+        mean_over_senders(options.mean_over_senders),
+        lag_of(codec, options) {}
 
   const TensorTable& table;
   D device;
@@ -87,6 +89,7 @@ struct StepContext {
   Ownership ownership;
   std::uint64_t seed;
   bool mean_over_senders;
+  FeedbackLag lag_of;
   std::unique_ptr<Exchange<T, D>> codec_exchange;  ///< None for `Dense`.
   std::unique_ptr<Channel> channel;
   std::vector<Feedback> feedback;  ///< By bucket.

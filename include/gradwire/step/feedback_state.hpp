@@ -36,7 +36,7 @@ GRADWIRE_COLD void provide_feedback(StepContext<T, D>& step, const SyncOptions& 
     Feedback& feedback = step.feedback.emplace_back();
     feedback.correction = step.codec.correction.value_or(feedback.correction);
     feedback.residual_decay = options.residual_decay;
-    if (bucket.compressed) feedback.lag = lag_of(step.codec, options);
+    if (bucket.compressed) feedback.lag = step.lag_of(bucket.count, bucket.count);
     if (step.codec.correction) feedback.velocity = Carry(step.device, bucket.count);
     if (bucket.compressed && options.feedback.value_or(step.codec.feedback))
       feedback.residual = Carry(step.device, bucket.count);

@@ -41,14 +41,6 @@ GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits
     throw InvalidArgument(text("threads is ", std::int64_t{options.threads}, ". It must be from 0 to 1024."));
 }
 
-/// `Step::lag` of a compressed tensor. At each step a residual keeps the same share of itself, so waits are
-/// geometric.
-inline float lag_of(const CodecTraits& codec, const SyncOptions& options) {
-  if (!options.correct_lag || !options.feedback.value_or(codec.feedback) || codec.kept_share <= 0) return 0;
-  const double stays = double{options.residual_decay} * std::max(1 - codec.kept_share, 0.0);
-  return static_cast<float>(stays / (1 - stays));
-}
-
 GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
   std::string words = text(in_quotes(tensor.name), " ", describe(tensor.shape));
   if (tensor.weights.type() != DType::f32) words += text(" of ", name_of(tensor.weights.type()));

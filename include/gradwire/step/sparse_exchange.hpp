@@ -140,6 +140,13 @@ class SparseExchange final : public Exchange<T, D> {
     std::size_t stride = 0;   ///< From one rank's place in the inbox to the next.
 
     Size& size_of(int rank) { return sizes[static_cast<std::size_t>(rank)]; }
+
+    /// By all ranks.
+    [[nodiscard]] std::size_t kept() const {
+      std::size_t all = 0;
+      for (const Size& size : sizes) all += size.kept;
+      return all;
+    }
   };
 
   [[nodiscard]] decltype(auto) codec() const { return codec_at(codec_, step->applied_steps); }
@@ -154,6 +161,7 @@ class SparseExchange final : public Exchange<T, D> {
     const auto own_note = [&](int /*to*/) { return note(step->rank()); };
     if (!step->codec.exact && !step->channel->host().all_to_all(task, own_note, note)) return false;
     require_within_bound(state);
+    step->feedback[task.item].lag = step->lag_of(state.kept(), ranks() * step->bucket(task.item).count);
     task.stage =
         state.may_sum && !gathering_sends_less(state, step->bucket(task.item).count) ? sums : gathers;
     return true;
@@ -197,9 +205,8 @@ class SparseExchange final : public Exchange<T, D> {
     if constexpr (on_host) {
       const Bucket& bucket = step->bucket(index);
       SparseSum& mean = states_[index].mean;
-      std::size_t kept = 0;
-      for (const Size& size : states_[index].sizes) kept += size.kept;
-      if (!step->codec.selects || step->mean_over_senders || kept > mean.capacity()) return false;
+      if (!step->codec.selects || step->mean_over_senders || states_[index].kept() > mean.capacity())
+        return false;
       mean.clear();
       for (int rank = 0; rank < step->ranks(); ++rank)
         mean.add(step->device, codec(), message(rank), bucket.count, share());

@@ -74,7 +74,7 @@ class StepAgreement {
     if (!overlapped()) require_same_optimizer(channel);
     const auto note = [&](std::size_t rank) { return channel.note_of<Note>(static_cast<int>(rank)); };
     for (std::size_t rank = 0; rank < weights_.size(); ++rank) samples_ += note(rank).samples;
-    if ((all_flags_ & skips) != 0 || samples_ == 0) return false;
+    if (skipped() || samples_ == 0) return false;
     for (std::size_t rank = 0; rank < weights_.size(); ++rank)
       weights_[rank] =
           static_cast<double>(note(rank).samples) / static_cast<double>(samples_) / note(rank).loss_scale;
@@ -87,7 +87,7 @@ class StepAgreement {
     if (!overlapped()) return true;
     meet(channel, options, optimizer, 0);
     require_same_optimizer(channel);
-    return (all_flags_ & skips) == 0;
+    return !skipped();
   }
 
   /// Learns which tensors of some buckets have a gradient on any rank. That takes a message only if no rank
@@ -121,6 +121,7 @@ class StepAgreement {
 
   /// On any rank.
   [[nodiscard]] bool overlapped() const { return (all_flags_ & overlapping) != 0; }
+  [[nodiscard]] bool skipped() const { return (all_flags_ & skips) != 0; }
   [[nodiscard]] bool stopping() const { return (all_flags_ & stops) != 0; }
   [[nodiscard]] std::int64_t samples() const { return samples_; }
 

@@ -80,8 +80,6 @@ class Anchor {
   struct Launch {
     std::size_t fragment = 0;
     StepOptions options;
-    /// Takes part in the comparison of the user's writes, if this rank has none and so need not wait for it.
-    bool compares_writes = false;
   };
 
   /// All ranks call this together. `own` is laid out by `layout`, and `model` shows it.
@@ -231,8 +229,14 @@ class Anchor {
     if (!background_ && !needs_sent()) sent_ = {};
   }
 
-  /// For calls that come before a `launch`.
-  [[nodiscard]] Channel& channel() const { return outer_.pipeline().channel(); }
+  /// Before its `launch`, a rank with writes calls all others to compare them, on the channel that this
+  /// returns. It does so by skipping the outer step, so that an average without writes needs no flight for
+  /// that.
+  [[nodiscard]] Channel& call_for_comparison() {
+    noting_failure([this] { outer_.step({.skip = true}); });
+    return outer_.pipeline().channel();
+  }
+
   [[nodiscard]] Outer& optimizer() { return outer_.optimizer(); }
   [[nodiscard]] std::int64_t averages() const { return outer_.steps(); }
   /// An average counts once somebody has waited for it.
@@ -272,12 +276,18 @@ class Anchor {
 
   /// Ranks weigh by the samples that they have learnt from.
   void average(const Outer& optimizer) {
-    if (launch_.compares_writes) compare_no_writes_(channel());
     const double to_centre = find_deltas(outer_.pipeline().device());
     double to_mean = 0;
-    outer_.queue_step(launch_.options, optimizer,
-                      [&, this](StepContext<T, D>& step) { to_mean = distance_to_mean(step); });
-    const StepResult result = outer_.wait();
+    const auto take_step = [&, this] {
+      outer_.queue_step(launch_.options, optimizer,
+                        [&, this](StepContext<T, D>& step) { to_mean = distance_to_mean(step); });
+      return outer_.wait();
+    };
+    StepResult result = take_step();
+    if (outer_.pipeline().context().agreement.skipped()) {
+      compare_no_writes_(outer_.pipeline().channel());
+      result = take_step();
+    }
     heard_stop_ = heard_stop_ || outer_.stopping();
     const auto bytes = static_cast<double>(outer_.bytes_sent() - bytes_sent_);
     outcome_ = Outcome{result.applied ? 1.0 : 0.0,

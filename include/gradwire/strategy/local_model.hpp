@@ -125,7 +125,7 @@ class LocalModel {
 
   /// Moves the writes on which all ranks agree from this rank's progress into `common`; see `PendingWrites`.
   void share_agreed_writes(Channel& channel, std::span<T> common, FunctionRef<void(std::size_t)> on_agreed) {
-    pending_.apply_agreed(channel, "step", layout_, common, [&](std::size_t index) {
+    pending_.apply_agreed(channel, layout_, common, [&](std::size_t index) {
       on_agreed(index);
       if (activity_[index] == only_written) activity_[index] = resting;
     });
@@ -135,7 +135,7 @@ class LocalModel {
   [[nodiscard]] std::span<T> patch() { return pending_.any() ? pending_.patch() : std::span<T>(); }
 
   /// `share_agreed_writes` of a rank that had no patch. Another thread may call it while this rank steps.
-  void share_no_writes(Channel& channel) { pending_.compare_none(channel, "step", layout_); }
+  void share_no_writes(Channel& channel) { pending_.compare_none(channel, layout_); }
 
   // The next three overwrite the tensors, so `take_writes` comes first.
 
@@ -151,7 +151,8 @@ class LocalModel {
       common_ = device().template allocate<T>(layout_.count);
       read(common_.span());
     }
-    pending_.apply_agreed(world.channel(), "settle", layout_, common_.span(), [](std::size_t /*index*/) {});
+    if (on_any_rank(world, "settle", pending_.any()))
+      pending_.apply_agreed(world.channel(), layout_, common_.span(), [](std::size_t /*index*/) {});
     settled_ = true;
     show(common_.span());
   }

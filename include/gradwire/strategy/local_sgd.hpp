@@ -276,15 +276,13 @@ class LocalSgd {
   }
 
   void launch(std::size_t fragment, bool stop) {
-    const bool has_writes = !local_->patch().empty();
-    if (has_writes)
-      local_->share_agreed_writes(anchor_->channel(), anchor_->values(),
+    if (!local_->patch().empty())
+      local_->share_agreed_writes(anchor_->call_for_comparison(), anchor_->values(),
                                   [this](std::size_t index) { anchor_->forgive(index); });
     if (anchor_->pay_what_is_owed()) local_->show_own();
     try {
-      anchor_->launch(
-          {fragment, StepOptions{.samples = schedule_.take_turn(fragment), .stop = stop}, !has_writes},
-          [this](std::size_t index) { return local_->rests(index); });
+      anchor_->launch({fragment, StepOptions{.samples = schedule_.take_turn(fragment), .stop = stop}},
+                      [this](std::size_t index) { return local_->rests(index); });
     } catch (...) {
       local_->take_weights();  // The deltas may have taken their place.
       throw;

@@ -30,21 +30,21 @@ class PendingWrites {
   }
 
   /// Puts the writes on which all ranks agree into `common`, and tells `on_agreed` the index of each such
-  /// tensor. All ranks call this together.
-  void apply_agreed(Channel& channel, std::string_view operation, const FlatLayout& layout,
-                    std::span<T> common, FunctionRef<void(std::size_t)> on_agreed) {
-    const bool anywhere = compare(channel, operation, layout, any(), [&, this](std::size_t index) {
+  /// tensor. All ranks call this together, if any has writes.
+  GRADWIRE_COLD void apply_agreed(Channel& channel, const FlatLayout& layout, std::span<T> common,
+                                  FunctionRef<void(std::size_t)> on_agreed) {
+    compare(channel, layout, any(), [&, this](std::size_t index) {
       const Range range = layout.tensors[index].range;
       apply_patch(parameters_.device(), range.of(patch()), range.of(common));
       on_agreed(index);
     });
-    if (anywhere) patch();  // A checkpoint has a patch of every rank, or of none.
+    patch();  // A checkpoint has a patch of every rank, or of none.
   }
 
   /// The same call of a rank that had no writes, and so has none to apply. It may run beside the other
   /// members.
-  void compare_none(Channel& channel, std::string_view operation, const FlatLayout& layout) {
-    compare(channel, operation, layout, false, [](std::size_t /*index*/) {});
+  GRADWIRE_COLD void compare_none(Channel& channel, const FlatLayout& layout) {
+    compare(channel, layout, false, [](std::size_t /*index*/) {});
   }
 
   /// `show` visits the patch, and is told how checkpoints are to store it.
@@ -58,18 +58,6 @@ class PendingWrites {
   }
 
  private:
-  /// Returns whether any rank has writes.
-  bool compare(Channel& channel, std::string_view operation, const FlatLayout& layout, bool has_writes,
-               FunctionRef<void(std::size_t)> on_agreed) {
-    bool anywhere = false;
-    channel.run(operation, [&, this] {
-      channel.meet(Call(operation), has_writes);
-      for (int rank = 0; rank < channel.size(); ++rank) anywhere = anywhere || channel.note_of<bool>(rank);
-      if (anywhere) compare_hashes(channel, layout, has_writes, on_agreed);
-    });
-    return anywhere;
-  }
-
   /// Is 0 just if nothing was written to that range.
   [[nodiscard]] std::uint64_t hash_of(Range range) {
     const std::span<T> part = range.of(patch());
@@ -78,16 +66,18 @@ class PendingWrites {
     return written > 0 ? checksum_of(parameters_, part) | 1U : 0;
   }
 
-  GRADWIRE_COLD void compare_hashes(Channel& channel, const FlatLayout& layout, bool has_writes,
-                                    FunctionRef<void(std::size_t)> on_agreed) {
+  GRADWIRE_COLD void compare(Channel& channel, const FlatLayout& layout, bool has_writes,
+                             FunctionRef<void(std::size_t)> on_agreed) {
     // A hash is the same on all ranks just if its maximum is the complement of its complement's maximum.
     std::vector<std::uint64_t> hashes;
-    for (const FlatTensor& tensor : layout.tensors) {
-      hashes.push_back(has_writes ? hash_of(tensor.range) : 0);
-      hashes.push_back(~hashes.back());
-    }
-    channel.host().all_reduce(std::as_writable_bytes(std::span(hashes)),
-                              reduction_of<std::uint64_t, Op::max>());
+    channel.run("a comparison of writes", [&, this] {
+      for (const FlatTensor& tensor : layout.tensors) {
+        hashes.push_back(has_writes ? hash_of(tensor.range) : 0);
+        hashes.push_back(~hashes.back());
+      }
+      channel.host().all_reduce(std::as_writable_bytes(std::span(hashes)),
+                                reduction_of<std::uint64_t, Op::max>());
+    });
     for (std::size_t i = 0; i < layout.tensors.size(); ++i) {
       const FlatTensor& tensor = layout.tensors[i];
       if (hashes[2 * i] == ~hashes[2 * i + 1]) {

@@ -266,10 +266,16 @@ class TrainingLoop : public Run {
       note(*report, results);
       finish_step(plan, *report);
       if (strategy().stopping()) return PassEnd::stopped;
-      if (!strategy().in_lock_step() && plan.has_step(at_) && stop_check_.any_wants_to_stop(world(), stop_))
-        return PassEnd::stopped;
+      if (!strategy().in_lock_step() && plan.has_step(at_) && hears_of_a_stop()) return PassEnd::stopped;
     }
     return PassEnd::reached;
+  }
+
+  bool hears_of_a_stop() {
+    Stopwatch watch;
+    const bool stops = stop_check_.any_wants_to_stop(world(), stop_);
+    stats_.add_seconds(watch.lap());
+    return stops;
   }
 
   PassEnd pass_by_assignments(RemoteConnection& servers, const RunPlan& plan, BatchSource& train) {

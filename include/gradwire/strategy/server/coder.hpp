@@ -74,19 +74,22 @@ class Coder {
     return encode(host, lossy.span(), values.subspan(lossy_), target);
   }
 
-  /// Adds `factor` times a message's values to `sums`.
-  void decode_add(Host& host, std::span<const std::byte> message, std::int64_t step, T factor,
-                  std::span<T> sums) const {
+  /// Adds `factor` times a message's values to `sums`. Returns how many of the lossy ones it carries.
+  std::size_t decode_add(Host& host, std::span<const std::byte> message, std::int64_t step, T factor,
+                         std::span<T> sums) const {
+    const AnyCodec codec = codec_.at_step(step);
+    std::size_t kept = 0;
     for (std::size_t i = 0; i < chunks(); ++i) {
       Length length = never;
       if (message.size() >= sizeof length) std::memcpy(&length, message.data(), sizeof length);
       if (length > message.size() || framed(length) > message.size()) refuse_message(message, shard_.size());
-      add_chunk(host, codec_.at_step(step), message.subspan(sizeof length, length), factor,
-                chunk(i).of(sums));
+      add_chunk(host, codec, message.subspan(sizeof length, length), factor, chunk(i).of(sums));
+      kept += codec.kept_in(host, message.subspan(sizeof length, length), chunk(i).size());
       message = message.subspan(framed(length));
     }
     if (message.size() != (shard_.size() - lossy_) * sizeof(T)) refuse_message(message, shard_.size());
     host.for_each<T>(AddScaled<T>{factor}, elements_in<const T>(message), sums.subspan(lossy_));
+    return kept;
   }
 
  private:

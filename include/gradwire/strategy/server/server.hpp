@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "gradwire/core/copy.hpp"
+#include "gradwire/step/feedback_lag.hpp"
 #include "gradwire/step/inflow.hpp"
 #include "gradwire/step/user_writes.hpp"
 #include "gradwire/strategy/server/staleness.hpp"
@@ -201,32 +202,36 @@ class Server {
     return {};
   }
 
-  /// Writes the weighted mean of the pushes to `mean`, and notes in `used_` which tensors have a gradient.
+  /// Writes the weighted mean of the pushes to `mean`, and notes their `used_` and their `lag_`.
   void take_mean(std::span<const int> workers, std::int64_t samples, std::span<T> mean) {
     std::ranges::fill(used_, std::uint8_t{0});
     Host::zero(std::as_writable_bytes(mean));
+    std::size_t kept = 0, count = 0;
     for (const int worker : workers) {
       const Request& request = rpc(worker).request;
       if (!request.has_gradient()) continue;
       const PushPayload pushed = push_of(worker);
       for (std::size_t i = 0; i < used_.size(); ++i) used_[i] |= pushed.used[i];
       const auto weight = static_cast<T>(static_cast<double>(request.samples) / static_cast<double>(samples));
-      if (!mean.empty()) add_push(pushed, request.pushes, weight, mean);
+      if (!mean.empty()) kept += add_push(pushed, request.pushes, weight, mean);
+      count += format_.push.lossy();
     }
+    lag_ = FeedbackLag(config_->codec.traits(), config_->sync)(kept, count);
   }
 
   /// Adds one push to `mean`. Unused tensors are left out, since a codec need not decode their zeros as
-  /// zeros.
-  void add_push(const PushPayload& pushed, std::int64_t step, T weight, std::span<T> mean) {
+  /// zeros. Returns the number of values that the codec has kept.
+  std::size_t add_push(const PushPayload& pushed, std::int64_t step, T weight, std::span<T> mean) {
     if (std::ranges::count(pushed.used, 0) == 0)
       return format_.push.decode_add(host_, pushed.message, step, weight, mean);
     const auto sums = host_.scratch<T>(mean.size());
     convert<T>(host_, mean, sums.span());
-    format_.push.decode_add(host_, pushed.message, step, weight, sums.span());
+    const std::size_t kept = format_.push.decode_add(host_, pushed.message, step, weight, sums.span());
     for (std::size_t i = 0; i < pushed.used.size(); ++i) {
       const Range part = shard_.within(config_->layout.tensors[i].range);
       if (pushed.used[i] != 0) convert<T>(host_, part.of(sums.span()), part.of(mean));
     }
+    return kept;
   }
 
   double squares_of(std::span<const T> mean, SumOverServers sum) {
@@ -252,7 +257,7 @@ class Server {
         {gradient, copies_.of(worker), rpc(worker).reply.delay, request.knobs.lr}, [&](double rate_factor) {
           shard_.update(host_,
                         {*optimizer_, gradient, used_, verdict, rate_factor * config_->rate_factor,
-                         request.knobs.momentum.value_or(0)},
+                         request.knobs.momentum.value_or(0), lag_},
                         sum);
         });
     count_update();
@@ -278,6 +283,7 @@ class Server {
   } last_patch_;
   OptimizerMismatch mismatch_;      ///< The last mismatch that a round has had.
   std::vector<std::uint8_t> used_;  ///< Holds 1 for each tensor that has a gradient in this update.
+  float lag_ = 0;                   ///< `Step::lag` of its compressed tensors.
 };
 
 }  // namespace gradwire::detail

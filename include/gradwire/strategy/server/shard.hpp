@@ -66,6 +66,7 @@ class Shard {
     Verdict verdict;
     double rate_factor;
     double momentum;  ///< Is 0 if the optimizer has no momentum.
+    float lag;        ///< `Step::lag` of the compressed tensors.
   };
 
   GRADWIRE_COLD Shard(const ServerConfig& config, const ShardFormat<T>& format)
@@ -100,7 +101,6 @@ class Shard {
     for (std::size_t i = 0; i < layout.state_names.size(); ++i)
       states_.push_back(array(first_state_array + static_cast<int>(i)));
     ranges_.clear();
-    const float lag = lag_of(config_->codec.traits(), config_->sync);
     for (std::size_t i = 0; i < update.used.size(); ++i) {
       if (update.used[i] == 0) continue;
       const FlatTensor& tensor = config_->layout.tensors[i];
@@ -109,7 +109,7 @@ class Shard {
       if (const Range part = within(tensor.range); !part.empty())
         ranges_.push_back({part.of(weights()), part.of(update.gradient), part.begin, count.steps + 1,
                            tensor.options, &squares_[2 * i], product,
-                           tensor.range.end <= config_->layout.compressible ? lag : 0});
+                           tensor.range.end <= config_->layout.compressible ? update.lag : 0});
       count.advance(layout.needs_momentum_product ? std::optional(update.momentum) : std::nullopt);
       product = count.momentum_product;
     }
