@@ -1,6 +1,7 @@
-gpu_kernels = []
+gpu_benchmarks = []
 if cuda_dep.found() and not get_option('benchmarks').disabled()
-  gpu_kernels += executable('gpu_kernels', nvcc.process('gpu_kernels.cu', extra_args: '-O2'), dependencies: cuda_dep, link_language: 'cpp')
+  gpu_benchmarks += executable('gpu_kernels', nvcc.process('gpu_kernels.cu', extra_args: '-O2'), dependencies: cuda_dep, link_language: 'cpp')
+  gpu_benchmarks += executable('gpu_steps', nvcc.process('gpu_steps.cu', extra_args: '-O2'), dependencies: cuda_dep, link_language: 'cpp')
 endif
 
 if torch_dep.found() and mpi_dep.found()

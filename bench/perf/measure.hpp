@@ -27,8 +27,8 @@ inline std::vector<float> random_gradient(int rank, std::size_t count) {
 
 /// One of each kind.
 inline std::vector<std::string> usual_codecs() {
-  return {"none", "fp16",       "bf16",           "quantize:8", "quantize:4",
-          "sign", "powersgd:4", "topk:0.01+fp16", "dgc:0.001"};
+  return {"none", "fp16",       "bf16",           "quantize:8",           "quantize:4",
+          "sign", "powersgd:4", "topk:0.01+fp16", "owner-topk:0.01+fp16", "dgc:0.001"};
 }
 
 }  // namespace perf

@@ -33,6 +33,7 @@ class TrafficModel {
     const std::size_t count = side * side;
     if (const std::size_t factor = codec.factor_length({side, side}, 0); factor > 0)
       return static_cast<double>(traits.rounds) * all_reduce(sizeof(float) * factor);
+    if (traits.by_owner) return 2 * to_all(codec.max_bytes(count / ranks_));
     if (traits.block > 0 || traits.rounds > 0) return 2 * by_owner(codec.max_bytes(count), chunks(count));
     return (traits.exact ? Traffic{} : to_all(16)) + sparse(count, kept, message_bytes);
   }

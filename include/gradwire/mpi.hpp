@@ -4,6 +4,7 @@
 
 #include <mpi.h>
 
+#include <cstdint>
 #include <exception>
 #include <memory>
 #include <utility>
@@ -14,12 +15,18 @@
 
 namespace gradwire {
 
+/// What `Mpi` asks for when it starts MPI. With `serialized`, only one thread may communicate at a time,
+/// which rules out overlap, a delay and servers. Open MPI needs that to use a UCX that was built without
+/// threads.
+enum class MpiThreads : std::uint8_t { multiple, serialized };
+
 /// Ranks that are MPI processes: those of one host share memory, and hosts exchange MPI messages. All ranks
 /// construct and destroy it together, and it outlives all that uses it.
 class Mpi : public AnyBackend {
  public:
   /// All processes of the job. Starts MPI if nobody has, and then also finalizes it.
-  explicit Mpi(const BackendOptions& options = {}) : Mpi(start(detail::WaitPolicy(options))) {}
+  explicit Mpi(const BackendOptions& options = {}, MpiThreads threads = MpiThreads::multiple)
+      : Mpi(start(detail::WaitPolicy(options), threads)) {}
 
   /// Works on a duplicate of `comm`, so that its messages never meet the caller's.
   explicit Mpi(MPI_Comm comm, const BackendOptions& options = {})
@@ -53,8 +60,9 @@ class Mpi : public AnyBackend {
         world_(connection.world),
         session_(std::move(connection.session)) {}
 
-  static Connection start(const detail::WaitPolicy& wait_policy) {
-    std::unique_ptr<detail::MpiSession> session = detail::MpiSession::start(wait_policy);
+  static Connection start(const detail::WaitPolicy& wait_policy, MpiThreads threads) {
+    std::unique_ptr<detail::MpiSession> session = detail::MpiSession::start(
+        wait_policy, threads == MpiThreads::multiple ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED);
     Connection connection = adopt(MPI_COMM_WORLD, wait_policy);
     connection.session = std::move(session);
     return connection;

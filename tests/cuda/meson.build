@@ -1,6 +1,6 @@
 gpu_sources = files('loops_test.cpp', 'policies_test.cpp', 'collectives_test.cpp', 'sync_test.cpp', 'strategies_test.cpp', 'network_test.cpp',
   '../support/gpu_worlds.cpp', '../support/plain_product.cpp')
-emulated_sources = [gpu_sources, files('stream_test.cpp', 'processes_test.cpp')]
+emulated_sources = [gpu_sources, files('budget_test.cpp', 'stream_test.cpp', 'processes_test.cpp')]
 if get_option('bundle_tests')
   emulated_sources = custom_target(input: emulated_sources, output: 'emulated_bundle.cpp', command: bundle)
   gpu_sources = custom_target(input: gpu_sources, output: 'gpu_bundle.cpp', command: bundle)
@@ -56,12 +56,12 @@ if not have_train
   subdir_done()
 endif
 emulated_programs = []
-foreach name, source : {'gradwire-train': 'train_gpu', 'cuda_trainer': 'cuda_trainer', 'gpu_kernels': 'gpu_kernels'}
+foreach name, source : {'gradwire-train': 'train_gpu', 'cuda_trainer': 'cuda_trainer', 'gpu_kernels': 'gpu_kernels', 'gpu_steps': 'gpu_steps'}
   emulated_programs += executable(name, 'emulated' / source + '.cpp',
     dependencies: [emulator_dep, name == 'gradwire-train' ? train_dep : []], override_options: emulated_options)
 endforeach
 gpu_programs = programs
-by_nvcc = (nccl_dep.found() ? [cuda_trainer] : []) + (train_on_gpu ? [gradwire_train] + gpu_kernels : [])
+by_nvcc = (nccl_dep.found() ? [cuda_trainer] : []) + (train_on_gpu ? [gradwire_train] + gpu_benchmarks : [])
 foreach program : by_nvcc
   gpu_programs.append('BY_NVCC', program.full_path())
 endforeach

@@ -67,6 +67,24 @@ struct Watchful : gw::Fp16 {
   }
 };
 
+/// It copies by CUDA's own call, on a stream that it does not have from the device.
+struct RawCopy {
+  cudaStream_t stream;
+
+  static constexpr std::size_t fixed_block = 1;
+  static std::size_t max_bytes(std::size_t count) { return gw::Dense::max_bytes(count); }
+  std::size_t encode(gw::Cuda& /*gpu*/, std::span<const float> values, std::span<std::byte> room,
+                     std::uint64_t /*seed*/) const {
+    test::succeed(
+        cudaMemcpyAsync(room.data(), values.data(), values.size_bytes(), cudaMemcpyDefault, stream));
+    return values.size_bytes();
+  }
+  static void decode_add(gw::Cuda& gpu, std::span<const std::byte> message, float factor,
+                         std::span<float> sums) {
+    gw::Dense::decode_add(gpu, message, factor, sums);
+  }
+};
+
 using RawCalls = void (*)(int rank, float* data, ncclComm_t, cudaStream_t);
 
 /// Two ranks make `calls` as one group.
@@ -121,19 +139,81 @@ TEST_CASE("with NCCL and a codec of fixed size, a step is queued while the GPU s
   });
 }
 
-TEST_CASE(
-    "a step of a hundred tensors takes no more launches than of two, but for the pages of their tables") {
-  const auto launches_for = [](const char* spec, const std::vector<std::size_t>& sizes) {
+TEST_CASE("a step of a hundred tensors takes no more launches than of two, also with a norm for each") {
+  const auto launches_for = [](const std::vector<std::size_t>& sizes) {
     std::size_t launches = 0;
     on_nccl(2, {}, [&](gw::Nccl& nccl, gw::Cuda& gpu) {
       GpuModel model(gpu, sizes);
-      test::GpuStep dp(nccl, model.params, gpu_codec(spec), test::with_momentum);
+      gw::DataParallel<gw::AnyBackend, test::GpuCodec, gw::Lars, float, gw::Cuda> dp(nccl, model.params,
+                                                                                     gpu_codec("none"), {});
       const emulator::Counts counts = counts_of([&] { dp.step(); });
       if (nccl.rank() == 0) launches = counts.launches;
     });
     return launches;
   };
-  CHECK(launches_for("none", std::vector<std::size_t>(100, 4)) <= launches_for("none", {200, 200}) + 6);
+  CHECK(launches_for(std::vector<std::size_t>(100, 4)) <= launches_for({200, 200}));
+}
+
+TEST_CASE("a codec that queues work on a stream of its own finds all before it done") {
+  on_nccl(2, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel model(gpu, {600, 5, 600});
+    gw::GradientSync sync(nccl, model.params, RawCopy{gpu.stream()}, {.bucket_bytes = 2500});
+    model.g.set(Floats(1205, static_cast<float>(nccl.rank())));
+    sync.average();
+    CHECK(model.g.get() == Floats(1205, 0.5f));
+  });
+}
+
+TEST_CASE("no thread of gradwire's opens a context on another GPU than its rank's") {
+  struct Data {
+    static std::size_t size() { return 8; }
+    static int load(gw::Batch /*batch*/, std::uint64_t /*seed*/) { return emulator::open_current_gpu(); }
+  };
+  struct Net : GpuModel<> {
+    using GpuModel::GpuModel;
+    static double train_batch(int /*loaded*/) { return 0; }
+    static gw::Score evaluate_batch(int /*loaded*/) { return {}; }
+  };
+  emulator::contexts() = 0;
+  gw::run_threads(2, [](gw::Threads& world) {
+    const test::Gpu gpu(1 + world.rank());
+    gw::Nccl nccl{world, gpu.cuda};
+    Net net(gpu.cuda, {64, 64}), twin(gpu.cuda, {64, 64});
+    {
+      test::GpuStep dp(nccl, net.params, gw::Dense{}, gw::Sgd{});
+      gw::Trainer trainer(net, dp, {.batch_size = 2, .overlap = true, .prefetch = 2});
+      gw::Evaluator evaluator(twin.params, [] { return 1.0; });
+      trainer.add(evaluator);
+      trainer.fit(Data());
+    }
+    gw::LocalSgd<gw::AnyBackend, test::GpuCodec, gw::Sgd, float, gw::Cuda> local(
+        nccl, net.params, gw::Dense{}, {}, {.period = 1, .delay = 1});
+    local.step();
+    local.flush();
+  });
+  CHECK(emulator::contexts() == 0b110);
+}
+
+TEST_CASE("a Trainer counts a backward that is only queued as computing") {
+  struct Slow : GpuModel<> {
+    using GpuModel::GpuModel;
+    double train_batch(const Floats& /*data*/, gw::Batch /*batch*/) {
+      test::succeed(emulator::enqueue(params.device().stream(),
+                                      [] { std::this_thread::sleep_for(gw::Seconds(0.05)); }));
+      return 0;
+    }
+    static gw::Score evaluate_batch(const Floats& /*data*/, gw::Batch /*batch*/) { return {}; }
+  };
+  on_nccl(1, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    Slow net(gpu, {4});
+    test::GpuStep dp(nccl, net.params, gw::Dense{}, gw::Sgd{});
+    double computing = 0;
+    gw::Trainer trainer(net, dp, {.batch_size = 1, .on_step = [&](const gw::StepReport& step) {
+                                    computing = step.seconds.computing;
+                                  }});
+    trainer.fit(Floats(1));
+    CHECK(computing > 0.049);
+  });
 }
 
 TEST_CASE("a host backend gets a GPU's gradients after they are compressed") {
@@ -145,11 +225,15 @@ TEST_CASE("a host backend gets a GPU's gradients after they are compressed") {
   });
 }
 
-TEST_CASE("dense steps use NCCL's own collectives") {
-  on_nccl(2, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
-    GpuModel model(gpu, {1024});
-    test::GpuStep dp(nccl, model.params, gw::Dense{}, gw::Sgd{});
-    CHECK(counts_of([&] { dp.step(); }).collectives == 3);  // The gradients, the findings and the weights.
+TEST_CASE("dense steps use NCCL's own collectives, also for a lone tensor with uneven shares") {
+  on_nccl(3, {}, [](gw::Nccl& nccl, gw::Cuda& gpu) {
+    GpuModel model(gpu, {1000});
+    test::GpuStep dp(nccl, model.params, gw::Dense{}, gw::Sgd{.lr = 1});
+    model.g.set(Floats(1000, static_cast<float>(nccl.rank())));
+    const emulator::Counts counts = counts_of([&] { dp.step(); });
+    CHECK(counts.groups == 3);  // The gradients, the votes and the weights.
+    CHECK(counts.sends_and_receives == 0);
+    CHECK(test::distance(model.w.get(), Floats(1000, -1)) < 1e-6);
   });
 }
 

@@ -66,7 +66,9 @@ void check_against_the_host(gw::AnyBackend& world, const gw::Cuda& gpu, const st
     // The host sends factors this short to all in one round, and NCCL counts as going around a ring.
     const double bytes =
         static_cast<double>(result.bytes_sent) / std::max(1.0, static_cast<double>(expected.bytes_sent));
-    CHECK(bytes <= 1.05);
+    // NCCL's messages are padded to one length, which shows in buckets as short as these.
+    const bool pads = world.channel().device().is_native(gw::detail::reduction_of<float, gw::Op::sum>());
+    CHECK(bytes <= (pads ? 1.5 : 1.05));
     if (world.size() > 1) CHECK(bytes >= (spec.starts_with("powersgd") ? 0.66 : 0.95));
   }
   CHECK(nearly_all_agree(on_gpu.w.get(), on_host.w));
@@ -144,11 +146,7 @@ TEST_CASE("overlap on a GPU gives the same bits" * doctest::test_suite("long")) 
       for (std::size_t step = 0; step < 2; ++step) {
         plain.g.set(gradient(world, step));
         first.step();
-        try {
-          if (step > 0) second.begin();
-        } catch (const gw::InvalidArgument& refusal) {
-          CHECK(std::string(refusal.what()).find("made from a communicator") != std::string::npos);
-        }
+        if (step > 0) second.begin();
         overlapped.g.set(gradient(world, step));
         for (const std::size_t slot : {2UL, 0UL, 3UL}) second.ready({slot});
         second.step();
@@ -217,6 +215,31 @@ TEST_CASE("__half weights take steps too small for them, through their master we
       dp.step();
     }
     CHECK(test::same_bits(model.w.get(), all(1 + 0x1p-10f)));
+  });
+}
+
+TEST_CASE("without master weights a GPU rounds as the host does, and a rule can skip its step") {
+  test::on_every_gpu_backend({2}, [](gw::AnyBackend& world, gw::Cuda& gpu) {
+    const gw::SyncOptions lean{.master_weights = false};
+    std::vector<gw::BFloat16> weights(343, gw::BFloat16(1)), gradient(343);
+    gw::Parameters on_host;
+    on_host.add("t0", std::span(weights).first(300), std::span(gradient).first(300));
+    on_host.add("t1", std::span(weights).last(43), std::span(gradient).last(43));
+    GpuModel<gw::BFloat16> on_gpu(gpu, {300, 43});
+    on_gpu.w.set(weights);
+    gw::DataParallel host_step(world, on_host, gw::parse_codec("none"), gw::Sgd{.lr = 0x1p-9f}, lean);
+    test::GpuStep gpu_step(world, on_gpu.params, gw::Dense{}, gw::Sgd{.lr = 0x1p-9f}, lean);
+    const gw::SkipRule is_spike = [](double norm) { return norm > 100; };
+    host_step.skip_if(is_spike);
+    gpu_step.skip_if(is_spike);
+    for (const float value : {-1.0f, 64.0f, -1.0f}) {
+      std::ranges::fill(gradient, gw::BFloat16(value));
+      on_gpu.g.set(gradient);
+      host_step.step();
+      CHECK(gpu_step.step().applied == (value < 0));
+    }
+    CHECK(test::same_bits(on_gpu.w.get(), weights));
+    CHECK(std::ranges::count(weights, 1.0f) < 300);
   });
 }
 

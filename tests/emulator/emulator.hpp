@@ -6,12 +6,13 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <mutex>
 
 namespace emulator {
 
-inline constexpr int gpus = 8;
+inline constexpr int gpus = 16;  ///< A program finds half as many, except in a `DryRun`.
 inline constexpr unsigned block_threads = 128;
 
 /// Ends the program, for a fault that a GPU would not survive either.
@@ -50,12 +51,36 @@ void meet_block();
 /// What the calling thread has asked for so far.
 struct Counts {
   std::size_t allocations = 0;
-  std::size_t launches = 0;
+  std::size_t launches = 0;  ///< Of kernels, copies and fills.
+  std::size_t waits = 0;     ///< For a stream or a whole GPU.
   std::size_t bytes_to_host = 0;
-  std::size_t collectives = 0;  ///< Of NCCL's own.
+  std::size_t groups = 0;  ///< Of NCCL, as are the next three.
+  std::size_t collectives = 0;
+  std::size_t sends_and_receives = 0;
   std::size_t aborts = 0;
 };
 Counts& counts();
+
+/// A bit for each GPU on which the program has opened a context. As in CUDA, choosing a GPU does that, and so
+/// does nearly any call of a thread, on its current one. That is GPU 0 until the thread chooses.
+std::atomic<std::uint32_t>& contexts();
+/// For the emulator's own calls: returns the thread's GPU, on which it opens a context.
+int open_current_gpu();
+/// Waits for all streams of a GPU.
+void synchronize(int gpu);
+
+/// While one lives, work is counted but only the smallest is done, and new memory costs nothing.
+/// So real models can take steps on many GPUs, with a verdict and no other result.
+class DryRun {
+ public:
+  DryRun() { active() = true; }
+  DryRun(const DryRun&) = delete;
+  DryRun& operator=(const DryRun&) = delete;
+  ~DryRun() { active() = false; }
+
+  static std::atomic<bool>& active();
+  static bool skips(std::size_t bytes) { return active() && bytes > 4096; }
+};
 
 /// How many groups of NCCL have reached the streams of a GPU.
 std::atomic<int>& groups_launched(int gpu);

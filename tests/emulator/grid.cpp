@@ -20,6 +20,7 @@ Lanes lanes;
 cudaError_t emulator::launch(const cudaLaunchConfig_t& config, std::function<void()> kernel) {
   if (config.gridDim.x == 0 || config.blockDim.x != block_threads) return cudaErrorInvalidValue;
   ++counts().launches;
+  if (DryRun::active() && config.gridDim.x > 1) return enqueue(config.stream, [] {});
   return enqueue_with_access(config.stream, [blocks = config.gridDim.x, kernel = std::move(kernel)] {
     for (unsigned block = blocks; block-- > 0;) {
       run_block([&](unsigned thread) {

@@ -16,28 +16,36 @@ struct Allocation {
   cudaPointerAttributes where;
 };
 
-/// All GPUs share one mapping, so that one call opens or closes it.
+/// All GPUs share one mapping, so that one call opens or closes it. Dry runs have another, which stays open.
 struct Heap {
-  static constexpr std::size_t arena_bytes = std::size_t{1} << 30U;
+  static constexpr std::size_t arena_bytes = std::size_t{1} << 30U, dry_bytes = std::size_t{32} << 30U;
 
   std::mutex access;
   std::mutex mutex;
   std::map<const char*, Allocation> allocations;
   char* arena = static_cast<char*>(
       mmap(nullptr, arena_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  char* dry = nullptr;
 
   // Large pages make that call quick.
   Heap() { madvise(arena, arena_bytes, MADV_HUGEPAGE); }
 
   /// The first gap that is long enough. Allocations are aligned as CUDA's are, and never touch.
-  [[nodiscard]] char* find_room(std::size_t bytes) const {
+  [[nodiscard]] char* find_room(char* first, std::size_t length, std::size_t bytes) const {
     std::size_t free = 0;
-    for (const auto& [start, allocation] : allocations) {
-      if (allocation.where.type != cudaMemoryTypeDevice) continue;
-      if (arena + free + bytes < start) break;
-      free = (static_cast<std::size_t>(start - arena) + allocation.bytes) / 256 * 256 + 256;
+    for (auto next = allocations.lower_bound(first); next != allocations.lower_bound(first + length);
+         ++next) {
+      if (first + free + bytes < next->first) break;
+      free = (static_cast<std::size_t>(next->first - first) + next->second.bytes) / 256 * 256 + 256;
     }
-    return bytes < arena_bytes - free ? arena + free : nullptr;
+    return bytes < length - free ? first + free : nullptr;
+  }
+
+  [[nodiscard]] char* find_dry_room(std::size_t bytes) {
+    if (dry == nullptr)
+      dry = static_cast<char*>(mmap(nullptr, dry_bytes, PROT_READ | PROT_WRITE,
+                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    return find_room(dry, dry_bytes, bytes);
   }
 };
 
@@ -61,23 +69,19 @@ cudaPointerAttributes locate(const void* memory, std::size_t bytes) {
 
 /// As in CUDA, freeing waits for all streams of the GPU.
 void forget(void* memory) {
-  int current = 0;
-  cudaGetDevice(&current);
-  cudaSetDevice(locate(memory, 1).device);
-  cudaDeviceSynchronize();
-  cudaSetDevice(current);
+  emulator::open_current_gpu();
+  emulator::synchronize(locate(memory, 1).device);
   const std::scoped_lock lock(heap().mutex);
   const auto found = heap().allocations.find(static_cast<char*>(memory));
   if (found == heap().allocations.end()) emulator::crash("memory was freed that was not allocated");
-  if (found->second.where.type == cudaMemoryTypeDevice)
+  if (found->second.where.type == cudaMemoryTypeDevice && !emulator::DryRun::active())
     ASAN_POISON_MEMORY_REGION(memory, found->second.bytes);
   heap().allocations.erase(found);
 }
 
 void remember(void* memory, std::size_t bytes, cudaMemoryType type) {
   ++emulator::counts().allocations;
-  Allocation& allocation = heap().allocations[static_cast<char*>(memory)] = {bytes, {type, 0}};
-  cudaGetDevice(&allocation.where.device);
+  heap().allocations[static_cast<char*>(memory)] = {bytes, {type, emulator::open_current_gpu()}};
 }
 
 }  // namespace
@@ -105,11 +109,14 @@ bool emulator::on_current_gpu(const void* memory, std::size_t bytes) {
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
   const emulator::Access access;
   const std::scoped_lock lock(heap().mutex);
-  char* room = heap().find_room(bytes);
+  const bool dry = emulator::DryRun::active();
+  char* room = dry ? heap().find_dry_room(bytes) : heap().find_room(heap().arena, Heap::arena_bytes, bytes);
   if (room == nullptr) return cudaErrorMemoryAllocation;
-  ASAN_POISON_MEMORY_REGION(room, bytes / 256 * 256 + 256);
-  ASAN_UNPOISON_MEMORY_REGION(room, bytes);
-  std::memset(room, 0xff, bytes);
+  if (!dry) {
+    ASAN_POISON_MEMORY_REGION(room, bytes / 256 * 256 + 256);
+    ASAN_UNPOISON_MEMORY_REGION(room, bytes);
+    std::memset(room, 0xff, bytes);
+  }
   remember(*memory = room, bytes, cudaMemoryTypeDevice);
   return cudaSuccess;
 }
@@ -132,6 +139,7 @@ cudaError_t cudaFreeHost(void* memory) {
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* memory) {
+  emulator::open_current_gpu();
   *attributes = locate(memory, 1);
   return cudaSuccess;
 }
@@ -144,6 +152,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
   if (source < target + bytes && target < source + bytes) emulator::crash("a copy overlaps itself");
   const cudaMemoryType source_type = locate(from, bytes).type, target_type = locate(to, bytes).type;
   if (target_type != cudaMemoryTypeDevice) emulator::counts().bytes_to_host += bytes;
+  ++emulator::counts().launches;
+  if (emulator::DryRun::skips(bytes)) bytes = 0;
   const cudaError_t result = emulator::enqueue_with_access(stream, [=] { std::memcpy(to, from, bytes); });
   const bool pageable =
       source_type == cudaMemoryTypeUnregistered || target_type == cudaMemoryTypeUnregistered;
@@ -153,5 +163,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
 cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t stream) {
   const test::Uncounted uncounted;
   if (!emulator::on_current_gpu(to, bytes)) return cudaErrorInvalidValue;
+  ++emulator::counts().launches;
+  if (emulator::DryRun::skips(bytes)) bytes = 0;
   return emulator::enqueue_with_access(stream, [=] { std::memset(to, value, bytes); });
 }

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <list>
-#include <optional>
 #include <thread>
 #include <utility>
 
@@ -18,7 +17,6 @@ struct ncclComm {
   bool blocking = true;
   std::atomic<bool> in_use = false;
   bool gone = false, finalized = false;
-  std::optional<double> factor;  ///< Of its one weighted sum.
   /// Without blocking, a group reaches its stream only once the caller has polled for it.
   std::function<void()> launch;
   int polls_left = 0;
@@ -92,16 +90,13 @@ ncclResult_t check_and_add(Operation operation, ncclComm_t comm, cudaStream_t st
   if (gpu != comm->gpu || !placed_well(operation, *comm)) return refuse("a buffer is misplaced");
   if (operation.peer < 0 || operation.peer >= comm->size) return refuse("there is no such rank");
   if (operation.op == ncclAvg) operation.factor = 1.0 / comm->size;
-  if (operation.op == ncclNumOps) {
-    if (!comm->factor) return refuse("there is no such reduction");
-    operation.factor = *comm->factor;
-  }
+  if (emulator::DryRun::skips(operation.count)) operation.count = 0;
   if (group().comm != nullptr && (group().comm != comm || group().stream != stream))
     return refuse("a group has two communicators or streams");
   group().comm = comm;
   group().stream = stream;
   group().operations.push_back(operation);
-  if (operation.kind > Kind::receive) ++emulator::counts().collectives;
+  ++(operation.kind > Kind::receive ? emulator::counts().collectives : emulator::counts().sends_and_receives);
   return ncclSuccess;
 }
 
@@ -190,21 +185,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
-                                      ncclScalarResidence_t /*where*/, ncclComm_t comm) {
-  const Entry entry(comm);
-  if (comm->factor) return refuse("a weighted sum was not destroyed");
-  comm->factor = type == ncclFloat32 ? double{*static_cast<float*>(scalar)} : *static_cast<double*>(scalar);
-  *op = ncclNumOps;
-  return ncclSuccess;
-}
-
-ncclResult_t ncclRedOpDestroy(ncclRedOp_t /*op*/, ncclComm_t comm) {
-  const Entry entry(comm);
-  comm->factor.reset();
-  return ncclSuccess;
-}
-
 ncclResult_t ncclGroupStart() {
   const test::Uncounted uncounted;
   ++group().depth;
@@ -217,6 +197,7 @@ ncclResult_t ncclGroupEnd() {
   const Entry entry(group().comm);
   const Group ended = std::exchange(group(), {});
   ncclComm& comm = *ended.comm;
+  ++emulator::counts().groups;
   comm.polls_left = 1;
   comm.launch = [ended, world = comm.world, rank = comm.rank, gpu = comm.gpu] {
     const cudaError_t queued = emulator::enqueue(ended.stream, [=] {
@@ -251,6 +232,12 @@ ncclResult_t ncclBroadcast(const void* in, void* out, std::size_t count, ncclDat
 ncclResult_t ncclAllGather(const void* in, void* out, std::size_t count, ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream) {
   return add({Kind::all_gather, in, out, count, type}, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void* in, void* out, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+  if (root == comm->rank && out == nullptr) return refuse("a buffer is misplaced");
+  return add({Kind::reduce, in, root == comm->rank ? out : nullptr, count, type, root, op}, comm, stream);
 }
 
 ncclResult_t ncclAllReduce(const void* in, void* out, std::size_t count, ncclDataType_t type, ncclRedOp_t op,

@@ -60,7 +60,7 @@ std::size_t Operation::in_bytes(int ranks) const {
 }
 
 std::size_t Operation::out_bytes(int ranks) const {
-  if (kind == Kind::send) return 0;
+  if (out == nullptr) return 0;
   return count * size_of(type) * static_cast<std::size_t>(kind == Kind::all_gather ? ranks : 1);
 }
 
@@ -90,7 +90,8 @@ void World::run(int rank, const std::vector<Operation>& group) {
                              : take_part(rank, operation, input_of(operation), lock);
     const Access access;
     // NCCL's kernels go on after an abort, with whatever is in their buffers.
-    if (ranks_[rank].aborted) std::memset(operation.out, 0, operation.out_bytes(size_));
+    if (ranks_[rank].aborted && operation.out != nullptr)
+      std::memset(operation.out, 0, operation.out_bytes(size_));
     std::ranges::copy(output, static_cast<std::byte*>(operation.out));
   }
   changed_.wait(lock, [&] {

@@ -18,7 +18,7 @@ namespace emulator {
 
 using Bytes = std::vector<std::byte>;
 
-enum class Kind { send, receive, broadcast, all_gather, all_reduce, reduce_scatter };
+enum class Kind { send, receive, broadcast, all_gather, reduce, all_reduce, reduce_scatter };
 
 struct Operation {
   Kind kind;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
@@ -11,6 +12,12 @@
 #include <vector>
 
 #include "emulator.hpp"
+
+namespace {
+
+thread_local int current_gpu = 0;
+
+}  // namespace
 
 struct CUstream_st {
   explicit CUstream_st(int owner) : gpu(owner), worker([this] { work(); }) {}
@@ -32,7 +39,7 @@ struct CUstream_st {
   }
 
   void work() {
-    cudaSetDevice(gpu);
+    current_gpu = gpu;
     for (std::unique_lock lock(mutex);; ++done, changed.notify_all()) {
       changed.wait(lock, [&] { return !tasks.empty(); });
       const std::function<void()> task = std::move(tasks.front());
@@ -53,12 +60,16 @@ struct CUstream_st {
 };
 
 struct CUevent_st {
-  std::shared_ptr<std::atomic<bool>> reached = std::make_shared<std::atomic<bool>>(true);
+  struct Point {
+    std::atomic<bool> reached = true;
+    std::chrono::steady_clock::time_point time;
+  };
+
+  bool timed;
+  std::shared_ptr<Point> point = std::make_shared<Point>();
 };
 
 namespace {
-
-thread_local int current_gpu = 0;
 
 struct Streams {
   std::mutex mutex;
@@ -76,6 +87,7 @@ Streams& streams() {
 
 /// Null for a stream that was destroyed, or that belongs to another GPU.
 std::shared_ptr<CUstream_st> find(cudaStream_t stream) {
+  emulator::open_current_gpu();
   const std::scoped_lock lock(streams().mutex);
   for (const auto& known : streams().all) {
     if (known->gpu == current_gpu && (stream == nullptr || stream == known.get())) return known;
@@ -93,6 +105,31 @@ void emulator::crash(const char* reason) {
 emulator::Counts& emulator::counts() {
   static thread_local Counts own;
   return own;
+}
+
+std::atomic<std::uint32_t>& emulator::contexts() {
+  static std::atomic<std::uint32_t> opened = 0;
+  return opened;
+}
+
+int emulator::open_current_gpu() {
+  contexts() |= 1U << static_cast<unsigned>(current_gpu);
+  return current_gpu;
+}
+
+std::atomic<bool>& emulator::DryRun::active() {
+  static std::atomic<bool> any = false;
+  return any;
+}
+
+void emulator::synchronize(int gpu) {
+  ++counts().waits;
+  std::unique_lock lock(streams().mutex);
+  const auto all = streams().all;
+  lock.unlock();
+  for (const auto& stream : all) {
+    if (stream->gpu == gpu) stream->wait();
+  }
 }
 
 cudaError_t emulator::enqueue(cudaStream_t stream, std::function<void()> task) {
@@ -118,7 +155,7 @@ const char* cudaGetErrorString(cudaError_t /*error*/) { return "an error of the 
 cudaError_t cudaGetDeviceCount(int* count) {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
   if (visible != nullptr && *visible == '\0') return cudaErrorInsufficientDriver;
-  *count = emulator::gpus;
+  *count = emulator::DryRun::active() ? emulator::gpus : emulator::gpus / 2;
   return cudaSuccess;
 }
 
@@ -130,6 +167,7 @@ cudaError_t cudaGetDevice(int* gpu) {
 cudaError_t cudaSetDevice(int gpu) {
   if (gpu < 0 || gpu >= emulator::gpus) return cudaErrorInvalidDevice;
   current_gpu = gpu;
+  emulator::open_current_gpu();
   return cudaSuccess;
 }
 
@@ -140,18 +178,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int /*gpu*/
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  std::unique_lock lock(streams().mutex);
-  const auto all = streams().all;
-  lock.unlock();
-  for (const auto& stream : all) {
-    if (stream->gpu == current_gpu) stream->wait();
-  }
+  emulator::synchronize(emulator::open_current_gpu());
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
   const std::scoped_lock lock(streams().mutex);
-  *stream = streams().all.emplace_back(std::make_shared<CUstream_st>(current_gpu)).get();
+  *stream = streams().all.emplace_back(std::make_shared<CUstream_st>(emulator::open_current_gpu())).get();
   return cudaSuccess;
 }
 
@@ -172,6 +205,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   const auto known = find(stream);
   if (!known) return cudaErrorInvalidResourceHandle;
+  ++emulator::counts().waits;
   known->wait();
   return cudaSuccess;
 }
@@ -180,9 +214,10 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), voi
   return emulator::enqueue(stream, [=] { function(argument); });
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  emulator::open_current_gpu();
   ++emulator::counts().allocations;
-  *event = new CUevent_st;
+  *event = new CUevent_st{flags != cudaEventDisableTiming};
   return cudaSuccess;
 }
 
@@ -193,16 +228,28 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const test::Uncounted uncounted;
-  event->reached = std::make_shared<std::atomic<bool>>(false);
-  return emulator::enqueue(stream, [reached = event->reached] {
-    *reached = true;
-    reached->notify_all();
+  event->point = std::make_shared<CUevent_st::Point>();
+  event->point->reached = false;
+  return emulator::enqueue(stream, [point = event->point] {
+    point->time = std::chrono::steady_clock::now();
+    point->reached = true;
+    point->reached.notify_all();
   });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const test::Uncounted uncounted;
-  return emulator::enqueue(stream, [reached = event->reached] { reached->wait(false); });
+  return emulator::enqueue(stream, [point = event->point] { point->reached.wait(false); });
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) { return *event->reached ? cudaSuccess : cudaErrorNotReady; }
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  emulator::open_current_gpu();
+  return event->point->reached ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (!start->timed || !end->timed) return cudaErrorInvalidResourceHandle;
+  if (cudaEventQuery(start) != cudaSuccess || cudaEventQuery(end) != cudaSuccess) return cudaErrorNotReady;
+  *milliseconds = std::chrono::duration<float, std::milli>(end->point->time - start->point->time).count();
+  return cudaSuccess;
+}

@@ -54,6 +54,13 @@ class OnTheEmulator(TrainCase):
         for name in ("copy", "convert/to_half", "encode/quantize:8", "with_residual/topk:0.01", "adamw/200"):
             self.assertRegex(output, rf"(?m)^{name} +20001 ")
 
+    def test_the_benchmark_of_whole_steps_runs_each_codec(self):
+        status, output = run(EMULATED / "gpu_steps", "small")
+        self.assertEqual(status, 0, output)
+        row = json.loads(output)
+        self.assertEqual(sum(row["sizes"]), 85642)
+        self.assertTrue(all(row[codec] > 0 for codec in ("none", "fp16", "topk:0.01")), row)
+
 
 class InCpp17(unittest.TestCase):
     def test_the_trainer_with_its_own_communicator_learns_on_each_emulated_gpu(self):
@@ -68,7 +75,7 @@ class WithNoGpu(unittest.TestCase):
         self.assertRegex(output, r"\A[^\n]*there is no GPU to use, or no driver for it[^\n]*\n\Z")
 
     def test_emulated_programs_say_so_in_one_line(self):
-        for name in ("gradwire-train", "cuda_trainer", "gpu_kernels"):
+        for name in ("gradwire-train", "cuda_trainer", "gpu_kernels", "gpu_steps"):
             self.says_so(EMULATED / name)
 
     @unittest.skipUnless(BY_NVCC, "it needs nvcc and NCCL")

@@ -157,10 +157,9 @@ int main(int argc, char** argv) try {
     return 0;
   }
   if (fault == "two-threads") {
-    int granted = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &granted);
     std::atomic<bool> waiting = false;
-    gw::Mpi world({.log = [&](std::string_view /*half is gone*/) { waiting = true; }});
+    gw::Mpi world({.log = [&](std::string_view /*half is gone*/) { waiting = true; }},
+                  gw::MpiThreads::serialized);
     call_from_two_threads(world, waiting);
     return 0;
   }

@@ -148,3 +148,83 @@ TEST_CASE("floating buffers are averaged over the ranks that contribute, and con
       },
       three_ranks);
 }
+
+namespace {
+
+/// Takes steps with a gradient of -1 from weights of `start`, and returns the weights.
+template <class E>
+Floats steps_without_masters(gw::AnyBackend& world, float start, float lr, int steps,
+                             gw::SyncOptions options = {}, gw::Host host = {}) {
+  std::vector<E> weights(40'003, E(start)), gradient(weights.size());
+  gw::Parameters params(std::move(host));
+  params.add("w", weights, gradient);
+  options.master_weights = false;
+  AnyStep dp(world, params, gw::Dense{}, gw::Sgd{.lr = lr}, options);
+  for (int step = 0; step < steps; ++step) {
+    std::ranges::fill(gradient, E(-1.0f));
+    dp.step();
+  }
+  dp.visit_state([](const gw::State& state) { CHECK(state.name != "master"); });
+  return {weights.begin(), weights.end()};
+}
+
+double mean_of(const Floats& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+}  // namespace
+
+TEST_CASE("without master weights, an update is rounded to one of its neighbours, and is right on average") {
+  gw::run_threads(2, [](gw::AnyBackend& world) {
+    const auto check = [&]<class E>(E /*type*/, float start, float spacing) {
+      INFO("from ", start);
+      const Floats once = steps_without_masters<E>(world, start, spacing / 8, 1);
+      CHECK(std::ranges::count(once, start) + std::ranges::count(once, start + spacing) == std::ssize(once));
+      CHECK((mean_of(once) - start) / spacing == doctest::Approx(0.125).epsilon(0.006));
+      CHECK((mean_of(steps_without_masters<E>(world, start, spacing / 8, 16)) - start) / spacing ==
+            doctest::Approx(2).epsilon(0.01));
+      CHECK(steps_without_masters<E>(world, start, 0, 2) == Floats(once.size(), start));
+    };
+    check(gw::BFloat16(), 1, 0x1p-7f);
+    check(gw::BFloat16(), -3, 0x1p-6f);
+    check(gw::Half(), 1, 0x1p-10f);
+    check(gw::Half(), -0x1p-19f, 0x1p-24f);
+  });
+}
+
+TEST_CASE("those draws depend on neither ranks, sharding, threads nor instructions") {
+  gw::run_threads(2, [](gw::AnyBackend& world) {
+    gw::AnyBackend alone = world.split(world.rank());
+    const Floats expected =
+        steps_without_masters<gw::BFloat16>(alone, 1, 0x1p-9f, 3, {}, gw::Host(gw::Isa::portable));
+    CHECK(steps_without_masters<gw::BFloat16>(world, 1, 0x1p-9f, 3) == expected);
+    CHECK(steps_without_masters<gw::BFloat16>(world, 1, 0x1p-9f, 3, {.shard = false, .threads = 2}) ==
+          expected);
+  });
+}
+
+TEST_CASE(
+    "skip_if sees the mean's norm before anything changes, and one rank's word skips the step for all") {
+  gw::run_threads(2, [](gw::AnyBackend& world) {
+    for (const char* spec : {"none", "topk:0.5"}) {
+      Model model({4});
+      Doubles seen;
+      const auto is_spike = [&](double norm) {
+        seen.push_back(norm);
+        return norm > 10;
+      };
+      AnyStep dp(world, model.params, gw::parse_codec(spec), gw::Adam{});
+      if (world.rank() == 1) dp.skip_if(is_spike);
+      model.set_gradient({3, 4, 0, 0});
+      CHECK(dp.step().applied);
+      const auto before = std::pair(model.w, all_state(dp));
+      model.set_gradient({30, 40, 0, 0});
+      const gw::StepResult spike = dp.step();
+      CHECK((!spike.applied && spike.grad_norm == 50 && dp.steps() == 1));
+      CHECK((std::pair(model.w, all_state(dp)) == before));
+      model.fill_gradient(nan());
+      dp.step();
+      if (world.rank() == 1) CHECK(seen == Doubles{5, 50});
+    }
+  });
+}

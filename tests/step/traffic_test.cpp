@@ -58,8 +58,8 @@ TEST_CASE("from 2 to 64 ranks, bytes and messages follow each exchange's formula
       gw::Parameters params;
       params.add("w", w, g, {side, side});
       double dense_bytes = 0;
-      for (const std::string spec :
-           {"none", "fp16", "quantize:4", "sign", "powersgd:2", "topk:0.001+fp16", "topk:0.2"}) {
+      for (const std::string spec : {"none", "fp16", "quantize:4", "sign", "powersgd:2", "topk:0.001+fp16",
+                                     "topk:0.2", "owner-topk:0.01"}) {
         INFO(spec, " on ", ranks, " ranks");
         const gw::AnyCodec codec = gw::parse_codec(spec);
         Sync sync(world, params, codec);
@@ -146,5 +146,34 @@ TEST_CASE("hosts of different sizes keep their rounds in one order when more is 
         CHECK(distance(Floats(model.gradient(i).begin(), model.gradient(i).end()),
                        Floats(262'140, static_cast<float>(3 * i))) < 1e-4);
     }
+  });
+}
+
+TEST_CASE("top 1% by owner sends 40 times fewer bytes than dense, also on 64 ranks") {
+  for (const int ranks : {2, 64}) {
+    gw::run_threads(ranks, [](gw::AnyBackend& world) {
+      test::Model model({200'704, 256, 65'536, 256, 2560, 10});
+      const auto bytes_of = [&](const gw::AnyCodec& codec) {
+        gw::GradientSync sync(world, model.params, codec);
+        model.set_gradient(test::gradient_of(test::rank_of(world), 0, model.g.size()));
+        return sync.average().bytes_sent;
+      };
+      const std::uint64_t dense = bytes_of(gw::Dense{});
+      CHECK(40 * bytes_of(gw::TopK{.ratio = 0.01, .by_owner = true}) <= dense);
+    });
+  }
+}
+
+TEST_CASE("a selection by owner is refused where it cannot be one") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    test::Model model({100});
+    test::check_error<gw::InvalidArgument>([] { gw::parse_codec("owner-topk:0.1+threshold:1"); },
+                                           {"fixed size"});
+    test::check_error<gw::InvalidArgument>(
+        [&] {
+          gw::GradientSync(world, model.params, gw::parse_codec("owner-topk:0.1"),
+                           {.mean_over_senders = true});
+        },
+        {"by_owner"});
   });
 }

@@ -26,7 +26,7 @@ inline constexpr std::array all_codecs{"none",
 /// Those, and the codecs whose means are not the plain gradients' or need shapes.
 inline std::vector<std::string> codecs_of_syncs() {
   std::vector<std::string> specs(all_codecs.begin(), all_codecs.end());
-  specs.insert(specs.end(), {"powersgd:2", "dgc:0.1:0.9", "dgc:0.1:0.9+fp16"});
+  specs.insert(specs.end(), {"powersgd:2", "dgc:0.1:0.9", "dgc:0.1:0.9+fp16", "owner-topk:0.1+fp16"});
   return specs;
 }
 

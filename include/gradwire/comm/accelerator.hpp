@@ -18,6 +18,9 @@ class Accelerator : public Memory {
   /// What has gone wrong in work that was queued earlier, if anything.
   [[nodiscard]] virtual std::exception_ptr failure() const = 0;
 
+  /// Forgets what lanes have held back.
+  virtual void discard() const = 0;
+
   /// Around a step that runs beside backward. It throws if another has the accelerator to itself.
   virtual void reserve() {}
   virtual void release() {}

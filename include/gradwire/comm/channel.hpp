@@ -212,7 +212,7 @@ class Channel {
     if (sole_user_ == nullptr)
       return {user_, operation, "Use each world and each sync from one thread at a time."};
     return {*sole_user_, operation,
-            "For that, start MPI with MPI_THREAD_MULTIPLE, or let gradwire::Mpi start it."};
+            "For that, start MPI with MPI_THREAD_MULTIPLE, or let gradwire::Mpi start it with its defaults."};
   }
 
   [[nodiscard]] std::exception_ptr accelerator_failure() const {
@@ -227,6 +227,7 @@ class Channel {
   GRADWIRE_COLD [[noreturn]] void fail(const std::exception_ptr& thrown) {
     error_ = accelerator_failure();
     if (!error_) error_ = thrown;
+    if (accelerator_) accelerator_->discard();
     const std::string cause =
         known_to_all_ ? "" : text("rank ", link_->rank(), " failed: ", cause_of(error_));
     host_.group().wire().fail(cause);

@@ -27,12 +27,24 @@ class Collectives {
     group_.memory().copy(from, to);
   }
 
+  /// See `Route::is_native`.
+  [[nodiscard]] bool is_native(const Reduction& reduction) const {
+    return !alone() && route_->is_native(group_, &reduction);
+  }
+
   // One chunk, as a part of a task. See `Route`. With one rank, reductions ignore their weights.
 
-  bool all_gather(Task& task, Parts parts) { return alone() || route_->all_gather(group_, task, parts); }
+  /// With a `stride`, see `Route::all_gather_padded`.
+  bool all_gather(Task& task, Parts parts, std::size_t stride = 0) {
+    if (alone()) return true;
+    return stride > 0 ? route_->all_gather_padded(group_, task, parts, stride)
+                      : route_->all_gather(group_, task, parts);
+  }
 
+  /// `data` may end with padding, which is overwritten.
   bool all_gather(Task& task, std::span<std::byte> data, const Chunk& bytes) {
-    return alone() || route_->complete(group_, task, data, bytes);
+    return all_gather(
+        task, [&](int rank) { return bytes[rank].of(data); }, bytes.even_stride(data.size()));
   }
 
   bool all_to_all(Task& task, ReadParts outgoing, Parts incoming) {
@@ -62,13 +74,15 @@ class Collectives {
 
   /// The room that an `all_reduce` of so many bytes needs.
   [[nodiscard]] std::size_t room_to_reduce(std::size_t bytes, const Reduction& reduction) const {
+    if (is_native(reduction)) return 0;
     if (in_one_round(bytes)) return group_.peers() * round_up(bytes, cache_line);
     return route_->room_bytes(group_, {{}, {shares_of(bytes)}, {}, reduction});
   }
 
   bool all_reduce(Task& task, std::span<std::byte> data, const Reduction& reduction,
                   std::span<std::byte> room) {
-    if (alone() || route_->library_all_reduce(group_, data, reduction)) return true;
+    if (alone()) return true;
+    if (is_native(reduction)) return route_->native_all_reduce(group_, task, data, reduction);
     if (in_one_round(data.size())) {
       return route_->reduce_in_one_round(group_, task, {data, {{data.size()}}, data, reduction, room},
                                          [&](int /*rank*/) { return data; });
@@ -83,7 +97,7 @@ class Collectives {
   // Whole arrays. Their chunks travel together, and all have arrived when the call returns.
 
   void all_reduce(std::span<std::byte> data, const Reduction& reduction) {
-    if (alone() || route_->library_all_reduce(group_, data, reduction)) return;
+    if (alone()) return;
     const std::size_t length = chunk_length(data.size(), &reduction);
     const auto chunk = [&](std::size_t index) { return Range{0, data.size()}.chunk(index, length).of(data); };
     const auto advance = [&, this](Task& task) {
@@ -170,7 +184,7 @@ class Collectives {
   /// The root sends a short chunk to everyone. A long one it deals out, and an all-gather completes it, so
   /// that the root sends less than twice its length, for any number of ranks.
   bool broadcast(Task& task, std::span<std::byte> data, int root) {
-    if (route_->library_broadcast(group_, data, root)) return true;
+    if (route_->is_native(group_, nullptr)) return route_->native_broadcast(group_, task, data, root);
     const bool deals = group_.size() > 2 && data.size() > (32 << 10);
     const Chunk bytes{shares_of(data.size())};
     const auto share = [&](int rank) { return deals ? bytes[rank].of(data) : data; };

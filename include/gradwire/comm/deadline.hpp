@@ -40,9 +40,10 @@ class Deadline {
   /// is gone, and throws a `Timeout` that names `peer` when all of it is.
   void wait_for(int peer) {
     if (!should_pause(peer)) return;
-    // A sleep is a small share of the time already waited, so it adds little to any wait.
-    waited_ < yield_time ? std::this_thread::yield()
-                         : std::this_thread::sleep_for(std::min(waited_ / 32, longest_sleep));
+    if (waited_ < yield_time) return std::this_thread::yield();
+    // A sleep is a small share of the time already waited, so it adds little to any wait. The wait for a GPU
+    // is as long as a backward, and the GPU is idle for whatever it adds.
+    std::this_thread::sleep_for(std::min(waited_ / (peer == gpu ? 2048 : 32), longest_sleep));
   }
 
   /// Starts the clock again, because something moved.

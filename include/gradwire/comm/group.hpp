@@ -19,6 +19,7 @@ struct Task {
   // These three mean what the task's operation makes of them.
   std::size_t item = 0, chunk = 0;
   int stage = 0;
+  bool in_lane = false;  ///< Each of its turns may run in `Memory::in_lane`.
 
   std::span<std::byte> room{};
   bool gathers = false;      ///< A collective of two halves is in its second.

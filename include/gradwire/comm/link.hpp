@@ -138,6 +138,8 @@ class Link : public WaitExchange {
 
   /// Throws unless different threads may drive different channels.
   virtual void require_threads(std::string_view /*for_what*/) const {}
+  /// Throws unless a thread may drive one channel between a `begin` and its step.
+  virtual void require_overlap() const { require_threads("begin"); }
 
   /// Not null if the library below takes one thread at a time, whatever its channel.
   [[nodiscard]] virtual ThreadInUse* sole_user() { return nullptr; }

@@ -21,6 +21,11 @@ class Memory {
                     std::span<std::byte> out) const = 0;
   /// The length of a message that is worth a round of its own.
   [[nodiscard]] virtual std::size_t chunk_bytes(Reach reach) const = 0;
+
+  /// Runs `work`, which touches nothing that other lanes write. A GPU holds its kernels back until `flush`,
+  /// and then launches them together with those of the other lanes.
+  virtual void in_lane(FunctionRef<void()> work) const { work(); }
+  virtual void flush() const {}
 };
 
 /// Long enough to hide latency, and short enough that `at_once` chunks take little memory.

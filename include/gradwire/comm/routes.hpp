@@ -29,6 +29,16 @@ struct Chunk {
   [[nodiscard]] std::size_t longest() const { return Range{0, shares.longest()}.window(window).size(); }
   [[nodiscard]] bool whole() const { return longest() == shares.longest(); }
 
+  /// The distance between parts, if it is the same for all and an array of `length` has that much for each,
+  /// and else 0.
+  [[nodiscard]] std::size_t even_stride(std::size_t length) const {
+    const std::size_t stride = shares.longest(),
+                      before_last = stride * static_cast<std::size_t>(shares.parts - 1);
+    const bool even =
+        shares.cuts == nullptr && shares[shares.parts - 1].begin == std::min(shares.count, before_last);
+    return whole() && even && before_last + stride <= length ? stride : 0;
+  }
+
   /// The same chunk, counted in bytes.
   [[nodiscard]] Chunk times(std::size_t bytes) const {
     return {shares.times(bytes), {window.begin * bytes, window.end * bytes}};
@@ -36,7 +46,8 @@ struct Chunk {
 };
 
 /// One chunk of a reduce-scatter. Each rank gets the reduction of its own part of `input` in `output`, which
-/// is either that part or other memory.
+/// is either that part or other memory. In the first case the input may end with padding, which is
+/// overwritten.
 struct Scatter {
   std::span<const std::byte> input;
   Chunk bytes;
@@ -85,9 +96,9 @@ class Route {
     return group.run_round(task);
   }
 
-  /// An all-gather of one chunk of an array.
-  virtual bool complete(Group& group, Task& task, std::span<std::byte> data, const Chunk& bytes) {
-    return all_gather(group, task, [&](int rank) { return bytes[rank].of(data); });
+  /// The same for parts that begin `stride` bytes apart, and each have that much memory to themselves.
+  virtual bool all_gather_padded(Group& group, Task& task, Parts parts, std::size_t /*stride*/) {
+    return all_gather(group, task, parts);
   }
 
   /// Whether it sends to all ranks at once, so that a short all-reduce can do with one round.
@@ -97,12 +108,18 @@ class Route {
   /// wide enough for a partial sum.
   virtual bool sums_by_host(const Group& /*group*/) { return false; }
 
-  // A backend whose library has collectives of its own runs these two on a whole array, and returns true.
-  virtual bool library_all_reduce(Group& /*group*/, std::span<std::byte> /*data*/, const Reduction& /*sum*/) {
+  /// Whether its library has collectives of its own that keep the promises of this reduction, or with null,
+  /// that move data. Only then are the next two called, on a whole array.
+  [[nodiscard]] virtual bool is_native(const Group& /*group*/, const Reduction* /*reduction*/) const {
     return false;
   }
-  virtual bool library_broadcast(Group& /*group*/, std::span<std::byte> /*data*/, int /*root*/) {
-    return false;
+  virtual bool native_all_reduce(Group& /*group*/, Task& /*task*/, std::span<std::byte> /*data*/,
+                                 const Reduction& /*reduction*/) {
+    throw Error("this route has no all-reduce of its own.");
+  }
+  virtual bool native_broadcast(Group& /*group*/, Task& /*task*/, std::span<std::byte> /*data*/,
+                                int /*root*/) {
+    throw Error("this route has no broadcast of its own.");
   }
 
   /// Each rank r reduces what the ranks have as `input(r)`.

@@ -36,9 +36,11 @@ class Scheduler {
       const Entry entry = queue_[oldest_++];
       if (2 * oldest_ >= queue_.size())
         queue_.erase(queue_.begin(), queue_.begin() + static_cast<std::ptrdiff_t>(std::exchange(oldest_, 0)));
+      if (entry.wave == wave_) next_wave();
       entry.task.awaited->finish(entry.task.ticket);
       advance(entry);
     }
+    if (oldest_ == queue_.size()) next_wave();
   }
 
   void drain() {
@@ -50,6 +52,7 @@ class Scheduler {
     Advance operation;
     Task task;
     std::size_t room, window_bytes;
+    std::size_t wave = 0;  ///< Of its last turn.
   };
 
   struct Room {
@@ -61,6 +64,7 @@ class Scheduler {
     window_bytes = std::max(window_bytes, most_in_flight_ / 1024);
     run_while([&] { return queue_.size() - oldest_ > 1 && in_flight_ + window_bytes > most_in_flight_; });
     in_flight_ += window_bytes;
+    if (any_ended_) next_wave();
     const std::size_t room = take_room(room_bytes);
     queue_.reserve(2 * rooms_.size());  // However many rounds the tasks take.
     task.room = rooms_[room].memory.span().first(room_bytes);
@@ -69,9 +73,21 @@ class Scheduler {
   }
 
   void advance(Entry entry) {
-    if (!entry.operation(entry.task)) return queue_.push_back(entry);
+    bool done = false;
+    const auto take_turn = [&] { done = entry.operation(entry.task); };
+    entry.task.in_lane ? memory_->in_lane(take_turn) : take_turn();
+    entry.wave = wave_;
+    if (!done) return queue_.push_back(entry);
+    any_ended_ = true;
     rooms_[entry.room].taken = false;
     in_flight_ -= entry.window_bytes;
+  }
+
+  /// The turns of one wave run at once on a GPU. So a task has one turn in each, and a room has one owner.
+  void next_wave() {
+    memory_->flush();
+    ++wave_;
+    any_ended_ = false;
   }
 
   /// Rooms only grow, and the first free one is taken, so a step that repeats the last allocates nothing.
@@ -94,6 +110,8 @@ class Scheduler {
   std::size_t oldest_ = 0;
   std::size_t in_flight_ = 0;
   std::vector<Room> rooms_;
+  std::size_t wave_ = 0;
+  bool any_ended_ = false;  ///< In this wave.
 };
 
 }  // namespace gradwire::detail

@@ -53,6 +53,8 @@ class BasicAnyCodec {
 
   // For gradwire's own use.
 
+  using Builtin = BasicAnyCodec;
+
   [[nodiscard]] const detail::CodecTraits& traits() const { return held_->traits; }
 
   bool encode_weighed(D& device, std::span<const float> values, float factor, Room room,

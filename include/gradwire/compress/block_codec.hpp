@@ -48,10 +48,10 @@ struct BlockCodec {
     device.template add_blocks<Format>(message, factor, sums);
   }
 
-  static void decode(std::same_as<Host> auto& host, std::span<const std::byte> message,
-                     std::span<float> values) {
+  template <Device D>
+  static void decode(D& device, std::span<const std::byte> message, std::span<float> values) {
     if (message.size() != max_bytes(values.size())) detail::refuse_message(message, values.size());
-    host.template decode_blocks<Format>(message, values);
+    device.template decode_blocks<Format>(message, values);
   }
 
   /// For gradwire's own use: encodes `factor` times the values in one pass, or returns false if one is not

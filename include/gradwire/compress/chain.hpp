@@ -44,6 +44,9 @@ concept SizesSelections = requires(const S selector, std::size_t count) { select
 template <class S>
 concept ExactSelector = requires { requires S::exact; };
 
+template <class S>
+concept MaySelectByOwner = requires(const S selector) { selector.by_owner; };
+
 /// A selector that derives from a built-in one and has a `select` of its own must not be bypassed.
 template <class S>
 concept MeansWhatItInherits = !requires { typename S::Builtin; } || requires {
@@ -85,7 +88,8 @@ struct Chain {
   S selector;
   C codec;
 
-  /// For gradwire's own use.
+  // For gradwire's own use.
+  using Builtin = Chain;
   GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     const detail::CodecTraits first = detail::traits_of(selector);
     const detail::CodecTraits second = detail::traits_of(codec);
@@ -93,12 +97,21 @@ struct Chain {
       throw InvalidArgument(detail::text(detail::in_quotes(second.description), " cannot follow ",
                                          detail::in_quotes(first.description), ": it needs whole tensors."));
     }
+    bool by_owner = false;
+    if constexpr (detail::MaySelectByOwner<S>) by_owner = selector.by_owner;
+    if (by_owner && !second.exact) {
+      throw InvalidArgument(detail::text(detail::in_quotes(second.description), " cannot follow ",
+                                         detail::in_quotes(first.description),
+                                         ", whose messages have a fixed size."));
+    }
     return {.description = second.identity ? first.description : first.description + "+" + second.description,
             .feedback = true,
             .selects = true,
             .exact = detail::ExactSelector<S> && second.exact,
             .correction = first.correction,
-            .kept_share = static_cast<double>(selector.max_kept(1U << 20U)) * 0x1p-20};
+            .kept_share = static_cast<double>(selector.max_kept(1U << 20U)) * 0x1p-20,
+            .by_owner = by_owner,
+            .built_in = first.built_in && second.built_in};
   }
 
   [[nodiscard]] std::size_t max_bytes(std::size_t count) const {

@@ -86,6 +86,10 @@ struct CodecTraits {
   std::size_t rounds = 0;  ///< Of a `MatrixCodec`, as is the next.
   std::int64_t dense_steps = 0;
   double kept_share = 1;  ///< The most that it selects of many values.
+  bool by_owner = false;  ///< See `TopK`.
+  /// It is known to work through the device's calls alone. Any other codec may launch kernels on a stream
+  /// that it knows of, so a GPU must not hold back those around it.
+  bool built_in = false;
 
   /// Whether the mean has momentum already, which an optimizer must not add again.
   [[nodiscard]] bool adds_momentum() const { return correction && correction->value() > 0; }
@@ -97,19 +101,33 @@ concept FixedSize = requires { C::fixed_block; };
 template <class C>
 concept HasRounds = requires(const C codec, MatrixShape shape) { codec.factor_length(shape, C::rounds); };
 
+template <class C>
+concept NamesItselfBuiltin = std::same_as<C, typename C::Builtin>;
+
+/// A `BlockCodec`, or a codec that derives from one and keeps its calls.
+template <class C>
+concept KeepsBlockCalls = requires {
+  requires& C::template encode<Host> == &C::Blocks::template encode<Host>;
+  requires& C::template decode_add<Host> == &C::Blocks::template decode_add<Host>;
+  requires& C::template decode<Host> == &C::Blocks::template decode<Host>;
+};
+
 /// Also checks the codec's settings.
 template <class C>
 CodecTraits traits_of(const C& codec) {
   if constexpr (requires {
                   { codec.traits() } -> std::convertible_to<CodecTraits>;
                 }) {
-    return codec.traits();
+    CodecTraits traits = codec.traits();
+    traits.built_in = traits.built_in && NamesItselfBuiltin<C>;
+    return traits;
   } else {
     CodecTraits traits;
     if constexpr (requires { codec.validate(); }) codec.validate();
     if constexpr (requires { codec.describe(); }) traits.description = codec.describe();
     if constexpr (FixedSize<C>) traits.block = C::fixed_block;
     traits.exact = FixedSize<C>;
+    traits.built_in = NamesItselfBuiltin<C> || KeepsBlockCalls<C>;
     if constexpr (requires { codec.feedback; }) traits.feedback = codec.feedback;
     if constexpr (requires { codec.momentum_correction(); }) {
       traits.correction = codec.momentum_correction();

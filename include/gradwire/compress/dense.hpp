@@ -11,9 +11,10 @@ namespace gradwire {
 
 /// No compression. Ranks sum the gradients where they lie, in the precision of the `Parameters`.
 struct Dense {
-  /// For gradwire's own use.
+  // For gradwire's own use.
+  using Builtin = Dense;
   static detail::CodecTraits traits() {
-    return {.description = "none", .block = 1, .identity = true, .exact = true};
+    return {.description = "none", .block = 1, .identity = true, .exact = true, .built_in = true};
   }
   static constexpr std::size_t max_bytes(std::size_t count) { return count * sizeof(float); }
 

@@ -17,6 +17,8 @@ struct PowerSgd {
   Count rank = 4;
   Count dense_steps = 0;  ///< So many first steps are not compressed.
 
+  using Builtin = PowerSgd;  ///< For gradwire's own use.
+
   static constexpr bool feedback = true;
   static constexpr std::size_t rounds = 2;
 

@@ -17,13 +17,19 @@ namespace gradwire {
 /// 2017). Feedback sends the rest later (Stich et al., 2018).
 struct TopK {
   double ratio = 0.01;
+  /// Each rank owns a share of the values, and gets every other rank's largest there. It adds them, selects
+  /// as many again for all ranks, and keeps the rest as feedback (as in Ok-Topk: Li and Hoefler, 2022). So
+  /// traffic does not grow with the number of ranks, and the mean has only `ratio` of the values.
+  bool by_owner = false;
 
   static constexpr bool feedback = true;
   static constexpr bool exact = true;
   static constexpr bool largest = true;
 
   void validate() const { detail::require_ratio("TopK", ratio); }
-  [[nodiscard]] std::string describe() const { return detail::text("topk:", ratio); }
+  [[nodiscard]] std::string describe() const {
+    return detail::text(by_owner ? "owner-topk:" : "topk:", ratio);
+  }
 
   [[nodiscard]] std::size_t max_kept(std::size_t count) const {
     validate();

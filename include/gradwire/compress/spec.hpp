@@ -20,7 +20,8 @@ namespace gradwire {
 /// The forms that `parse_codec` takes, for help texts.
 inline constexpr std::string_view codec_specs =
     "none, fp16, bf16, quantize:8, quantize:4, quantize:2, two-bit, sign, powersgd:RANK, topk:RATIO, "
-    "tile-topk:RATIO, threshold:TAU, dgc:RATIO[:MOMENTUM], or a chain such as topk:0.01+fp16";
+    "owner-topk:RATIO, tile-topk:RATIO, threshold:TAU, dgc:RATIO[:MOMENTUM], or a chain such as "
+    "topk:0.01+fp16";
 
 namespace detail {
 
@@ -90,6 +91,7 @@ std::optional<BasicAnyCodec<D>> parse_stages(std::string_view spec, int stages_l
   const auto next = parse_stages<D>(stage->rest.value_or("none"), stages_left - 1);
   if (!stage->number || !next) return std::nullopt;
   if (stage->name == "topk") return TopK{.ratio = *stage->number} | *next;
+  if (stage->name == "owner-topk") return TopK{.ratio = *stage->number, .by_owner = true} | *next;
   if (stage->name == "tile-topk") return TileTopK{.ratio = *stage->number} | *next;
   if (stage->name == "dgc") return Dgc{.ratio = *stage->number, .momentum = stage->momentum} | *next;
   if (stage->name == "threshold") return Threshold{.tau = static_cast<float>(*stage->number)} | *next;

@@ -17,7 +17,6 @@
 #include "gradwire/device/cuda/map.cuh"
 #include "gradwire/device/cuda/select.cuh"
 #include "gradwire/device/cuda/side_stream.cuh"
-#include "gradwire/device/cuda/table.cuh"
 #include "gradwire/device/cuda/tile_select.cuh"
 #include "gradwire/device/loop_checks.hpp"
 
@@ -92,23 +91,24 @@ class Cuda {
 
   template <Element T>
   [[nodiscard]] detail::Lease<T> scratch(std::size_t count) const {
-    return pool_.lease<T>(stream_, count);
+    return stream_.scratch<T>(count);
   }
 
   void copy(std::span<const std::byte> from, std::span<std::byte> to) const {
     if (from.data() == to.data()) return;
     detail::require_room(to.size(), from.size());
-    if (!detail::overlap(from, to.first(from.size()))) return stream_.copy(from, to.data());
+    if (!detail::overlap(from, to.first(from.size()))) return stream_.copy_within(from, to.data());
     const auto between = scratch<std::byte>(from.size());
-    stream_.copy(from, between.span().data());
-    stream_.copy(between.span(), to.data());
+    stream_.copy_within(from, between.span().data());
+    stream_.copy_within(between.span(), to.data());
   }
 
   void fill(std::span<std::byte> bytes, std::byte value) const { stream_.fill(bytes, value); }
   void zero(std::span<std::byte> bytes) const { fill(bytes, std::byte{0}); }
 
   void upload(std::span<const std::byte> from, std::span<std::byte> to) const {
-    copy(from, to);
+    detail::require_room(to.size(), from.size());
+    if (from.data() != to.data()) stream_.copy(from, to.data());
     wait();
   }
   void download(std::span<const std::byte> from, std::span<std::byte> to) const { upload(from, to); }
@@ -145,7 +145,7 @@ class Cuda {
     const std::size_t k = detail::common_length(indices.size(), kept.size());
     if (k == 0) return;
     detail::require_room(values.size(), k);
-    detail::GpuSelector(stream_, pool_).largest(values, {indices.data(), kept.data(), k});
+    detail::GpuSelector(stream_).largest(values, {indices.data(), kept.data(), k});
   }
 
   void select_largest_by_tile(std::span<const float> values, std::size_t length, std::size_t k,
@@ -159,9 +159,8 @@ class Cuda {
     detail::require_room(std::min(indices.size(), kept.size()), values.size());
     if (values.empty()) return 0;
     const auto count = scratch<std::uint32_t>(1);
-    detail::GpuSelector(stream_, pool_)
-        .at_least(values, std::max(detail::key_of(least), 1U),
-                  {indices.data(), kept.data(), values.size(), count.span().data()});
+    detail::GpuSelector(stream_).at_least(values, std::max(detail::key_of(least), 1U),
+                                          {indices.data(), kept.data(), values.size(), count.span().data()});
     return read(count.span().data());
   }
 
@@ -187,9 +186,12 @@ class Cuda {
 
   template <detail::BlockFormat F>
   void add_blocks(std::span<const std::byte> message, float factor, std::span<float> sums) const {
-    stream_.launch(stream_.blocks_for(detail::Quad<F>::tiles(sums.size())),
-                   detail::AddBlocksKernel<F>{detail::elements_in<const std::uint32_t>(message).data(),
-                                              factor, sums.data(), sums.size()});
+    expand_blocks<F>(message, factor, sums, false);
+  }
+
+  template <detail::BlockFormat F>
+  void decode_blocks(std::span<const std::byte> message, std::span<float> values) const {
+    expand_blocks<F>(message, 1, values, true);
   }
 
   static constexpr std::string_view name = "the GPU";
@@ -203,9 +205,15 @@ class Cuda {
     work(*this, detail::Range{0, count});
   }
 
+  void side_by_side(std::size_t count, detail::FunctionRef<void(std::size_t)> work) const {
+    stream_.side_by_side(count, work);
+  }
+
+  void make_current() const { detail::check_cuda(cudaSetDevice(ordinal()), "choose the GPU"); }
+
   [[nodiscard]] const detail::Stream& queue() const { return stream_; }
   /// This object's cuBLAS handle, from its first product on.
-  [[nodiscard]] std::shared_ptr<void>& blas() const { return pool_.handle(); }
+  [[nodiscard]] std::shared_ptr<void>& blas() const { return stream_.library_handle(); }
 
   [[nodiscard]] int architecture() const {
     return 10 * stream_.attribute(cudaDevAttrComputeCapabilityMajor) +
@@ -250,45 +258,36 @@ class Cuda {
   void expand(const Factored& m) const { for_indices(m.rows * m.columns, detail::ExpandElement{m}); }
 
   void orthonormalize(float* vectors, std::size_t count, std::size_t length) const {
-    stream_.launch(1, detail::Orthonormalize<detail::OneBlock>{vectors, count, length});
+    stream_.launch(1, detail::OrthonormalizeKernel{{vectors, count, length}});
   }
 
   template <Real T, class F, detail::Floating... E>
-  class Batch {
-   public:
-    Batch(const Cuda& gpu, std::size_t loops)
-        : stream_(gpu.stream_),
-          room_(gpu.scratch<std::byte>(Writer::bytes_for(loops))),
-          writer_(stream_, room_.span()) {}
-
-    void add(const F& formula, std::span<E>... arrays) {
-      auto loop = detail::loop_of<T>(formula, arrays...);
-      writer_.add({tiles_, loop});
-      tiles_ += loop.tiles();
-      ++count_;
-    }
-
-    void finish() { stream_.launch(stream_.blocks_for(tiles_), Kernel{writer_.finish(), count_, tiles_}); }
-
-   private:
-    using Kernel = detail::BatchKernel<detail::Loop<T, F, detail::LoopElement<E>...>>;
-    using Writer = detail::TableWriter<typename Kernel::Entry>;
-
-    const detail::Stream& stream_;
-    detail::Lease<std::byte> room_;
-    Writer writer_;
-    std::size_t count_ = 0;
-    std::size_t tiles_ = 0;
-  };
+  void for_each_if(const F& formula, std::span<E>... arrays) const {
+    auto loop = detail::loop_of<T>(formula, arrays...);
+    stream_.launch(stream_.blocks_for(loop.tiles()), detail::ForEachIfKernel<decltype(loop)>{loop});
+  }
 
   GRADWIRE_COLD [[nodiscard]] Cuda for_one_sync() const {
     Cuda copy = *this;
-    copy.stream_ = stream_.divertible();
+    copy.stream_ = stream_.for_one_sync();
     return copy;
   }
 
   struct SideStream : detail::SideStream {
     SideStream(const Cuda& gpu, std::size_t marks) : detail::SideStream(gpu.stream_, marks) {}
+  };
+
+  class Timer {
+   public:
+    explicit Timer(const Cuda& gpu)
+        : start_(gpu.stream_, cudaEventDefault), stop_(gpu.stream_, cudaEventDefault) {}
+
+    void start() { start_.record(); }
+    void stop() { stop_.record(); }
+    [[nodiscard]] double seconds() const { return stop_.pending() ? 0 : stop_.seconds_since(start_); }
+
+   private:
+    detail::Event start_, stop_;
   };
 
   template <class T>
@@ -313,6 +312,14 @@ class Cuda {
  private:
   using Stray = Buffer<std::uint64_t>;
 
+  template <detail::BlockFormat F>
+  void expand_blocks(std::span<const std::byte> message, float factor, std::span<float> sums,
+                     bool overwrites) const {
+    stream_.launch(stream_.blocks_for(detail::Quad<F>::tiles(sums.size())),
+                   detail::AddBlocksKernel<F>{detail::elements_in<const std::uint32_t>(message).data(),
+                                              factor, sums.data(), sums.size(), overwrites});
+  }
+
   template <Element T>
   T fetch(const T* from) const {
     T value{};
@@ -322,7 +329,6 @@ class Cuda {
 
   detail::Stream stream_;
   std::shared_ptr<Stray> stray_;  ///< See `ScatterAddKernel`.
-  mutable detail::ScratchPool pool_;
 };
 
 }  // namespace gradwire

@@ -239,20 +239,22 @@ class Host {
     detail::Orthonormalize<detail::OneThread>{vectors, count, length}();
   }
 
-  /// Loops of one formula type over many arrays, which a device may run as one. A formula's `start()` comes
-  /// first. It may read the device's memory, and returns whether the loop is to run.
+  /// `for_each`, if the formula's `start()` returns true. That may read the device's memory.
   template <Real T, class F, detail::Floating... E>
-  class Batch {
-   public:
-    Batch(const Host& host, std::size_t /*loops*/) : host_(host) {}
-    void add(F formula, std::span<E>... arrays) {
-      if (formula.start()) host_.for_each<T>(formula, arrays...);
-    }
-    void finish() {}
+  void for_each_if(F formula, std::span<E>... arrays) const {
+    if (formula.start()) for_each<T>(formula, arrays...);
+  }
 
-   private:
-    const Host& host_;
-  };
+  /// Calls `work(i)` for each i below `count`, in order. No call reads or writes what another writes to the
+  /// device's memory, other than totals that they `accumulate`, so a GPU runs their loops in common launches.
+  /// Work that it does not see must be queued on what its `stream()` returns at that moment.
+  template <std::invocable<std::size_t> Work>
+  static void side_by_side(std::size_t count, const Work& work) {
+    for (std::size_t i = 0; i < count; ++i) work(i);
+  }
+
+  /// The first call of a thread that works with the device.
+  static void make_current() {}
 
   /// A copy that may have a `SideStream`.
   [[nodiscard]] Host for_one_sync() const { return *this; }
@@ -265,6 +267,14 @@ class Host {
     void mark(std::size_t /*number*/) {}
     void await(std::size_t /*number*/) {}
     void leave() {}
+  };
+
+  /// The time that a device takes for work that is queued between two points, or 0 until it has ended.
+  struct Timer {
+    explicit Timer(const Host& /*host*/) {}
+    static void start() {}
+    static void stop() {}
+    static double seconds() { return 0; }
   };
 
   /// Brings a value to the host, as it is when the device reaches the `request`.

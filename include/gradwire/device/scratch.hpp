@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "gradwire/core/buffer.hpp"
@@ -13,16 +13,19 @@ namespace gradwire::detail {
 template <Element T>
 class Lease {
  public:
-  Lease(std::span<T> memory, std::size_t& depth) : memory_(memory), depth_(depth) { ++depth_; }
+  /// For so long, the `top` of the lender's stack is `raised`.
+  Lease(std::span<T> memory, std::size_t& top, std::size_t raised)
+      : memory_(memory), top_(top), before_(std::exchange(top, raised)) {}
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
-  ~Lease() { --depth_; }
+  ~Lease() { top_ = before_; }
 
   [[nodiscard]] std::span<T> span() const { return memory_; }
 
  private:
   std::span<T> memory_;
-  std::size_t& depth_;
+  std::size_t& top_;
+  std::size_t before_;
 };
 
 /// A stack of buffers that only grow, so that a step which repeats the one before allocates nothing.
@@ -43,14 +46,10 @@ class ScratchPool {
       buffer = {};  // Frees the old memory first.
       buffer = device.template allocate<std::byte>(count * sizeof(T));
     }
-    return {elements_in<T>(buffer.span()).first(count), depth_};
+    return {elements_in<T>(buffer.span()).first(count), depth_, depth_ + 1};
   }
 
-  /// The place for a library's handle, which has scratch memory of its own and so is not shared either.
-  std::shared_ptr<void>& handle() { return handle_; }
-
  private:
-  std::shared_ptr<void> handle_;
   std::vector<Buffer<std::byte>> buffers_;
   std::size_t depth_ = 0;
 };

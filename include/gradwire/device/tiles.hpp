@@ -19,7 +19,10 @@ void for_tiles_in(D& worker, Range range, const Work& work) {
 /// The same for the indices below `count`, on the device's threads.
 template <class D, class Work>
 void for_tiles(D& device, std::size_t count, const Work& work) {
-  device.in_parallel(count, [&](D& worker, Range share) { for_tiles_in(worker, share, work); });
+  device.in_parallel(count, [&](D& worker, Range share) {
+    worker.side_by_side(ceil_div(share.size(), D::tile_length),
+                        [&](std::size_t i) { work(worker, share.chunk(i, D::tile_length)); });
+  });
 }
 
 /// Where the last selection of the largest values in an array ended. It decides only the speed of the next.

@@ -120,9 +120,6 @@ struct MeasureElement : UpdateElement<O, T> {
   }
 };
 
-template <Real T, std::size_t>
-using StateElement = T;
-
 template <class O>
 concept NeedsMomentumProduct = O::needs_momentum_product;
 
@@ -197,23 +194,22 @@ struct Updater {
     if constexpr (Layerwise<O>) {
       if (job.measures) return measure(device, job, states);
     }
-    typename D::template Batch<T, UpdateElement<O, T>, T, const T, StateElement<T, Index>...> batch(
-        device, job.ranges.size());
-    for (const UpdateRange<T>& range : job.ranges) {
-      batch.add(element_for(job, range), range.weights, range.gradient,
-                job.states[Index].subspan(range.state_offset, range.weights.size())...);
-    }
-    batch.finish();
+    device.side_by_side(job.ranges.size(), [&, this](std::size_t i) {
+      const UpdateRange<T>& range = job.ranges[i];
+      device.template for_each_if<T>(element_for(job, range), range.weights, range.gradient,
+                                     job.states[Index].subspan(range.state_offset, range.weights.size())...);
+    });
   }
 
   template <Device D, Real T, std::size_t... Index>
   void measure(const D& device, const UpdateJob<T>& job, std::index_sequence<Index...> /*states*/) const {
-    for (const UpdateRange<T>& range : job.ranges) {
+    device.side_by_side(job.ranges.size(), [&, this](std::size_t i) {
+      const UpdateRange<T>& range = job.ranges[i];
       accumulate_squares(device, &range.squares[0], read_only(range.weights));
       device.template accumulate<T>(
           &range.squares[1], MeasureElement<O, T>{element_for(job, range)}, read_only(range.weights),
           range.gradient, read_only(job.states[Index].subspan(range.state_offset, range.weights.size()))...);
-    }
+    });
   }
 };
 

@@ -32,7 +32,8 @@ class Accumulator {
     const detail::Blend<T> blend{
         static_cast<T>(before / static_cast<double>(samples_)),
         static_cast<T>(static_cast<double>(samples) / static_cast<double>(samples_))};
-    for (std::size_t slot = 0; slot < means_.size(); ++slot) add_to(means_[slot], parameters_[{slot}], blend);
+    parameters_.device().side_by_side(
+        means_.size(), [&, this](std::size_t slot) { add_to(means_[slot], parameters_[{slot}], blend); });
   }
 
   /// Leaves the mean in the gradients, starts anew, and returns the samples to give to the step. A tensor

@@ -23,11 +23,17 @@ class AnyParameters {
       copy_ = [device = parameters.device()](std::span<const std::byte> from, std::span<std::byte> to) {
         device.download(from, to);  // A GPU tells the direction from the addresses.
       };
+      make_current_ = [device = parameters.device()] { device.make_current(); };
     }
   }
 
   [[nodiscard]] TensorTable& table() const { return *table_; }
   [[nodiscard]] WeightStatus& status() const { return table_->status(); }
+
+  /// The first call of a thread of gradwire's that runs the user's code, or copies tensors.
+  void make_device_current() const {
+    if (make_current_) make_current_();
+  }
 
   /// After the user has had whole tensors loaded, so that strategies take them over.
   void note_replaced(FunctionRef<bool(const Tensor&)> was_loaded) const {
@@ -99,6 +105,7 @@ class AnyParameters {
   std::shared_ptr<TensorTable> table_;
   std::function<bool(std::span<const std::byte>)> holds_;
   std::function<void(std::span<const std::byte>, std::span<std::byte>)> copy_;
+  std::function<void()> make_current_;
 };
 
 }  // namespace gradwire::detail

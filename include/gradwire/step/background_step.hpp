@@ -17,7 +17,12 @@ class BackgroundStep {
   GRADWIRE_COLD BackgroundStep(Pipeline<T, D>& pipeline, std::string_view purpose, std::function<void()> step)
       : channel_(&with_threads(pipeline.channel(), purpose)),
         side_stream_(pipeline.device(), 0),
-        thread_(*channel_, {}, 1, {std::move(step), nullptr}) {}
+        thread_(*channel_, {}, 1,
+                {[&pipeline, step = std::move(step)] {
+                   pipeline.device().make_current();
+                   step();
+                 },
+                 nullptr}) {}
 
   BackgroundStep(const BackgroundStep&) = delete;
   BackgroundStep& operator=(const BackgroundStep&) = delete;

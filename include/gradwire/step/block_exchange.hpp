@@ -19,7 +19,7 @@ class BlockExchange final : public Exchange<T, D> {
 
   void submit(std::size_t index) override {
     codec_step_ = step->applied_steps;
-    for (Task task{.item = index}; !step->chunk(step->bucket(index), task.chunk).window.empty();
+    for (Task task = step->codec_task(index); !step->chunk(step->bucket(index), task.chunk).window.empty();
          ++task.chunk) {
       const std::size_t box = Job(*this, task).stride * static_cast<std::size_t>(step->ranks());
       ++step->unreported;
@@ -44,13 +44,15 @@ class BlockExchange final : public Exchange<T, D> {
       --step->unreported;
       task.stage = 1;
     }
-    if (!collectives.all_gather(task, [&](int rank) { return job.message(outbox, rank, rank); }))
+    if (!collectives.all_gather(
+            task, [&](int rank) { return job.message(outbox, rank, rank); }, job.stride))
       return false;
-    for (int rank = 0; rank < step->ranks(); ++rank) {
-      for (std::size_t tile = job.tiles(rank).begin; tile < job.tiles(rank).end; ++tile)
+    for_ranks([&, this](int rank) {
+      step->plan.side_by_side(step->device, job.tiles(rank), [&, this](std::size_t tile) {
         step->means.stash(step->device, tile, job.code(rank, tile), false,
                           step->means.gradient_memory(step->tile(tile)));
-    }
+      });
+    });
     return true;
   }
 
@@ -102,15 +104,20 @@ class BlockExchange final : public Exchange<T, D> {
 
   [[nodiscard]] decltype(auto) codec() const { return codec_at(codec_, codec_step_); }
 
+  void for_ranks(FunctionRef<void(int)> work) const {
+    step->plan.side_by_side(step->device, {0, static_cast<std::size_t>(step->ranks())},
+                            [&](std::size_t rank) { work(static_cast<int>(rank)); });
+  }
+
   void encode_all(const Job& job) const {
     if (job.tile_bytes != codec().max_bytes(job.bucket.tile_length))
       step->device.zero(job.task.room);  // The padding travels.
-    for (int rank = 0; rank < step->ranks(); ++rank) {
-      if (rank == step->rank()) continue;
+    for_ranks([&, this](int rank) {
+      if (rank == step->rank()) return;
       step->plan.for_each_tile(step->device, job.tiles(rank), [&, this](D& worker, std::size_t tile) {
         encode_term(worker, job, rank, tile);
       });
-    }
+    });
   }
 
   void encode_term(D& worker, const Job& job, int owner, std::size_t tile) const {

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/device.hpp"
 #include "gradwire/core/function_ref.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/tensor_table.hpp"
@@ -30,15 +31,29 @@ struct Bucket {
 
   // A `Plan` fills in these.
   Partition shares{};
+  std::size_t padded_count = 0;  ///< The length of the array into which it is packed.
   std::size_t tile_length = 0;
   Range tiles{};
 
-  /// Calls `use(member, run)` on each tensor that `range` reaches into, with the run that the two share.
-  void for_members(Range range, FunctionRef<void(const Member&, Range)> use) const {
-    auto member =
+  /// The tensors that `range` reaches into.
+  [[nodiscard]] std::span<const Member> members_in(Range range) const {
+    const auto first =
         std::ranges::upper_bound(members, range.begin, {}, [](const Member& each) { return each.range.end; });
-    for (; !range.empty() && member != members.end() && member->range.begin < range.end; ++member)
-      use(*member, member->range.intersect(range));
+    auto end = first;
+    while (!range.empty() && end != members.end() && end->range.begin < range.end) ++end;
+    return {first, end};
+  }
+
+  /// Calls `use(member, run)` on each of them, with the run that it shares with `range`.
+  void for_members(Range range, FunctionRef<void(const Member&, Range)> use) const {
+    for (const Member& member : members_in(range)) use(member, member.range.intersect(range));
+  }
+
+  /// The same in `side_by_side` of a device.
+  template <Device D>
+  void for_members(const D& device, Range range, FunctionRef<void(const Member&, Range)> use) const {
+    const std::span<const Member> some = members_in(range);
+    device.side_by_side(some.size(), [&](std::size_t i) { use(some[i], some[i].range.intersect(range)); });
   }
 };
 
@@ -105,24 +120,29 @@ class MatrixAssignment {
   DType type_ = DType::f32;
 };
 
-/// Fills buckets of up to `limit` elements from the last tensor to the first, as backward produces them.
+/// In elements.
+struct BucketLimits {
+  std::size_t compressed, dense;
+  std::size_t dense_alone;  ///< A dense tensor of this length is a bucket of its own.
+};
+
+/// Fills buckets from the last tensor to the first, as backward produces them.
 ///
 /// A bucket of several tensors is copied into one array, while a lone tensor is exchanged where it lies. So a
 /// dense tensor goes alone once it is long enough that a copy costs more than a message. Compressed tensors
-/// stay together, because a codec such as top-k chooses better among more values. Dense ones fill a bucket
-/// only up to `dense_limit`, and only with weights of one type.
+/// stay together, because a codec such as top-k chooses better among more values. A dense bucket has weights
+/// of one type.
 ///
 /// With several `matrix_owners`, each dense hidden matrix lies whole in the share of one of so many ranks.
 /// Nothing else depends on the number of ranks.
-GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, std::size_t limit,
-                                                      std::size_t dense_limit,
+GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, BucketLimits limits,
                                                       FunctionRef<bool(const Tensor&)> compresses,
                                                       int matrix_owners = 1) {
   std::vector<Bucket> buckets;
   // Those that still have room: a dense one for each `width_class`, and then a compressed one.
   std::array<Bucket, 4> open{};
   open[3].compressed = true;
-  MatrixAssignment matrices(tensors, matrix_owners, limit);
+  MatrixAssignment matrices(tensors, matrix_owners, limits.compressed);
   const auto close = [&](Bucket& bucket) {
     std::reverse(bucket.members.begin(), bucket.members.end());
     insert_bucket(buckets, std::exchange(bucket, {{}, 0, bucket.compressed}), tensors);
@@ -133,10 +153,10 @@ GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> te
     const bool compressed = compresses(tensors[slot]);
     if (!compressed && matrix_owners > 1 && is_hidden_matrix(tensors[slot]))
       return matrices.add(slot, buckets);
-    if (count >= (compressed ? limit : limit / 16))
+    if (count >= (compressed ? limits.compressed : limits.dense_alone))
       return insert_bucket(buckets, {{{slot, {}}}, count, compressed}, tensors);
     Bucket& bucket = open[compressed ? 3 : width_class(tensors[slot].weights.type())];
-    if (bucket.count + count > (compressed ? limit : dense_limit)) close(bucket);
+    if (bucket.count + count > (compressed ? limits.compressed : limits.dense)) close(bucket);
     bucket.members.push_back({slot, {}});
     bucket.count += count;
   };

@@ -9,10 +9,14 @@
 #include "gradwire/compress/any_codec.hpp"
 #include "gradwire/step/block_exchange.hpp"
 #include "gradwire/step/matrix_exchange.hpp"
+#include "gradwire/step/owner_exchange.hpp"
 #include "gradwire/step/setup.hpp"
 #include "gradwire/step/sparse_exchange.hpp"
 
 namespace gradwire::detail {
+
+template <class C>
+concept ChainMayGoByOwner = MaySelectByOwner<decltype(C::selector)>;
 
 /// A checked codec and the exchange that suits it, compiled for that codec. No other exchange is compiled.
 template <Real T, Device D>
@@ -27,6 +31,8 @@ struct Compression {
     if constexpr (std::same_as<C, BasicAnyCodec<D>>) {
       if (traits.rounds > 0) {
         exchange = std::make_unique<MatrixExchange<C, T, D>>(codec);
+      } else if (traits.by_owner) {
+        exchange = std::make_unique<OwnerExchange<C, T, D>>(codec);
       } else if (traits.block == 0) {
         exchange = std::make_unique<SparseExchange<C, T, D>>(codec);
       } else if (!traits.identity) {
@@ -39,28 +45,36 @@ struct Compression {
       static_assert(C::fixed_block > 0, "a codec's fixed_block is a constant above 0");
       exchange = std::make_unique<BlockExchange<C, T, D>>(codec);
     } else if constexpr (!std::same_as<C, Dense>) {
+      if constexpr (ChainMayGoByOwner<decltype(as_codec(codec))>) {
+        if (traits.by_owner) {
+          exchange = std::make_unique<OwnerExchange<decltype(as_codec(codec)), T, D>>(as_codec(codec));
+          return;
+        }
+      }
       traits.block = 0;  // A codec that derives from `Dense` inherits one.
       exchange = std::make_unique<SparseExchange<decltype(as_codec(codec)), T, D>>(as_codec(codec));
     }
   }
 
-  /// On the host it pays to pack no more dense tensors together than stay in the cache.
+  /// On the host it pays to pack only short dense tensors, and no more together than stay in the cache.
   GRADWIRE_COLD [[nodiscard]] Plan plan(const TensorTable& table, const SyncOptions& options, int ranks,
                                         bool whole_matrices) const {
     validate(options, traits);
-    const std::size_t limit = static_cast<std::size_t>(options.bucket_bytes) / sizeof(T);
-    const std::size_t dense_limit = std::same_as<D, Host> ? std::min(limit, (512 << 10) / sizeof(T)) : limit;
+    constexpr bool on_host = std::same_as<D, Host>;
+    const std::size_t most = bucket_bytes_on<D>(options) / sizeof(T);
+    const BucketLimits limits = on_host
+                                    ? BucketLimits{most, std::min(most, (512 << 10) / sizeof(T)), most / 16}
+                                    : BucketLimits{most, most, most};
     const auto compresses = [&](const Tensor& tensor) {
       return exchange && tensor.options.compress &&
              tensor.weights.size() >= static_cast<std::size_t>(options.dense_below) &&
              (traits.rounds == 0 || exchange->factor_length(tensor, 0) > 0);
     };
-    return {plan_buckets(table.parameters(), limit, dense_limit, compresses, whole_matrices ? ranks : 1),
+    return {plan_buckets(table.parameters(), limits, compresses, whole_matrices ? ranks : 1),
             table.parameters(),
             traits,
             ranks,
-            D::tile_length,
-            cache_line / sizeof(T)};
+            {D::tile_length, cache_line / sizeof(T), !on_host}};
   }
 };
 

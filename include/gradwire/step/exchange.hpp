@@ -72,7 +72,7 @@ struct StepContext {
         codec(std::move(traits)),
         plan(std::move(layout)),
         agreement(table, plan.buckets(), ranks),
-        votes(device, ranks, plan.tiles().size(), options.clip_norm),
+        votes(device, ranks, plan, options.clip_norm),
         means(table, plan),
         ownership(of_means),
         seed(options.seed),
@@ -108,6 +108,11 @@ struct StepContext {
     return derive(seed, applied_steps, rank(), bucket);
   }
 
+  /// A task for a compressed bucket.
+  [[nodiscard]] Task codec_task(std::size_t index) const {
+    return {.item = index, .in_lane = codec.built_in};
+  }
+
   /// The part of a bucket whose mean this rank gets.
   [[nodiscard]] Range owned(const Bucket& bucket) const {
     return sharded() && !bucket.compressed ? bucket.shares[rank()] : Range{0, bucket.count};
@@ -136,19 +141,10 @@ struct StepContext {
                                           static_cast<float>(own_weight() * ranks()), run, to,
                                           &findings->faults);
     };
-    const std::vector<Member>& members = bucket(index).members;
-    const auto is_used = [&](const Member& member) { return agreement.used(member.slot); };
-    // A GPU would spend a launch on each tensor.
-    if (!std::same_as<D, Host> && std::same_as<T, float> && members.size() > 1 &&
-        std::ranges::all_of(members, is_used)) {
-      repack<T>(worker, Way::pack, bucket(index), range, out,
-                [&](std::size_t slot) { return agreement.gradient(slot); });
-      return load_run(out, range);
-    }
-    bucket(index).for_members(range, [&](const Member& member, Range run) {
+    bucket(index).for_members(worker, range, [&, this](const Member& member, Range run) {
       const View gradient = agreement.gradient(member.slot);
       if (gradient.empty()) worker.zero(std::as_writable_bytes(run.within(range).of(out)));
-      if (is_used(member))
+      if (agreement.used(member.slot))
         load_run(gradient.empty() ? gradient : part_of(gradient, run.within(member.range)), run);
     });
   }
@@ -184,10 +180,43 @@ struct StepContext {
     count_run();
   }
 
+  /// Adds 1 / N times each rank's `message` that is not empty to `sums`, in rank order. A GPU first unpacks
+  /// all lists of one length together.
+  template <class C>
+  void add_messages(D& worker, const C& own_codec, ReadParts message, std::span<float> sums) const {
+    const float share = 1 / static_cast<float>(ranks());
+    if constexpr (!std::same_as<D, Host> && MaySelect<C>) {
+      if (codec.selects && codec.exact) return add_lists(worker, own_codec, message, share, sums);
+    }
+    for (int rank = 0; rank < ranks(); ++rank) {
+      if (!message(rank).empty()) own_codec.decode_add(worker, message(rank), share, sums);
+    }
+  }
+
   /// Takes an array as the mean of a range of a bucket. See `Means::keep_plain`.
   void keep_plain(const Bucket& bucket, Range range, View values, DType type) {
     means.keep_plain(device, bucket, range, values, type,
                      [&](std::size_t slot) { return agreement.used(slot); });
+  }
+
+  /// Takes an array that every rank has as the mean of a bucket.
+  void keep_common(const Bucket& bucket, std::span<float> mean) {
+    count_in_norm(device, bucket, {0, bucket.count}, mean,
+                  &votes.findings(bucket.tiles.begin)->common_squares);
+    keep_plain(bucket, {0, bucket.count}, mean, dtype_of<T>());
+  }
+
+  /// The same for lists, which must last until the update.
+  void keep_common(const Bucket& bucket, const SparseSum& mean)
+    requires std::same_as<D, Host>
+  {
+    plan.for_each_tile(device, bucket.tiles, [&, this](Host& worker, std::size_t number) {
+      means[number] = TileMean<T>{.sparse = &mean};
+      bucket.for_members(tile(number).range, [&, this](const Member& member, Range run) {
+        if (agreement.used(member.slot))
+          votes.findings(number)->common_squares = mean.squares(run, worker.zero_tile());
+      });
+    });
   }
 
   /// The mean of a tile of a tensor that is used: where it lies if it is `ready`, and else expanded, for
@@ -231,13 +260,13 @@ struct StepContext {
     plan.for_each_tile(device, tiles, [&, this](D& worker, std::size_t number) {
       const Tile& own = tile(number);
       const auto room = worker.template scratch<T>(means[number].ready() ? 0 : own.range.size());
-      std::span<T> mean;
-      bucket(own.bucket).for_members(own.range, [&, this](const Member& member, Range run) {
-        if (!agreement.used(member.slot)) return;
-        if (mean.empty()) mean = mean_of(worker, number, room.span());
-        use(worker, number, member, run, run.within(own.range).of(mean));
+      const auto is_used = [this](const Member& member) { return agreement.used(member.slot); };
+      if (std::ranges::none_of(bucket(own.bucket).members_in(own.range), is_used)) return;
+      const std::span<T> mean = mean_of(worker, number, room.span());
+      bucket(own.bucket).for_members(worker, own.range, [&](const Member& member, Range run) {
+        if (is_used(member)) use(worker, number, member, run, run.within(own.range).of(mean));
       });
-      if (!mean.empty()) release_mean(worker, number);
+      release_mean(worker, number);
     });
   }
 
@@ -247,6 +276,26 @@ struct StepContext {
                   [&](D& worker, std::size_t /*tile*/, const Member& each, Range run, std::span<T> mean) {
                     if (&each == &member) convert<T>(worker, mean, run.within(member.range).of(to), factor);
                   });
+  }
+
+ private:
+  template <class C>
+  void add_lists(D& worker, const C& own_codec, ReadParts message, float share, std::span<float> sums) const {
+    const std::size_t each = own_codec.most_kept(sums.size()), stride = round_up(each, most_lanes);
+    const auto lists = static_cast<std::size_t>(ranks());
+    const auto kept = worker.template scratch<float>(lists * stride);
+    const auto indices = worker.template scratch<std::uint32_t>(lists * stride);
+    const auto list = [&](std::size_t rank) { return Range{rank * stride, rank * stride + each}; };
+    const auto message_of = [&](std::size_t rank) { return message(static_cast<int>(rank)); };
+    plan.side_by_side(worker, {0, lists}, [&](std::size_t rank) {
+      if (!message_of(rank).empty())
+        own_codec.unpack(worker, message_of(rank), sums.size(), list(rank).of(indices.span()),
+                         list(rank).of(kept.span()));
+    });
+    for (std::size_t rank = 0; rank < lists; ++rank) {
+      if (!message_of(rank).empty())
+        worker.scatter_add(list(rank).of(indices.span()), list(rank).of(kept.span()), share, sums);
+    }
   }
 };
 

@@ -59,9 +59,10 @@ void commit_feedback(StepContext<T, D>& step, const Verdict& verdict) {
       feedback.basis.keep(step.device, basis);
     });
     feedback.commit(step.device, verdict.admitted);
-    for (const Member& member : step.bucket(index).members) {
-      if (step.agreement.used(member.slot)) feedback.decay(step.device, member.range);
-    }
+    step.bucket(index).for_members(step.device, {0, step.bucket(index).count},
+                                   [&](const Member& member, Range run) {
+                                     if (step.agreement.used(member.slot)) feedback.decay(step.device, run);
+                                   });
   }
   step.inflow_limit.follow(verdict.inflow);
 }

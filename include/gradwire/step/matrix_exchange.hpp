@@ -42,7 +42,7 @@ class MatrixExchange final : public Exchange<T, D> {
       bytes = std::max(bytes, array(index, round).size_bytes());
     const std::size_t room = round_up(is_dense_step() ? bytes : 0, cache_line) +
                              std::max(collectives.room_to_reduce(bytes, mean_), 8 * short_message_bytes);
-    step->channel->device().scheduler().submit(*this, {.item = index}, room, 2 * bytes);
+    step->channel->device().scheduler().submit(*this, step->codec_task(index), room, 2 * bytes);
   }
 
   bool operator()(Task& task) {
@@ -121,7 +121,9 @@ class MatrixExchange final : public Exchange<T, D> {
     const Feedback& feedback = step->feedback[index];
     if (round == 0) feedback.basis.keep(step->device, {0, feedback.basis.current().size()});
     std::array<std::size_t, most_rounds> offsets{};
-    for (const Member& member : step->bucket(index).members) {
+    const std::vector<Member>& members = step->bucket(index).members;
+    step->plan.side_by_side(step->device, {0, members.size()}, [&, this](std::size_t number) {
+      const Member& member = members[number];
       const Tensor& tensor = step->tensor(member.slot);
       for (std::size_t each = 0; each < rounds(); ++each) {
         factors_[member.slot][each] = array(index, each).subspan(offsets[each], factor_length(tensor, each));
@@ -132,7 +134,7 @@ class MatrixExchange final : public Exchange<T, D> {
       const std::span<float> matrix = waits ? member.range.of(feedback.residual.next()) : room.span();
       if (round == 0 || !waits) load(index, member.range, matrix);
       codec_.find_factor(step->device, matrix_of(tensor), round, matrix, factors_of(member));
-    }
+    });
   }
 
   bool average_whole(Task& task) const {
@@ -143,9 +145,7 @@ class MatrixExchange final : public Exchange<T, D> {
     if (!step->channel->device().all_reduce(task, std::as_writable_bytes(mean), mean_,
                                             task.room.subspan(round_up(mean.size_bytes(), cache_line))))
       return false;
-    step->count_in_norm(step->device, bucket, {0, bucket.count}, mean,
-                        &step->votes.findings(bucket.tiles.begin)->common_squares);
-    step->keep_plain(bucket, {0, bucket.count}, mean, dtype_of<T>());
+    step->keep_common(bucket, mean);
     step->device.zero(std::as_writable_bytes(feedback.residual.next()));
     feedback.basis.keep(step->device, {0, feedback.basis.current().size()});
     return true;

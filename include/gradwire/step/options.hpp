@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "gradwire/core/integer.hpp"
@@ -13,8 +14,9 @@ struct SyncOptions {
   double clip_norm = 0;
   /// Of stochastic rounding.
   Seed seed = 0;
-  /// Tensors travel together in buckets of up to this size. A larger tensor is a bucket of its own.
-  Count bucket_bytes = 4 << 20;
+  /// Tensors travel together in buckets of up to this size. A larger tensor is a bucket of its own. Unset,
+  /// it is 4 MiB on the host and 32 MiB on a GPU.
+  std::optional<Count> bucket_bytes{};
   /// Whether what the codec drops is kept and sent later. Unset, the codec decides.
   std::optional<bool> feedback{};
   /// Tensors with fewer elements than this travel dense, whatever the codec.
@@ -48,7 +50,13 @@ struct SyncOptions {
   /// Feedback holds gradients back much as a momentum does. Optimizers are told by how much, and `Adam` then
   /// takes less momentum and shorter steps. False keeps it from them.
   bool correct_lag = true;
+  /// False spares a `DataParallel` its float copy of 16-bit weights. It then rounds each update at random, so
+  /// that small ones still add up.
+  bool master_weights = true;
 };
+
+/// Sees the norm of a finite mean gradient before anything changes, and returns whether to skip that step.
+using SkipRule = std::function<bool(double grad_norm)>;
 
 struct StepOptions {
   /// The number of samples, or tokens, of which this rank's gradients are the mean. With 0 they are not read.

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "gradwire/optim/update.hpp"
+#include "gradwire/step/full_weights.hpp"
 #include "gradwire/step/matrix_probe.hpp"
 #include "gradwire/step/pipeline.hpp"
 #include "gradwire/step/publish.hpp"
-#include "gradwire/step/user_writes.hpp"
 
 namespace gradwire::detail {
 
@@ -30,10 +30,11 @@ class OwnedWeights {
     MatrixUpdate<T, D> run_matrix;  ///< Only if the layout `takes_matrices`.
   };
 
-  GRADWIRE_COLD OwnedWeights(Pipeline<T, D>& pipeline, const Layout& layout)
+  GRADWIRE_COLD OwnedWeights(Pipeline<T, D>& pipeline, const Layout& layout, bool with_masters)
       : pipeline_(&pipeline),
         step_(&pipeline.context()),
         sharded_(step_->sharded()),
+        with_masters_(with_masters),
         layout_(layout),
         pieces_(pipeline.tensors().size()),
         ranges_(step_->plan.parts()) {
@@ -51,9 +52,8 @@ class OwnedWeights {
               std::exchange(state_length_, state_length_ + round_up(owned.size(), most_lanes));
         }
         piece.spread = sharded_ && !bucket.compressed ? Spread::sliced : Spread::same;
-        if (weights_of(member.slot).template holds<T>()) return;
-        piece.master = step_->device.template allocate<T>(owned.size());
-        widen(step_->device, weights_of(member.slot), piece.master.span());
+        piece.full = FullWeights<T>(step_->device, weights_of(member.slot), with_masters);
+        any_needs_room_ = any_needs_room_ || piece.full.needs_room();
       });
     }
     provide_states(layout);
@@ -104,9 +104,9 @@ class OwnedWeights {
   /// After the tensors have got rank 0's weights. Master weights that every rank holds become rank 0's too.
   GRADWIRE_COLD void broadcast_masters() {
     for (std::size_t slot = 0; slot < pieces_.size(); ++slot)
-      take_writes(step_->device, slot, {0, pieces_[slot].range.size()});
+      pieces_[slot].full.take_writes(step_->device, weights_of(slot), {0, pieces_[slot].range.size()});
     const auto master = [&](std::size_t slot) {
-      return std::as_writable_bytes(pieces_[slot].spread == Spread::same ? pieces_[slot].master.span()
+      return std::as_writable_bytes(pieces_[slot].spread == Spread::same ? pieces_[slot].full.master()
                                                                          : std::span<T>());
     };
     step_->channel->run("broadcast_weights",
@@ -130,7 +130,7 @@ class OwnedWeights {
           if (!values.empty())
             visit({step_->tensor(member.slot).name, name, piece.range.begin, values, true, piece.spread});
         };
-        show("master", piece.master.span());
+        show("master", piece.full.master());
         for (std::size_t i = 0; i < piece.matrix_states.size(); ++i)
           show(layout_.matrix_state_names[i], piece.matrix_states[i]);
         for (std::size_t i = 0; i < states_.size() && !piece.is_matrix; ++i)
@@ -147,7 +147,7 @@ class OwnedWeights {
     Range range;  ///< In the tensor.
     std::size_t state_offset = 0;
     Spread spread = Spread::sliced;
-    Buffer<T> master;  ///< Of 16-bit weights, which are too coarse to add small updates to.
+    FullWeights<T> full;
     UpdateCount count;
     bool is_matrix = false;  ///< A `MatrixOptimizer` takes it whole, and its states are the next member.
     std::vector<std::span<T>> matrix_states;
@@ -160,7 +160,7 @@ class OwnedWeights {
   /// A state, or after the last one the master weights.
   [[nodiscard]] std::span<T> array_of(const Piece& piece, std::size_t number) const {
     return number < states_.size() ? states_[number].subspan(piece.state_offset, piece.range.size())
-                                   : piece.master.span();
+                                   : piece.full.master();
   }
 
   /// One pair of `squares_`, or null unless the optimizer is layerwise.
@@ -168,17 +168,11 @@ class OwnedWeights {
     return squares_.empty() ? nullptr : squares_.span().data() + 2 * pair;
   }
 
-  /// What the user has written to 16-bit weights replaces their master weights. `part` is a range of the
-  /// piece.
-  void take_writes(const D& worker, std::size_t slot, Range part) const {
-    if (!pieces_[slot].master.empty())
-      ShownTensor<T>{part_of(weights_of(slot), part), part.of(pieces_[slot].master.span())}.take_writes(
-          worker);
-  }
-
-  /// The weights that an update reads and writes.
-  [[nodiscard]] std::span<T> full_weights_of(std::size_t slot) const {
-    return pieces_[slot].master.empty() ? weights_of(slot).template as<T>() : pieces_[slot].master.span();
+  /// `part` is a range of the piece. A weight's draw depends on nothing that sharding or a resume changes.
+  void write_back(const D& worker, std::size_t slot, Range part, std::span<T> values) const {
+    const Piece& piece = pieces_[slot];
+    const std::uint64_t counter = derive(slot, piece.count.steps) + piece.range.begin + part.begin;
+    piece.full.close(worker, values, part_of(weights_of(slot), part), static_cast<std::uint32_t>(counter));
   }
 
   /// A library's products cannot be made to depend on a verdict that is still on the GPU, so this waits for
@@ -194,75 +188,91 @@ class OwnedWeights {
         const Tensor& tensor = step_->tensor(member.slot);
         const auto gradient = step_->device.template scratch<T>(piece.range.size());
         step_->copy_mean(bucket, member, static_cast<T>(verdict.clip), gradient.span());
-        take_writes(step_->device, member.slot, piece.range);
-        update.run_matrix(step_->device, {matrix_of(tensor), full_weights_of(member.slot), gradient.span(),
-                                          piece.matrix_states, piece.count.steps + 1, tensor.options,
-                                          step_->codec.adds_momentum(), step_->feedback[index].lag});
-        if (!piece.master.empty()) narrow(step_->device, piece.master.span(), weights_of(member.slot));
+        const auto room = step_->device.template scratch<T>(piece.full.needs_room() ? piece.range.size() : 0);
+        const std::span<T> weights =
+            piece.full.open(step_->device, weights_of(member.slot), piece.range, room.span());
+        update.run_matrix(step_->device, {matrix_of(tensor), weights, gradient.span(), piece.matrix_states,
+                                          piece.count.steps + 1, tensor.options, step_->codec.adds_momentum(),
+                                          step_->feedback[index].lag});
+        write_back(step_->device, member.slot, piece.range, weights);
       }
     }
   }
 
   /// Calls `use(slot, part, run)` for the tensors of a tile that are used, other than whole matrices. `part`
   /// is a range of the piece, and `run` the same range in the tile.
-  void for_parts(const Tile& tile, FunctionRef<void(std::size_t, Range, Range)> use) const {
-    step_->bucket(tile.bucket).for_members(tile.range, [&](const Member& member, Range run) {
+  void for_parts(const D& worker, const Tile& tile, FunctionRef<void(std::size_t, Range, Range)> use) const {
+    const std::span<const Member> members = step_->bucket(tile.bucket).members_in(tile.range);
+    step_->plan.side_by_side(worker, {0, members.size()}, [&, this](std::size_t i) {
+      const Member& member = members[i];
+      const Range run = member.range.intersect(tile.range);
       if (step_->agreement.used(member.slot) && !pieces_[member.slot].is_matrix)
         use(member.slot, run.within(member.range).within(pieces_[member.slot].range), run.within(tile.range));
     });
   }
 
   /// While the host expands a mean, it fetches the weights and the first states that the update will need.
-  void read_ahead([[maybe_unused]] D& worker, [[maybe_unused]] std::span<T> weights,
-                  [[maybe_unused]] const Piece& piece, [[maybe_unused]] Range part) const {
+  void read_ahead([[maybe_unused]] D& worker, [[maybe_unused]] std::size_t slot,
+                  [[maybe_unused]] Range part) const {
     if constexpr (on_host) {
+      const Piece& piece = pieces_[slot];
       auto& arrays = worker.read_ahead().arrays;
-      arrays = {std::as_bytes(weights)};
+      arrays = {
+          part_of(piece.full.master().empty() ? weights_of(slot) : View(piece.full.master()), part).bytes()};
       for (std::size_t i = 0; i + 1 < arrays.size() && i < states_.size(); ++i)
         arrays[i + 1] = std::as_bytes(part.of(array_of(piece, i)));
     }
   }
 
+  /// The temporary memory that a tile needs, for its mean and then for its weights.
+  [[nodiscard]] std::size_t room_for_mean(std::size_t tile) const {
+    return step_->means[tile].ready() ? 0 : step_->tile(tile).range.size();
+  }
+  [[nodiscard]] std::size_t room_for(std::size_t tile) const {
+    const Range range = step_->tile(tile).range;
+    if (range.intersect(step_->owned(step_->bucket(step_->tile(tile).bucket))).empty()) return 0;
+    return round_up(room_for_mean(tile), most_lanes) +
+           (any_needs_room_ ? round_up(range.size(), most_lanes) : 0);
+  }
+
   /// The host takes a tile at a time, which stays in the cache from the expansion of its mean to the rounding
-  /// of its weights. A GPU takes as many in one launch as need no more room to expand than one bucket.
+  /// of its weights. A GPU takes as many in one launch as make do with 128 MiB of temporary memory.
   void apply(const Update& update, Range tiles, bool measures) {
+    constexpr std::size_t most_room = (128 << 20) / sizeof(T);
     step_->plan.in_parallel(step_->device, tiles, [&, this](D& worker, Range own) {
-      const auto is_ready = [&](std::size_t tile) { return step_->means[tile].ready(); };
-      for (Range batch{own.begin, own.begin}; batch.end < own.end;
-           apply_batch(worker, update, batch, measures)) {
+      for (Range batch{own.begin, own.begin}; batch.end < own.end;) {
         batch = {batch.end, batch.end + 1};
-        while (!on_host && batch.end < own.end &&
-               (is_ready(batch.end) || step_->tile(batch.end).bucket == step_->tile(batch.begin).bucket))
-          ++batch.end;
+        std::size_t length = room_for(batch.begin);
+        while (!on_host && batch.end < own.end && length + room_for(batch.end) <= most_room)
+          length += room_for(batch.end++);
+        const auto room = worker.template scratch<T>(length);
+        apply_batch(worker, update, batch, measures, room.span());
       }
     });
   }
 
-  void apply_batch(D& worker, const Update& update, Range tiles, bool measures) {
-    const auto for_tiles = [&](const auto& use) {
-      for (std::size_t number = tiles.begin; number < tiles.end; ++number) {
+  void apply_batch(D& worker, const Update& update, Range tiles, bool measures, std::span<T> room) {
+    const auto for_tiles = [&, this](FunctionRef<void(std::size_t, const Tile&)> use) {
+      step_->plan.side_by_side(worker, tiles, [&, this](std::size_t number) {
         const Tile& tile = step_->tile(number);
-        if (tile.range.intersect(step_->owned(step_->bucket(tile.bucket))).size() > 0) use(number, tile);
-      }
+        if (!tile.range.intersect(step_->owned(step_->bucket(tile.bucket))).empty()) use(number, tile);
+      });
     };
-    const auto room_of = [&](std::size_t number) {
-      return step_->means[number].ready() ? 0 : step_->tile(number).range.size();
-    };
-    std::size_t length = 0, at = 0;
-    for_tiles([&](std::size_t number, const Tile& /*tile*/) { length += room_of(number); });
-    const auto room = worker.template scratch<T>(length);
     const std::size_t first = step_->tile(tiles.begin).first_part;
     std::size_t end = first;
     for_tiles([&, this](std::size_t number, const Tile& tile) {
+      const std::span<T> own_room = room.first(room_for(number));
+      const std::span<T> for_weights = own_room.subspan(round_up(room_for_mean(number), most_lanes));
+      room = room.subspan(own_room.size());
       std::span<T> mean;
-      for_parts(tile, [&, this](std::size_t slot, Range part, Range run) {
+      for_parts(worker, tile, [&, this](std::size_t slot, Range part, Range run) {
         const Piece& piece = pieces_[slot];
-        const std::span<T> weights = part.of(full_weights_of(slot));
         if (mean.empty()) {
-          read_ahead(worker, weights, piece, part);
-          mean = step_->mean_of(worker, number, room.span().subspan(std::exchange(at, at + room_of(number))));
+          read_ahead(worker, slot, part);
+          mean = step_->mean_of(worker, number, own_room);
         }
-        take_writes(worker, slot, part);
+        const std::span<T> weights = piece.full.open(worker, weights_of(slot), part,
+                                                     for_weights.empty() ? for_weights : run.of(for_weights));
         double* const squares = squares_at(measures && on_host ? pieces_.size() + end : slot);
         ranges_[end++] = {weights,
                           run.of(mean),
@@ -278,11 +288,11 @@ class OwnedWeights {
     update.run(worker, {Range{first, end}.of(std::span(ranges_)),
                         std::span(states_).first(update.layout.state_names.size()), update.verdict,
                         step_->codec.adds_momentum(), measures});
+    std::size_t next = first;
     for_tiles([&, this](std::size_t number, const Tile& tile) {
       step_->release_mean(worker, number);
-      for_parts(tile, [&, this](std::size_t slot, Range part, Range /*run*/) {
-        if (!measures && !pieces_[slot].master.empty())
-          narrow(worker, part.of(pieces_[slot].master.span()), part_of(weights_of(slot), part));
+      for_parts(worker, tile, [&, this](std::size_t slot, Range part, Range /*run*/) {
+        if (!measures) write_back(worker, slot, part, ranges_[next++].weights);
       });
     });
   }
@@ -299,7 +309,7 @@ class OwnedWeights {
       apply(update, tiles, true);
       for (std::size_t number = tiles.begin; on_host && number < tiles.end; ++number) {
         std::size_t at = totals + 2 * step_->tile(number).first_part;
-        for_parts(step_->tile(number), [&](std::size_t slot, Range /*part*/, Range /*run*/) {
+        for_parts(step_->device, step_->tile(number), [&](std::size_t slot, Range /*part*/, Range /*run*/) {
           squares_[2 * slot] += squares_[at++];
           squares_[2 * slot + 1] += squares_[at++];
         });
@@ -311,11 +321,11 @@ class OwnedWeights {
 
   /// Sharding has ended, and from now on this rank owns everything.
   GRADWIRE_COLD void gather_states() {
-    OwnedWeights whole(*pipeline_, layout_);
+    OwnedWeights whole(*pipeline_, layout_, with_masters_);
     for (std::size_t slot = 0; slot < pieces_.size(); ++slot) whole.pieces_[slot].count = pieces_[slot].count;
     for (const Bucket& bucket : step_->plan.buckets()) {
       const auto has_master = [&](const Member& member) {
-        return !whole.pieces_[member.slot].master.empty();
+        return !whole.pieces_[member.slot].full.master().empty();
       };
       const Buffer<T> packed = zeros<T>(step_->device, bucket.count);
       for (std::size_t array = 0;
@@ -337,9 +347,10 @@ class OwnedWeights {
 
   Pipeline<T, D>* pipeline_;
   StepContext<T, D>* step_;
-  bool sharded_;
-  Layout layout_;              ///< With all states that the optimizer has needed so far.
-  std::vector<Piece> pieces_;  ///< By slot.
+  bool sharded_, with_masters_;
+  bool any_needs_room_ = false;  ///< See `FullWeights`.
+  Layout layout_;                ///< With all states that the optimizer has needed so far.
+  std::vector<Piece> pieces_;    ///< By slot.
   std::optional<double>
       momentum_;  ///< Of the last update, if the optimizer needs the product of its momenta.
   std::size_t state_length_ = 0;

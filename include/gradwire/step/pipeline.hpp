@@ -105,6 +105,12 @@ class Pipeline {
                                "call context.set_count before backward."));
   }
 
+  void skip_if(SkipRule rule) {
+    require_closed("skip_if");
+    skip_rule_ = std::move(rule);
+    step_.agreement.set_has_rule(skip_rule_ != nullptr);
+  }
+
   void ready(Slot slot) {
     const Tensor& tensor = table_->at(slot);
     if (!open_) return;
@@ -262,11 +268,14 @@ class Pipeline {
   }
 
   GRADWIRE_COLD void start_thread() {
-    channel().link().require_threads("begin");
+    channel().link().require_overlap();
     side_stream_ = std::make_unique<typename D::SideStream>(device(), step_.plan.buckets().size());
     overlap_ =
         std::make_unique<Overlap>(channel(), step_.plan.buckets(), tensors().size(),
-                                  Overlap::Work{[this] { exchange(begun_with_, std::nullopt); },
+                                  Overlap::Work{[this] {
+                                                  device().make_current();
+                                                  exchange(begun_with_, std::nullopt);
+                                                },
                                                 [this](std::size_t bucket) { side_stream_->mark(bucket); }});
   }
 
@@ -310,9 +319,9 @@ class Pipeline {
   bool vote(const StepOptions& options, OptimizerPrint optimizer) {
     Scheduler& scheduler = channel().device().scheduler();
     const auto cast = [&] {
-      double* const total = &step_.votes.findings(0)->checksum;
-      if (checksum_) checksum_->add_next(device(), tensors(), total);
-      if (checks_shards()) shard_checksum_->add_next(device(), tensors(), total);
+      device().side_by_side(checksum_ ? (checks_shards() ? 2 : 1) : 0, [this](std::size_t which) {
+        (which == 0 ? checksum_ : shard_checksum_)->add_next(device(), tensors(), step_.votes.checksum());
+      });
       step_.votes.cast(channel(), device(), step_.own_weight());
     };
     scheduler.run_while([&] { return step_.unreported > 0; });
@@ -322,7 +331,17 @@ class Pipeline {
     if (step_.codec_exchange) step_.codec_exchange->conclude();
     if (!VoteCounter<D>::votes_early) cast();
     step_.votes.decide(channel(), device(), step_.inflow_limit.ceiling());
+    if (step_.agreement.any_has_rule()) ask_whether_to_skip();
     return true;
+  }
+
+  void ask_whether_to_skip() {
+    const Verdict verdict = step_.votes.wait(channel());
+    if (!verdict.applied) return;
+    channel().meet(Call("skip_if"), skip_rule_ && skip_rule_(verdict.norm));
+    for (int rank = 0; rank < channel().size(); ++rank) {
+      if (channel().template note_of<bool>(rank)) return step_.votes.veto(device());
+    }
   }
 
   [[nodiscard]] bool checks_shards() const { return shard_checksum_ && step_.sharded(); }
@@ -332,9 +351,10 @@ class Pipeline {
   double local_clip(double loss_scale) {
     const auto total = device().template scratch<double>(1);
     device().zero(std::as_writable_bytes(total.span()));
-    for (const Tensor& tensor : tensors()) {
+    device().side_by_side(tensors().size(), [&, this](std::size_t slot) {
+      const Tensor& tensor = tensors()[slot];
       if (!tensor.options.frozen) accumulate_squares<T>(device(), total.span().data(), tensor.gradient);
-    }
+    });
     double squares = 0;
     device().download(std::as_bytes(total.span()), std::as_writable_bytes(std::span(&squares, 1)));
     return is_finite(squares) ? clip_factor(std::sqrt(squares) / loss_scale, local_clip_norm_) : 1;
@@ -376,6 +396,7 @@ class Pipeline {
   StepTraces traces_;
   bool may_stop_sharding_ = false;
   double local_clip_norm_;
+  SkipRule skip_rule_;
   std::int64_t check_every_, calls_ = 0;
   std::optional<RollingChecksum<D>> checksum_, shard_checksum_;
   std::shared_ptr<std::function<bool()>> update_failed_;

@@ -21,19 +21,31 @@ struct Tile {
   std::size_t first_part = 0;  ///< A part is what one tile has of one tensor. So many come before this tile.
 };
 
+/// How a device wants its buckets cut.
+struct Granularity {
+  std::size_t tile_length;
+  std::size_t unit;  ///< Shares of dense buckets are cut at multiples of this.
+  bool pads;         ///< A packed dense bucket has equal shares, as NCCL needs them, and ends with padding.
+};
+
 /// The layout of a step: buckets, each rank's share of them, and tiles. It is made once, and does not depend
 /// on the number of threads.
 class Plan {
  public:
-  /// Shares of dense buckets are cut at multiples of `unit`.
   GRADWIRE_COLD Plan(std::vector<Bucket> buckets, std::span<const Tensor> tensors, const CodecTraits& codec,
-                     int ranks, std::size_t tile_length, std::size_t unit)
-      : buckets_(std::move(buckets)) {
+                     int ranks, Granularity granularity)
+      : buckets_(std::move(buckets)), built_in_codec_(codec.built_in) {
+    const auto [tile_length, unit, pads] = granularity;
     for (Bucket& bucket : buckets_) {
       const bool in_blocks = bucket.compressed && codec.block > 0 && codec.rounds == 0;
       bucket.shares = {bucket.count, ranks, in_blocks ? codec.block : unit};
       if (!bucket.cuts.empty()) bucket.shares = {bucket.count, ranks, 1, bucket.cuts.data()};
       bucket.tile_length = round_up(tile_length, bucket.shares.unit);
+      bucket.padded_count = bucket.count;
+      if (pads && !bucket.compressed && bucket.members.size() > 1 && bucket.cuts.empty()) {
+        bucket.shares.unit = round_up(ceil_div(bucket.count, static_cast<std::size_t>(ranks)), unit);
+        bucket.padded_count = bucket.shares.longest() * static_cast<std::size_t>(ranks);
+      }
       bucket.tiles.begin = tiles_.size();
       if (bucket.compressed && !in_blocks) {
         for (const Member& member : bucket.members) {
@@ -85,9 +97,16 @@ class Plan {
   template <Device D>
   void for_each_tile(D& device, Range tiles,
                      std::type_identity_t<FunctionRef<void(D&, std::size_t)>> work) const {
-    in_parallel(device, tiles, [&](D& worker, Range own) {
-      for (std::size_t number = own.begin; number < own.end; ++number) work(worker, number);
+    in_parallel(device, tiles, [&, this](D& worker, Range own) {
+      side_by_side(worker, own, [&](std::size_t number) { work(worker, number); });
     });
+  }
+
+  /// The device's `side_by_side` over some numbers, for work that may call the codec.
+  template <Device D>
+  void side_by_side(const D& device, Range numbers, FunctionRef<void(std::size_t)> work) const {
+    const auto lane = [&](std::size_t i) { work(numbers.begin + i); };
+    built_in_codec_ ? device.side_by_side(numbers.size(), lane) : Host::side_by_side(numbers.size(), lane);
   }
 
  private:
@@ -123,6 +142,7 @@ class Plan {
   }
 
   std::vector<Bucket> buckets_;
+  bool built_in_codec_;
   std::vector<Tile> tiles_;
   std::size_t parts_ = 0;
 };

@@ -23,10 +23,11 @@ bool publish_chunk(StepContext<T, D>& step, Task& task) {
   if (packs && !task.resumed()) repack<T>(step.device, Way::pack, bucket, own, part_of(all, own), weights);
   if (!step.channel->device().all_gather(task, all.bytes(), chunk.times(size_of(all.type())))) return false;
   if (!packs) return true;
-  for (const Range others : {Range{0, own.begin}, Range{own.end, bucket.count}}) {
+  step.device.side_by_side(2, [&](std::size_t side) {
+    const Range others = side == 0 ? Range{0, own.begin} : Range{own.end, bucket.count};
     repack<T>(step.device, Way::unpack, bucket, others, part_of(all, others),
               [&](std::size_t slot) { return step.agreement.used(slot) ? weights(slot) : View(); });
-  }
+  });
   return true;
 }
 
@@ -48,11 +49,12 @@ void update_and_publish(StepContext<T, D>& step, std::size_t owned_bytes,
     const bool by_chunk = !in_one_go && !bucket.compressed && step.device.threads() == 1;
     if (!in_one_go && !by_chunk) update(step.plan.tiles_in(bucket, step.owned(bucket)));
     const std::size_t width = size_of(step.tensor(bucket.members[0].slot).weights.type());
-    for (Task task{.item = index}; !bucket.compressed; ++task.chunk) {
+    for (Task task{.item = index, .in_lane = true}; !bucket.compressed; ++task.chunk) {
       const Chunk chunk = step.chunk(bucket, task.chunk);
       if (chunk.window.empty()) break;
       if (by_chunk) update(step.plan.tiles_in(bucket, chunk[step.rank()]));
-      collectives.scheduler().submit(publish, task, bucket.members.size() > 1 ? bucket.count * width : 0,
+      collectives.scheduler().submit(publish, task,
+                                     bucket.members.size() > 1 ? bucket.padded_count * width : 0,
                                      chunk.longest() * collectives.group().peers() * width);
     }
   }

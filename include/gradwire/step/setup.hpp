@@ -32,13 +32,21 @@ GRADWIRE_COLD inline void validate(const SyncOptions& options, const CodecTraits
   if (options.mean_over_senders && !codec.selects)
     throw InvalidArgument(text("mean_over_senders needs a codec that selects, such as TopK, and not ",
                                in_quotes(codec.description), "."));
+  if (options.mean_over_senders && codec.by_owner)
+    throw InvalidArgument("mean_over_senders needs every rank's message, and by_owner sends only their sum.");
   require_not_negative("clip_norm", options.clip_norm);
   require_not_negative("local_clip_norm", options.local_clip_norm);
   require_at_least("check_every", options.check_every, 0);
-  require_at_least("bucket_bytes", options.bucket_bytes, 1);
+  require_at_least("bucket_bytes", options.bucket_bytes.value_or(1), 1);
   require_at_least("dense_below", options.dense_below, 0);
   if (options.threads < 0 || options.threads > 1024)
     throw InvalidArgument(text("threads is ", std::int64_t{options.threads}, ". It must be from 0 to 1024."));
+}
+
+/// A GPU needs long messages to reach its links' rate, and pays for each call to NCCL.
+template <Device D>
+std::size_t bucket_bytes_on(const SyncOptions& options) {
+  return static_cast<std::size_t>(options.bucket_bytes.value_or(std::same_as<D, Host> ? 4 << 20 : 32 << 20));
 }
 
 GRADWIRE_COLD inline std::string describe(const Tensor& tensor) {
@@ -80,7 +88,9 @@ GRADWIRE_COLD inline Agreement agreement_on_settings(std::string_view device, DT
   agreement.add("correct_lag", options.correct_lag ? "it on" : "it off");
   agreement.add("clip_norm", text(options.clip_norm));
   agreement.add("local_clip_norm", text(options.local_clip_norm));
-  agreement.add("bucket_bytes", text(std::int64_t{options.bucket_bytes}));
+  agreement.add("bucket_bytes",
+                options.bucket_bytes ? text(std::int64_t{*options.bucket_bytes}) : "it unset");
+  agreement.add("master_weights", options.master_weights ? "it on" : "it off");
   agreement.add("dense_below", text(std::int64_t{options.dense_below}));
   agreement.add("check_every", text(std::int64_t{options.check_every}));
   agreement.add("check_weights", options.check_weights ? "it on" : "it off");

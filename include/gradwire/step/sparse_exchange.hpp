@@ -66,53 +66,26 @@ class SparseExchange final : public Exchange<T, D> {
         !step->mean_over_senders && (!gathering_sends_less(state, count) ||
                                      (!step->codec.exact && bound * (ranks() - 1) > count * sizeof(float)));
     const std::size_t longest_gathered = 2 * sizeof(float) * count / ranks() + header_bytes;
-    state.stride = round_up(step->mean_over_senders ? bound : std::min(bound, longest_gathered), cache_line);
+    if (reduces_natively()) state.may_sum = state.may_sum && bound > longest_gathered;
+    const bool gathers_alike = step->codec.exact && !state.may_sum;
+    state.stride = round_up(
+        gathers_alike || step->mean_over_senders ? bound : std::min(bound, longest_gathered), cache_line);
+    const std::size_t to_sum = reduces_natively() ? count * sizeof(float) : state.owner_sum.room_bytes();
     RoomLayout layout;
-    state.outbox = layout.add(bound);
-    state.inbox =
-        layout.add(std::max(state.stride * ranks(), state.may_sum ? state.owner_sum.room_bytes() : 0));
+    state.inbox = layout.add(std::max(state.stride * ranks(), state.may_sum ? to_sum : 0));
+    state.outbox = gathers_alike ? state.place_of(step->rank()).window({0, bound}) : layout.add(bound);
     // On the host, pages that no message reaches cost nothing, so messages of varying size count as they last
     // were.
     const bool guesses = on_host && !step->codec.exact && last_bytes > 0;
     step->channel->device().scheduler().submit(
-        *this, {.item = index}, layout.bytes,
+        *this, step->codec_task(index), layout.bytes,
         guesses ? std::min(layout.bytes, 2 * ranks() * last_bytes) : layout.bytes);
   }
 
   bool operator()(Task& task) {
-    const Bucket& bucket = step->bucket(task.item);
-    State& state = states_[task.item];
-    Channel& channel = *step->channel;
-    const auto dense = step->device.template scratch<float>(bucket.count);
-    const auto message = [&](int rank) {
-      const Range place = rank == step->rank()
-                              ? state.outbox
-                              : state.inbox.chunk(static_cast<std::size_t>(rank), state.stride);
-      return place.of(task.room).first(state.size_of(rank).bytes);
-    };
-    if (task.stage == announces && !announce(task, dense.span())) return false;
-    const View home = std::same_as<T, float> && bucket.members.size() == 1
-                          ? step->agreement.gradient(bucket.members[0].slot)
-                          : View();
-    const std::span<float> mean = !home.empty() && home.holds<float>() ? home.as<float>() : dense.span();
-    if (task.stage == gathers) {
-      if (!channel.device().all_gather(task, message)) return false;
-      if (keep_sparse(task.item, message)) return true;
-      step->device.zero(std::as_writable_bytes(mean));
-      if (step->mean_over_senders) add_over_senders(message, mean);
-      for (int rank = 0; rank < step->ranks() && !step->mean_over_senders; ++rank)
-        codec().decode_add(step->device, message(rank), share(), mean);
-    } else {
-      if (!task.resumed()) {
-        decode(step->device, codec(), message(step->rank()), mean);
-        state.owner_sum.start(channel, step->device, mean, state.inbox.of(task.room));
-      }
-      if (!state.owner_sum.advance(task, channel, step->device, mean)) return false;
-    }
-    step->count_in_norm(step->device, bucket, {0, bucket.count}, mean,
-                        &step->votes.findings(bucket.tiles.begin)->common_squares);
-    step->keep_plain(bucket, {0, bucket.count}, mean, dtype_of<T>());
-    return true;
+    if (task.stage == announces && !announce(task)) return false;
+    if (task.stage == gathers) return gather(task);
+    return reduces_natively() ? reduce_whole(task) : sum_by_owner(task);
   }
 
  private:
@@ -141,6 +114,10 @@ class SparseExchange final : public Exchange<T, D> {
 
     Size& size_of(int rank) { return sizes[static_cast<std::size_t>(rank)]; }
 
+    [[nodiscard]] Range place_of(int rank) const {
+      return inbox.chunk(static_cast<std::size_t>(rank), stride);
+    }
+
     /// By all ranks.
     [[nodiscard]] std::size_t kept() const {
       std::size_t all = 0;
@@ -153,10 +130,15 @@ class SparseExchange final : public Exchange<T, D> {
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(step->ranks()); }
   [[nodiscard]] float share() const { return 1 / static_cast<float>(ranks()); }
 
+  /// The host would have to wait for the lengths of an `OwnerSum`'s messages, so NCCL sums whole arrays.
+  [[nodiscard]] bool reduces_natively() const {
+    return step->codec.exact && step->channel->device().is_native(sum_);
+  }
+
   /// The first stage of a task: it encodes, learns the other messages' sizes, and then chooses the route.
-  bool announce(Task& task, std::span<float> spare) {
+  bool announce(Task& task) {
     State& state = states_[task.item];
-    if (!task.resumed()) state.size_of(step->rank()) = encode(task.item, spare, state.outbox.of(task.room));
+    if (!task.resumed()) state.size_of(step->rank()) = encode(task.item, state.outbox.of(task.room));
     const auto note = [&](int rank) { return std::as_writable_bytes(std::span(&state.size_of(rank), 1)); };
     const auto own_note = [&](int /*to*/) { return note(step->rank()); };
     if (!step->codec.exact && !step->channel->host().all_to_all(task, own_note, note)) return false;
@@ -167,11 +149,68 @@ class SparseExchange final : public Exchange<T, D> {
     return true;
   }
 
+  std::span<std::byte> message_of(const Task& task, int rank) {
+    State& state = states_[task.item];
+    const Range place = rank == step->rank() ? state.outbox : state.place_of(rank);
+    return place.of(task.room).first(state.size_of(rank).bytes);
+  }
+
+  bool gather(Task& task) {
+    const State& state = states_[task.item];
+    const auto message = [&, this](int rank) { return message_of(task, rank); };
+    const bool in_place = state.outbox.begin == state.place_of(step->rank()).begin;
+    if (!step->channel->device().all_gather(task, message, in_place ? state.stride : 0)) return false;
+    return with_array(task, [&, this](std::span<float> mean) {
+      if (keep_sparse(task.item, message)) return true;
+      step->device.zero(std::as_writable_bytes(mean));
+      step->mean_over_senders ? add_over_senders(message, mean)
+                              : step->add_messages(step->device, codec(), message, mean);
+      step->keep_common(step->bucket(task.item), mean);
+      return true;
+    });
+  }
+
+  bool sum_by_owner(Task& task) {
+    State& state = states_[task.item];
+    return with_array(task, [&, this](std::span<float> mean) {
+      if (!task.resumed()) {
+        decode(step->device, codec(), message_of(task, step->rank()), mean);
+        state.owner_sum.start(*step->channel, step->device, mean, state.inbox.of(task.room));
+      }
+      if (!state.owner_sum.advance(task, *step->channel, step->device, mean)) return false;
+      step->keep_common(step->bucket(task.item), mean);
+      return true;
+    });
+  }
+
+  bool reduce_whole(Task& task) {
+    const std::span<float> mean =
+        elements_in<float>(states_[task.item].inbox.of(task.room)).first(step->bucket(task.item).count);
+    if (!task.resumed()) {
+      step->device.zero(std::as_writable_bytes(mean));
+      codec().decode_add(step->device, message_of(task, step->rank()), share(), mean);
+    }
+    if (!step->channel->device().all_reduce(task, std::as_writable_bytes(mean), sum_, {})) return false;
+    step->keep_common(step->bucket(task.item), mean);
+    return true;
+  }
+
+  /// Calls `use` with memory for a bucket's mean, which is the gradient's own if that is one array of floats.
+  bool with_array(const Task& task, FunctionRef<bool(std::span<float>)> use) const {
+    const Bucket& bucket = step->bucket(task.item);
+    const View home = std::same_as<T, float> && bucket.members.size() == 1
+                          ? step->agreement.gradient(bucket.members[0].slot)
+                          : View();
+    if (!home.empty() && home.holds<float>()) return use(home.as<float>());
+    return use(step->device.template scratch<float>(bucket.count).span());
+  }
+
   /// With feedback the codec reads the next residual, in which what it does not send then stays.
-  Size encode(std::size_t index, std::span<float> spare, std::span<std::byte> room) {
+  Size encode(std::size_t index, std::span<std::byte> room) {
     const Bucket& bucket = step->bucket(index);
     const Feedback& feedback = step->feedback[index];
-    const std::span<float> input = feedback.residual.enabled() ? feedback.residual.next() : spare;
+    const auto spare = step->device.template scratch<float>(feedback.residual.enabled() ? 0 : bucket.count);
+    const std::span<float> input = feedback.residual.enabled() ? feedback.residual.next() : spare.span();
     const auto load = [&](D& worker, Range range) {
       step->load(worker, index, range, range.of(input),
                  step->votes.findings(bucket.tiles.begin + range.begin / D::tile_length));
@@ -210,13 +249,7 @@ class SparseExchange final : public Exchange<T, D> {
       mean.clear();
       for (int rank = 0; rank < step->ranks(); ++rank)
         mean.add(step->device, codec(), message(rank), bucket.count, share());
-      step->plan.for_each_tile(step->device, bucket.tiles, [&](Host& worker, std::size_t tile) {
-        step->means[tile] = TileMean<T>{.sparse = &mean};
-        bucket.for_members(step->tile(tile).range, [&](const Member& member, Range run) {
-          if (step->agreement.used(member.slot))
-            step->votes.findings(tile)->common_squares = mean.squares(run, worker.zero_tile());
-        });
-      });
+      step->keep_common(bucket, mean);
     }
     return on_host;
   }
@@ -244,6 +277,7 @@ class SparseExchange final : public Exchange<T, D> {
   }
 
   C codec_;
+  Reduction sum_ = reduction_of<float, Op::sum>();
   std::vector<State> states_;
 };
 

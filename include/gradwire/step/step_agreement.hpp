@@ -119,7 +119,11 @@ class StepAgreement {
       for_flags([&](std::size_t slot, std::size_t flag) { used_[slot] |= row(rank)[flag]; });
   }
 
+  /// Whether this rank has a `SkipRule`.
+  void set_has_rule(bool has) { has_rule_ = has; }
+
   /// On any rank.
+  [[nodiscard]] bool any_has_rule() const { return (all_flags_ & has_rule) != 0; }
   [[nodiscard]] bool overlapped() const { return (all_flags_ & overlapping) != 0; }
   [[nodiscard]] bool skipped() const { return (all_flags_ & skips) != 0; }
   [[nodiscard]] bool stopping() const { return (all_flags_ & stops) != 0; }
@@ -146,7 +150,7 @@ class StepAgreement {
 
  private:
   /// A rank is `complete` if it has a gradient for every tensor.
-  static constexpr unsigned skips = 1, stops = 2, overlapping = 4, complete = 8;
+  static constexpr unsigned skips = 1, stops = 2, overlapping = 4, complete = 8, has_rule = 16;
 
   struct Note {
     std::int64_t samples;
@@ -161,7 +165,7 @@ class StepAgreement {
   }
 
   void meet(Channel& channel, const StepOptions& options, OptimizerPrint optimizer, unsigned flags) {
-    flags |= (options.skip ? skips : 0) | (options.stop ? stops : 0);
+    flags |= (options.skip ? skips : 0) | (options.stop ? stops : 0) | (has_rule_ ? has_rule : 0);
     channel.meet(Call("step"),
                  Note{options.samples, options.loss_scale, optimizer.hash, optimizer.lr,
                       static_cast<std::uint16_t>(flags), static_cast<std::uint16_t>(own_types_)});
@@ -183,6 +187,7 @@ class StepAgreement {
   const TensorTable* table_;
   std::span<const Bucket> buckets_;
   std::int64_t own_samples_ = 0, samples_ = 0;
+  bool has_rule_ = false;
   unsigned own_flags_ = 0, all_flags_ = 0;
   unsigned own_types_ = 0, types_ = 0;  ///< A `type_bit` for each pair of types that occurs.
   std::vector<double> weights_;

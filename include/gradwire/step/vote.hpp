@@ -1,13 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "gradwire/comm/channel.hpp"
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/verdict.hpp"
 #include "gradwire/step/inflow.hpp"
+#include "gradwire/step/plan.hpp"
 
 namespace gradwire::detail {
 
@@ -77,18 +80,25 @@ struct Decide {
   }
 };
 
+struct Veto {
+  Verdict* verdict;
+
+  GRADWIRE_INLINE void operator()() const { verdict->applied = false; }
+};
+
 /// Takes the verdict of each step on the device. Only `wait` waits for it.
 ///
-/// On the host, each tile has findings of its own, whose sum does not depend on the threads. A vote then
-/// leaves out the common squares, and can travel beside the messages that make them. GPUs of different sizes
-/// add in different orders, so there all ranks go by rank 0's.
+/// On the host each tile has findings of its own, and on a GPU each bucket, so their sum depends neither on
+/// threads nor on overlap. The host's vote leaves out the common squares, and can travel beside the messages
+/// that make them. GPUs of different sizes add in different orders, so there all ranks go by rank 0's.
 template <Device D>
 class VoteCounter {
  public:
   static constexpr bool votes_early = std::same_as<D, Host>;
 
-  GRADWIRE_COLD VoteCounter(const D& device, int ranks, std::size_t tiles, double clip_norm)
-      : count_(votes_early ? tiles + 1 : 1),
+  GRADWIRE_COLD VoteCounter(const D& device, int ranks, const Plan& plan, double clip_norm)
+      : tiles_(plan.tiles()),
+        count_(std::max<std::size_t>(votes_early ? tiles_.size() : plan.buckets().size(), 1)),
         findings_(device.template allocate<std::byte>(sizeof(Findings) * count_)),
         votes_(device.template allocate<std::byte>(sizeof(Vote) * static_cast<std::size_t>(ranks))),
         verdict_(device.template allocate<std::byte>(sizeof(Verdict))),
@@ -99,8 +109,8 @@ class VoteCounter {
 
   /// Sends this rank's vote. `weight` is that of its gradient.
   void cast(Channel& channel, const D& device, double weight) {
-    device.once(CastVote{
-        {findings(0), count_}, weight, !votes_early && channel.rank() == 0, votes() + channel.rank()});
+    device.once(
+        CastVote{{first(), count_}, weight, !votes_early && channel.rank() == 0, votes() + channel.rank()});
     const Partition places{votes_.size(), channel.size()};
     if (!votes_early) return channel.device().all_gather(votes_.span(), places);
     const auto vote_of = [&](int rank) { return places[rank].of(votes_.span()); };
@@ -110,8 +120,14 @@ class VoteCounter {
   /// Once all findings are complete. `ceiling` is that of an `InflowLimit`.
   void decide(Channel& channel, const D& device, double ceiling) {
     channel.device().group().finish(ticket_);
-    device.once(Decide{
-        votes(), channel.size(), {findings(0), votes_early ? count_ : 0}, clip_norm_, ceiling, verdict()});
+    device.once(
+        Decide{votes(), channel.size(), {first(), votes_early ? count_ : 0}, clip_norm_, ceiling, verdict()});
+    readback_.request(verdict());
+  }
+
+  /// Turns a verdict that applies the step into one that skips it.
+  void veto(const D& device) {
+    device.once(Veto{verdict()});
     readback_.request(verdict());
   }
 
@@ -122,13 +138,16 @@ class VoteCounter {
 
   // These point into the device's memory.
   [[nodiscard]] Findings* findings(std::size_t tile) const {
-    return elements_in<Findings>(findings_.span()).data() + (votes_early ? tile : 0);
+    return first() + (votes_early ? tile : tiles_[tile].bucket);
   }
+  [[nodiscard]] double* checksum() const { return &first()->checksum; }
   [[nodiscard]] Verdict* verdict() const { return elements_in<Verdict>(verdict_.span()).data(); }
 
  private:
+  [[nodiscard]] Findings* first() const { return elements_in<Findings>(findings_.span()).data(); }
   [[nodiscard]] Vote* votes() const { return elements_in<Vote>(votes_.span()).data(); }
 
+  std::span<const Tile> tiles_;
   std::size_t count_;
   Buffer<std::byte> findings_, votes_, verdict_;
   double clip_norm_;

@@ -27,7 +27,7 @@ class DataParallel {
             "DataParallel", world, parameters, detail::Compression<T, D>(codec),
             options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered, options,
             detail::updater(optimizer_).layout().takes_matrices)),
-        owned_(*pipeline_, detail::updater(optimizer_).layout()) {
+        owned_(*pipeline_, detail::updater(optimizer_).layout(), options.master_weights) {
     detail::probe_matrix_optimizer(pipeline_->context(), optimizer_);
   }
 
@@ -89,6 +89,10 @@ class DataParallel {
   /// Any setting may change between steps, in the same way on every rank.
   [[nodiscard]] O& optimizer() { return optimizer_; }
   [[nodiscard]] const O& optimizer() const { return optimizer_; }
+
+  /// From now on, all ranks skip a step if `rule` says so on any of them. It costs each step a flight, and on
+  /// a GPU a wait before the update. An empty rule ends that.
+  void skip_if(SkipRule rule) { pipeline_->skip_if(std::move(rule)); }
 
   /// Copies rank 0's weights and buffers to all ranks, as after a change that only rank 0 has made.
   void broadcast_weights() {

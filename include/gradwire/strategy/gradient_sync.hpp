@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "gradwire/step/pipeline.hpp"
 
@@ -56,6 +57,10 @@ class GradientSync {
     }
     return result;
   }
+
+  /// From now on, all ranks skip a step if `rule` says so on any of them. It costs each step a flight.
+  /// An empty rule ends that.
+  void skip_if(SkipRule rule) { pipeline_->skip_if(std::move(rule)); }
 
   /// Copies rank 0's weights and buffers to all ranks.
   void broadcast_weights() { pipeline_->broadcast_weights(); }

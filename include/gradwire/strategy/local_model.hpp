@@ -49,6 +49,9 @@ class LocalModel {
                  SyncOptions{.clip_norm = options.clip_norm,
                              .local_clip_norm = options.local_clip_norm,
                              .threads = options.threads}) {
+    if (!options.master_weights)
+      throw InvalidArgument(
+          "ranks that step alone keep their weights in full precision, and cannot turn master_weights off.");
     take_weights();
   }
 
@@ -200,20 +203,21 @@ class LocalModel {
     guard_.check_as_bound(*parameters_.table(), device());
     if (written_.empty()) return;
     device().zero(std::as_writable_bytes(write_counts_.span()));
-    for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
+    device().side_by_side(layout_.tensors.size(), [this](std::size_t i) {
       const FlatTensor& tensor = layout_.tensors[i];
       ShownTensor<T>{parameters_[{tensor.slot}].weights, tensor.range.of(shown())}.count_writes(
           device(), write_counts_.data() + i);
-    }
+    });
     device().download(std::as_bytes(write_counts_.span()), std::as_writable_bytes(std::span(written_)));
   }
 
   void show(std::span<T> flat) const {
     parameters_.table()->follow_weights();
-    for (const FlatTensor& tensor : layout_.tensors) {
+    device().side_by_side(layout_.tensors.size(), [&, this](std::size_t i) {
+      const FlatTensor& tensor = layout_.tensors[i];
       narrow(device(), tensor.range.of(flat), parameters_[{tensor.slot}].weights);
       parameters_.table()->note_write(tensor.slot);
-    }
+    });
   }
 
   Parameters<T, D> parameters_;

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/step/any_parameters.hpp"
 #include "gradwire/train/model.hpp"
 #include "gradwire/train/prefetch.hpp"
 #include "gradwire/train/run_plan.hpp"
@@ -145,8 +146,8 @@ template <class M, class Data>
   requires Model<M, Data>
 class BatchSourceOf final : public BatchSource {
  public:
-  BatchSourceOf(M& model, Data& data, const AnyBackend& world)
-      : model_(&model), data_(&data), world_(&world) {}
+  BatchSourceOf(M& model, Data& data, const AnyBackend& world, AnyParameters parameters)
+      : model_(&model), data_(&data), world_(&world), parameters_(std::move(parameters)) {}
 
   [[nodiscard]] std::optional<std::size_t> size() const override {
     if constexpr (Dataset<Data>) {
@@ -167,8 +168,11 @@ class BatchSourceOf final : public BatchSource {
   void open(const RunPlan& plan, const Position& from) override {
     close();
     reader_ = std::make_unique<Reader>(*data_, plan, from, world_->rank(), world_->size());
-    ahead_ = std::make_unique<Prefetch<Batches>>(Indexed<Data> ? Count(0) : plan.options().prefetch,
-                                                 [this] { return reader_->next(); });
+    const Count depth = Indexed<Data> ? Count(0) : plan.options().prefetch;
+    ahead_ = std::make_unique<Prefetch<Batches>>(depth, [this, depth] {
+      if (depth > 0) parameters_.make_device_current();
+      return reader_->next();
+    });
   }
 
   void close() override { ahead_.reset(); }
@@ -236,6 +240,7 @@ class BatchSourceOf final : public BatchSource {
   M* model_;
   Data* data_;
   const AnyBackend* world_;
+  AnyParameters parameters_;
   std::unique_ptr<Reader> reader_;
   Batches current_;
   std::unique_ptr<Prefetch<Batches>> ahead_;

@@ -191,6 +191,7 @@ class Evaluator : public Callback {
       if (ending_) return;
       lock.unlock();
       try {
+        twin_.make_device_current();
         write(twin_, snapshot_);
         note({score_(), step_});
       } catch (...) {

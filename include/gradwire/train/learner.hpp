@@ -24,6 +24,10 @@ class Learner {
   [[nodiscard]] StrategyInterface& strategy() const { return *replica_; }
   [[nodiscard]] const StepTraces& traces() const { return traces_; }
 
+  /// Runs `work`. Once the device has done what that has queued, `device_seconds` says how long it took.
+  virtual void timed(FunctionRef<void()> work) = 0;
+  [[nodiscard]] virtual double device_seconds() const = 0;
+
   virtual void visit_model_state(StateVisitor visit) = 0;
   virtual void accumulate(std::size_t samples) = 0;
   virtual void finish_accumulating() = 0;
@@ -47,7 +51,15 @@ class LearnerOf final : public Learner {
       : Learner(strategy, StepTraces(parameters)),
         model_(&model),
         device_(parameters.device()),
+        timer_(device_),
         accumulator_(parameters) {}
+
+  void timed(FunctionRef<void()> work) override {
+    timer_.start();
+    work();
+    timer_.stop();
+  }
+  [[nodiscard]] double device_seconds() const override { return timer_.seconds(); }
 
   void visit_model_state([[maybe_unused]] StateVisitor visit) override {
     if constexpr (Stateful<M>) model_->visit_state(visit);
@@ -76,6 +88,7 @@ class LearnerOf final : public Learner {
  private:
   M* model_;
   D device_;
+  typename D::Timer timer_;
   Accumulator<T, D> accumulator_;
 };
 

@@ -82,8 +82,10 @@ class Stepper {
     learner_->traces().buffers().keep_before_forward();
     const std::int64_t counted = status_->counted_steps;
     if (options_->overlap) strategy().begin(options);
-    run_batches(data, batches, derive(options_->seed, place.at.step, place.data_rank), true, results);
-    if (options_->accumulate > 1) learner_->finish_accumulating();
+    learner_->timed([&, this] {
+      run_batches(data, batches, derive(options_->seed, place.at.step, place.data_rank), true, results);
+      if (options_->accumulate > 1) learner_->finish_accumulating();
+    });
     report.seconds.computing = watch.lap();
 
     options.samples = report.count = static_cast<std::int64_t>(results.scores.count());
@@ -96,7 +98,12 @@ class Stepper {
     if (!is_finite(report.result.grad_norm) && has_failed(most_failed_steps))
       report_divergence(text("the gradients of ", status_->failed_steps, " steps in a row, up to step ",
                              report.step, ", were not finite"));
-    report.seconds.exchanging = watch.lap();
+    // On a GPU, backward has only been queued, and the strategy has waited for the rest of it.
+    const double in_step = watch.lap();
+    const double of_backward =
+        std::clamp(learner_->device_seconds() - report.seconds.computing, 0.0, in_step);
+    report.seconds.computing += of_backward;
+    report.seconds.exchanging = in_step - of_backward;
     report.samples = static_cast<std::int64_t>(results.scores.samples);
     report.loss = results.scores.loss / std::max(results.scores.count(), 1.0);
     return report;

@@ -53,8 +53,8 @@ class Trainer : public detail::TrainingLoop {
 
   template <class Data>
   [[nodiscard]] auto source_of(Data& data) const {
-    return detail::BatchSourceOf<M, std::conditional_t<Dataset<Data>, const Data, Data>>(*model_, data,
-                                                                                         world());
+    return detail::BatchSourceOf<M, std::conditional_t<Dataset<Data>, const Data, Data>>(
+        *model_, data, world(), parameters());
   }
 
   M* model_;

@@ -11,10 +11,11 @@
 #include "support/allocations.hpp"
 
 #define GRADWIRE_EMULATED 1
+#define CUDART_VERSION 13000
 
 #define __global__
 #define __device__
-#define __grid_constant__
+#define __grid_constant__ &  // Threads share the arguments.
 #define __launch_bounds__(threads)
 #define __shared__ static  // One block runs at a time.
 
@@ -48,7 +49,7 @@ enum cudaMemoryType {
   cudaMemoryTypeManaged
 };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
-inline constexpr unsigned cudaEventDisableTiming = 2, cudaStreamNonBlocking = 1;
+inline constexpr unsigned cudaEventDefault = 0, cudaEventDisableTiming = 2, cudaStreamNonBlocking = 1;
 
 using cudaStream_t = struct CUstream_st*;
 #define cudaStreamPerThread (reinterpret_cast<cudaStream_t>(2))
@@ -88,6 +89,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end);
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes);
 cudaError_t cudaMallocHost(void** memory, std::size_t bytes);
@@ -115,9 +117,9 @@ T shuffle_as(T own, unsigned from_lane) {
 }  // namespace emulator
 
 template <class Kernel>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*entry)(Kernel),
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*entry)(const Kernel&),
                                const Kernel& kernel) {
-  static_assert(sizeof kernel <= 4096);
+  static_assert(sizeof kernel <= 32764);
   const test::Uncounted uncounted;
   return emulator::launch(*config, [=] { entry(kernel); });
 }

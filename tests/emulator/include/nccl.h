@@ -15,8 +15,7 @@ enum ncclDataType_t {
   ncclFloat32,
   ncclFloat64
 };
-enum ncclRedOp_t : int { ncclSum, ncclMax, ncclMin, ncclAvg, ncclNumOps };
-enum ncclScalarResidence_t { ncclScalarHostImmediate };
+enum ncclRedOp_t { ncclSum, ncclMax, ncclMin, ncclAvg };
 
 using ncclComm_t = struct ncclComm*;
 
@@ -44,10 +43,6 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 
-ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
-                                      ncclScalarResidence_t where, ncclComm_t comm);
-ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
-
 ncclResult_t ncclGroupStart();
 ncclResult_t ncclGroupEnd();
 ncclResult_t ncclSend(const void* in, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
@@ -58,6 +53,8 @@ ncclResult_t ncclBroadcast(const void* in, void* out, std::size_t count, ncclDat
                            ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclAllGather(const void* in, void* out, std::size_t count, ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream);
+ncclResult_t ncclReduce(const void* in, void* out, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclAllReduce(const void* in, void* out, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclReduceScatter(const void* in, void* out, std::size_t count, ncclDataType_t type,

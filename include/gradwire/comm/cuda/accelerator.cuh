@@ -26,6 +26,9 @@ class CudaAccelerator : public Accelerator {
     fold_on_gpu(gpu_, reduction, terms, ranks, out);
   }
   [[nodiscard]] std::size_t chunk_bytes(Reach /*reach*/) const override { return 16 << 20; }
+  void in_lane(FunctionRef<void()> work) const override { gpu_.queue().in_open_lane(work); }
+  void flush() const override { gpu_.queue().flush(); }
+  void discard() const override { gpu_.queue().discard(); }
 
   [[nodiscard]] bool holds(std::span<const std::byte> bytes) const override {
     const std::optional<int> owner = gpu_of(bytes.data(), gpu_.ordinal());

@@ -8,6 +8,7 @@
 
 #include "gradwire/comm/reduction.hpp"
 #include "gradwire/device/cuda.cuh"
+#include "gradwire/device/cuda/table.cuh"
 
 namespace gradwire::detail {
 
@@ -23,8 +24,8 @@ struct FoldKernel {
   Out* out;
   std::size_t count;
 
-  __device__ void operator()() const {
-    for (std::size_t first = grid_thread() * width; first < count; first += grid_threads() * width) {
+  __device__ void operator()(Grid grid) const {
+    for (std::size_t first = grid.thread() * width; first < count; first += grid.threads() * width) {
       switch (op) {
         case Op::sum: fold<Op::sum>(first); break;
         case Op::mean: fold<Op::mean>(first); break;

@@ -61,10 +61,10 @@ struct EncodeBlocksKernel {
   std::uint32_t* message;
   std::uint64_t seed;
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid grid) const {
     using Q = Quad<F>;
     const std::size_t code_words = Q::Layout::code_words(count);
-    for (std::size_t tile = blockIdx.x; tile < Q::tiles(count); tile += gridDim.x) {
+    for (std::size_t tile = grid.block; tile < Q::tiles(count); tile += grid.blocks) {
       const Q quad(tile);
       const typename Q::Values own(values, quad.first, count);
       float scale = 1;
@@ -107,16 +107,17 @@ struct AddBlocksKernel {
   float factor;
   float* sums;
   std::size_t count;
+  bool overwrites;  ///< It takes the sums for zeros.
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid grid) const {
     using Q = Quad<F>;
     const std::size_t code_words = Q::Layout::code_words(count);
-    for (std::size_t tile = blockIdx.x; tile < Q::tiles(count); tile += gridDim.x) {
+    for (std::size_t tile = grid.block; tile < Q::tiles(count); tile += grid.blocks) {
       const Q quad(tile);
       if (quad.first >= count) continue;
       const typename Q::Words words(message, quad.word, code_words);
       const float scale = Q::Layout::scaled ? from_bits(message[code_words + quad.block]) : 1.0f;
-      typename Q::Values own(sums, quad.first, count);
+      auto own = overwrites ? typename Q::Values() : typename Q::Values(sums, quad.first, count);
       GRADWIRE_UNROLL
       for (unsigned i = 0; i < Q::Values::length; ++i) {
         const std::uint32_t code = (words[i % Q::width] >> (i / Q::width * F::bits)) & ((1U << F::bits) - 1);

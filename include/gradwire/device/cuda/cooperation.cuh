@@ -12,9 +12,6 @@ namespace gradwire::detail {
 
 inline constexpr unsigned all_lanes = 0xffff'ffff;
 
-__device__ inline std::size_t grid_thread() { return std::size_t{blockIdx.x} * block_threads + threadIdx.x; }
-__device__ inline std::size_t grid_threads() { return std::size_t{gridDim.x} * block_threads; }
-
 /// The largest `x` among each `Team` neighbouring lanes.
 template <unsigned Team>
 __device__ std::uint32_t team_max(std::uint32_t x) {

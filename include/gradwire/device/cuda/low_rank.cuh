@@ -15,12 +15,18 @@ struct OneBlock {
   __device__ static double sum(double x) { return block_sums(x).total; }
 };
 
+struct OrthonormalizeKernel {
+  Orthonormalize<OneBlock> job;
+
+  __device__ void operator()(Grid /*grid*/) const { job(); }
+};
+
 /// left = matrix right, with a block for each row.
 struct FindLeftKernel {
   Factored m;
 
-  __device__ void operator()() const {
-    for (std::size_t i = blockIdx.x; i < m.rows; i += gridDim.x) {
+  __device__ void operator()(Grid grid) const {
+    for (std::size_t i = grid.block; i < m.rows; i += grid.blocks) {
       for (std::size_t first = 0; first < m.rank; first += Factored::width) {
         float sums[Factored::width] = {};  // NOLINT(*-c-arrays)
         for (std::size_t c = threadIdx.x; c < m.columns; c += block_threads) {

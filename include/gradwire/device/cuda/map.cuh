@@ -1,6 +1,6 @@
 #pragma once
 
-// The GPU's element-wise kernels, behind `for_each`, `accumulate` and `Batch`.
+// The GPU's element-wise kernels, behind `for_each`, `for_each_if` and `accumulate`.
 
 #include <cstddef>
 #include <span>
@@ -111,8 +111,8 @@ template <class L>
 struct ForEachKernel {
   L loop;
 
-  __device__ void operator()() const {
-    for (std::size_t tile = blockIdx.x; tile < loop.tiles(); tile += gridDim.x) loop.run(tile);
+  __device__ void operator()(Grid grid) const {
+    for (std::size_t tile = grid.block; tile < loop.tiles(); tile += grid.blocks) loop.run(tile);
   }
 };
 
@@ -123,12 +123,12 @@ struct SumKernel {
   L loop;
   double* block_totals;
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid grid) const {
     double sum = 0;
-    for (std::size_t tile = blockIdx.x; tile < loop.tiles(); tile += gridDim.x)
+    for (std::size_t tile = grid.block; tile < loop.tiles(); tile += grid.blocks)
       sum += static_cast<double>(loop.run(tile));
     sum = block_sums(sum).total;
-    if (threadIdx.x == 0) block_totals[blockIdx.x] = sum;
+    if (threadIdx.x == 0) block_totals[grid.block] = sum;
   }
 };
 
@@ -137,7 +137,7 @@ struct TotalKernel {
   unsigned count;
   double* total;
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid /*grid*/) const {
     double sum = 0;
     for (unsigned i = threadIdx.x; i < count; i += block_threads) sum += terms[i];
     sum = block_sums(sum).total;
@@ -145,28 +145,13 @@ struct TotalKernel {
   }
 };
 
-/// Many loops in one launch. Their tiles are numbered one after another, and a block looks up whose it has.
 template <class L>
-struct BatchKernel {
-  struct Entry {
-    std::size_t first_tile;
-    L loop;
-  };
+struct ForEachIfKernel {
+  L loop;
 
-  const Entry* entries;
-  std::size_t count;
-  std::size_t tiles;
-
-  __device__ void operator()() const {
-    std::size_t low = 0;
-    for (std::size_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-      for (std::size_t high = count; high - low > 1;) {
-        const std::size_t middle = (low + high) / 2;
-        (entries[middle].first_tile <= tile ? low : high) = middle;
-      }
-      L loop = entries[low].loop;
-      if (loop.formula().start()) loop.run(tile - entries[low].first_tile);
-    }
+  __device__ void operator()(Grid grid) const {
+    ForEachKernel<L> started{loop};
+    if (started.loop.formula().start()) started(grid);
   }
 };
 
@@ -175,8 +160,8 @@ struct IndicesKernel {
   F action;
   std::size_t count;
 
-  __device__ void operator()() const {
-    for (std::size_t i = grid_thread(); i < count; i += grid_threads()) action(i);
+  __device__ void operator()(Grid grid) const {
+    for (std::size_t i = grid.thread(); i < count; i += grid.threads()) action(i);
   }
 };
 
@@ -184,7 +169,7 @@ template <class F>
 struct OnceKernel {
   F action;
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid /*grid*/) const {
     if (threadIdx.x == 0) action();
   }
 };

@@ -5,14 +5,14 @@
 #include <span>
 
 #include "gradwire/device/cuda/select_kernels.cuh"
-#include "gradwire/device/scratch.hpp"
+#include "gradwire/device/cuda/stream.cuh"
 
 namespace gradwire::detail {
 
 /// Queues the kernels of a selection.
 class GpuSelector {
  public:
-  GpuSelector(const Stream& stream, ScratchPool& pool) : stream_(stream), pool_(pool) {}
+  explicit GpuSelector(const Stream& stream) : stream_(stream) {}
 
   void at_least(std::span<const float> values, std::uint32_t key, const Kept& kept) const {
     compact({{values.data(), nullptr, values.size()}}, {{key, 0}}, nullptr, kept);
@@ -28,10 +28,10 @@ class GpuSelector {
 
     const std::size_t stretch = all.count / samples;
     const std::size_t room = 2 * rank * stretch;
-    const auto sample = pool_.lease<float>(stream_, samples);
-    const auto listed_values = pool_.lease<float>(stream_, room);
-    const auto listed_indices = pool_.lease<std::uint32_t>(stream_, room + 1);
-    const auto state = pool_.lease<std::byte>(stream_, sizeof(RadixState));
+    const auto sample = stream_.scratch<float>(samples);
+    const auto listed_values = stream_.scratch<float>(room);
+    const auto listed_indices = stream_.scratch<std::uint32_t>(room + 1);
+    const auto state = stream_.scratch<std::byte>(sizeof(RadixState));
     const Kept list{listed_indices.span().data(), listed_values.span().data(), room,
                     &listed_indices.span()[room]};
 
@@ -47,7 +47,7 @@ class GpuSelector {
   static constexpr std::size_t least_to_sample = 2 << 20;
 
   void select_exactly(const Source& source, const Kept& kept) const {
-    const auto state = pool_.lease<std::byte>(stream_, sizeof(RadixState));
+    const auto state = stream_.scratch<std::byte>(sizeof(RadixState));
     const CutoffAfter cutoff = search(source, kept.room, RadixState::rounds, state.span());
     compact(source, cutoff, &cutoff.state->cutoffs[RadixState::rounds - 1], kept);
   }
@@ -65,8 +65,8 @@ class GpuSelector {
                const Kept& kept) const {
     const unsigned blocks = blocks_for(source);
     const std::size_t words = round_up(source.all.count, Segment::tile) / 32;
-    const auto bits = pool_.lease<std::uint32_t>(stream_, 2 * words);
-    const auto counts = pool_.lease<std::uint64_t>(stream_, blocks);
+    const auto bits = stream_.scratch<std::uint32_t>(2 * words);
+    const auto counts = stream_.scratch<std::uint64_t>(blocks);
     const Marks marks{bits.span().data(), bits.span().data() + words, counts.span().data()};
     stream_.launch(blocks, MarkKernel{source, cutoff, marks});
     stream_.launch(blocks, CompactKernel{source, marks, tie_limit, kept});
@@ -78,7 +78,6 @@ class GpuSelector {
   }
 
   const Stream& stream_;
-  ScratchPool& pool_;
 };
 
 }  // namespace gradwire::detail

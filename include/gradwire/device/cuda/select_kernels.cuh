@@ -40,10 +40,10 @@ struct Segment {
   using Values = Fragment<float, 2, 8, block_threads * 8>;
   static constexpr std::size_t turn = std::size_t{block_threads} * Values::length;
 
-  __device__ explicit Segment(std::size_t count) {
+  __device__ Segment(Grid grid, std::size_t count) {
     const std::size_t tiles = ceil_div(count, tile);
-    begin = tiles * blockIdx.x / gridDim.x * tile;
-    end = tiles * (blockIdx.x + 1) / gridDim.x * tile;
+    begin = tiles * grid.block / grid.blocks * tile;
+    end = tiles * (grid.block + 1) / grid.blocks * tile;
   }
 
   std::size_t begin = 0;
@@ -67,7 +67,7 @@ struct CutoffAfter {
   RadixState* state = nullptr;
   unsigned rounds = 0;
 
-  [[nodiscard]] __device__ Cutoff get() const {
+  [[nodiscard]] __device__ Cutoff get(Grid grid) const {
     if (rounds == 0) return start;
     __shared__ Cutoff found;
     const unsigned round = rounds - 1;
@@ -82,7 +82,7 @@ struct CutoffAfter {
       std::uint32_t ties = before.ties - (through - own);
       for (; histogram[digit] < ties; --digit) ties -= histogram[digit];
       found = {before.key + (digit << RadixState::shift(round)), ties};
-      if (blockIdx.x == 0) state->cutoffs[round] = found;
+      if (grid.block == 0) state->cutoffs[round] = found;
     }
     __syncthreads();
     return found;
@@ -94,7 +94,9 @@ struct SampleKernel {
   std::size_t stretch;
   float* sample;
 
-  __device__ void operator()() const { sample[grid_thread()] = values[sample_place(grid_thread(), stretch)]; }
+  __device__ void operator()(Grid grid) const {
+    sample[grid.thread()] = values[sample_place(grid.thread(), stretch)];
+  }
 };
 
 /// Counts the next digit of the keys that agree with the cutoff so far.
@@ -102,14 +104,14 @@ struct HistogramKernel {
   Source source;
   CutoffAfter cutoff;
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid grid) const {
     __shared__ std::uint32_t counts[RadixState::most_digits];  // NOLINT(*-c-arrays)
     const Candidates from = source.get();
-    const std::uint32_t least = cutoff.get().key;
+    const std::uint32_t least = cutoff.get(grid).key;
     const unsigned digits = RadixState::digits(cutoff.rounds), shift = RadixState::shift(cutoff.rounds);
     for (unsigned digit = threadIdx.x; digit < digits; digit += block_threads) counts[digit] = 0;
     __syncthreads();
-    const Segment segment(from.count);
+    const Segment segment(grid, from.count);
     for (std::size_t first = segment.begin + threadIdx.x * 8UL; first < segment.end; first += Segment::turn) {
       const Segment::Values own(from.values, first, from.count);
       GRADWIRE_UNROLL
@@ -143,10 +145,10 @@ struct MarkKernel {
   CutoffAfter cutoff;
   Marks marks;
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid grid) const {
     const Candidates from = source.get();
-    const std::uint32_t least = cutoff.get().key;
-    const Segment segment(from.count);
+    const std::uint32_t least = cutoff.get(grid).key;
+    const Segment segment(grid, from.count);
     std::uint64_t marked = 0;
     for (std::size_t first = segment.begin + threadIdx.x * 8UL; first < segment.end; first += Segment::turn) {
       const Segment::Values own(from.values, first, from.count);
@@ -167,7 +169,7 @@ struct MarkKernel {
       }
     }
     marked = block_sums(marked).total;
-    if (threadIdx.x == 0) marks.counts[blockIdx.x] = marked;
+    if (threadIdx.x == 0) marks.counts[grid.block] = marked;
   }
 };
 
@@ -186,18 +188,18 @@ struct CompactKernel {
   const Cutoff* cutoff;  ///< Says how many ties stay: the first ones. Without it, all do.
   Kept kept;
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid grid) const {
     const Candidates from = source.get();
     const std::uint32_t most_ties = cutoff == nullptr ? ~0U : cutoff->ties;
     const auto place_after = [&](std::uint64_t marked) {
       return static_cast<std::uint32_t>(marked) + min(static_cast<std::uint32_t>(marked >> 32U), most_ties);
     };
     std::uint64_t passed = 0;
-    for (unsigned block = threadIdx.x; block < blockIdx.x; block += block_threads)
+    for (unsigned block = threadIdx.x; block < grid.block; block += block_threads)
       passed += marks.counts[block];
     passed = block_sums(passed).total;
 
-    const Segment segment(from.count);
+    const Segment segment(grid, from.count);
     for (std::size_t first = segment.begin + threadIdx.x * 32UL; first < segment.end;
          first += Segment::tile) {
       const std::uint32_t above = marks.above[first / 32], ties = marks.ties[first / 32];
@@ -214,7 +216,7 @@ struct CompactKernel {
       }
       passed += sums.total;
     }
-    if (kept.count != nullptr && blockIdx.x == gridDim.x - 1 && threadIdx.x == 0)
+    if (kept.count != nullptr && grid.block == grid.blocks - 1 && threadIdx.x == 0)
       *kept.count = place_after(passed);
   }
 };
@@ -227,8 +229,8 @@ struct ScatterAddKernel {
   std::size_t length;
   volatile std::uint64_t* stray;  ///< Gets the length and an index that is not below it, in its two halves.
 
-  __device__ void operator()() const {
-    for (std::size_t i = grid_thread(); i < terms.count; i += grid_threads()) {
+  __device__ void operator()(Grid grid) const {
+    for (std::size_t i = grid.thread(); i < terms.count; i += grid.threads()) {
       const std::uint32_t index = terms.indices[i];
       if (index < length) {
         sums[index] += factor * terms.values[i];

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "gradwire/device/cuda/runtime.cuh"
+#include "gradwire/device/cuda/stream.cuh"
 
 namespace gradwire::detail {
 

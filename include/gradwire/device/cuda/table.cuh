@@ -7,17 +7,16 @@
 #include <type_traits>
 
 #include "gradwire/core/range.hpp"
-#include "gradwire/device/cuda/runtime.cuh"
+#include "gradwire/device/cuda/stream.cuh"
 
 namespace gradwire::detail {
 
-/// Just under the 4 KB that every GPU takes as arguments.
 struct PageKernel {
-  uint4 words[252];  // NOLINT(*-c-arrays)
+  uint4 words[32];  // NOLINT(*-c-arrays)
   uint4* to;
   std::size_t count;
 
-  __device__ void operator()() const {
+  __device__ void operator()(Grid /*grid*/) const {
     for (unsigned i = threadIdx.x; i < count; i += block_threads) to[i] = words[i];
   }
 };

@@ -15,8 +15,8 @@ namespace gradwire::detail {
 struct TileSelectKernel {
   TileSelection job;
 
-  __device__ void operator()() const {
-    for (std::size_t tile = blockIdx.x; tile < job.tiles(); tile += gridDim.x) {
+  __device__ void operator()(Grid grid) const {
+    for (std::size_t tile = grid.block; tile < job.tiles(); tile += grid.blocks) {
       const std::uint32_t k = job.kept_in(tile);
       std::uint32_t cutoff = 0;
       for (std::uint32_t bit = 1U << 30U; bit > 0; bit >>= 1U) {

@@ -33,8 +33,7 @@ class Coder {
       : codec_(codec),
         shard_(shard),
         lossy_(codec.traits().identity ? 0 : shard.intersect({0, config.layout.compressible}).size()),
-        chunk_length_(
-            std::max<std::size_t>(static_cast<std::size_t>(config.sync.bucket_bytes) / sizeof(T), 1)) {}
+        chunk_length_(std::max<std::size_t>(bucket_bytes_on<Host>(config.sync) / sizeof(T), 1)) {}
 
   [[nodiscard]] std::size_t lossy() const { return lossy_; }
 

@@ -87,6 +87,8 @@ struct ServerConfig {
       refuse("cannot take mean_over_senders, since servers add messages as they come.");
     if (elastic && sync.residual_decay < 1)
       refuse("has no residual to decay: a worker moves by just what has come through the codec.");
+    if (!sync.master_weights)
+      refuse("keeps its weights in full precision, and cannot turn master_weights off.");
     if (sync.check_every > 0) refuse("has no use for check_every, since its workers hold no replicas.");
     const CodecTraits push = codec.traits(),
                       pull = options.pull_codec ? options.pull_codec->traits() : CodecTraits();

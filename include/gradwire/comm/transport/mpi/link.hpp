@@ -25,7 +25,7 @@ class MpiLink final : public ProcessLink {
     if (takes_threads()) return;
     throw InvalidArgument(text(for_what,
                                " calls MPI from a second thread. Start MPI with MPI_Init_thread and "
-                               "MPI_THREAD_MULTIPLE, or let gradwire::Mpi start it."));
+                               "MPI_THREAD_MULTIPLE, or let gradwire::Mpi start it with its defaults."));
   }
 
   [[nodiscard]] ThreadInUse* sole_user() override { return takes_threads() ? nullptr : &user_; }

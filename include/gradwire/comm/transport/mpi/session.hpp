@@ -82,14 +82,14 @@ inline void require_matching_launcher() {
 class MpiSession {
  public:
   /// Null if somebody else has started MPI.
-  GRADWIRE_COLD static std::unique_ptr<MpiSession> start(const WaitPolicy& wait_policy) {
+  GRADWIRE_COLD static std::unique_ptr<MpiSession> start(const WaitPolicy& wait_policy, int thread_level) {
     if (mpi_finalized()) {
       throw Error(
           "MPI has been finalized and cannot start again. Keep one gradwire::Mpi for the whole program.");
     }
     if (mpi_running()) return nullptr;
     refuse_nested_launcher();
-    auto session = std::make_unique<MpiSession>(wait_policy);
+    auto session = std::make_unique<MpiSession>(wait_policy, thread_level);
     session->await(Stage::running, "MPI_Init_thread");
     check_mpi(session->shared_->code, "MPI_Init_thread");
     if (session->shared_->granted < MPI_THREAD_SERIALIZED)
@@ -97,7 +97,8 @@ class MpiSession {
     return session;
   }
 
-  explicit MpiSession(WaitPolicy wait_policy) : wait_policy_(std::move(wait_policy)), thread_(run, shared_) {}
+  MpiSession(WaitPolicy wait_policy, int thread_level)
+      : wait_policy_(std::move(wait_policy)), thread_(run, shared_, thread_level) {}
   MpiSession(const MpiSession&) = delete;
   MpiSession& operator=(const MpiSession&) = delete;
 
@@ -127,8 +128,8 @@ class MpiSession {
     int code = MPI_SUCCESS, granted = 0;
   };
 
-  static void run(const std::shared_ptr<Shared>& shared) {
-    shared->code = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &shared->granted);
+  static void run(const std::shared_ptr<Shared>& shared, int thread_level) {
+    shared->code = MPI_Init_thread(nullptr, nullptr, thread_level, &shared->granted);
     shared->stage = Stage::running;
     shared->order.wait(Order::none);
     if (shared->order == Order::finalize) MPI_Finalize();

@@ -56,14 +56,15 @@ GRADWIRE_COLD inline std::shared_ptr<Communicator> duplicate(ncclComm_t theirs, 
 /// which NCCL does not keep apart.
 class HostOverNcclWire final : public Wire {
  public:
-  HostOverNcclWire(std::shared_ptr<Communicator> nccl, Cuda gpu, int id)
-      : nccl_(std::move(nccl)), gpu_(std::move(gpu)), id_(id) {}
+  HostOverNcclWire(std::shared_ptr<Communicator> nccl, const Stream& stream, int id)
+      : nccl_(std::move(nccl)), stream_(stream), id_(id) {}
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {
     const Tag tag = id_ * lane_count + static_cast<int>(lane);
     const std::size_t outgoing = framed_bytes(sends), incoming = framed_bytes(receives);
-    const auto room = gpu_.scratch<std::byte>(outgoing + incoming);
+    const Stream& stream = nccl_->stream_for_host(stream_, deadline.operation());
+    const auto room = stream.scratch<std::byte>(outgoing + incoming);
     frames_.resize(std::max(frames_.size(), outgoing + incoming));
     sends_.clear();
     receives_.clear();
@@ -79,9 +80,15 @@ class HostOverNcclWire final : public Wire {
       receives_.push_back({peer, room.span().subspan(at, sizeof tag + bytes.size())});
       at += receives_.back().bytes.size();
     }
-    gpu_.upload(std::span(frames_).first(outgoing), room.span());
-    nccl_->queue(gpu_.queue(), deadline, nullptr, SendsAndReceives{*nccl_, sends_, receives_});
-    gpu_.download(room.span().subspan(outgoing), frames_);
+    // A copy from or to ordinary host memory may wait for the stream, and would do so without a deadline.
+    const auto copy = [&](std::span<const std::byte> from, std::byte* to) {
+      for (deadline.renew(); stream.busy();) deadline.wait_for(Deadline::gpu);
+      stream.copy(from, to);
+      stream.wait();
+    };
+    copy(std::span(frames_).first(outgoing), room.span().data());
+    nccl_->queue(stream, deadline, nullptr, SendsAndReceives{*nccl_, sends_, receives_});
+    copy(room.span().subspan(outgoing), frames_.data());
     if (const std::exception_ptr failure = nccl_->failure()) std::rethrow_exception(failure);
 
     at = 0;
@@ -110,7 +117,7 @@ class HostOverNcclWire final : public Wire {
   }
 
   std::shared_ptr<Communicator> nccl_;
-  Cuda gpu_;
+  Stream stream_;
   int id_;
   std::vector<std::byte> frames_;
   std::vector<Send> sends_;
@@ -128,14 +135,16 @@ class HostOverNcclLink final : public Link {
   [[nodiscard]] int host_of(int rank) const override { return rank; }
 
   std::unique_ptr<Wire> open(int id, std::span<const int> /*members*/, Deadline& /*deadline*/) override {
-    return std::make_unique<HostOverNcclWire>(nccl_, gpu_, id);
+    return std::make_unique<HostOverNcclWire>(nccl_, gpu_.queue(), id);
   }
+
+  void require_overlap() const override {}
 
   void require_threads(std::string_view for_what) const override {
     throw InvalidArgument(
         text(for_what,
-             " cannot run its threads on an Nccl that was made from a communicator, since each "
-             "of its calls waits for the stream. Make the Nccl from a host backend or a launcher."));
+             " cannot run its threads on an Nccl that was made from a communicator, whose channels "
+             "share one order of calls. Make the Nccl from a host backend or a launcher."));
   }
 
  private:

@@ -16,7 +16,7 @@
 
 #include "gradwire/comm/call.hpp"
 #include "gradwire/comm/link.hpp"
-#include "gradwire/device/cuda/runtime.cuh"
+#include "gradwire/device/cuda/stream.cuh"
 
 namespace gradwire::detail {
 
@@ -108,12 +108,22 @@ class Communicator {
 
   /// Between these two, a sync's thread makes calls at times that differ by rank. No other call could take
   /// the same place among them on all ranks.
-  void reserve() {
-    if (reserved_.exchange(true)) refuse("begin");
+  void reserve(const Stream& holder) {
+    if (holder_ != nullptr) refuse("begin");
+    reserver_ = std::this_thread::get_id();
+    holder_ = &holder;
   }
-  void release() { reserved_ = false; }
+  void release() { holder_ = nullptr; }
   void require_free(const Stream& stream, std::string_view operation) const {
-    if (reserved_ && !stream.diverted()) refuse(operation);
+    if (holder_ != nullptr && !stream.diverted()) refuse(operation);
+  }
+
+  /// For messages from host memory. The sync that holds NCCL sends them on its second stream, where they do
+  /// not wait for backward.
+  [[nodiscard]] const Stream& stream_for_host(const Stream& usual, std::string_view operation) const {
+    const Stream* const holder = holder_;
+    if (holder != nullptr && reserver_ == std::this_thread::get_id()) refuse(operation);
+    return holder != nullptr ? *holder : usual;
   }
 
   /// Makes NCCL calls as one group, and returns when they are on the stream.
@@ -241,7 +251,8 @@ class Communicator {
   bool stopping_ = false;
   std::exception_ptr failure_;  ///< Set once, before `failed_`.
   std::atomic<bool> failed_ = false;
-  std::atomic<bool> reserved_ = false;
+  std::atomic<const Stream*> holder_ = nullptr;
+  std::thread::id reserver_;
 
   std::condition_variable wake_;
   std::thread watchdog_;

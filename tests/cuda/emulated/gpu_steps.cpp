@@ -1,0 +1,1 @@
+#include "../../../bench/gpu_steps.cu"  // NOLINT(bugprone-suspicious-include): for the host's compiler
