@@ -74,6 +74,7 @@ on_threads_only = [
   'step/buckets_test.cpp',
   'step/flights_test.cpp',
   'step/fork_test.cpp',
+  'step/per_host_test.cpp',
   'step/tiles_test.cpp',
   'step/traffic_test.cpp',
   'train/flights_test.cpp',

@@ -44,6 +44,8 @@ void add_job(CLI::App& app, Settings& s) {
                "Of a sparse codec: divides each value by the ranks that sent it");
   app.add_flag("--no-lag-correction", s.no_lag_correction,
                "Adam keeps its momentum and rate under a sparse codec");
+  app.add_flag("--compress-per-rank", s.compress_per_rank,
+               "Each rank compresses its own gradient, and not a share of its host's sum");
   app.add_flag("--overlap", s.overlap, "Exchanges gradients during backward");
   app.add_option("--seed", s.seed,
                  "Of the weights, the order of samples, augmentation and stochastic rounding");
@@ -79,6 +81,8 @@ void add_strategy(CLI::App& app, StrategySettings& s) {
       ->check(at_least(1));
   app.add_option("--delay", s.delay, "Steps that run while an average travels. Default: 0, and 3 for diloco")
       ->check(at_least(0));
+  app.add_flag("--host-as-worker", s.host_as_worker,
+               "The ranks of a host average their gradients at every step");
   app.add_option("--fragments", s.fragments,
                  "Groups of tensors that take turns to be averaged. Default: 1, and for diloco one for every "
                  "4M weights")
@@ -114,7 +118,7 @@ void check_strategy(const CLI::App& app, const Settings& settings) {
        "--strategy ps-async");
   need({"--period"}, local || s.is_elastic(), "--strategy elastic, elastic-async, local-sgd or diloco");
   need({"--alpha", "--rho"}, s.is_elastic(), "--strategy elastic or elastic-async");
-  need({"--delay", "--fragments", "--sync-steps", "--outer-optimizer"}, local,
+  need({"--delay", "--host-as-worker", "--fragments", "--sync-steps", "--outer-optimizer"}, local,
        "--strategy local-sgd or diloco");
   need({"--outer-lr", "--outer-momentum"}, local && s.outer_optimizer != "none",
        "--strategy local-sgd or diloco, with an outer optimizer");

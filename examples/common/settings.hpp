@@ -13,7 +13,7 @@ struct StrategySettings {
   std::string name = "data-parallel";
   std::optional<int> servers, backup_workers, max_delay, period, delay, fragments, sync_steps, simulate;
   std::string staleness, pull_compress, outer_optimizer;
-  bool whole_rate = false;
+  bool whole_rate = false, host_as_worker = false;
   std::optional<double> lambda, alpha, rho, silence, spread;
   std::optional<float> outer_lr, outer_momentum;
 
@@ -39,7 +39,7 @@ struct Settings {  // NOLINT(*.Padding)
   StrategySettings strategy;
   std::string compress = "none";
   std::optional<float> residual_decay;
-  bool mean_over_senders = false, no_lag_correction = false;
+  bool mean_over_senders = false, no_lag_correction = false, compress_per_rank = false;
   bool overlap = false;
   std::int64_t seed = 0;
   std::string data;

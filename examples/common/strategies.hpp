@@ -92,6 +92,7 @@ inline gradwire::LocalOptions local_options(const StrategySettings& s,
     options = diloco.local(tensors);
   }
   options.warm_up_steps = s.sync_steps.value_or(0);
+  options.host_as_worker = s.host_as_worker;
   return options;
 }
 
@@ -114,7 +115,8 @@ gradwire::BasicAnyStrategy<float, D> strategy_of(const Settings& settings, gradw
                              .check_every = settings.check_every,
                              .residual_decay = settings.residual_decay.value_or(1),
                              .mean_over_senders = settings.mean_over_senders,
-                             .correct_lag = !settings.no_lag_correction};
+                             .correct_lag = !settings.no_lag_correction,
+                             .per_host = !settings.compress_per_rank};
   if (s.name == "data-parallel")
     return gw::DataParallel(world, parameters, gw::parse_codec<D>(settings.compress), optimizer, sync);
   if (s.is_local()) {

@@ -5,7 +5,6 @@
 #include <nccl.h>
 
 #include <memory>
-#include <span>
 
 #include "gradwire/comm/transport/nccl/accelerator.cuh"
 #include "gradwire/comm/transport/nccl/adopted.cuh"
@@ -44,17 +43,7 @@ class Nccl : public AnyBackend {
   }
 
   GRADWIRE_COLD void start(const Cuda& gpu) {
-    detail::Channel& own = channel();
-    own.run("Nccl", [&] {
-      const detail::GpuScope scope(gpu.ordinal());
-      ncclUniqueId id{};
-      if (rank() == 0) detail::check_nccl(ncclGetUniqueId(&id), "make an id");
-      own.host().broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
-      const auto nccl =
-          std::make_shared<detail::Communicator>(gpu.queue(), id, own.group().members(), own.link().rank(),
-                                                 own.wait_policy(), &own.host().group().wire());
-      own.attach(std::make_unique<detail::NcclAccelerator>(gpu, nccl));
-    });
+    channel().attach(detail::NcclAccelerator::start(gpu, channel()));
   }
 };
 

@@ -8,6 +8,7 @@
 #include "emulator/emulator.hpp"
 #include "support/files.hpp"
 #include "support/gpu_model.cuh"
+#include "support/hosts.hpp"
 
 using test::Floats;
 using test::gpu_codec;
@@ -213,6 +214,47 @@ TEST_CASE("a Trainer counts a backward that is only queued as computing") {
                                   }});
     trainer.fit(Floats(1));
     CHECK(computing > 0.049);
+  });
+}
+
+TEST_CASE("two hosts of two GPUs compress once per host as the host does, with NCCL's own collectives") {
+  test::on_machines({0, 0, 1, 1}, [](gw::AnyBackend& world) {
+    const test::Gpu gpu(world.rank());
+    gw::Nccl nccl{world, gpu.cuda};
+    const std::vector<std::size_t> sizes{300, 3, 500};
+    for (gw::AnyBackend* backend : {static_cast<gw::AnyBackend*>(&nccl), &world}) {
+      test::Model on_host(sizes);
+      GpuModel on_gpu(gpu.cuda, sizes);
+      gw::DataParallel host_step(world, on_host.params, gw::parse_codec("topk:1"), test::with_momentum);
+      test::GpuStep gpu_step(*backend, on_gpu.params, gpu_codec("topk:1"), test::with_momentum);
+      for (std::size_t step = 0; step < 2; ++step) {
+        if (step == 1) gpu_step.begin();
+        on_host.set_gradient(test::gradient_of(test::rank_of(world), step, 803));
+        on_gpu.g.set(on_host.g);
+        const double norm = host_step.step().grad_norm;
+        CHECK(counts_of([&] {
+                CHECK(gpu_step.step().grad_norm == doctest::Approx(norm));
+              }).sends_and_receives == 0);
+      }
+      CHECK(test::distance(on_gpu.w.get(), on_host.w) < 1e-5);
+      CHECK(test::same_on_all_ranks(world, on_gpu.w.get()));
+
+      test::GpuSync sync(*backend, on_gpu.params, gpu_codec("fp16"));
+      on_gpu.g.set(Floats(803, static_cast<float>(world.rank())));
+      sync.average();
+      CHECK(on_gpu.g.get() == Floats(803, 1.5f));
+
+      gw::LocalSgd<gw::AnyBackend, test::GpuCodec, gw::Sgd, float, gw::Cuda> local(
+          *backend, on_gpu.params, gpu_codec("fp16"), {.lr = 1},
+          {.period = 2, .delay = 1, .host_as_worker = true});
+      on_gpu.w.set(Floats(803));
+      for (int step = 0; step < 4; ++step) {
+        on_gpu.g.set(Floats(803, static_cast<float>(world.rank())));
+        local.step();
+      }
+      local.flush();
+      CHECK(test::distance(on_gpu.w.get(), Floats(803, -6)) < 1e-2);
+    }
   });
 }
 

@@ -17,7 +17,8 @@ std::vector<gw::detail::Bucket> plan(const std::vector<int>& sizes, bool compres
         {"", {}, memory.emplace_back(static_cast<std::size_t>(std::abs(size))), {}, {.compress = size >= 0}});
   }
   return gw::detail::plan_buckets(
-      tensors, {160, 160, 10}, [&](const gw::Tensor& tensor) { return compress && tensor.options.compress; });
+      tensors, {160, 160, 10}, [&](const gw::Tensor& tensor) { return compress && tensor.options.compress; },
+      1, [](const gw::Tensor& /*tensor*/) { return false; });
 }
 
 Slots slots_of(const std::vector<gw::detail::Bucket>& buckets) {

@@ -8,6 +8,8 @@
 
 namespace gradwire::detail {
 
+class Channel;
+
 /// A GPU as one channel sees it: its memory, and how data in that memory reaches other ranks. Whatever ranks
 /// must agree on stays on the host, so agreeing never waits for a stream.
 class Accelerator : public Memory {
@@ -30,6 +32,10 @@ class Accelerator : public Memory {
   [[nodiscard]] virtual std::unique_ptr<Route> route_beside(Collectives& host) const = 0;
   /// One of the same kind, for another channel.
   [[nodiscard]] virtual std::unique_ptr<Accelerator> another() const = 0;
+  /// The same for a `channel` of only some ranks that will carry much. They all call this together.
+  [[nodiscard]] virtual std::unique_ptr<Accelerator> another_among(Channel& /*channel*/) const {
+    return another();
+  }
 };
 
 /// A device whose memory is not the host's specializes this.

@@ -189,7 +189,14 @@ class Channel {
     return opened;
   }
 
-  /// The same among `members` alone, which are ranks of the whole world. They have agreed on an `id` that
+  /// An `open` for channels that carry whole models. Under NCCL each gets a communicator of its own.
+  GRADWIRE_COLD std::unique_ptr<Channel> open_for_data(std::string_view purpose, int color, int key) {
+    std::unique_ptr<Channel> opened = open(purpose, color, key);
+    if (accelerator_) run(purpose, [&, this] { opened->attach(accelerator_->another_among(*opened)); });
+    return opened;
+  }
+
+  /// An `open` among `members` alone, which are ranks of the whole world. They have agreed on an `id` that
   /// none has used, and meet in some other way before they use the channel.
   GRADWIRE_COLD std::unique_ptr<Channel> open_among(const std::vector<int>& members, int id,
                                                     std::unique_ptr<Route> route = nullptr) {

@@ -117,7 +117,6 @@ struct Feedback {
   MomentumCorrection correction{};
   bool masks = true;  ///< False leaves the velocity of what is sent.
   float residual_decay = 1;
-  float lag = 0;  ///< See `Step`.
 
   [[nodiscard]] bool enabled() const { return residual.enabled() || velocity.enabled(); }
 

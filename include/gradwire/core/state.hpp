@@ -33,6 +33,14 @@ enum class Storage : std::uint8_t {
   records
 };
 
+/// Where the ranks of a host share some state, each host has one array of it. A `sliced` one is the same on
+/// all hosts, and of an `averaged` one each host has its own, as a rank otherwise has.
+struct HostPart {
+  int host = 0, hosts = 0;  ///< Both are 0 for all other state.
+  std::size_t whole = 0;    ///< The length of that array.
+  bool is_copy = false;     ///< Another rank shows the same values, and only those are saved.
+};
+
 }  // namespace detail
 
 /// A piece of what is remembered between steps, as this rank holds it.
@@ -48,6 +56,7 @@ struct State {
   // For gradwire's own use.
   detail::Storage storage = detail::Storage::plain;
   std::string* records = nullptr;
+  detail::HostPart part{};
 };
 
 using StateVisitor = detail::FunctionRef<void(const State&)>;

@@ -65,21 +65,24 @@ class Checkpoint {
   /// Reads the values that `rank` is to hold, from their element `first` on.
   void read_state(const StateInfo& info, int rank, std::size_t first, View to) const {
     const StoredArray& array = *state_.find(info.key);
-    const Spread spread = info.form.spread;
+    const StateInfo::Form& form = info.form;
+    const Spread spread = form.spread;
     const auto read_row = [&](int row) {
-      state_.read(array, static_cast<std::size_t>(row) * info.form.count + first, to);
+      state_.read(array, static_cast<std::size_t>(row) * form.row_length() + form.offset + first, to);
     };
-    if (!is_per_rank(spread)) return state_.read(array, info.form.offset + first, to);
-    if (ranks_ == ranks_now_ || spread == Spread::own) return read_row(rank % ranks_);
+    if (!is_per_rank(spread)) return read_row(0);
+    const int rows = rows_of(array, spread);
+    if ((ranks_ == ranks_now_ && rows == form.rows(ranks_now_)) || spread == Spread::own)
+      return read_row((form.by_host() ? form.part.host : rank) % rows);
     if (!is_floating(to.type())) return read_row(0);
 
     std::vector<double> sums(to.size()), row_values(to.size());
-    for (int row = 0; row < ranks_ && (spread == Spread::averaged || rank == 0); ++row) {
+    for (int row = 0; row < rows && (spread == Spread::averaged || rank == 0); ++row) {
       read_row(row);
       to_doubles(to, row_values);
       std::ranges::transform(sums, row_values, sums.begin(), std::plus());
     }
-    for (double& sum : sums) sum /= spread == Spread::averaged ? ranks_ : 1;
+    for (double& sum : sums) sum /= spread == Spread::averaged ? rows : 1;
     from_doubles(sums, to);
   }
 
@@ -88,6 +91,13 @@ class Checkpoint {
       "Resume with the model, strategy, codec and optimizer that were saved, with a momentum just if that "
       "had one, or "
       "take the weights alone with load_weights.";
+
+  /// An `averaged` array has a row for each rank that saved it, or for each of their hosts.
+  [[nodiscard]] int rows_of(const StoredArray& array, Spread spread) const {
+    if (!is_per_rank(spread)) return 1;
+    const std::int64_t first = array.shape.extents().empty() ? 0 : array.shape.extents().front();
+    return spread == Spread::averaged && first > 0 && ranks_ % first == 0 ? static_cast<int>(first) : ranks_;
+  }
 
   static Path part_of(const Path& folder, std::string_view name) {
     if (!is_there(folder)) throw Error(text("there is no checkpoint ", quoted_path(folder), "."));
@@ -131,7 +141,7 @@ class Checkpoint {
       }
       require_type(state_, *array, entry.form.type);
       if (entry.form.storage == Storage::records) continue;
-      const std::size_t rows = is_per_rank(entry.form.spread) ? static_cast<std::size_t>(ranks_) : 1;
+      const auto rows = static_cast<std::size_t>(rows_of(*array, entry.form.spread));
       if (array->size() != rows * entry.form.count) {
         refuse_model(state_,
                      text("has ", in_quotes(key), " as ", describe(array->shape), ", and this run has ",
@@ -193,8 +203,9 @@ class Restorer {
     if (absent_.contains(info.key)) return Route::none;
     if (info.form.storage == Storage::records) return Route::records;
     const Spread spread = info.form.spread;
-    return spread == Spread::same || (resized_ && spread == Spread::averaged) ? Route::to_all
-                                                                              : Route::to_each;
+    return spread == Spread::same || (resized_ && spread == Spread::averaged && !info.form.by_host())
+               ? Route::to_all
+               : Route::to_each;
   }
 
   [[nodiscard]] std::size_t bytes_on(Route route, std::span<const StateInfo> infos) const {

@@ -31,6 +31,12 @@ struct StateInfo {
     Spread spread;
     bool optional;
     Storage storage;
+    HostPart part;
+
+    /// Whether each host has a row of the array.
+    [[nodiscard]] bool by_host() const { return part.hosts > 0 && is_per_rank(spread); }
+    [[nodiscard]] std::size_t row_length() const { return by_host() ? part.whole : count; }
+    [[nodiscard]] int rows(int ranks) const { return by_host() ? part.hosts : ranks; }
   };
 
   std::string key;  ///< The state's name, then a slash and its tensor's name if it has a tensor.
@@ -47,7 +53,8 @@ inline std::size_t total_bytes(std::span<const StateInfo> infos,
 
 class Manifest {
  public:
-  /// An array of the file. An array of which each rank has its own gets the ranks as its first extent.
+  /// An array of the file. An array of which each rank or host has its own gets their number as its first
+  /// extent.
   struct Entry {
     StateInfo::Form form;  ///< The count covers all slices together.
     Shape shape;
@@ -64,7 +71,7 @@ class Manifest {
       own_.push_back(info);
       own.put_all(info.key);
       own.put(info.form);
-      if (info.form.spread == Spread::sliced) return;
+      if (info.form.spread == Spread::sliced || info.form.by_host()) return;
       agreement.add(text("piece ", number++, " of the state"),
                     text(in_quotes(info.key), " with ", info.form.count, " ", name_of(info.form.type),
                          is_per_rank(info.form.spread) ? " of its own" : ""));
@@ -84,7 +91,7 @@ class Manifest {
       if (state.storage == Storage::blank && !with_blanks_) return;
       use({text(prefix, state.name, state.tensor.empty() ? "" : "/", state.tensor),
            {state.offset, state.values.size(), state.values.type(), state.spread, state.optional,
-            state.storage}},
+            state.storage, state.part}},
           state);
     };
     (*replica_)->visit_state([&](const State& state) { pass_on("", state); });
@@ -111,7 +118,9 @@ class Manifest {
     for (int rank = 0; rank < replica_->world.size(); ++rank) {
       for (const auto& [key, form] : of_rank(rank)) {
         const bool sliced = form.spread == Spread::sliced;
-        if (rank > 0 && !sliced) continue;
+        if (form.by_host())
+          entries.try_emplace(key, Entry{form, {}}).first->second.form.count = form.part.whole;
+        if (form.by_host() || form.part.is_copy || (rank > 0 && !sliced)) continue;
         const auto [place, is_new] = entries.try_emplace(key, Entry{form, {}});
         StateInfo::Form& whole = place->second.form;
         const bool goes_on = sliced && whole.spread == Spread::sliced &&
@@ -136,7 +145,8 @@ class Manifest {
       std::vector<std::int64_t> extents{static_cast<std::int64_t>(entry.form.count)};
       if (tensor != tensors.end() && tensor->second->weights.size() == entry.form.count)
         extents = tensor->second->shape.extents();
-      if (is_per_rank(entry.form.spread)) extents.insert(extents.begin(), replica_->world.size());
+      if (is_per_rank(entry.form.spread))
+        extents.insert(extents.begin(), entry.form.rows(replica_->world.size()));
       entry.shape = extents;
     }
   }

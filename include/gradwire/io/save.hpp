@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "gradwire/comm/byte_stream.hpp"
@@ -22,23 +24,30 @@ inline std::string strides_of(const Tensor& tensor) {
 }
 inline std::string strides_key(const Tensor& tensor) { return text("gradwire.strides/", tensor.name); }
 
-/// On rank 0, calls `append` on that rank's state, and then on the state that only the other ranks have.
-inline void collect_state(const Replica& replica, const Manifest& manifest,
-                          FunctionRef<void(const std::string&, View)> append) {
+using AppendState = FunctionRef<void(const std::string& key, View chunk)>;
+
+/// On rank 0, calls `append` on that rank's pieces which are `wanted`, and then on those which only the
+/// `others` have, in their order.
+inline void collect_pieces(const Replica& replica, const Manifest& manifest,
+                           FunctionRef<bool(const StateInfo&)> wanted, std::span<const int> others,
+                           AppendState append) {
   Channel& channel = replica.world.channel();
   const Buffer<std::byte> room = allocate_on_host<std::byte>(file_chunk_bytes);
-  const auto differs = [](const StateInfo& info) { return info.form.spread != Spread::same; };
+  const auto differs = [&](const StateInfo& info) {
+    return wanted(info) && info.form.spread != Spread::same;
+  };
   channel.run("save", [&] {
     const bool is_root = channel.rank() == 0;
     const auto send = [&](std::span<std::byte> message) { send_message(channel, 0, DType::u8, message); };
     ByteStream outgoing(is_root ? 0 : total_bytes(manifest.own(), differs), send);
-    manifest.visit([&](const StateInfo& info, const State& state) {
-      if (!is_root && !differs(info)) return;
+    const auto pass_on = [&](const StateInfo& info, const State& state) {
+      if (!(is_root ? wanted(info) : differs(info))) return;
       fetch_chunks(replica.parameters, state.values, room.span(),
                    [&](View chunk) { is_root ? append(info.key, chunk) : outgoing.write(chunk.bytes()); });
-    });
+    };
+    if (std::ranges::any_of(manifest.own(), wanted)) manifest.visit(pass_on);
     outgoing.finish();
-    for (int rank = 1; rank < channel.size() && is_root; ++rank) {
+    for (const int rank : others) {
       const auto receive = [&](std::span<std::byte> message) {
         receive_message(channel, rank, DType::u8, message);
       };
@@ -54,6 +63,24 @@ inline void collect_state(const Replica& replica, const Manifest& manifest,
       }
     }
   });
+}
+
+/// Gives rank 0 each array from its start to its end. That is in the order of the ranks, or for an array with
+/// a row for each host in that of the hosts, whose ranks need not follow each other.
+inline void collect_state(const Replica& replica, const Manifest& manifest, AppendState append) {
+  std::vector<int> others(replica.world.rank() == 0 ? static_cast<std::size_t>(replica.world.size() - 1) : 0);
+  std::iota(others.begin(), others.end(), 1);
+  for (const bool by_host : {false, true}) {
+    const auto wanted = [&](const StateInfo& info) {
+      return !info.form.part.is_copy && info.form.by_host() == by_host;
+    };
+    const auto host_of = [&](int rank) {
+      const auto first = std::ranges::find_if(manifest.of_rank(rank), wanted);
+      return first != manifest.of_rank(rank).end() ? first->form.part.host : 0;
+    };
+    if (by_host) std::ranges::stable_sort(others, {}, host_of);
+    collect_pieces(replica, manifest, wanted, others, append);
+  }
 }
 
 GRADWIRE_COLD inline void save_settled(const Path& path, const Replica& replica, const UserState& user) {

@@ -133,11 +133,12 @@ struct BucketLimits {
 /// stay together, because a codec such as top-k chooses better among more values. A dense bucket has weights
 /// of one type.
 ///
-/// With several `matrix_owners`, each dense hidden matrix lies whole in the share of one of so many ranks.
-/// Nothing else depends on the number of ranks.
+/// With several `matrix_owners`, each dense matrix that `stays_whole` lies in the share of one of so many
+/// ranks. Nothing else depends on the number of ranks.
 GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> tensors, BucketLimits limits,
                                                       FunctionRef<bool(const Tensor&)> compresses,
-                                                      int matrix_owners = 1) {
+                                                      int matrix_owners,
+                                                      FunctionRef<bool(const Tensor&)> stays_whole) {
   std::vector<Bucket> buckets;
   // Those that still have room: a dense one for each `width_class`, and then a compressed one.
   std::array<Bucket, 4> open{};
@@ -151,8 +152,7 @@ GRADWIRE_COLD inline std::vector<Bucket> plan_buckets(std::span<const Tensor> te
     const std::size_t count = tensors[slot].weights.size();
     if (count == 0 || tensors[slot].options.frozen) return;
     const bool compressed = compresses(tensors[slot]);
-    if (!compressed && matrix_owners > 1 && is_hidden_matrix(tensors[slot]))
-      return matrices.add(slot, buckets);
+    if (!compressed && matrix_owners > 1 && stays_whole(tensors[slot])) return matrices.add(slot, buckets);
     if (count >= (compressed ? limits.compressed : limits.dense_alone))
       return insert_bucket(buckets, {{{slot, {}}}, count, compressed}, tensors);
     Bucket& bucket = open[compressed ? 3 : width_class(tensors[slot].weights.type())];

@@ -61,7 +61,7 @@ class DenseExchange final : public Exchange<T, D> {
       return false;
     if (job.sums_own && !terms_[task.item].empty()) {
       stash(bucket, own, own_sums, terms);
-    } else if (step->sharded()) {
+    } else if (scatters()) {
       step->keep_plain(bucket, own, own_sums, sums.type());
     } else {
       step->device.side_by_side(equal_weights_.size(), [&, this](std::size_t rank) {
@@ -86,11 +86,18 @@ class DenseExchange final : public Exchange<T, D> {
     Range terms{}, sums{}, inbox{};
   };
 
+  // The ranks of a host only sum here, and each goes on with its share.
+  [[nodiscard]] Ownership ownership() const {
+    return step->per_host() ? Ownership::sharded : step->ownership;
+  }
+  [[nodiscard]] bool scatters() const { return step->per_host() || step->sharded(); }
+  [[nodiscard]] bool corrects() const { return !step->per_host() && step->codec.correction; }
+
   [[nodiscard]] Job job_of(const Task& task) const {
     const Bucket& bucket = step->bucket(task.item);
     const Reduction sum = reduction_of(bucket);
     const bool packs = terms_[task.item].empty();
-    Job job{sum, step->chunk(bucket, task.chunk, &sum), sum.widens && step->sharded()};
+    Job job{sum, step->chunk(bucket, task.chunk, &sum), sum.widens && scatters()};
     const std::size_t sums =
         job.sums_own ? job.chunk[step->rank()].size() : (sum.widens && packs ? bucket.padded_count : 0);
     job.terms = job.layout.add(packs ? bucket.padded_count * size_of(sum.type) : 0);
@@ -104,13 +111,13 @@ class DenseExchange final : public Exchange<T, D> {
   /// Under momentum correction the terms are velocities, which have been weighed already. A mean that goes
   /// back into 16-bit gradients is rounded at once, unless weights above 1 could carry it out of their range.
   [[nodiscard]] Reduction reduction_of(const Bucket& bucket) const {
-    if (step->codec.correction) return wide_sum(equal_weights_);
+    if (corrects()) return wide_sum(equal_weights_);
     const std::span<const double> weights = step->agreement.weights();
     const std::optional<DType> narrow =
         step->agreement.narrow_type(step->tensor(bucket.members[0].slot).weights.type());
     Collectives& on = step->channel->device();
     if (!narrow || step->ranks() == 1 || on.route().sums_by_host(on.group())) return wide_sum(weights);
-    const bool rounds = step->ownership == Ownership::replicated &&
+    const bool rounds = ownership() == Ownership::replicated &&
                         std::accumulate(weights.begin(), weights.end(), 0.0) < 1 + 1e-9;
     return weighted_sum<T>(*narrow, !rounds, weights);
   }
@@ -124,9 +131,9 @@ class DenseExchange final : public Exchange<T, D> {
   /// Fills `terms` with this rank's gradients, as `sum` needs them.
   void collect(std::size_t index, View terms, const Reduction& sum) const {
     const Bucket& bucket = step->bucket(index);
-    const double own_weight = step->codec.correction ? equal_weights_[0] : step->own_weight();
+    const double own_weight = corrects() ? equal_weights_[0] : step->own_weight();
     const auto weight = static_cast<T>(sum.weights.empty() ? own_weight : 1);
-    const bool weighs_last = step->inflow_limit.enabled() || step->codec.correction;
+    const bool weighs_last = step->inflow_limit.enabled() || corrects();
     repack<T>(
         step->device, Way::pack, bucket, {0, bucket.count}, terms,
         [&](std::size_t slot) {
@@ -139,7 +146,7 @@ class DenseExchange final : public Exchange<T, D> {
     if (step->inflow_limit.enabled())
       accumulate_squares<T>(step->device, &step->votes.findings(bucket.tiles.begin)->gradient_squares, terms);
     const auto factor = static_cast<T>(step->own_weight() * step->ranks());
-    if (step->codec.correction) {
+    if (corrects()) {
       bucket.for_members(step->device, {0, bucket.count}, [&, this](const Member& member, Range run) {
         if (step->agreement.used(member.slot))
           step->feedback[index].add_momentum(step->device, run.of(terms.as<T>()), factor, run);
@@ -156,11 +163,11 @@ class DenseExchange final : public Exchange<T, D> {
     if (step->ranks() == 1) {
       convert<T>(step->device, elements_in<T>(job.output), elements_in<T>(job.output),
                  static_cast<T>(job.reduction.weights[0]));
-    } else if (step->ownership == Ownership::replicated && on.is_native(job.reduction)) {
+    } else if (ownership() == Ownership::replicated && on.is_native(job.reduction)) {
       if (!on.all_reduce(task, all.first(job.bytes.shares.count), job.reduction, {})) return false;
     } else {
       if (!on.route().reduce_scatter(on.group(), task, job)) return false;
-      if (!step->sharded()) next = gathers;
+      if (!scatters()) next = gathers;
     }
     task.stage = next;
     return true;
@@ -183,7 +190,7 @@ class DenseExchange final : public Exchange<T, D> {
 
   /// A rank alone has its mean in its gradients already.
   [[nodiscard]] bool can_keep_own() const {
-    return step->ranks() == 1 && !step->codec.correction && !step->inflow_limit.enabled();
+    return step->ranks() == 1 && !corrects() && !step->inflow_limit.enabled();
   }
 
   void keep_own(const Bucket& bucket) const {
@@ -191,7 +198,7 @@ class DenseExchange final : public Exchange<T, D> {
     bucket.for_members(step->device, {0, bucket.count}, [&, this](const Member& member, Range /*run*/) {
       if (!step->agreement.used(member.slot)) return;
       View values = step->agreement.gradient(member.slot);
-      if (step->ownership == Ownership::gathered) {
+      if (ownership() == Ownership::gathered) {
         const View home = step->means.home(step->device, member.slot, dtype_of<T>());
         widen(step->device, std::exchange(values, home), home.as<T>());
       }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradwire/compress/feedback.hpp"
+#include "gradwire/core/state.hpp"
 #include "gradwire/device/stream_copy.hpp"
 #include "gradwire/step/feedback_lag.hpp"
 #include "gradwire/step/means.hpp"
@@ -91,8 +92,14 @@ struct StepContext {
   bool mean_over_senders;
   FeedbackLag lag_of;
   std::unique_ptr<Exchange<T, D>> codec_exchange;  ///< None for `Dense`.
-  std::unique_ptr<Channel> channel;
-  std::vector<Feedback> feedback;  ///< By bucket.
+  std::shared_ptr<Channel> channel;                ///< Of the ranks that exchange these buckets.
+  /// Of all ranks, which is the same unless those are only a host's. They then just sum densely, and an
+  /// `AcrossHosts` makes the mean of their sum, with the codec.
+  std::shared_ptr<Channel> world;
+  HostPart host_part;                                                       ///< Says which host that is.
+  std::vector<Feedback> feedback;                                           ///< By bucket.
+  std::vector<float> lags = std::vector<float>(table.parameters().size());  ///< `Step::lag`, by slot.
+  bool has_feedback = false;
   InflowLimit inflow_limit;
   std::int64_t applied_steps = 0;
   std::size_t unreported = 0;  ///< The tasks whose findings this rank's vote still lacks.
@@ -103,9 +110,28 @@ struct StepContext {
   [[nodiscard]] int rank() const { return channel->rank(); }
   [[nodiscard]] int ranks() const { return channel->size(); }
   [[nodiscard]] double own_weight() const { return agreement.weights()[static_cast<std::size_t>(rank())]; }
+  [[nodiscard]] bool per_host() const { return world != channel; }
   [[nodiscard]] bool sharded() const { return ownership == Ownership::sharded && ranks() > 1; }
   [[nodiscard]] std::uint64_t seed_of(std::size_t bucket) const {
     return derive(seed, applied_steps, rank(), bucket);
+  }
+
+  /// The ranks' messages have carried `kept` values of a compressed bucket.
+  void note_lag(const Bucket& bucket, std::size_t kept) {
+    const float lag = lag_of(kept, static_cast<std::size_t>(ranks()) * bucket.count);
+    for (const Member& member : bucket.members) lags[member.slot] = lag;
+  }
+
+  /// Of a tensor's state. See `HostPart`.
+  [[nodiscard]] HostPart part_of_host(std::size_t slot, Spread spread) const {
+    return {host_part.host, host_part.hosts, tensor(slot).weights.size(),
+            spread == Spread::sliced && host_part.host > 0};
+  }
+
+  /// Outside a step: adds `values` to a range of a bucket's residual, if it has one.
+  void add_to_residual(const D& worker, std::size_t index, Range range, std::span<const float> values) const {
+    if (const Carry& residual = feedback[index].residual; residual.enabled())
+      worker.for_each(AddScaled<float>{1}, values, range.of(residual.current()));
   }
 
   /// A task for a compressed bucket.

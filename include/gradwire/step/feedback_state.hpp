@@ -3,7 +3,6 @@
 // What a sync's buckets remember from step to step: residuals, velocities, and the factors of a
 // `MatrixCodec`.
 
-#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <string_view>
@@ -30,20 +29,22 @@ std::size_t for_bases(const StepContext<T, D>& step, const Bucket& bucket,
 }
 
 /// Under momentum correction dense buckets have a velocity too, so that all gradients mean the same.
+/// `compresses` says whether any tensor of the model is compressed, of which the step may have only a share.
 template <Real T, Device D>
-GRADWIRE_COLD void provide_feedback(StepContext<T, D>& step, const SyncOptions& options) {
+GRADWIRE_COLD void provide_feedback(StepContext<T, D>& step, const SyncOptions& options, bool compresses) {
+  step.has_feedback = step.codec.correction || (compresses && options.feedback.value_or(step.codec.feedback));
+  if (step.has_feedback) step.inflow_limit = InflowLimit(options.clip_norm);
   for (const Bucket& bucket : step.plan.buckets()) {
     Feedback& feedback = step.feedback.emplace_back();
     feedback.correction = step.codec.correction.value_or(feedback.correction);
     feedback.residual_decay = options.residual_decay;
-    if (bucket.compressed) feedback.lag = step.lag_of(bucket.count, bucket.count);
+    if (bucket.compressed) step.note_lag(bucket, 0);
     if (step.codec.correction) feedback.velocity = Carry(step.device, bucket.count);
     if (bucket.compressed && options.feedback.value_or(step.codec.feedback))
       feedback.residual = Carry(step.device, bucket.count);
     if (const std::size_t length = for_bases(step, bucket, [](const Member& /*member*/, Range /*basis*/) {});
         length > 0)
       feedback.basis = Carry(step.device, length);
-    if (feedback.enabled()) step.inflow_limit = InflowLimit(options.clip_norm);
   }
 }
 
@@ -69,8 +70,7 @@ void commit_feedback(StepContext<T, D>& step, const Verdict& verdict) {
 
 template <Real T, Device D>
 GRADWIRE_COLD void visit_feedback(StepContext<T, D>& step, StateVisitor visit) {
-  if (std::ranges::any_of(step.feedback, &Feedback::enabled))
-    step.inflow_limit.visit_state(visit, Spread::same);
+  if (step.has_feedback) step.inflow_limit.visit_state(visit, Spread::same);
   for (std::size_t index = 0; index < step.feedback.size(); ++index) {
     const Feedback& feedback = step.feedback[index];
     for_bases(step, step.bucket(index), [&](const Member& member, Range basis) {

@@ -90,12 +90,12 @@ GRADWIRE_COLD void probe_matrix_update(StepContext<T, D>& step, const Layout& la
       const Tensor& tensor = step.tensor(member.slot);
       if (!is_hidden_matrix(tensor)) continue;
       require_row_major(tensor, layout.name());
-      if (step.ranks() > 1 && (bucket.compressed || !step.sharded()))
+      if (step.ranks() > 1 && (bucket.compressed || !step.sharded() || step.per_host()))
         shapes.emplace(matrix_of(tensor).rows, matrix_of(tensor).columns);
     }
   }
   if (shapes.empty()) return;
-  Channel& channel = *step.channel;
+  Channel& channel = *step.world;
   channel.run("set-up check", [&] {
     std::uint64_t hash = 0;
     for (const auto& [rows, columns] : shapes) {

@@ -53,6 +53,10 @@ struct SyncOptions {
   /// False spares a `DataParallel` its float copy of 16-bit weights. It then rounds each update at random, so
   /// that small ones still add up.
   bool master_weights = true;
+  /// Where several hosts have several ranks each, the ranks of a host sum their gradients densely. Each then
+  /// compresses and sends one share of that sum, and keeps only that share's feedback and, if it shards,
+  /// optimizer state. False has every rank compress its own gradient.
+  bool per_host = true;
 };
 
 /// Sees the norm of a finite mean gradient before anything changes, and returns whether to skip that step.

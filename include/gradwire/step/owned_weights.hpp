@@ -109,8 +109,8 @@ class OwnedWeights {
       return std::as_writable_bytes(pieces_[slot].spread == Spread::same ? pieces_[slot].full.master()
                                                                          : std::span<T>());
     };
-    step_->channel->run("broadcast_weights",
-                        [&] { step_->channel->device().broadcast(pieces_.size(), master, 0); });
+    step_->world->run("broadcast_weights",
+                      [&] { step_->world->device().broadcast(pieces_.size(), master, 0); });
   }
 
   GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& layout) {
@@ -127,8 +127,9 @@ class OwnedWeights {
       for (const Member& member : bucket.members) {
         const Piece& piece = pieces_[member.slot];
         const auto show = [&](std::string_view name, std::span<T> values) {
-          if (!values.empty())
-            visit({step_->tensor(member.slot).name, name, piece.range.begin, values, true, piece.spread});
+          State state{step_->tensor(member.slot).name, name, piece.range.begin, values, true, piece.spread};
+          if (piece.spread == Spread::sliced) state.part = step_->part_of_host(member.slot, piece.spread);
+          if (!values.empty()) visit(state);
         };
         show("master", piece.full.master());
         for (std::size_t i = 0; i < piece.matrix_states.size(); ++i)
@@ -193,7 +194,7 @@ class OwnedWeights {
             piece.full.open(step_->device, weights_of(member.slot), piece.range, room.span());
         update.run_matrix(step_->device, {matrix_of(tensor), weights, gradient.span(), piece.matrix_states,
                                           piece.count.steps + 1, tensor.options, step_->codec.adds_momentum(),
-                                          step_->feedback[index].lag});
+                                          step_->lags[member.slot]});
         write_back(step_->device, member.slot, piece.range, weights);
       }
     }
@@ -281,7 +282,7 @@ class OwnedWeights {
                           step_->tensor(slot).options,
                           squares,
                           piece.count.momentum_product,
-                          step_->feedback[tile.bucket].lag};
+                          step_->lags[slot]};
       });
     });
     if (end == first) return;

@@ -16,10 +16,8 @@
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/step/buffer_backup.hpp"
-#include "gradwire/step/compression.hpp"
-#include "gradwire/step/dense_exchange.hpp"
-#include "gradwire/step/feedback_state.hpp"
 #include "gradwire/step/overlap.hpp"
+#include "gradwire/step/reducer.hpp"
 #include "gradwire/step/rolling_checksum.hpp"
 #include "gradwire/step/table_guard.hpp"
 
@@ -31,26 +29,19 @@ namespace gradwire::detail {
 template <Real T, Device D>
 class Pipeline {
  public:
-  /// Checks that ranks agree, and copies rank 0's weights to all. `whole_matrices` is for a
-  /// `MatrixOptimizer`.
+  /// See `Reducer`.
   GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters,
                          Compression<T, D> compression, Ownership ownership, const SyncOptions& options,
                          bool whole_matrices = false)
       : parameters_(parameters),
         table_(parameters.table()),
         guard_(*table_, parameters.device()),
-        step_(*table_, parameters.device().for_one_sync(), compression.traits,
-              compression.plan(*table_, options, world.size(), whole_matrices), world.size(), ownership,
-              options),
+        reducer_(name, world, parameters, std::move(compression), ownership, options, whole_matrices),
+        step_(reducer_.context()),
         traces_(parameters),
         local_clip_norm_(options.local_clip_norm),
         check_every_(options.check_every) {
-    step_.codec_exchange = std::move(compression.exchange);
-    auto accelerator = AcceleratorFor<D>::make(device(), world.channel().accelerator());
-    step_.channel = world.channel().open(name, 0, 0);
-    channel().attach(std::move(accelerator));
-    channel().run(name, [&, this] { set_up(options, compression.sample_bytes, whole_matrices); });
-    may_stop_sharding_ = !options.shard && !whole_matrices && channel().spans_hosts();
+    may_stop_sharding_ = !options.shard && !whole_matrices && step_.channel->spans_hosts();
     table_->status().checked = options.check_weights;
     if (!options.check_weights || world.size() == 1) return;
     checksum_.emplace(device(), tensors());
@@ -60,7 +51,7 @@ class Pipeline {
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   GRADWIRE_COLD ~Pipeline() {
-    if (open_) channel().cancel();  // Its exchange fails, and the other ranks hear of it.
+    if (open_) reducer_.cancel();  // Its exchange fails, and the other ranks hear of it.
     if (overlap_) overlap_->stop();
     if (channel().link().in_forked_child()) return;
     if (update_failed_) note_last_update();
@@ -69,7 +60,7 @@ class Pipeline {
     release_accelerator();
     try {
       // An exchange that had already ended has told nobody, and the other ranks wait for the verdict.
-      if (exchanged_) channel().run("step", [&] { channel().heed_cancellation(); });
+      if (exchanged_) reducer_.run("step", [&] { channel().heed_cancellation(); });
     } catch (...) {  // NOLINT(bugprone-empty-catch): the error is for them
     }
   }
@@ -142,7 +133,7 @@ class Pipeline {
       step_.agreement.survey(false);
       exchange(options, optimizer);
     }
-    channel().run("step", [&, this] {
+    reducer_.run("step", [&, this] {
       // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
       options.skip ? table_->follow_all() : table_->follow_weights();
       guard_.check_as_bound(*table_, device());
@@ -161,10 +152,9 @@ class Pipeline {
   /// partly a step ahead, and cannot be saved.
   void write_weights(FunctionRef<void()> update) {
     WeightStatus& status = table_->status();
-    if (const Accelerator* accelerator = channel().accelerator()) {
+    if (channel().accelerator() != nullptr) {
       if (!update_failed_)
-        update_failed_ = std::make_shared<std::function<bool()>>(
-            [accelerator] { return accelerator->failure() != nullptr; });
+        update_failed_ = std::make_shared<std::function<bool()>>([this] { return reducer_.has_failed(); });
       status.update_failed = update_failed_;
     }
     const bool torn_before = std::exchange(status.torn, true);
@@ -176,7 +166,7 @@ class Pipeline {
   bool finish() {
     if (!undecided_) return false;
     Verdict verdict;
-    channel().run("step", [&] {
+    reducer_.run("step", [&] {
       verdict = step_.votes.wait(channel());
       if (!verdict.drifted) return;
       table_->status().torn |= !std::same_as<D, Host>;  // A GPU gathers the shards whatever the verdict.
@@ -189,15 +179,14 @@ class Pipeline {
     clip_ = verdict.clip;
     table_->status().count_step(verdict.applied, verdict.norm);
     if (!verdict.applied) return false;
-    commit_feedback(step_, verdict);
-    ++step_.applied_steps;
+    reducer_.commit(verdict);
     return true;
   }
 
   /// Those that were applied. It waits for the verdict of one that is under way.
   [[nodiscard]] std::int64_t steps() {
     bool one_more = false;
-    if (undecided_) channel().run("step", [&] { one_more = step_.votes.wait(channel()).applied; });
+    if (undecided_) reducer_.run("step", [&] { one_more = step_.votes.wait(channel()).applied; });
     return step_.applied_steps + (one_more ? 1 : 0);
   }
 
@@ -212,19 +201,11 @@ class Pipeline {
 
   void visit_state(StateVisitor visit) {
     require_closed("visit_state");
-    visit(loose_state("step", std::span(&step_.applied_steps, 1)));
-    visit_feedback(step_, visit);
+    reducer_.visit_state(visit);
   }
-
-  struct Traffic {
-    std::uint64_t bytes = 0;
-    std::uint64_t messages = 0;
-  };
 
   /// A step that has begun counts once it ends.
-  [[nodiscard]] Traffic traffic() const {
-    return open_ ? sent_before_ : Traffic{channel().bytes_sent(), channel().messages_sent()};
-  }
+  [[nodiscard]] Traffic traffic() const { return open_ ? sent_before_ : reducer_.traffic(); }
 
   [[nodiscard]] std::span<const Tensor> tensors() const { return table_->parameters(); }
   [[nodiscard]] StepContext<T, D>& context() { return step_; }
@@ -234,34 +215,15 @@ class Pipeline {
   [[nodiscard]] const StepResult& result() const { return result_; }
   [[nodiscard]] T clip() const { return static_cast<T>(clip_); }
   [[nodiscard]] D& device() { return step_.device; }
-  [[nodiscard]] Channel& channel() const { return *step_.channel; }
+  [[nodiscard]] Channel& channel() const { return reducer_.channel(); }
+  [[nodiscard]] const Reducer<T, D>& reducer() const { return reducer_; }
 
  private:
-  GRADWIRE_COLD void set_up(const SyncOptions& options, std::size_t sample_bytes, bool whole_matrices) {
-    Agreement settings = agreement_on_settings(D::name, dtype_of<T>(), step_.codec, sample_bytes, options);
-    settings.add("the optimizer",
-                 whole_matrices ? "one that takes whole matrices" : "one that takes elements");
-    const Introduction others(channel(), parameters_, settings, device().architecture(), options);
-    if constexpr (std::same_as<D, Host>) {
-      if (!others.same_processors) device() = Host(common_isa(channel(), device().isa()));
-      device().set_threads(others.threads);
-    } else if (!others.same_processors) {
-      compare_architectures(channel(), device().architecture());
-    }
-    if (step_.codec.rounds > 0 && std::ranges::none_of(step_.plan.buckets(), &Bucket::compressed))
-      channel().warn_once(text(step_.codec.description,
-                               " has no matrix that is large enough to compress. Give add the shapes."));
-    provide_feedback(step_, options);
-    dense_exchange_.attach(step_);
-    if (step_.codec_exchange) step_.codec_exchange->attach(step_);
-    if (options.broadcast) broadcast_tensors(channel(), *table_, others.same_weights);
-  }
-
   /// The tensors outlive the sync, and so does the question whether its last update reached its end.
   GRADWIRE_COLD void note_last_update() noexcept {
     try {
       if (!open_)
-        channel().run("step", [&] { channel().wait_while([&] { return channel().accelerator()->busy(); }); });
+        reducer_.run("step", [&] { channel().wait_while([&] { return channel().accelerator()->busy(); }); });
     } catch (...) {  // NOLINT(bugprone-empty-catch): only a failure of the GPU's own work counts
     }
     table_->status().torn = !table_->status().whole();
@@ -271,7 +233,7 @@ class Pipeline {
     channel().link().require_overlap();
     side_stream_ = std::make_unique<typename D::SideStream>(device(), step_.plan.buckets().size());
     overlap_ =
-        std::make_unique<Overlap>(channel(), step_.plan.buckets(), tensors().size(),
+        std::make_unique<Overlap>(reducer_.outer_channel(), step_.plan.buckets(), tensors().size(),
                                   Overlap::Work{[this] {
                                                   device().make_current();
                                                   exchange(begun_with_, std::nullopt);
@@ -281,7 +243,7 @@ class Pipeline {
 
   /// Sends all buckets on their way. Without an `optimizer`, it runs beside backward.
   void exchange(StepOptions options, std::optional<OptimizerPrint> optimizer) {
-    channel().run("step", [&, this] {
+    reducer_.run("step", [&, this] {
       // To clip a gradient is to take it as that much too large.
       if (local_clip_norm_ > 0 && options.samples > 0 && !options.skip)
         options.loss_scale /= local_clip(options.loss_scale);
@@ -291,46 +253,24 @@ class Pipeline {
       // Only the first step decides this, so that memory never grows in the middle of a run.
       if (std::exchange(may_stop_sharding_, false) && agreement.overlapped() && step_.sharded())
         step_.ownership = Ownership::gathered;
-      step_.votes.open(device());
-      const std::size_t buckets = step_.plan.buckets().size();
-      if (!agreement.overlapped()) agreement.take_attendance(channel(), {0, buckets});
-      for (std::size_t index = 0; index < buckets; ++index) {
-        if (!optimizer) overlap_->await(index);
-        if (!optimizer) side_stream_->await(index);
-        submit(index);
-      }
-      if (agreement.overlapped()) channel().device().scheduler().drain();
+      reducer_.exchange([&, this](std::size_t bucket) {
+        if (optimizer) return;
+        overlap_->await(bucket);
+        side_stream_->await(bucket);
+      });
     });
   }
 
-  void submit(std::size_t index) {
-    const Bucket& bucket = step_.bucket(index);
-    if (step_.agreement.overlapped()) step_.agreement.take_attendance(channel(), {index, index + 1});
-    if (!step_.agreement.uses_any(bucket)) return;
-    bucket.compressed ? step_.codec_exchange->submit(index) : dense_exchange_.submit(index);
-    // A wire that sends only when it is waited for would hold the bucket back until backward has ended.
-    Collectives& collectives = channel().device();
-    if (step_.agreement.overlapped() && !collectives.group().wire().sends_early())
-      collectives.scheduler().drain();
-  }
-
-  /// Ends the exchange, and takes the verdict unless a rank that overlapped turns out to skip. On the host
-  /// the vote leaves as soon as it is known, so that it shares a flight with the last messages.
+  /// Ends the exchange, and takes the verdict unless a rank that overlapped turns out to skip.
   bool vote(const StepOptions& options, OptimizerPrint optimizer) {
-    Scheduler& scheduler = channel().device().scheduler();
-    const auto cast = [&] {
-      device().side_by_side(checksum_ ? (checks_shards() ? 2 : 1) : 0, [this](std::size_t which) {
-        (which == 0 ? checksum_ : shard_checksum_)->add_next(device(), tensors(), step_.votes.checksum());
+    const auto hash_weights = [this](double* total) {
+      device().side_by_side(checksum_ ? (checks_shards() ? 2 : 1) : 0, [&, this](std::size_t which) {
+        (which == 0 ? checksum_ : shard_checksum_)->add_next(device(), tensors(), total);
       });
-      step_.votes.cast(channel(), device(), step_.own_weight());
     };
-    scheduler.run_while([&] { return step_.unreported > 0; });
-    if (VoteCounter<D>::votes_early) cast();
-    if (!step_.agreement.close(channel(), options, optimizer)) return false;
-    scheduler.drain();
-    if (step_.codec_exchange) step_.codec_exchange->conclude();
-    if (!VoteCounter<D>::votes_early) cast();
-    step_.votes.decide(channel(), device(), step_.inflow_limit.ceiling());
+    if (!reducer_.vote(hash_weights,
+                       [&, this] { return step_.agreement.close(channel(), options, optimizer); }))
+      return false;
     if (step_.agreement.any_has_rule()) ask_whether_to_skip();
     return true;
   }
@@ -391,8 +331,8 @@ class Pipeline {
   AnyParameters parameters_;
   std::shared_ptr<TensorTable> table_;
   TableGuard guard_;
-  StepContext<T, D> step_;
-  DenseExchange<T, D> dense_exchange_;
+  Reducer<T, D> reducer_;
+  StepContext<T, D>& step_;  ///< The reducer's.
   StepTraces traces_;
   bool may_stop_sharding_ = false;
   double local_clip_norm_;

@@ -90,6 +90,7 @@ GRADWIRE_COLD inline Agreement agreement_on_settings(std::string_view device, DT
   agreement.add("local_clip_norm", text(options.local_clip_norm));
   agreement.add("bucket_bytes",
                 options.bucket_bytes ? text(std::int64_t{*options.bucket_bytes}) : "it unset");
+  agreement.add("per_host", options.per_host ? "it on" : "it off");
   agreement.add("master_weights", options.master_weights ? "it on" : "it off");
   agreement.add("dense_below", text(std::int64_t{options.dense_below}));
   agreement.add("check_every", text(std::int64_t{options.check_every}));

@@ -143,7 +143,7 @@ class SparseExchange final : public Exchange<T, D> {
     const auto own_note = [&](int /*to*/) { return note(step->rank()); };
     if (!step->codec.exact && !step->channel->host().all_to_all(task, own_note, note)) return false;
     require_within_bound(state);
-    step->feedback[task.item].lag = step->lag_of(state.kept(), ranks() * step->bucket(task.item).count);
+    step->note_lag(step->bucket(task.item), state.kept());
     task.stage =
         state.may_sum && !gathering_sends_less(state, step->bucket(task.item).count) ? sums : gathers;
     return true;

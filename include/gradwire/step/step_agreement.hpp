@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradwire/comm/channel.hpp"
@@ -44,10 +46,28 @@ class StepAgreement {
       : table_(&table),
         buckets_(buckets),
         weights_(static_cast<std::size_t>(ranks)),
+        terms_(weights_.size()),
         used_(table.parameters().size()),
         flags_(weights_.size() * used_.size()) {
     for (const Bucket& bucket : buckets) first_flags_.push_back(first_flags_.back() + bucket.members.size());
+    std::iota(terms_.begin(), terms_.end(), 0);
   }
+
+  /// From now on `weights` has only those of some `ranks`, which are one of so many `groups`. The mean is
+  /// then that of the groups' sums.
+  GRADWIRE_COLD void weigh_among(std::vector<int> ranks, int groups) {
+    terms_ = std::move(ranks);
+    weights_.resize(terms_.size());
+    groups_ = groups;
+  }
+
+  /// For an exchange that goes by what other ranks have agreed on, and takes the plain mean. It calls only
+  /// these.
+  GRADWIRE_COLD void weigh_equally() {
+    own_samples_ = 1;
+    std::ranges::fill(weights_, 1 / static_cast<double>(weights_.size()));
+  }
+  void set_used(std::size_t slot, bool used) { used_[slot] = used ? std::byte{1} : std::byte{0}; }
 
   /// Notes the gradients that are bound, before backward if the step `overlaps`. One that is still to come
   /// then has a framework's type for it, and may otherwise have any.
@@ -72,12 +92,13 @@ class StepAgreement {
     samples_ = 0;
     meet(channel, options, optimizer, own_samples_ > 0 ? own_flags_ : own_flags_ & overlapping);
     if (!overlapped()) require_same_optimizer(channel);
-    const auto note = [&](std::size_t rank) { return channel.note_of<Note>(static_cast<int>(rank)); };
-    for (std::size_t rank = 0; rank < weights_.size(); ++rank) samples_ += note(rank).samples;
+    for (int rank = 0; rank < channel.size(); ++rank) samples_ += channel.note_of<Note>(rank).samples;
     if (skipped() || samples_ == 0) return false;
-    for (std::size_t rank = 0; rank < weights_.size(); ++rank)
-      weights_[rank] =
-          static_cast<double>(note(rank).samples) / static_cast<double>(samples_) / note(rank).loss_scale;
+    for (std::size_t i = 0; i < terms_.size(); ++i) {
+      const auto note = channel.note_of<Note>(terms_[i]);
+      weights_[i] =
+          groups_ * static_cast<double>(note.samples) / static_cast<double>(samples_) / note.loss_scale;
+    }
     return true;
   }
 
@@ -191,6 +212,8 @@ class StepAgreement {
   unsigned own_flags_ = 0, all_flags_ = 0;
   unsigned own_types_ = 0, types_ = 0;  ///< A `type_bit` for each pair of types that occurs.
   std::vector<double> weights_;
+  std::vector<int> terms_;  ///< The ranks whose weights those are.
+  int groups_ = 1;
   std::vector<std::byte> used_;   ///< By slot.
   std::vector<std::byte> flags_;  ///< A row for each rank, with its tensors in the order of the buckets.
   std::vector<std::size_t> first_flags_{0};  ///< Of each bucket in such a row, and then the end.

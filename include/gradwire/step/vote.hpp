@@ -41,6 +41,8 @@ struct Vote {
   std::uint32_t checksum;
 };
 
+inline constexpr double largest_float = 0x1.fffffep127;
+
 struct CastVote {
   AllFindings findings;
   double weight;  ///< Of this rank's gradient in the mean.
@@ -48,12 +50,25 @@ struct CastVote {
   Vote* vote;
 
   GRADWIRE_INLINE void operator()() const {
-    constexpr double largest_float = 0x1.fffffep127;
     const double squares =
         findings.sum(&Findings::squares) + (with_common ? findings.sum(&Findings::common_squares) : 0);
     *vote = {findings.sum(&Findings::faults) == 0 ? squares : not_a_number(),
              static_cast<float>(min(weight * sqrt(findings.sum(&Findings::gradient_squares)), largest_float)),
              static_cast<std::uint32_t>(static_cast<std::uint64_t>(findings.first->checksum))};
+  }
+};
+
+/// Makes a vote of the verdict that the ranks of one seat on all hosts have taken on their share.
+struct RelayVote {
+  const Verdict* verdict;
+  const double* checksum;
+  std::uint32_t seat;
+  Vote* vote;
+
+  /// To pass a drift on, it gives a checksum that no other seat has.
+  GRADWIRE_INLINE void operator()() const {
+    *vote = {verdict->norm * verdict->norm, static_cast<float>(min(verdict->inflow, largest_float)),
+             verdict->drifted ? seat : static_cast<std::uint32_t>(static_cast<std::uint64_t>(*checksum))};
   }
 };
 
@@ -111,10 +126,14 @@ class VoteCounter {
   void cast(Channel& channel, const D& device, double weight) {
     device.once(
         CastVote{{first(), count_}, weight, !votes_early && channel.rank() == 0, votes() + channel.rank()});
-    const Partition places{votes_.size(), channel.size()};
-    if (!votes_early) return channel.device().all_gather(votes_.span(), places);
-    const auto vote_of = [&](int rank) { return places[rank].of(votes_.span()); };
-    ticket_ = channel.device().start_all_to_all([&](int /*to*/) { return vote_of(channel.rank()); }, vote_of);
+    send(channel);
+  }
+
+  /// Sends what an `earlier` vote has decided, in which this rank has taken part with other ranks.
+  void relay(Channel& channel, const D& device, const VoteCounter& earlier) {
+    device.once(RelayVote{earlier.verdict(), earlier.checksum(), static_cast<std::uint32_t>(channel.rank()),
+                          votes() + channel.rank()});
+    send(channel);
   }
 
   /// Once all findings are complete. `ceiling` is that of an `InflowLimit`.
@@ -144,6 +163,13 @@ class VoteCounter {
   [[nodiscard]] Verdict* verdict() const { return elements_in<Verdict>(verdict_.span()).data(); }
 
  private:
+  void send(Channel& channel) {
+    const Partition places{votes_.size(), channel.size()};
+    if (!votes_early) return channel.device().all_gather(votes_.span(), places);
+    const auto vote_of = [&](int rank) { return places[rank].of(votes_.span()); };
+    ticket_ = channel.device().start_all_to_all([&](int /*to*/) { return vote_of(channel.rank()); }, vote_of);
+  }
+
   [[nodiscard]] Findings* first() const { return elements_in<Findings>(findings_.span()).data(); }
   [[nodiscard]] Vote* votes() const { return elements_in<Vote>(votes_.span()).data(); }
 

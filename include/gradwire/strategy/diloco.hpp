@@ -20,6 +20,7 @@ struct DiLoCoOptions {
   /// each.
   std::optional<Count> fragments{};
   Sgd outer{.lr = 1, .momentum = 0.5f, .nesterov = true};
+  bool host_as_worker = false;  ///< See `LocalOptions`.
 
   /// What they mean to a `LocalSgd` of these tensors.
   GRADWIRE_COLD [[nodiscard]] LocalOptions local(std::span<const Tensor> tensors) const {
@@ -28,7 +29,8 @@ struct DiLoCoOptions {
     const Count count = fragments.value_or(std::max<std::int64_t>(1, std::min(weights >> 22, most)));
     return {.period = period,
             .delay = delay.value_or(std::min<std::int64_t>(3, period / std::max<std::int64_t>(1, count))),
-            .fragments = count};
+            .fragments = count,
+            .host_as_worker = host_as_worker};
   }
 };
 

@@ -113,20 +113,21 @@ class GradientSync {
       };
       std::size_t first = bucket.tiles.begin;
       while (first < bucket.tiles.end && lies_there(first)) ++first;
-      step.for_each_mean({first, bucket.tiles.end}, [&](D& worker, std::size_t /*tile*/,
-                                                        const detail::Member& member, detail::Range run,
-                                                        std::span<T> mean) {
-        const View all = step.tensor(member.slot).gradient;
-        if (all.empty()) return;
-        const View gradient = detail::part_of(all, run.within(member.range));
-        if (gradient.holds<T>()) return detail::convert<T>(worker, mean, gradient.as<T>(), clip);
-        if constexpr (std::same_as<T, float>) {
-          // A residual can outgrow a 16-bit gradient. What does not fit goes back, for a later step.
-          detail::narrow_saturating(worker, mean, gradient, clip);
-          if (const detail::Carry& residual = step.feedback[index].residual; residual.enabled())
-            worker.for_each(detail::AddScaled<float>{1}, detail::read_only(mean), run.of(residual.current()));
-        }
-      });
+      step.for_each_mean({first, bucket.tiles.end},
+                         [&](D& worker, std::size_t /*tile*/, const detail::Member& member, detail::Range run,
+                             std::span<T> mean) {
+                           const View all = step.tensor(member.slot).gradient;
+                           if (all.empty()) return;
+                           const View gradient = detail::part_of(all, run.within(member.range));
+                           if (gradient.holds<T>())
+                             return detail::convert<T>(worker, mean, gradient.as<T>(), clip);
+                           if constexpr (std::same_as<T, float>) {
+                             // A residual can outgrow a 16-bit gradient. What does not fit goes back, for a
+                             // later step.
+                             detail::narrow_saturating(worker, mean, gradient, clip);
+                             pipeline_->reducer().add_to_residual(worker, index, member, run, mean);
+                           }
+                         });
       for (const detail::Member& member : bucket.members) {
         if (!step.agreement.used(member.slot)) step.device.zero(step.tensor(member.slot).gradient.bytes());
       }

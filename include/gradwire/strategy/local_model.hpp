@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -31,9 +32,9 @@ class LocalModel {
   /// Is told of writes to the common weights: any while the tensors show those, and tensors that were loaded.
   using CommonWrite = FunctionRef<void(Range, const ShownTensor<T>&)>;
 
-  /// All ranks of `world` call this together.
+  /// All ranks of `world` call this together. With `per_host`, the ranks of a host step as one.
   GRADWIRE_COLD LocalModel(AnyBackend& world, const Parameters<T, D>& parameters, O optimizer,
-                           const SyncOptions& options)
+                           const SyncOptions& options, bool per_host = false)
       : parameters_(parameters),
         guard_(*parameters.table(), parameters.device()),
         traces_(parameters),
@@ -44,10 +45,15 @@ class LocalModel {
         written_(layout_.tensors.size()),
         activity_(layout_.tensors.size(), resting),
         mirror_(tensors_over(parameters, layout_, weights(), true)),
-        alone_(std::make_unique<AnyBackend>(world.split(world.rank()))),
-        stepper_(*alone_, mirror_, Dense{}, std::move(optimizer),
+        hosts_(per_host ? std::optional(HostGroups(world.channel())) : std::nullopt),
+        worker_(std::make_unique<AnyBackend>(
+            hosts_ ? AnyBackend(world.channel().open_for_data("LocalSgd", hosts_->own, 0))
+                   : world.split(world.rank()))),
+        stepper_(*worker_, mirror_, Dense{}, std::move(optimizer),
                  SyncOptions{.clip_norm = options.clip_norm,
                              .local_clip_norm = options.local_clip_norm,
+                             .broadcast = false,
+                             .check_weights = options.check_weights,
                              .threads = options.threads}) {
     if (!options.master_weights)
       throw InvalidArgument(
@@ -68,10 +74,11 @@ class LocalModel {
       if (!same_view(gradient, mirror_[{i}].gradient))
         mirror_.table()->rebind({i}, mirror_[{i}].weights, gradient);
     }
-    const StepResult result = stepper_.step(options);
+    StepResult result = stepper_.step(options);
+    result.bytes_sent = 0;  // They have not left the host.
     traces_.conclude(options, result);
     for (std::size_t i = 0; i < activity_.size() && result.applied; ++i) {
-      if (!mirror_[{i}].gradient.empty()) activity_[i] = trained;
+      if (stepper_.pipeline().context().agreement.used(i)) activity_[i] = trained;
     }
     if (result.applied || settled()) show_own();
     common_ = {};
@@ -176,13 +183,18 @@ class LocalModel {
 
   /// Call `take_writes` first. Tensors that show the common weights keep them, whatever `visit` writes.
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
-    visit_tensors(parameters_, layout_, "local", weights(), Spread::averaged, visit);
+    visit_tensors(parameters_, layout_, "local", weights(), Spread::averaged, [&, this](State state) {
+      if (hosts_) state.part = HostPart{hosts_->own, hosts_->count, state.values.size(), hosts_->seat > 0};
+      visit(state);
+    });
     visit(stored_as(Storage::zero_if_absent, loose_state("activity", activity_, Spread::own)));
     pending_.visit_state(visit, [&, this](std::span<T> patch, Storage storage) {
       visit_tensors(parameters_, layout_, "written", patch, Spread::own,
                     [&](const State& state) { visit(stored_as(storage, state)); });
     });
-    stepper_.visit_state([&](State state) {
+    stepper_.visit_state([&, this](State state) {
+      if (hosts_ && state.spread == Spread::sliced)
+        state.part = HostPart{hosts_->own, hosts_->count, state.part.whole};
       if (!state.name.starts_with("optimizer")) state.spread = Spread::averaged;
       visit(state);
     });
@@ -232,7 +244,8 @@ class LocalModel {
   std::vector<double> written_;  ///< The same on the host.
   std::vector<std::uint8_t> activity_;
   Parameters<T, D> mirror_;
-  std::unique_ptr<AnyBackend> alone_;
+  std::optional<HostGroups> hosts_;
+  std::unique_ptr<AnyBackend> worker_;  ///< This rank alone, or those of its host.
   DataParallel<AnyBackend, Dense, O, T, D> stepper_;
 };
 

@@ -24,6 +24,8 @@ struct LocalOptions {
   /// The tensors form so many groups of about equal size, which are averaged at evenly spaced steps of the
   /// period. The bytes are the same, but each average has fewer.
   Count fragments = 1;
+  /// The ranks of a host average their gradients at every step, as `DataParallel` does, and are one worker.
+  bool host_as_worker = false;
 };
 
 namespace detail {
@@ -42,6 +44,7 @@ GRADWIRE_COLD inline const LocalOptions& agreed(AnyBackend& world, const LocalOp
   Agreement agreement;
   agreement.add("the delay", text(std::int64_t{options.delay}));
   agreement.add("the number of fragments", text(std::int64_t{options.fragments}));
+  agreement.add("host_as_worker", options.host_as_worker ? "it on" : "it off");
   agreement.add("the period", text(std::int64_t{options.period}));
   agreement.add("warm_up_steps", text(std::int64_t{options.warm_up_steps}));
   Channel& channel = world.channel();
@@ -75,7 +78,8 @@ class LocalSgd {
         together_(std::make_unique<detail::Pipeline<T, D>>("LocalSgd", world, parameters,
                                                            detail::Compression<T, D>(Dense{}),
                                                            detail::Ownership::gathered, for_warm_up(sync))),
-        local_(std::make_shared<Local>(world, parameters, std::move(optimizer), with_threads(sync))),
+        local_(std::make_shared<Local>(world, parameters, std::move(optimizer), with_threads(sync),
+                                       options.host_as_worker)),
         layout_(local_->layout().in_fragments(static_cast<std::size_t>(options.fragments))),
         schedule_(layout_, options.period, options.delay),
         anchor_(std::make_unique<Anchor>(

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <utility>
 
+#include "gradwire/comm/channel.hpp"
 #include "gradwire/comm/cuda/accelerator.cuh"
 #include "gradwire/comm/transport/nccl/route.cuh"
 
@@ -12,6 +14,20 @@ class NcclAccelerator final : public CudaAccelerator {
  public:
   NcclAccelerator(const Cuda& gpu, std::shared_ptr<Communicator> nccl)
       : CudaAccelerator(gpu), nccl_(std::move(nccl)) {}
+
+  /// With a new communicator of the ranks of `channel`, who all call this together.
+  GRADWIRE_COLD static std::unique_ptr<Accelerator> start(const Cuda& gpu, Channel& channel) {
+    std::shared_ptr<Communicator> nccl;
+    channel.run("Nccl", [&] {
+      const GpuScope scope(gpu.ordinal());
+      ncclUniqueId id{};
+      if (channel.rank() == 0) check_nccl(ncclGetUniqueId(&id), "make an id");
+      channel.host().broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
+      nccl = std::make_shared<Communicator>(gpu.queue(), id, channel.group().members(), channel.link().rank(),
+                                            channel.wait_policy(), &channel.host().group().wire());
+    });
+    return std::make_unique<NcclAccelerator>(gpu, std::move(nccl));
+  }
 
   [[nodiscard]] std::exception_ptr failure() const override {
     const std::exception_ptr aborted = nccl_->failure();
@@ -25,6 +41,9 @@ class NcclAccelerator final : public CudaAccelerator {
   }
   [[nodiscard]] std::unique_ptr<Accelerator> another_on(const Cuda& gpu) const override {
     return std::make_unique<NcclAccelerator>(gpu, nccl_);
+  }
+  [[nodiscard]] std::unique_ptr<Accelerator> another_among(Channel& channel) const override {
+    return start(gpu(), channel);
   }
 
   void reserve() override { nccl_->reserve(gpu().queue()); }
