@@ -244,9 +244,13 @@ TEST_CASE("two hosts of two GPUs compress once per host as the host does, with N
       sync.average();
       CHECK(on_gpu.g.get() == Floats(803, 1.5f));
 
-      gw::LocalSgd<gw::AnyBackend, test::GpuCodec, gw::Sgd, float, gw::Cuda> local(
-          *backend, on_gpu.params, gpu_codec("fp16"), {.lr = 1},
-          {.period = 2, .delay = 1, .host_as_worker = true});
+      const auto local_sgd = [&](int delay) {
+        return gw::LocalSgd<gw::AnyBackend, test::GpuCodec, gw::Sgd, float, gw::Cuda>(
+            *backend, on_gpu.params, gpu_codec("fp16"), {.lr = 1},
+            {.period = 2, .delay = delay, .host_as_worker = true});
+      };
+      if (backend == &nccl) test::check_error<gw::InvalidArgument>([&] { local_sgd(1); }, {"delay to 0"});
+      auto local = local_sgd(backend == &nccl ? 0 : 1);
       on_gpu.w.set(Floats(803));
       for (int step = 0; step < 4; ++step) {
         on_gpu.g.set(Floats(803, static_cast<float>(world.rank())));

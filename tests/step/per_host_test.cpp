@@ -181,6 +181,37 @@ TEST_CASE("per host, 16-bit weights and gradients take the steps of one rank") {
   });
 }
 
+TEST_CASE("per host, weights and gradients may trade places") {
+  on_machines(two_pairs, [](gw::AnyBackend& world) {
+    Floats first(count), second(count, 1);
+    gw::Parameters params;
+    params.add("w", first, second);
+    AnyStep dp(world, params, gw::TopK{1}, gw::Sgd{.lr = 1}, options);
+    dp.step();
+    std::ranges::swap_ranges(first, second);
+    std::ranges::fill(first, 2.0f);
+    params.rebind({0}, second, first);
+    dp.step();
+    CHECK(second == Floats(count, -3));
+  });
+}
+
+TEST_CASE("per host, broadcast_weights gives all hosts the same master weights") {
+  on_machines(two_pairs, [](gw::AnyBackend& world) {
+    std::vector<gw::Half> weights(count, gw::Half(1.0f)), gradient(count, gw::Half(1.0f));
+    gw::Parameters params;
+    params.add("w", weights, gradient);
+    AnyStep dp(world, params, gw::TopK{1}, gw::Sgd{.lr = 1e-4f}, options);
+    dp.visit_state([&](const gw::State& state) {  // Too little for 16 bits to show.
+      if (state.name == "master" && world.rank() >= 2) std::ranges::fill(state.values.as<float>(), 1.0002f);
+    });
+    dp.broadcast_weights();
+    dp.visit_state([&](const gw::State& state) {
+      if (state.name == "master") CHECK(std::ranges::max(state.values.as<float>()) == 1);
+    });
+  });
+}
+
 TEST_CASE("on two hosts of four, a rank holds a quarter of the state") {
   on_machines({0, 0, 0, 0, 1, 1, 1, 1}, [](gw::AnyBackend& world) {
     Model model({200'704, 256, 65'536, 256, 2560, 10});
@@ -253,6 +284,14 @@ TEST_CASE(
       if (world.rank() == 2) of_hosts = model.w;
     }
   });
+  for (const Hosts& other : {Hosts{0, 0, 1, 1}, Hosts{0, 1}}) {
+    on_machines(other, [&](gw::AnyBackend& world) {
+      Model model(sizes);
+      AnyLocal local = local_sgd(world, model, "none");
+      gw::load(folder / "none", local);
+      CHECK(model.state(local, "sent") == model.state(local, "local"));
+    });
+  }
   on_machines({0, 1}, [&](gw::AnyBackend& world) {
     Model model(sizes);
     AnyLocal local = local_sgd(world, model, "none");

@@ -23,7 +23,9 @@ class Accelerator : public Memory {
   /// Forgets what lanes have held back.
   virtual void discard() const = 0;
 
-  /// Around a step that runs beside backward. It throws if another has the accelerator to itself.
+  /// Whether a step that runs beside the caller has it to itself, for all channels.
+  [[nodiscard]] virtual bool is_exclusive() const { return false; }
+  /// Around such a step. It throws if another has the accelerator to itself.
   virtual void reserve() {}
   virtual void release() {}
 

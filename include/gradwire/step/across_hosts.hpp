@@ -171,8 +171,9 @@ class AcrossHosts {
     bucket.for_members(share, [&, this](const Member& member, Range run) {
       const bool used = host_->agreement.used(member.slot);
       context().agreement.set_used(member.slot, used);
-      table_.rebind({member.slot}, context().tensor(member.slot).weights,
-                    used ? part_of(home_of(member.slot), run.within(member.range)) : View());
+      const Range slice = run.within(member.range);
+      table_.rebind({member.slot}, part_of(host_->tensor(member.slot).weights, slice),
+                    used ? part_of(home_of(member.slot), slice) : View());
     });
     host_->for_each_mean(
         host_->plan.tiles_in(bucket, share),

@@ -125,7 +125,7 @@ class BlockExchange final : public Exchange<T, D> {
     const Range range = step->tile(tile).range;
     const std::span<std::byte> code = job.code(owner, tile);
     const std::uint64_t seed = derive(step->seed_of(job.task.item), tile);
-    const auto room = worker.template scratch<float>(range.size());
+    const auto room = worker.template scratch<float>(feedback.residual.enabled() ? 0 : range.size());
     const WeighedValues simple = step->formula_of(job.task.item, range);
     if (simple.residual.empty() && encode_in_one_pass(worker, simple, code, seed)) return;
     const std::span<float> input =

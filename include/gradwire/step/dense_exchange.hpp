@@ -30,6 +30,8 @@ class DenseExchange final : public Exchange<T, D> {
                         : step->means.homes_in_one(step->device, bucket, sum.type);
     for (Task task{.item = index, .in_lane = true}; !step->chunk(bucket, task.chunk, &sum).window.empty();
          ++task.chunk) {
+      // The first chunk collects the terms of all.
+      if (task.chunk == 1) step->channel->device().group().memory().flush();
       const Job job = job_of(task);
       ++step->unreported;
       step->channel->device().scheduler().submit(

@@ -101,16 +101,22 @@ class OwnedWeights {
     }
   }
 
-  /// After the tensors have got rank 0's weights. Master weights that every rank holds become rank 0's too.
+  /// After the tensors have got rank 0's weights. Master weights of which several ranks hold copies become
+  /// those of the first.
   GRADWIRE_COLD void broadcast_masters() {
     for (std::size_t slot = 0; slot < pieces_.size(); ++slot)
       pieces_[slot].full.take_writes(step_->device, weights_of(slot), {0, pieces_[slot].range.size()});
-    const auto master = [&](std::size_t slot) {
-      return std::as_writable_bytes(pieces_[slot].spread == Spread::same ? pieces_[slot].full.master()
-                                                                         : std::span<T>());
+    const auto broadcast = [this](Channel& channel, Spread spread) {
+      const auto master = [&, this](std::size_t slot) {
+        return std::as_writable_bytes(pieces_[slot].spread == spread ? pieces_[slot].full.master()
+                                                                     : std::span<T>());
+      };
+      channel.device().broadcast(pieces_.size(), master, 0);
     };
-    step_->world->run("broadcast_weights",
-                      [&] { step_->world->device().broadcast(pieces_.size(), master, 0); });
+    pipeline_->reducer().run("broadcast_weights", [&, this] {
+      broadcast(*step_->world, Spread::same);
+      if (step_->per_host()) broadcast(pipeline_->reducer().outer_channel(), Spread::sliced);
+    });
   }
 
   GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& layout) {
@@ -316,8 +322,10 @@ class OwnedWeights {
         });
       }
     }
-    step_->channel->device().all_reduce(std::as_writable_bytes(squares_.span().first(totals)),
-                                        reduction_of<double, Op::sum>());
+    const std::span<std::byte> sums = std::as_writable_bytes(squares_.span().first(totals));
+    step_->channel->device().all_reduce(sums, reduction_of<double, Op::sum>());
+    // GPUs add in no fixed order, and hosts must not drift apart.
+    if (!on_host && step_->per_host()) pipeline_->reducer().outer_channel().device().broadcast(sums, 0);
   }
 
   /// Sharding has ended, and from now on this rank owns everything.

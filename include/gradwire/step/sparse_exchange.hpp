@@ -72,14 +72,15 @@ class SparseExchange final : public Exchange<T, D> {
         gathers_alike || step->mean_over_senders ? bound : std::min(bound, longest_gathered), cache_line);
     const std::size_t to_sum = reduces_natively() ? count * sizeof(float) : state.owner_sum.room_bytes();
     RoomLayout layout;
-    state.inbox = layout.add(std::max(state.stride * ranks(), state.may_sum ? to_sum : 0));
+    const bool only_sums = state.may_sum && reduces_natively();
+    state.inbox = layout.add(std::max(only_sums ? 0 : state.stride * ranks(), state.may_sum ? to_sum : 0));
     state.outbox = gathers_alike ? state.place_of(step->rank()).window({0, bound}) : layout.add(bound);
     // On the host, pages that no message reaches cost nothing, so messages of varying size count as they last
     // were.
     const bool guesses = on_host && !step->codec.exact && last_bytes > 0;
-    step->channel->device().scheduler().submit(
-        *this, step->codec_task(index), layout.bytes,
-        guesses ? std::min(layout.bytes, 2 * ranks() * last_bytes) : layout.bytes);
+    const std::size_t in_flight = guesses ? std::min(layout.bytes, 2 * ranks() * last_bytes) : layout.bytes;
+    step->channel->device().scheduler().submit(*this, step->codec_task(index), layout.bytes,
+                                               only_sums ? to_sum : in_flight);
   }
 
   bool operator()(Task& task) {

@@ -238,6 +238,7 @@ class Anchor {
   }
 
   [[nodiscard]] Outer& optimizer() { return outer_.optimizer(); }
+  [[nodiscard]] int compressing_hosts() const { return outer_.compressing_hosts(); }
   [[nodiscard]] std::int64_t averages() const { return outer_.steps(); }
   /// An average counts once somebody has waited for it.
   [[nodiscard]] std::uint64_t bytes_sent() const { return bytes_sent_; }

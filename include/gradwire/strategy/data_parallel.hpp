@@ -123,6 +123,7 @@ class DataParallel {
 
   /// For gradwire's own use.
   [[nodiscard]] detail::Pipeline<T, D>& pipeline() const { return *pipeline_; }
+  [[nodiscard]] int compressing_hosts() const { return pipeline_->context().host_part.hosts; }
 
  private:
   static constexpr bool may_take_matrices = detail::MayTakeMatrices<O>;

@@ -183,10 +183,8 @@ class LocalModel {
 
   /// Call `take_writes` first. Tensors that show the common weights keep them, whatever `visit` writes.
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
-    visit_tensors(parameters_, layout_, "local", weights(), Spread::averaged, [&, this](State state) {
-      if (hosts_) state.part = HostPart{hosts_->own, hosts_->count, state.values.size(), hosts_->seat > 0};
-      visit(state);
-    });
+    visit_tensors(parameters_, layout_, "local", weights(), Spread::averaged,
+                  [&, this](const State& state) { visit(of_worker(state)); });
     visit(stored_as(Storage::zero_if_absent, loose_state("activity", activity_, Spread::own)));
     pending_.visit_state(visit, [&, this](std::span<T> patch, Storage storage) {
       visit_tensors(parameters_, layout_, "written", patch, Spread::own,
@@ -201,6 +199,14 @@ class LocalModel {
     if (!settled()) show_own();
   }
 
+  /// Marks state that all ranks of this worker hold whole and alike.
+  [[nodiscard]] State of_worker(State state) const {
+    if (hosts_) state.part = HostPart{hosts_->own, hosts_->count, state.values.size(), hosts_->seat > 0};
+    return state;
+  }
+
+  /// The ranks that step as one.
+  [[nodiscard]] int ranks() const { return worker_->size(); }
   [[nodiscard]] std::span<T> weights() const { return weights_.span(); }
   [[nodiscard]] const FlatLayout& layout() const { return layout_; }
   [[nodiscard]] const D& device() const { return parameters_.device(); }

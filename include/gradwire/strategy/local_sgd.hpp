@@ -41,13 +41,19 @@ GRADWIRE_COLD inline const LocalOptions& agreed(AnyBackend& world, const LocalOp
              std::int64_t{options.fragments}, " fragments with a delay of ", std::int64_t{options.delay},
              ". Each fragment needs a step of its own, and must arrive before the next leaves."));
   }
+  Channel& channel = world.channel();
+  if (options.host_as_worker && options.delay > 0 && channel.accelerator() != nullptr &&
+      channel.accelerator()->is_exclusive() && HostGroups(channel).size() > 1) {
+    throw InvalidArgument(
+        "under NCCL, a host's steps cannot run beside an average. With host_as_worker, set LocalSgd's delay "
+        "to 0, or give it the backend that Nccl was made from.");
+  }
   Agreement agreement;
   agreement.add("the delay", text(std::int64_t{options.delay}));
   agreement.add("the number of fragments", text(std::int64_t{options.fragments}));
   agreement.add("host_as_worker", options.host_as_worker ? "it on" : "it off");
   agreement.add("the period", text(std::int64_t{options.period}));
   agreement.add("warm_up_steps", text(std::int64_t{options.warm_up_steps}));
-  Channel& channel = world.channel();
   channel.run("LocalSgd", [&] { agreement.require(channel, "Use the same options on every rank."); });
   return options;
 }
@@ -165,7 +171,9 @@ class LocalSgd {
     visit(detail::stored_as(detail::Storage::zero_if_absent,
                             detail::loose_state("steps", std::span(&steps_, 1))));
     local_->visit_state(visit);
-    anchor_->visit_state(visit, !local_->patch().empty());
+    anchor_->visit_state(
+        [&, this](const State& state) { visit(state.name == "sent" ? local_->of_worker(state) : state); },
+        !local_->patch().empty());
     // A checkpoint of format 1 does not count steps, so they are taken to have made whole periods.
     if (steps_ == 0)
       steps_ = std::min<std::int64_t>(schedule_.warm_up_steps(), options_.warm_up_steps) +
@@ -185,6 +193,7 @@ class LocalSgd {
   }
 
   // For gradwire's own use.
+  [[nodiscard]] int compressing_hosts() const { return anchor_->compressing_hosts(); }
   void forget_stop() {
     wants_to_stop_ = false;
     anchor_->take_stop();
@@ -296,7 +305,8 @@ class LocalSgd {
   }
 
   StepResult land() {
-    const StepResult result = anchor_->land(local_->patch());
+    StepResult result = anchor_->land(local_->patch());
+    result.samples /= local_->ranks();  // Each has counted those of its whole host.
     local_->show_own();
     if (result.samples == 0) return result;
     const std::int64_t failures = schedule_.count_average(!result.applied);

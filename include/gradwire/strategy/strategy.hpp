@@ -102,6 +102,8 @@ class StrategyInterface {
   virtual StepResult flush() = 0;
   virtual std::int64_t steps() = 0;
   virtual std::uint64_t bytes_sent() = 0;
+  /// The number of hosts if it compresses once per host, and otherwise 0.
+  virtual int compressing_hosts() = 0;
   virtual bool stopping() = 0;
   /// Withdraws a request to stop that the other ranks have not yet heard of.
   virtual void forget_stop() = 0;
@@ -221,6 +223,11 @@ class StrategyAdapter final : public StrategyInterface {
     std::uint64_t result = 0;
     if constexpr (requires(S& s) { static_cast<std::uint64_t>(s.bytes_sent()); })
       result = static_cast<std::uint64_t>(held_.bytes_sent());
+    return result;
+  }
+  int compressing_hosts() override {
+    int result = 0;
+    if constexpr (requires(S& s) { s.compressing_hosts(); }) result = held_.compressing_hosts();
     return result;
   }
   bool stopping() override {

@@ -33,7 +33,8 @@ class Learner {
   virtual void finish_accumulating() = 0;
   virtual void before_evaluation() = 0;
   [[nodiscard]] virtual std::size_t element_bytes() const = 0;
-  /// Returns the norm of this rank's error-feedback residual, if the strategy keeps one.
+  /// Returns the norm of this rank's error-feedback residual, if the strategy keeps one. A rank that has a
+  /// share of its host's gives an estimate for the whole.
   [[nodiscard]] virtual std::optional<double> residual_norm() const = 0;
 
  private:
@@ -82,7 +83,9 @@ class LearnerOf final : public Learner {
       squares = squares.value_or(0) + (state.on_device ? device_.template sum<double>(Square{}, values)
                                                        : sum_of_squares(Host(), values));
     });
-    return squares ? std::optional(std::sqrt(*squares)) : std::nullopt;
+    if (!squares) return std::nullopt;
+    const int hosts = strategy().compressing_hosts();
+    return std::sqrt(hosts > 0 ? *squares * replica().world.size() / hosts : *squares);
   }
 
  private:

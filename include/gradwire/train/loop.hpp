@@ -327,8 +327,9 @@ class TrainingLoop : public Run {
     std::size_t elements = 0;
     for (const Tensor& tensor : replica_.parameters.tensors())
       elements += tensor.options.frozen ? 0 : tensor.weights.size();
+    const int hosts = replica_->compressing_hosts(), senders = hosts > 0 ? hosts : world().size();
     const double dense_bytes =
-        static_cast<double>(2 * elements * learner_->element_bytes()) * (1 - 1.0 / world().size());
+        static_cast<double>(2 * elements * learner_->element_bytes()) * (senders - 1) / world().size();
     EpochReport report{at_.epoch + 1, at_.step,
                        stats_.over_all_ranks(world(), dense_bytes, learner_->residual_norm()),
                        validation != nullptr ? score(*validation) : Metrics(), whole};

@@ -16,7 +16,8 @@ class NcclAccelerator final : public CudaAccelerator {
       : CudaAccelerator(gpu), nccl_(std::move(nccl)) {}
 
   /// With a new communicator of the ranks of `channel`, who all call this together.
-  GRADWIRE_COLD static std::unique_ptr<Accelerator> start(const Cuda& gpu, Channel& channel) {
+  GRADWIRE_COLD static std::unique_ptr<Accelerator> start(const Cuda& gpu, Channel& channel,
+                                                          const Communicator* beside = nullptr) {
     std::shared_ptr<Communicator> nccl;
     channel.run("Nccl", [&] {
       const GpuScope scope(gpu.ordinal());
@@ -24,7 +25,7 @@ class NcclAccelerator final : public CudaAccelerator {
       if (channel.rank() == 0) check_nccl(ncclGetUniqueId(&id), "make an id");
       channel.host().broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
       nccl = std::make_shared<Communicator>(gpu.queue(), id, channel.group().members(), channel.link().rank(),
-                                            channel.wait_policy(), &channel.host().group().wire());
+                                            channel.wait_policy(), &channel.host().group().wire(), beside);
     });
     return std::make_unique<NcclAccelerator>(gpu, std::move(nccl));
   }
@@ -43,9 +44,10 @@ class NcclAccelerator final : public CudaAccelerator {
     return std::make_unique<NcclAccelerator>(gpu, nccl_);
   }
   [[nodiscard]] std::unique_ptr<Accelerator> another_among(Channel& channel) const override {
-    return start(gpu(), channel);
+    return start(gpu(), channel, nccl_.get());
   }
 
+  [[nodiscard]] bool is_exclusive() const override { return true; }
   void reserve() override { nccl_->reserve(gpu().queue()); }
   void release() override { nccl_->release(); }
 

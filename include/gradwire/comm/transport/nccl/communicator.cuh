@@ -7,6 +7,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -48,16 +49,19 @@ using NcclCalls = FunctionRef<void(ncclComm_t, cudaStream_t)>;
 /// be relied on to call it.
 class Communicator {
  public:
-  /// `members` has the world rank of each of NCCL's ranks. `news` ends the wait for them early.
+  /// `members` has the world rank of each of NCCL's ranks. `news` ends the wait for them early. One that is
+  /// `beside` another is reserved together with it, since two must not run in an order that differs by rank.
   GRADWIRE_COLD Communicator(const Stream& stream, const ncclUniqueId& id, std::vector<int> members,
-                             int world_rank, WaitPolicy wait_policy, Wire* news)
+                             int world_rank, WaitPolicy wait_policy, Wire* news,
+                             const Communicator* beside = nullptr)
       : stream_(stream),
         members_(std::move(members)),
         world_rank_(world_rank),
         wait_policy_(std::move(wait_policy)),
         watched_(stream),
         latest_(stream),
-        spare_(stream) {
+        spare_(stream),
+        reservation_(beside != nullptr ? beside->reservation_ : std::make_shared<Reservation>()) {
     // NCCL launches from a thread of its own, for which that name stands for another stream.
     if (stream_.handle() == cudaStreamPerThread)
       throw InvalidArgument("Nccl cannot use cudaStreamPerThread. Create a stream with cudaStreamCreate.");
@@ -72,7 +76,8 @@ class Communicator {
       settle(comm_, world_rank_, "start", deadline, news);
       watchdog_ = std::thread([this] { watch(); });
     } catch (...) {
-      abort(std::current_exception());
+      give_up(std::current_exception());
+      abort();
       throw;
     }
   }
@@ -97,7 +102,7 @@ class Communicator {
       if (std::uncaught_exceptions() == exceptions_) close();
     } catch (...) {  // NOLINT(bugprone-empty-catch): all that is left to do is the abort below
     }
-    if (comm_ != nullptr) ncclCommAbort(comm_);
+    abort();
   }
 
   [[nodiscard]] const std::vector<int>& members() const { return members_; }
@@ -109,20 +114,20 @@ class Communicator {
   /// Between these two, a sync's thread makes calls at times that differ by rank. No other call could take
   /// the same place among them on all ranks.
   void reserve(const Stream& holder) {
-    if (holder_ != nullptr) refuse("begin");
-    reserver_ = std::this_thread::get_id();
-    holder_ = &holder;
+    if (reservation_->holder != nullptr) refuse("begin");
+    reservation_->thread = std::this_thread::get_id();
+    reservation_->holder = &holder;
   }
-  void release() { holder_ = nullptr; }
+  void release() { reservation_->holder = nullptr; }
   void require_free(const Stream& stream, std::string_view operation) const {
-    if (holder_ != nullptr && !stream.diverted()) refuse(operation);
+    if (reservation_->holder != nullptr && !stream.diverted()) refuse(operation);
   }
 
   /// For messages from host memory. The sync that holds NCCL sends them on its second stream, where they do
   /// not wait for backward.
   [[nodiscard]] const Stream& stream_for_host(const Stream& usual, std::string_view operation) const {
-    const Stream* const holder = holder_;
-    if (holder != nullptr && reserver_ == std::this_thread::get_id()) refuse(operation);
+    const Stream* const holder = reservation_->holder;
+    if (holder != nullptr && reservation_->thread == std::this_thread::get_id()) refuse(operation);
     return holder != nullptr ? *holder : usual;
   }
 
@@ -137,7 +142,7 @@ class Communicator {
         grouped(stream, calls);
         settle(comm_, world_rank_, "queue an exchange", deadline, news);
       } catch (...) {
-        abort(std::current_exception());
+        give_up(std::current_exception());
         throw;
       }
     }
@@ -147,12 +152,17 @@ class Communicator {
   void fail(const std::string& cause) {
     if (failed_) return;  // The watchdog may hold the lock for as long as its abort takes.
     const std::scoped_lock lock(mutex_);
-    abort(std::make_exception_ptr(Error(text("NCCL was aborted because ", cause))));
+    give_up(std::make_exception_ptr(Error(text("NCCL was aborted because ", cause))));
   }
 
   [[nodiscard]] std::exception_ptr failure() const { return failed_ ? failure_ : nullptr; }
 
  private:
+  struct Reservation {
+    std::atomic<const Stream*> holder = nullptr;
+    std::thread::id thread;
+  };
+
   GRADWIRE_COLD [[noreturn]] static void refuse(std::string_view operation) {
     throw InvalidArgument(
         text(operation,
@@ -211,8 +221,9 @@ class Communicator {
       while (!wake_.wait_for(lock, std::chrono::milliseconds(20), [&] { return stopping_ || failed_; }))
         poll();
     } catch (...) {
-      abort(std::current_exception());
+      give_up(std::current_exception());
     }
+    if (failed_) abort();
   }
 
   void close() {
@@ -226,12 +237,17 @@ class Communicator {
   }
 
   /// The cause is known before the stream moves on, so that nobody takes an aborted result for a good one.
-  GRADWIRE_COLD void abort(std::exception_ptr cause) {
+  /// The abort is left to the watchdog. It waits for all kernels on the GPU, those of this rank's other
+  /// communicators too, and so each must be aborted by a thread of its own.
+  GRADWIRE_COLD void give_up(std::exception_ptr cause) {
     if (failed_) return;
     failure_ = std::move(cause);
     failed_ = true;
-    // An abort waits for the caller's own kernels ahead of NCCL's, and those may be stuck too.
     wait_policy_.warn(world_rank_, text("rank ", world_rank_, " aborts NCCL: ", cause_of(failure_)));
+    wake_.notify_one();
+  }
+
+  void abort() {
     if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
   }
 
@@ -251,8 +267,7 @@ class Communicator {
   bool stopping_ = false;
   std::exception_ptr failure_;  ///< Set once, before `failed_`.
   std::atomic<bool> failed_ = false;
-  std::atomic<const Stream*> holder_ = nullptr;
-  std::thread::id reserver_;
+  std::shared_ptr<Reservation> reservation_;
 
   std::condition_variable wake_;
   std::thread watchdog_;
