@@ -1,7 +1,11 @@
-// Times a save and a load of 1 GB beside a plain write and read of as much: checkpoint_bench FOLDER
+// Times checkpoints: checkpoint_bench FOLDER [MILLIONS OF WEIGHTS]
+//
+// One rank saves 50,000 tensors. Then two ranks with AdamW save in the background, beside a memcpy of the
+// same state, and save and load beside a plain write and read.
 
 #include <sys/resource.h>
 
+#include <cstring>
 #include <gradwire/io.hpp>
 #include <iostream>
 #include <vector>
@@ -12,65 +16,125 @@ namespace gw = gradwire;
 
 namespace {
 
+using gw::detail::fixed;
 using timing::median;
 using timing::seconds_of;
 
-double peak_megabytes() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return static_cast<double>(usage.ru_maxrss) / 1e3;
+struct Job {
+  std::vector<float> weights, gradient;
+  gw::Parameters<> params;
+  gw::DataParallel<gw::AnyBackend, gw::Dense, gw::AdamW> dp;
+
+  Job(gw::AnyBackend& world, std::size_t tensors, std::size_t length)
+      : weights(tensors * length, 1), gradient(weights), dp(world, listed(length), gw::Dense{}, gw::AdamW{}) {
+    dp.step();
+  }
+
+  gw::Parameters<>& listed(std::size_t length) {
+    for (std::size_t at = 0; at < weights.size(); at += length)
+      params.add("layers." + std::to_string(at / length) + ".weight", {&weights[at], length},
+                 {&gradient[at], length});
+    return params;
+  }
+};
+
+/// From when all ranks start to when the last has ended.
+double together(gw::AnyBackend& world, gw::detail::FunctionRef<void()> work) {
+  world.barrier();
+  return seconds_of([&] {
+    work();
+    world.barrier();
+  });
 }
 
-/// Weights and Adam's two moments, sharded over the ranks. The files are new each time, and read from the
-/// page cache.
-void race(gw::AnyBackend& world, const std::filesystem::path& folder) {
-  constexpr std::size_t count = 1'000'000'000 / 12;
-  std::vector<float> weights(count, 1), gradient(count, 1), plain(world.rank() == 0 ? 3 * count : 0, 1);
-  gw::Parameters params;
-  params.add("weights", weights, gradient);
-  gw::DataParallel dp(world, params, gw::Dense{}, gw::Adam{});
-  dp.step();
-  const double memory = peak_megabytes();
+/// Each rank's memcpy is of its state, which is the weights and its half of both moments, into memory that it
+/// has used before.
+void time_stalls(Job& job, const std::filesystem::path& folder) {
+  gw::AnyBackend& world = job.dp.world();
+  std::vector<float> copy(job.weights.size());
+  for (const bool copies : {true, false}) {
+    gw::Checkpoints checkpoints(folder, {.keep = 1, .copy_in_memory = copies});
+    std::vector<double> memcpys, stalls, totals;
+    for (int round = 0; round < 5; ++round) {
+      memcpys.push_back(together(world, [&] {
+        for (const auto* from : {&job.weights, &job.gradient})
+          std::memcpy(copy.data(), from->data(), sizeof(float) * copy.size());
+      }));
+      stalls.push_back(together(world, [&] { checkpoints.start_save(job.dp, round + (copies ? 0 : 5)); }));
+      totals.push_back(stalls.back() + together(world, [&] { static_cast<void>(checkpoints.list()); }));
+    }
+    checkpoints.wait();
+    if (world.rank() != 0) continue;
+    const double first = stalls[0], usual = median(stalls), memcpy = median(memcpys);
+    std::cout << (copies ? "with a copy" : "without a copy") << ": a stall of " << fixed(usual, 2) << " s, "
+              << fixed(usual / memcpy, 2) << " times a memcpy of " << fixed(memcpy, 2) << " s; the first "
+              << fixed(first, 2) << " s, " << fixed(first / memcpy, 2) << " times; durable after "
+              << fixed(median(totals), 2) << " s\n";
+  }
+}
+
+/// The files are new each time, and read from the page cache.
+void time_waits(Job& job, const std::filesystem::path& folder) {
+  gw::AnyBackend& world = job.dp.world();
+  const std::span<std::byte> third = std::as_writable_bytes(std::span(job.gradient));
   const auto plainly = [&](gw::detail::FunctionRef<void()> work) {
-    const double seconds = world.rank() == 0 ? seconds_of(work) : 0;
-    world.barrier();
-    return seconds;
+    return together(world, [&] { world.rank() == 0 ? work() : void(); });
   };
   std::vector<double> writes, saves, reads, loads;
-  for (int round = 0; round < 5; ++round) {
+  for (int round = 0; round < 3; ++round) {
     writes.push_back(plainly([&] {
       const auto file = gw::detail::File::to_write(folder / "plain");
-      file.write(0, std::as_bytes(std::span(plain)));
+      for (const std::size_t part : {0U, 1U, 2U}) file.write(part * third.size(), third);
       file.sync();
     }));
-    saves.push_back(seconds_of([&] { gw::save(folder / "saved", dp); }));
     reads.push_back(plainly([&] {
-      gw::detail::File::to_read(folder / "plain").read(0, std::as_writable_bytes(std::span(plain)));
+      for (const std::size_t part : {0U, 1U, 2U})
+        gw::detail::File::to_read(folder / "plain").read(part * third.size(), third);
     }));
-    loads.push_back(seconds_of([&] { gw::load(folder / "saved", dp); }));
-    plainly([&] {
-      std::filesystem::remove(folder / "plain");
-      gw::detail::CheckpointFolder(folder / "saved").remove();
-    });
+    plainly([&] { std::filesystem::remove_all(folder); });
+    saves.push_back(together(world, [&] { gw::save(folder / "saved", job.dp); }));
+    loads.push_back(together(world, [&] { gw::load(folder / "saved", job.dp); }));
+    plainly([&] { std::filesystem::remove_all(folder); });
   }
   if (world.rank() != 0) return;
-  using gw::detail::fixed;
-  std::cout << world.size() << " ranks: save " << fixed(median(saves), 2) << " s, "
-            << fixed(median(saves) / median(writes), 2) << " times a write and sync; load "
-            << fixed(median(loads), 2) << " s, " << fixed(median(loads) / median(reads), 2)
-            << " times a read; peak memory grew by " << fixed(peak_megabytes() - memory, 1) << " MB\n";
+  std::cout << "save " << fixed(median(saves), 2) << " s, " << fixed(median(saves) / median(writes), 2)
+            << " times a write and sync; load " << fixed(median(loads), 2) << " s, "
+            << fixed(median(loads) / median(reads), 2) << " times a read\n";
+}
+
+void time_many_tensors(gw::AnyBackend& world, const std::filesystem::path& folder) {
+  const auto peak_megabytes = [] {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return static_cast<double>(usage.ru_maxrss) / 1e3;
+  };
+  Job job(world, 50'000, 16);
+  const double memory = peak_megabytes();
+  std::vector<double> saves(5);
+  for (double& seconds : saves) seconds = seconds_of([&] { gw::save(folder / "many", job.dp); });
+  std::cout << "50,000 tensors: save " << fixed(median(saves), 2) << " s, and peak memory grew by "
+            << fixed(peak_megabytes() - memory, 0) << " MB";
+  std::cout << "; load " << fixed(seconds_of([&] { gw::load(folder / "many", job.dp); }), 2) << " s\n";
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 2 || !std::filesystem::is_directory(argv[1])) {
-    std::cerr << "usage: checkpoint_bench FOLDER, which is on the disk to be timed\n";
+  const std::optional<double> millions = argc == 3 ? gw::detail::parse_number(argv[2]) : 250;
+  if (argc < 2 || argc > 3 || !std::filesystem::is_directory(argv[1]) ||
+      !(millions >= 1.0 && millions <= 1e5)) {
+    std::cerr
+        << "usage: checkpoint_bench FOLDER [MILLIONS OF WEIGHTS]. The folder is on the disk to be timed.\n";
     return 2;
   }
   const std::filesystem::path own = gw::detail::unused_path(std::string(argv[1]) + "/checkpoint_bench-");
-  for (const int ranks : {1, 2}) gw::run_threads(ranks, [&](gw::Threads& world) { race(world, own); });
-  std::filesystem::remove(own);
+  gw::run_threads(1, [&](gw::Threads& world) { time_many_tensors(world, own); });
+  gw::run_threads(2, [&](gw::Threads& world) {
+    Job job(world, static_cast<std::size_t>(millions.value()), 1'000'000);
+    time_stalls(job, own);
+    time_waits(job, own);
+  });
+  std::filesystem::remove_all(own);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

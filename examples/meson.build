@@ -70,7 +70,7 @@ endif
 # Nothing refers to libtorch_cuda, which registers its kernels when it is loaded.
 lm_on_gpu = train_on_gpu and import('fs').exists(torch / 'lib/libtorch_cuda.so')
 lm_gpu_args = torch_headers + ['--expt-relaxed-constexpr']
-gradwire_lm = executable('gradwire-lm', 'lm/main.cpp', 'lm/text.cpp',
+gradwire_lm = executable('gradwire-lm', 'lm/main.cpp', 'lm/published.cpp', 'lm/text.cpp',
   lm_on_gpu ? [gpus, nvcc.process('lm/gpu.cu', extra_args: lm_gpu_args + '-O2')] : 'common/no_gpu.cpp',
   link_with: static_library('lm_flags', 'lm/settings.cpp', dependencies: train_deps, override_options: ['optimization=0']),
   link_args: lm_on_gpu ? ['-Wl,--no-as-needed', '-ltorch_cuda'] : [], dependencies: [torch_dep, common_dep, lm_on_gpu ? [nccl_dep, cudnn_dep] : []],

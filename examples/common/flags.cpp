@@ -138,10 +138,17 @@ void add_model(CLI::App& app, Settings& s) {
   app.option_defaults()->group("The model");
   app.add_option("--precision", s.precision, "Of the stored weights and gradients")
       ->transform(one_of({"fp32", "fp16", "bf16"}));
-  app.add_option("--weights", s.weights, "A safetensors file or a checkpoint to start from")
+  app.add_option("--weights", s.weights,
+                 "A safetensors file, a folder of shards or a checkpoint to start from")
       ->type_name("PATH");
-  app.add_flag("--partial", s.partial, "Takes those of --weights that fit by name and shape");
-  app.add_option("--freeze", s.freeze, "Tensors that are not trained, such as fc1.*")->type_name("PATTERN");
+  app.add_flag("--partial", s.partial, "Leaves out tensors that only --weights has, or only the model");
+  app.add_option("--ignore", s.ignore, "Tensors that are not taken from --weights, such as fc3.*")
+      ->type_name("PATTERN");
+  app.add_option("--pad", s.pad, "Tensors that may be smaller in --weights")->type_name("PATTERN");
+  app.add_option("--transpose", s.transpose, "Matrices that --weights has transposed")->type_name("PATTERN");
+  app.add_option("--freeze", s.freeze,
+                 "Tensors that are not trained, such as fc1.*; none thaws those of a resumed run")
+      ->type_name("PATTERN");
   app.add_option("--lr-scale", s.lr_scale, "Factors on the rate of some tensors, such as fc3.*=10")
       ->type_name("PATTERN=X");
   app.add_flag("--decay-biases", s.decay_biases, "Lets weight decay act on biases too");
@@ -200,6 +207,8 @@ void add_records(CLI::App& app, Settings& s, const std::string& watch) {
   app.add_flag("--no-saved-settings", s.no_saved_settings,
                "Takes no flags from the settings.toml in --out, as when that is lost");
   app.add_flag("--no-checkpoints", s.no_checkpoints, "Saves none")->excludes("--resume");
+  app.add_flag("--no-checkpoint-copy", s.no_checkpoint_copy,
+               "Saves without a copy in memory, and waits for the writing");
   app.add_option("--save-every-steps", s.save_every_steps, "0 for never")->check(at_least(0));
   app.add_option("--save-every-epochs", s.save_every_epochs, "0 for never")->check(at_least(0));
   app.add_option("--keep", s.keep, "So many newest checkpoints, or 0 for all")->check(at_least(0));
@@ -221,13 +230,15 @@ void check_together(const Settings& s) {
   if (!s.address.empty() && (s.backend == "threads" || s.backend == "mpi"))
     throw CLI::ValidationError("--address", "it needs --backend tcp");
   if (s.rank && !s.asks_for_tcp()) throw CLI::ValidationError("--rank", "it needs --backend tcp");
-  if (s.partial && s.weights.empty()) throw CLI::ValidationError("--partial", "it needs --weights");
+  if (s.weights.empty() && (s.partial || !s.ignore.empty() || !s.pad.empty() || !s.transpose.empty()))
+    throw CLI::ValidationError("--partial, --ignore, --pad or --transpose", "it needs --weights");
   if (s.rate_cap && s.rate_scaling != "damped")
     throw CLI::ValidationError("--rate-cap", "it needs --rate-scaling damped");
 }
 
 void resolve(const CLI::App& app, const Program& program, Settings& s) {
   if (!s.trains() && s.mode != "synthetic") s.strategy = {};  // These make no step.
+  std::erase(s.freeze, "none");
   if (s.device.empty()) s.device = s.backend == "nccl" ? "cuda" : "cpu";
   if (s.strategy.name == "diloco" && !is_given(app, "compress")) s.compress = "two-bit";
   const OptimizerDefaults& defaults =

@@ -22,18 +22,21 @@ gw::Watch watch_of(const Settings& s) {
 }
 
 gw::Checkpoints checkpoints_of(const Settings& s) {
-  return gw::Checkpoints(std::filesystem::path(s.out) / "checkpoints",
-                         {s.save_every_steps, s.save_every_epochs, s.keep, watch_of(s)});
+  return gw::Checkpoints(
+      std::filesystem::path(s.out) / "checkpoints",
+      {s.save_every_steps, s.save_every_epochs, s.keep, watch_of(s), !s.no_checkpoint_copy});
 }
 
 /// Settings that the trainer refuses must not replace those of the run before. It goes last, so that the
 /// checkpoints of that run have been set aside before they could pass for those of these settings.
 class SettingsWriter final : public gw::Callback {
  public:
-  explicit SettingsWriter(const Settings& settings) : settings_(&settings) {}
+  SettingsWriter(const Settings& settings, const gw::Checkpoints& checkpoints)
+      : settings_(&settings), checkpoints_(&checkpoints) {}
 
+  /// Every folder that gets checkpoints also gets their settings.
   void on_start(gw::Run& run) override {
-    if (run.world().rank() != 0) return;
+    if (run.world().rank() != 0 && !checkpoints_->is_keeper()) return;
     if (run.position().step == 0) set_aside_last_run(*settings_);
     write_settings(*settings_);
   }
@@ -41,6 +44,7 @@ class SettingsWriter final : public gw::Callback {
 
  private:
   const Settings* settings_;
+  const gw::Checkpoints* checkpoints_;
 };
 
 /// Notes whether the gradient of this rank's latest batch was finite.
@@ -85,12 +89,12 @@ std::vector<std::unique_ptr<gw::Callback>> callbacks_of(const Settings& s) {
 /// Returns whether there was a checkpoint.
 bool resume(const Settings& s, Training& training, const gw::Checkpoints& checkpoints) {
   gw::Run& run = training.run();
+  const std::optional<std::filesystem::path> from = checkpoints.resume(run);
   gw::detail::on_rank_0(run.world(), "resume", [&] {
-    if (!checkpoints.list().empty() || steps_of_last_run(s) == 0) return;
+    if (from || steps_of_last_run(s) == 0) return;
     throw std::runtime_error("the run in " + s.out + " has made " + std::to_string(steps_of_last_run(s)) +
                              " steps, but its checkpoints are not there. For a new run, leave out --resume.");
   });
-  const std::optional<std::filesystem::path> from = checkpoints.resume(run);
   training.reset_optimizer();
   if (run.world().rank() == 0)
     std::cout << (from ? "resumed from " + from->string()
@@ -173,9 +177,10 @@ void Job::take_weights(Training& training) const {
   if (run.world().rank() == 0 && s.weights.empty()) {
     load_newest_weights(s, run);
   } else if (run.world().rank() == 0) {
-    const gw::LoadReport report = gw::load_weights(s.weights, run.parameters(), {.strict = !s.partial});
-    for (const std::string& name : report.missing)
-      std::cout << name << " is not loaded: no tensor of --weights fits it\n";
+    gw::LoadOptions options{.strict = !s.partial, .ignore = s.ignore, .transpose = s.transpose, .pad = s.pad};
+    adapt(options);
+    const gw::LoadReport report = gw::load_weights(s.weights, run.parameters(), options);
+    for (const std::string& name : report.missing) std::cout << name << " is not loaded from --weights\n";
     std::cout << "loaded " << s.weights << '\n';
   }
   training.broadcast_weights();
@@ -190,7 +195,7 @@ bool Job::train(Training& training, const std::function<std::vector<gw::EpochRep
   gw::Checkpoints checkpoints = checkpoints_of(s);
   for (const auto& callback : callbacks) training.add(*callback);
   if (!s.no_checkpoints) training.add(checkpoints);
-  SettingsWriter settings_writer(s);
+  SettingsWriter settings_writer(s, checkpoints);
   GradientWatch gradients;
   training.add(settings_writer);
   training.add(gradients);

@@ -10,6 +10,10 @@
 #include "output.hpp"
 #include "settings.hpp"
 
+namespace gradwire {
+struct LoadOptions;
+}
+
 namespace train {
 
 /// One rank's strategy and trainer, whatever the model and its device.
@@ -60,6 +64,8 @@ class Job {
              const std::function<gradwire::Metrics()>& validate) const;
 
  private:
+  /// Adds what the program knows of the files that --weights may name.
+  virtual void adapt(gradwire::LoadOptions& /*options*/) const {}
   void take_weights(Training& training) const;
 
   Settings settings_;

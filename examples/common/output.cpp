@@ -34,15 +34,19 @@ std::string hex(std::uint64_t number) {
 
 std::filesystem::path replace(const Settings& settings, const std::string& name, const std::string& text) {
   std::filesystem::path path = std::filesystem::path(settings.out) / name;
+  replace_text(path, text);
+  return path;
+}
+
+}  // namespace
+
+void replace_text(const std::filesystem::path& path, const std::string& text) {
   gradwire::detail::replace_file(path, [&](const std::filesystem::path& draft) {
     const auto file = gradwire::detail::File::to_write(draft);
     file.write(0, gradwire::detail::bytes_in(text));
     file.sync();
   });
-  return path;
 }
-
-}  // namespace
 
 OutputLock claim_output(const Settings& settings, const gradwire::AnyBackend& world) {
   std::error_code error;

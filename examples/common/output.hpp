@@ -18,6 +18,9 @@
 
 namespace train {
 
+/// The file is whole at any moment, with its old text or the new.
+void replace_text(const std::filesystem::path& path, const std::string& text);
+
 struct Summary {
   int ranks = 0;
   gradwire::Position position;

@@ -27,7 +27,7 @@ inline bool is_given(const CLI::App& app, const std::string& name) {
 }
 
 /// Those that concern one start alone, and those that a given flag outdates.
-inline std::set<std::string> not_inherited(const CLI::App& app) {
+inline std::set<std::string> not_inherited(const CLI::App& app, const std::vector<CLI::ConfigItem>& earlier) {
   constexpr std::array outdates{std::pair{"backend", "ranks"}, std::pair{"backend", "address"},
                                 std::pair{"epochs", "steps"},  std::pair{"steps", "epochs"},
                                 std::pair{"watch", "goal"},    std::pair{"mode", "watch"},
@@ -35,6 +35,18 @@ inline std::set<std::string> not_inherited(const CLI::App& app) {
   std::set<std::string> names{"out", "epochs-per-run", "no-checkpoints"};
   for (const auto& [given, outdated] : outdates) {
     if (is_given(app, given)) names.insert(outdated);
+  }
+  const auto changes = [&](const std::string& name) {
+    const auto had = std::ranges::find(earlier, name, &CLI::ConfigItem::name);
+    return is_given(app, name) && had != earlier.end() && !had->inputs.empty() &&
+           lower_case(had->inputs.front()) != lower_case(app.get_option("--" + name)->results().back());
+  };
+  if (changes("compress")) names.insert({"residual-decay", "mean-over-senders"});
+  if (!changes("strategy")) return names;
+  names.insert("overlap");
+  for (const CLI::Option* option : app.get_options()) {
+    if (option->get_group() == app.get_option("--strategy")->get_group())
+      names.insert(option->get_single_name());
   }
   return names;
 }
@@ -109,11 +121,14 @@ inline void inherit(CLI::App& app, ConfigFile& format, const Settings& s) {
   std::istringstream to_check(*earlier), to_take(*earlier);
   if (uses_its_weights) {
     format.takes = [](const std::string& name) {
-      return std::set<std::string>{"model", "layers", "width", "context", "data", "precision"}.contains(name);
+      return std::set<std::string>{"model",   "layout",    "layers", "width",       "vocabulary",
+                                   "context", "positions", "data",   "data-format", "precision"}
+          .contains(name);
     };
   } else {
-    require_same_unit(app, format.from_config(to_check));
-    format.takes = [left_out = not_inherited(app)](const std::string& name) {
+    const std::vector<CLI::ConfigItem> flags = format.from_config(to_check);
+    require_same_unit(app, flags);
+    format.takes = [left_out = not_inherited(app, flags)](const std::string& name) {
       return !left_out.contains(name);
     };
   }

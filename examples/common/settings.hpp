@@ -49,6 +49,7 @@ struct Settings {  // NOLINT(*.Padding)
   std::string precision = "fp32";
   std::string weights;
   bool partial = false;
+  std::vector<std::string> ignore, pad, transpose;
   std::vector<std::string> freeze, lr_scale;
   bool decay_biases = false;
 
@@ -78,7 +79,7 @@ struct Settings {  // NOLINT(*.Padding)
   double min_delta = 0;
   std::optional<int> patience;
 
-  bool resume = false, no_saved_settings = false, no_checkpoints = false;
+  bool resume = false, no_saved_settings = false, no_checkpoints = false, no_checkpoint_copy = false;
   std::int64_t save_every_steps = 0, save_every_epochs = 1, keep = 2;
   std::vector<std::string> log{"csv", "jsonl"};
   std::int64_t log_every = 50;

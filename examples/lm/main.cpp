@@ -1,4 +1,4 @@
-// gradwire-lm: trains a GPT on the bytes of a text.
+// gradwire-lm: trains a GPT on the bytes of a text, or on token ids.
 
 #include "job.hpp"
 

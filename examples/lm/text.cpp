@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <gradwire/core/random.hpp>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -48,36 +49,81 @@ void tidy_dictionary(Bytes& text) {
   });
 }
 
+/// Bare ids, as nanoGPT writes them, or with the header of llm.c, which says how wide they are.
+Windows read_ids(const std::filesystem::path& path, const Settings& settings) {
+  Windows ids{train::DataFile(path).read_up_to(std::numeric_limits<std::size_t>::max()),
+              sizeof(std::uint32_t)};
+  constexpr std::size_t header_bytes = 1024;
+  constexpr std::int64_t magic_of_16_bits = 20240520, magic_of_32_bits = 20240801;
+  const std::int64_t magic = ids.bytes.size() >= header_bytes ? ids.token(0) : 0;
+  if (magic == magic_of_16_bits || magic == magic_of_32_bits) {
+    const auto count = static_cast<std::size_t>(ids.token(2));
+    ids.bytes.erase(ids.bytes.begin(), ids.bytes.begin() + header_bytes);
+    ids.width = magic == magic_of_16_bits ? 2 : 4;
+    if (ids.bytes.size() != count * ids.width)
+      train::refuse(path, "has " + std::to_string(ids.tokens()) + " ids, and its header says " +
+                              std::to_string(count) + ".");
+  } else if (settings.data_format == "uint16") {
+    ids.width = 2;
+  }
+  if (std::string_view(reinterpret_cast<const char*>(ids.bytes.data()), ids.bytes.size())
+          .starts_with("\x93NUMPY"))
+    train::refuse(path, "has the header of NumPy. Write the ids with tofile.");
+  if (ids.bytes.size() % ids.width != 0)
+    train::refuse(path, "ends within an id, so it is cut off or not of " + settings.data_format + ".");
+  bool upper_halves_are_0 = ids.width == 2 && ids.tokens() > 64, lower_halves_are_0 = true;
+  for (std::size_t i = 0; i < ids.tokens(); ++i) {
+    const std::int64_t id = ids.token(i);
+    (i % 2 == 1 ? upper_halves_are_0 : lower_halves_are_0) &= id == 0;
+    if (id < settings.vocabulary) continue;
+    train::refuse(path, "has the id " + std::to_string(id) + " at place " + std::to_string(i) +
+                            ", and --vocabulary is " + std::to_string(settings.vocabulary) +
+                            ". Raise that, or correct --data-format.");
+  }
+  if (upper_halves_are_0 && !lower_halves_are_0)
+    train::refuse(path, "has 0 for every second id. Give --data-format uint32.");
+  return ids;
+}
+
 }  // namespace
 
-Bytes Windows::load(gradwire::Batch batch, std::uint64_t seed) const {
-  Bytes rows;
+std::int64_t Windows::token(std::size_t index) const {
+  std::uint32_t id = 0;
+  std::memcpy(&id, &bytes[index * width], width);
+  return id;
+}
+
+std::vector<std::int64_t> Windows::load(gradwire::Batch batch, std::uint64_t seed) const {
+  std::vector<std::int64_t> rows;
   for (const std::size_t index : batch) {
-    const std::size_t shift = shifts ? gradwire::detail::derive(seed, index) % stride : 0;
-    const auto window = std::span(text).subspan(index * stride + shift, context + 1);
-    rows.insert(rows.end(), window.begin(), window.end());
+    const std::size_t first = index * stride + (shifts ? gradwire::detail::derive(seed, index) % stride : 0);
+    for (std::size_t i = first; i <= first + context; ++i) rows.push_back(token(i));
   }
   return rows;
 }
 
-Corpus read_corpus(const std::filesystem::path& path, std::size_t context) {
+Corpus read_corpus(const std::filesystem::path& path, const Settings& settings) {
   constexpr std::size_t one_in = 20;
-  Bytes text = read_text(path);
-  if (path.string().ends_with(".dict.dz")) tidy_dictionary(text);
-  const std::size_t block = std::min(std::max<std::size_t>(4096, 2 * context), text.size() / one_in);
+  const auto context = static_cast<std::size_t>(settings.context);
+  Windows all = settings.reads_text() ? Windows{read_text(path)} : read_ids(path, settings);
+  if (settings.reads_text() && path.string().ends_with(".dict.dz")) tidy_dictionary(all.bytes);
+  const std::size_t block = std::min(std::max<std::size_t>(4096, 2 * context), all.tokens() / one_in);
   if (block <= context) {
-    train::refuse(path, "has " + std::to_string(text.size()) + " bytes of text, and --context " +
+    train::refuse(path, "has " + std::to_string(all.tokens()) +
+                            (settings.reads_text() ? " bytes of text" : " ids") + ", and --context " +
                             std::to_string(context) + " needs " + std::to_string(one_in * (context + 1)) +
                             ".");
   }
-  Corpus corpus{{{}, context, context, true}, {{}, context}};
-  for (std::size_t number = 0; number * block < text.size(); ++number) {
-    const auto part = gradwire::detail::Range{0, text.size()}.chunk(number, block).of(std::span(text));
-    Bytes& to = (number % one_in == 0 ? corpus.validation : corpus.train).text;
+  Corpus corpus{{{}, all.width, context, context, true}, {{}, all.width, context}};
+  for (std::size_t number = 0; number * block < all.tokens(); ++number) {
+    const auto part = gradwire::detail::Range{0, all.bytes.size()}
+                          .chunk(number, block * all.width)
+                          .of(std::span(all.bytes));
+    Bytes& to = (number % one_in == 0 ? corpus.validation : corpus.train).bytes;
     to.insert(to.end(), part.begin(), part.end());
   }
   // One or two thousand windows, however long the text is.
-  corpus.validation.stride = std::max(context, std::bit_floor(corpus.validation.text.size() / 1024));
+  corpus.validation.stride = std::max(context, std::bit_floor(corpus.validation.tokens() / 1024));
   return corpus;
 }
 

@@ -4,4 +4,5 @@
 
 #include "gradwire/gradwire.hpp"
 #include "gradwire/torch/model.hpp"
+#include "gradwire/torch/optimizer_state.hpp"
 #include "gradwire/torch/parameters.hpp"

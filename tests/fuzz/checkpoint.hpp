@@ -70,18 +70,20 @@ inline std::string unsigned_copy(std::string file) {
 inline bool sign_as_state() try {
   const gw::detail::SafetensorsReader file("input");
   std::vector<gw::detail::StoredArray> arrays;
-  for (const auto& entry : file.arrays()) {
+  for (const auto& entry : file.header().arrays) {
     if (entry.second.type) arrays.push_back(entry.second);
   }
   gw::detail::Metadata metadata;
-  for (const char* key : {gw::detail::ranks_key, gw::detail::model_key})
+  for (const char* key : {gw::detail::ranks_key, gw::detail::model_key, gw::detail::parts_key})
     metadata[key] = file.metadata(key).value_or("");
   std::filesystem::remove("checkpoint/state.safetensors");
-  gw::detail::SafetensorsWriter writer("checkpoint/state.safetensors", arrays, metadata);
+  const auto state = gw::detail::File::to_write("checkpoint/state.safetensors");
+  gw::detail::SafetensorsWriter writer(
+      [&](std::uint64_t at, std::span<const std::byte> bytes) { state.write(at, bytes); }, arrays, metadata);
   for (const gw::detail::StoredArray& array : arrays) {
     std::vector<std::byte> bytes(array.bytes.size());
     file.read(array, 0, std::span(bytes));
-    writer.append(array.name, bytes);
+    writer.append(bytes);
   }
   writer.finish();
   return true;

@@ -213,7 +213,17 @@ TEST_CASE("a damaged checkpoint, or one of another model, is named on all ranks 
         damaged(
             "state.safetensors", [](std::string& text) { text.pop_back(); },
             R"("optimizer_name" reaches past the end)");
+        damaged("shard-00000.safetensors", flip_last,
+                R"(tensor "exp_avg_sq/t1" does not match its checksum)");
+        damaged("rank-00001.safetensors", flip_last, R"(tensor "residual/t0" does not match its checksum)");
+        gw::save(path, saved.dp);
+        if (world.rank() == 0) fs::remove(path / "rank-00001.safetensors");
+        check_error<gw::DamagedFile>([&] { gw::load(path, target.dp); }, {"rank-00001.safetensors"});
         gw::save(folder / "other", target.dp);
+        damaged(
+            "rank-00001.safetensors",
+            [&](std::string& text) { text = text_of(folder / "other/rank-00001.safetensors"); },
+            "belongs to another checkpoint");
         damaged(
             "model.safetensors",
             [&](std::string& text) { text = text_of(folder / "other/model.safetensors"); },
@@ -228,10 +238,8 @@ TEST_CASE("a damaged checkpoint, or one of another model, is named on all ranks 
         unfit({world, "topk:0.1", 1, {300, 8}}, R"(tensor "t1" as [7], and the model as [8])");
         unfit({world, "topk:0.1", 1, {300, 7, 1}}, R"(has no tensor "t2")");
         unfit({world, "topk:0.1", 1, {300}}, R"("t1" that the model lacks)");
-        unfit({world, "none", 1}, "that this run does not keep");
         unfit({world, "topk:0.1", 1, {300, 7}, gw::Sgd{.momentum = 0.5f}},
               R"("Adam", and this run has "Sgd")");
-        unfit({world, "topk:0.1", 1, {300, 7}, gw::Adam{.amsgrad = true}}, R"(no state "max_exp_avg_sq/t0")");
         check_error([&] { gw::load(folder / "nothing", target.dp); }, {"there is no checkpoint"});
         gw::load(path, target.dp);
         CHECK((target.all() == saved.all()));
@@ -287,7 +295,7 @@ TEST_CASE("a save that fails or is cut off leaves the checkpoint before it, and 
         rlimit limit{};
         getrlimit(RLIMIT_FSIZE, &limit);
         for (const rlim_t room :
-             {100'000U, 300'000U}) {  // The disk is full in one file, and then in the other.
+             {1000U, 160'300U}) {  // The disk is full in the model's file, and then in a shard.
           const rlimit full{room, limit.rlim_max};
           on_rank_0([&] {
             CHECK((std::signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &full) == 0));

@@ -103,19 +103,44 @@ Floats train_stored(const StoredRun& run, const fs::path& from, const fs::path& 
   return trained;
 }
 
-/// The bytes of each array of a safetensors file, read without gradwire.
-std::map<std::string, std::string> arrays_in(const fs::path& path) {
-  const std::string bytes = text_of(path);
-  std::uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), sizeof length);
-  const nlohmann::json header = nlohmann::json::parse(bytes.substr(8, length));
+/// The bytes of each array of a checkpoint, read without gradwire. Those of the ranks follow each other.
+std::map<std::string, std::string> arrays_in(const fs::path& folder) {
   std::map<std::string, std::string> arrays;
-  for (const auto& item : header.items()) {
-    if (item.key() == "__metadata__") continue;
-    const auto offsets = item.value().at("data_offsets").get<std::array<std::size_t, 2>>();
-    arrays[item.key()] = bytes.substr(8 + length + offsets[0], offsets[1] - offsets[0]);
+  for (const std::string& name : names_in(folder)) {
+    const std::string bytes = text_of(folder / name);
+    std::uint64_t length = 0;
+    std::memcpy(&length, bytes.data(), sizeof length);
+    const nlohmann::json header = nlohmann::json::parse(bytes.substr(8, length));
+    for (const auto& item : header.items()) {
+      if (item.key() == "__metadata__") continue;
+      const auto offsets = item.value().at("data_offsets").get<std::array<std::size_t, 2>>();
+      arrays[item.key()] += bytes.substr(8 + length + offsets[0], offsets[1] - offsets[0]);
+    }
   }
   return arrays;
+}
+
+template <class T>
+std::vector<T> values_in(const std::string& bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  std::ranges::copy(bytes, reinterpret_cast<char*>(values.data()));
+  return values;
+}
+
+/// Formats 1 and 2 have a server's counts in two arrays.
+void check_server_counts(std::map<std::string, std::string>& stored,
+                         std::map<std::string, std::string>& kept) {
+  if (!stored.contains("server_counts")) return;
+  const std::string prefix = kept.contains("centre_step") ? "centre_" : "";
+  const auto steps = [&](const char* key) {
+    return static_cast<double>(values_in<std::int64_t>(kept[prefix + key]).at(0));
+  };
+  CHECK(values_in<double>(stored.extract("server_counts").mapped()) ==
+        Doubles{steps("step"), values_in<double>(kept["largest_rate"]).at(0), steps("step/matrix"),
+                steps("step/narrow")});
+  if (stored.contains("momentum_products"))
+    CHECK((stored.extract("momentum_products").mapped() ==
+           kept["momentum_product/matrix"] + kept["momentum_product/narrow"]));
 }
 
 }  // namespace
@@ -126,25 +151,20 @@ TEST_CASE("a checkpoint of each format version and strategy opens whole, and its
     const Folder folder;
     const Floats unbroken =
         train_stored(run, {}, fs::path(new_fixtures != nullptr ? new_fixtures : folder.path()) / run.name);
-    for (const int version : {1, 2}) {
+    for (const int version : {1, 2, 3}) {
       const fs::path fixture =
           fs::path(GRADWIRE_FIXTURES) / ("version-" + std::to_string(version)) / run.name;
       INFO(fixture.string());
       const Floats resumed = train_stored(run, fixture, folder / "again");
-      for (const char* file : {"model.safetensors", "state.safetensors"}) {
-        auto kept = arrays_in(folder / "again" / file);
-        auto stored = arrays_in(fixture / file);
-        // Format 1 says whether an epoch has had an exchange, which decides nothing any more. Its
-        // asynchronous server has the rate of one gradient, which becomes that of all workers.
-        stored.erase("trainer/shared");
-        if (version == 1 && run.first_exact_version == no_version && stored.contains("optimizer")) {
-          const auto rate = [](const std::string& bytes) {
-            return std::bit_cast<double>(*reinterpret_cast<const std::array<char, 8>*>(bytes.data()));
-          };
-          CHECK(rate(kept["optimizer"]) == 2 * rate(stored.extract("optimizer").mapped()));
-        }
-        for (const auto& array : stored) CHECK_MESSAGE((kept[array.first] == array.second), array.first);
-      }
+      auto kept = arrays_in(folder / "again"), stored = arrays_in(fixture);
+      // Format 1 says whether an epoch has had an exchange, which decides nothing any more. Its asynchronous
+      // server has the rate of one gradient, which becomes that of all workers.
+      stored.erase("trainer/shared");
+      if (version == 1 && run.first_exact_version == no_version)
+        CHECK(values_in<double>(kept["optimizer"]).at(0) ==
+              2 * values_in<double>(stored.extract("optimizer").mapped()).at(0));
+      check_server_counts(stored, kept);
+      for (const auto& array : stored) CHECK_MESSAGE((kept[array.first] == array.second), array.first);
       CHECK(distance(resumed, unbroken) < (version >= run.first_exact_version ? 1e-4 : 5));
     }
   }

@@ -25,10 +25,15 @@ std::unique_ptr<gw::Callback> make_writer(const fs::path& path) {
 void fit_with(
     std::unique_ptr<gw::Callback>& writer, const std::function<void()>& in_second_epoch = [] {}) {
   gw::run_threads(1, [&](gw::AnyBackend& world) {
-    const auto on_step = [&](const gw::StepReport& report) { report.step == 2 ? in_second_epoch() : void(); };
-    Job job(world, {.epochs = 2, .on_step = on_step});
-    job.trainer.add(*writer);
-    job.trainer.fit(counting(4));
+    std::optional<Job<>> job;
+    const auto on_step = [&](const gw::StepReport& report) {
+      if (report.step != 2) return;
+      job->model.params.table()->status().for_saves(&gw::detail::PendingSaves::join);
+      in_second_epoch();
+    };
+    job.emplace(world, gw::TrainerOptions{.epochs = 2, .on_step = on_step});
+    job->trainer.add(*writer);
+    job->trainer.fit(counting(4));
   });
 }
 

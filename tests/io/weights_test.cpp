@@ -1,3 +1,5 @@
+#include <deque>
+
 #include "support/files.hpp"
 
 using namespace test;
@@ -35,10 +37,12 @@ TEST_CASE("weights load by name from another program's file, and change their ty
   check_error<gw::InvalidArgument>([&] { gw::load_weights(folder / "w", params); },
                                    {R"("flag" as [], and the model as [2])"});
   CHECK(b == Floats{9, 9, 9});
-  const gw::LoadReport report = gw::load_weights(folder / "w", params, {.strict = false});
+  check_error<gw::InvalidArgument>([&] { gw::load_weights(folder / "w", params, {.strict = false}); },
+                                   {R"("flag" as [])", "option ignore"});
+  const gw::LoadReport report = gw::load_weights(folder / "w", params, {.strict = false, .ignore = {"f*"}});
   CHECK((float{a[0]} == 1.5f && float{a[1]} == -2 && b == Floats{3, 9, 9} && n[0] == -5));
   CHECK((report.missing == std::vector<std::string>{"flag"} &&
-         report.unexpected == std::vector<std::string>{"none"}));
+         report.unexpected == std::vector<std::string>{"flag", "none"}));
   Model other({2});
   check_error<gw::InvalidArgument>([&] { gw::load_weights(folder / "w", other.params, {.strict = false}); },
                                    {"none of the model's tensors"});
@@ -132,8 +136,7 @@ TEST_CASE("a tensor that no reader would take is not written") {
   CHECK(names_in(folder.path()).empty());
 }
 
-TEST_CASE(
-    "format versions 1 and 2 have the documented checksum of their header, and a later one is refused") {
+TEST_CASE("all format versions have the documented checksum of their header, and a later one is refused") {
   const Folder folder;
   Model model({2});
   std::array<std::int8_t, 3> values{};
@@ -142,7 +145,7 @@ TEST_CASE(
   const std::string file = text_of(folder / "w"), data = file.substr(file.size() - 11);
   nlohmann::json header = nlohmann::json::parse(file.substr(8, file.size() - 19));
   nlohmann::json& metadata = header["__metadata__"];
-  CHECK(metadata["gradwire.version"] == "2");
+  CHECK(metadata["gradwire.version"] == "3");
   const auto load_as = [&](const char* version, bool with_checksum) {
     metadata["gradwire.version"] = version;
     nlohmann::json summed = header;
@@ -154,10 +157,160 @@ TEST_CASE(
     write_text(folder / "w", safetensors(header.dump(1), data));
     gw::load_weights(folder / "w", model.params);
   };
-  for (const char* version : {"1", "2"}) {
+  for (const char* version : {"1", "2", "3"}) {
     check_error<gw::DamagedFile>([&] { load_as(version, false); }, {"header does not match"});
     CHECK_NOTHROW(load_as(version, true));
   }
-  check_error<gw::DamagedFile>([&] { load_as("3", false); }, {"header does not match"});
-  check_error([&] { load_as("3", true); }, {R"(format version "3")"});
+  check_error<gw::DamagedFile>([&] { load_as("4", false); }, {"header does not match"});
+  check_error([&] { load_as("4", true); }, {R"(format version "4")"});
+}
+
+namespace {
+
+nlohmann::json header_of(const fs::path& path) {
+  const std::string bytes = text_of(path);
+  std::uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), sizeof length);
+  return nlohmann::json::parse(bytes.substr(8, length));
+}
+
+/// Tensors of floats that count up from `first`.
+struct Named {
+  std::deque<Floats> values;
+  gw::Parameters<> params;
+
+  Named(std::initializer_list<std::pair<const char*, gw::Shape>> tensors, float first = 0) {
+    for (const auto& [name, shape] : tensors) {
+      params.add(name, values.emplace_back(counting(gw::detail::element_count(shape).value(), first)), {},
+                 shape);
+      first += static_cast<float>(values.back().size());
+    }
+  }
+};
+
+}  // namespace
+
+TEST_CASE("tied weights load from a file with either name or both, and are saved under both") {
+  const Folder folder;
+  const auto tied = [] {
+    Named model({{"wte", {2, 2}}}, 9);
+    model.params.add_alias({0}, "head");
+    return model;
+  };
+  gw::save_weights(folder / "first", Named({{"wte", {2, 2}}}).params);
+  gw::save_weights(folder / "second", Named({{"head", {2, 2}}}).params);
+  for (const char* name : {"first", "second", "both"}) {
+    const Named model = tied();
+    const gw::LoadReport report = gw::load_weights(folder / name, model.params);
+    CHECK((model.values[0] == counting(4) && report.missing.empty() && report.unexpected.empty()));
+    gw::save_weights(folder / "both", model.params);
+    CHECK((header_of(folder / "both").contains("wte") && header_of(folder / "both").contains("head")));
+  }
+  CHECK_NOTHROW(gw::load_weights(folder / "both", Named({{"wte", {2, 2}}}).params));
+  gw::save_weights(folder / "untied", Named({{"wte", {2, 2}}, {"head", {2, 2}}}).params);
+  check_error<gw::InvalidArgument>([&] { gw::load_weights(folder / "untied", tied().params); },
+                                   {"which the model ties"});
+  check_error<gw::InvalidArgument>(
+      [&] {
+        gw::load_weights(folder / "untied", Named({{"wte", {2, 2}}}).params);
+      },
+      {R"("head" that the model lacks)"});
+
+  // As Python's save_model writes them.
+  write_text(folder / "noted",
+             safetensors(
+                 R"({"__metadata__":{"wte":"head"},"head":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}})",
+                 bytes_of(Floats{5})));
+  const Named model({{"wte", {1}}});
+  gw::load_weights(folder / "noted", model.params);
+  CHECK(model.values[0] == Floats{5});
+}
+
+TEST_CASE("a file's tensors are renamed, transposed, padded or ignored, and all else stays strict") {
+  const Folder folder;
+  gw::save_weights(folder / "w",
+                   Named({{"net.fc.weight", {2, 3}}, {"net.wte", {2, 2}}, {"net.attn.bias", {1}}}).params);
+  const Named model({{"fc.weight", {3, 2}}, {"wte", {3, 3}}, {"head", {1}}}, 100);
+  gw::LoadOptions options;
+  const auto refuses = [&](std::initializer_list<std::string> words) {
+    try {
+      gw::load_weights(folder / "w", model.params, options);
+      FAIL("it has loaded");
+    } catch (const gw::InvalidArgument& error) {
+      const std::string message = error.what();
+      for (const std::string& word : words) CHECK_MESSAGE(message.find(word) != std::string::npos, message);
+      CHECK(message.find("strict") == std::string::npos);
+    }
+    CHECK(model.values[0] == counting(6, 100));
+  };
+  refuses({R"(in the file: "net.fc.weight", )", "option rename"});
+  options.rename = [](const std::string& /*name*/) { return "same"; };
+  refuses({R"(which both become "same")"});
+  options.rename = [](const std::string& name) { return name.substr(4); };
+  refuses({R"("net.fc.weight" as [2, 3], and the model as [3, 2])", "option transpose"});
+  options.transpose = {"*.weight", "fc2.*"};
+  refuses({R"("net.wte" as [2, 2])", "option pad"});
+  options.pad = {"wte"};
+  refuses({R"(has no tensor "head")"});
+  options.ignore = {"head"};
+  refuses({R"("attn.bias" that the model lacks)", "option ignore"});
+  options.ignore.emplace_back("*.attn.bias");
+  refuses({R"(pattern "fc2.*" of transpose)"});
+  options.transpose.pop_back();
+  const gw::LoadReport report = gw::load_weights(folder / "w", model.params, options);
+  CHECK(model.values[0] == Floats{0, 3, 1, 4, 2, 5});
+  CHECK(model.values[1] == Floats{6, 7, 108, 8, 9, 111, 112, 113, 114});
+  CHECK((report.missing == std::vector<std::string>{"head"} &&
+         report.unexpected == std::vector<std::string>{"net.attn.bias"}));
+}
+
+TEST_CASE("shapes and types survive a round trip") {
+  const Folder folder;
+  write_text(folder / "w", safetensors(R"({"n":{"dtype":"I64","shape":[],"data_offsets":[0,8]},
+      "m":{"dtype":"BOOL","shape":[1,2],"data_offsets":[8,10]}})",
+                                       bytes_of(std::vector<std::int64_t>{7}) + "\1\1"));
+  std::array<std::int64_t, 1> count{};
+  std::array<std::uint8_t, 2> mask{};
+  gw::Parameters params;
+  params.add_buffer("n", count);
+  params.add_buffer("m", mask);
+  gw::load_weights(folder / "w", params);
+  gw::save_weights(folder / "again", params);
+  nlohmann::json header = header_of(folder / "again");
+  header.erase("__metadata__");
+  CHECK(header == header_of(folder / "w"));
+}
+
+TEST_CASE("shards are written with their index, replace what was there, and load by folder or index") {
+  const Folder folder;
+  const fs::path index = folder / "s/model.safetensors.index.json",
+                 second = folder / "s/model-00002-of-00002.safetensors";
+  const auto model_from = [](float first) { return Named({{"a", {3}}, {"b", {1}}, {"c", {9}}}, first); };
+  gw::save_weights(folder / "s/model.safetensors", model_from(50).params);
+  gw::save_weights(folder / "s", model_from(60).params, {.shard_bytes = 1});
+  gw::save_weights(folder / "other", model_from(70).params, {.shard_bytes = 16});
+  gw::save_weights(folder / "s", model_from(0).params, {.shard_bytes = 16});
+  CHECK(names_in(folder / "s") ==
+        Names{"model-00001-of-00002.safetensors", second.filename(), index.filename()});
+  const std::string sound = text_of(index);
+  CHECK(nlohmann::json::parse(sound)["metadata"]["total_size"] == 52);
+  write_text(folder / "s/SAVED.JSON", "\xef\xbb\xbf\r\n" + sound + "\r\n\r\n");
+  for (const fs::path& path : {folder / "s", index, folder / "s/SAVED.JSON"}) {
+    const Named model = model_from(100);
+    gw::load_weights(path, model.params);
+    CHECK(model.values == model_from(0).values);
+  }
+  const auto refuses = [&](const std::string& text, const char* words) {
+    write_text(index, text);
+    check_error([&] { gw::load_weights(folder / "s", model_from(0).params); }, {words});
+  };
+  refuses(sound.substr(0, 50), "it is not JSON");
+  refuses("{}", "it has no weight_map");
+  refuses(std::string(100'000, '['), "nested too deeply");
+  refuses(R"({"weight_map":{"a":"../other/model-00001-of-00002.safetensors"}})", "no file beside it");
+  refuses(R"({"weight_map":{"a":"gone.safetensors"}})", "gone.safetensors");
+  refuses(R"({"weight_map":{"a":"model-00002-of-00002.safetensors"}})", R"(has no tensor "a")");
+  fs::copy_file(folder / "other" / second.filename(), second, fs::copy_options::overwrite_existing);
+  refuses(sound, "was not saved together with");
+  check_error([&] { gw::load_weights(folder.path(), model_from(0).params); }, {"has no model.safetensors"});
 }

@@ -67,6 +67,29 @@ class Resume(FilesCase):
         self.assertIn('no tensor "conv1.weight"', output)
         self.assertIn('model="mlp"', (self.out / "settings.toml").read_text())
 
+    def test_another_strategy_and_codec_go_on_with_a_layer_thawed(self):
+        self.call("--epochs", 1, "--strategy", "local-sgd", "--period", 5, "--compress", "topk:0.1", "--residual-decay", 0.9, "--freeze", "fc1.*")
+        output = self.call("--epochs", 2, "--resume", "--strategy", "data-parallel", "--compress", "none", "--freeze", "none")
+        self.assertRegex(output, r'(?s)another strategy.*"momentum/fc1.bias"')
+        self.assertNotIn("frozen\n", output)
+        self.assertGreater(self.read("summary.json")["accuracy"], 0.95)
+
+    @needs_mpi
+    def test_hosts_with_folders_of_their_own_resume_from_their_settings_and_without_any_one_folder(self):
+        def on_three(*flags):
+            script = f'exec "$@" --out {self.out}/${{PMI_RANK:-$OMPI_COMM_WORLD_RANK}}'
+            status, output = run("sh", "-c", script, "-", self.program, *flags, processes=3)
+            self.assertEqual(status, 0, output)
+            return output
+
+        flags = ("--data", self.data, "--batch-size", 16, "--optimizer", "adam", "--schedule", "constant")
+        on_three(*flags, "--epochs", 1)
+        on_three("--resume", "--epochs", 2)
+        for lost in range(3):
+            shutil.rmtree(self.out / str(lost))
+            self.assertIn(f"step-{21 * (2 + lost):09}", on_three(*flags, "--resume", "--epochs", 3 + lost))
+        self.assertEqual(self.read("0/summary.json")["weights_hash"], self.fit(*flags[4:], "--ranks", 3, epochs=5)["weights_hash"])
+
     def interrupt(self, number, victim, launcher=()):
         flags = (*RICH, "--schedule", "exponential:0.99", "--log-every", 1)
         with subprocess.Popen([str(word) for word in (*launcher, *self.command(*flags, "--steps", 30_000))], stdin=subprocess.DEVNULL,
@@ -121,21 +144,22 @@ class Safetensors(FilesCase):
         import numpy
         from safetensors.numpy import load_file
         self.call("--steps", 3, "--compress", "topk:0.5", "--optimizer", "adam", "--lr", 1e-4)
-        weights, state = (load_file(self.out / f"checkpoints/step-000000003/{name}.safetensors") for name in ("model", "state"))
+        weights, state, own = (load_file(self.out / f"checkpoints/step-000000003/{name}.safetensors") for name in ("model", "state", "rank-00001"))
         x = (numpy.frombuffer(self.files["t10k-images-idx3-ubyte"], numpy.uint8, offset=16).reshape(-1, 16) / 255 - 0.286) / 0.353
         for layer in 1, 2, 3:
             x = (x if layer == 1 else x.clip(0)) @ weights[f"fc{layer}.weight"].T + weights[f"fc{layer}.bias"]
         labels = numpy.frombuffer(self.files["t10k-labels-idx1-ubyte"], numpy.uint8, offset=8)
         self.assertAlmostEqual((x.argmax(1) == labels).mean(), self.read("summary.json")["accuracy"])
-        self.assertEqual((state["exp_avg/fc2.weight"].shape, state["residual/fc3.bias"].shape), ((256, 512), (2, 10)))
+        self.assertEqual((state["exp_avg/fc2.weight"].shape, own["residual/fc3.bias"].shape), ((256, 512), (10,)))
 
     def test_a_file_of_pythons_is_fine_tuned_in_part_with_a_frozen_layer(self):
         import numpy
         from safetensors.numpy import load_file, save_file
         given = {"fc1.weight": numpy.linspace(-1, 1, 512 * 16).astype(numpy.float16).reshape(512, 16), "fc3.bias": numpy.zeros(7)}
         save_file(given, self.out / "given")
-        self.refuses(["--weights", self.out / "given"], 'no tensor "fc1.bias"')
-        output = self.call("--weights", self.out / "given", "--partial", "--freeze", "fc1.*", "--lr-scale", "fc3.*=0.5", "--steps", 2)
+        self.refuses(["--weights", self.out / "given", "--partial"], '"fc3.bias" as [7]')
+        self.refuses(["--weights", self.out / "given", "--pad", "fc3.bias"], 'no tensor "fc1.bias"')
+        output = self.call("--weights", self.out / "given", "--partial", "--ignore", "fc3.*", "--freeze", "fc1.*", "--lr-scale", "fc3.*=0.5", "--steps", 2)
         self.assertRegex(output, r"(?s)fc1.weight +512 x 16 +8192  frozen.*lr x 0.5.*fc3.bias is not loaded")
         self.assertTrue((load_file(self.out / "checkpoints/best/model.safetensors")["fc1.weight"] == given["fc1.weight"]).all())
 

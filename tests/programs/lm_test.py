@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import struct
 import unittest
 from pathlib import Path
 
@@ -78,6 +79,28 @@ class Lm(FilesCase):
         self.fails(["--width", 40], "multiple of 32")
         self.fails(["--precision", "fp16"], "fp32 or bf16")
         self.fails(["--delay", 2], "local-sgd or diloco")
+
+    def test_token_ids_train_alike_in_each_format_and_bad_ones_are_named(self):
+        expected = self.summary("--steps", 2)["weights_hash"]
+        ids, flags = Path(self.data, "ids.BIN"), ["--vocabulary", 256, "--steps", 2]
+        narrow, wide = (struct.pack(f"<{len(TEXT)}{code}", *TEXT) for code in "HI")
+        header = struct.pack("<256i", 20240520, 1, len(TEXT), *[0] * 253)
+        for content, more in (narrow, []), (gzip.compress(header + narrow), []), (wide, ["--data-format", "uint32"]):
+            ids.write_bytes(content)
+            self.assertEqual(self.summary("--data", ids, *flags, *more)["weights_hash"], expected)
+        for content, words in ((wide, "uint32"), (narrow[:-1], "within an id"), (header + narrow[:-2], "its header says"), (b"\x93NUMPY" + narrow, "tofile"),
+                               (b"\0\1" + narrow, "the id 256 at place 0"), (b"", "has 0 ids")):
+            ids.write_bytes(content)
+            self.fails(["--data", ids, *flags], words)
+        self.fails(["--vocabulary", 300], "text has 256 tokens")
+
+    def test_the_layout_of_gpt2_starts_from_the_model_that_it_has_written(self):
+        flags = ["--layout", "gpt2", "--width", 64, "--positions", 20]
+        trained = self.summary(*flags)
+        self.assertEqual([self.read("model/config.json")[key] for key in ("n_head", "n_positions")], [1, 20])
+        self.call(*flags, "--mode", "validate", "--weights", self.out / "model")
+        self.assertAlmostEqual(self.read("validate.json")["loss"], trained["loss"], places=5)
+        self.fails(["--layout", "gpt2"], "multiple of 64")
 
     @unittest.skipUnless(DICTIONARY.is_file(), "dict-gcide is not installed")
     def test_the_default_is_the_reference_job(self):

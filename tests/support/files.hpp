@@ -5,6 +5,7 @@
 #include <fstream>
 #include <gradwire/io.hpp>
 #include <iterator>
+#include <mutex>
 #include <set>
 #include <string>
 
@@ -43,6 +44,31 @@ inline std::string text_of(const fs::path& path) {
 
 inline void write_text(const fs::path& path, const std::string& text) {
   std::ofstream(path, std::ios::binary) << text;
+}
+
+/// Keeps the warnings of all ranks.
+class WarningLog {
+ public:
+  [[nodiscard]] gw::BackendOptions options(double timeout = 60) {
+    return {.timeout = gw::Seconds(timeout), .log = [this](std::string_view warning) {
+              const std::scoped_lock lock(mutex_);
+              (all_ += warning) += '\n';
+            }};
+  }
+
+  /// Returns those since the last call.
+  std::string take() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(all_, "");
+  }
+
+ private:
+  std::mutex mutex_;
+  std::string all_;
+};
+
+inline bool says(const std::string& text, std::string_view words) {
+  return text.find(words) != std::string::npos;
 }
 
 using Names = std::set<std::string>;

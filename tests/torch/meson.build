@@ -7,6 +7,15 @@ torch_tests = executable('torch_tests', custom_target(input: ['parameters_test.c
   dependencies: [test_dep, torch_dep, json_dep], link_with: test_main, override_options: ['optimization=0'])
 test('torch', torch_tests, env: {'OMP_NUM_THREADS': '1'}, suite: 'torch', timeout: long)
 
+# scripts/test --full installs transformers, and the test downloads distilgpt2.
+if have_train
+  with_transformers = programs
+  with_transformers.set('PYTHONPATH', meson.project_source_root() / 'build/transformers')
+  torch_python = find_program(torch / 'bin/python', required: false)
+  test('distilgpt2', torch_python.found() ? torch_python : python,
+    args: torch_python.found() ? files('../programs/gpt2_test.py') : skip + 'this LibTorch has no Python', env: with_transformers, depends: gradwire_lm, suite: 'long', timeout: long)
+endif
+
 if not (mpi_dep.found() and have_train)
   test('torch programs', python, args: skip + 'they need MPI and the libraries of gradwire-train', suite: 'long')
   subdir_done()

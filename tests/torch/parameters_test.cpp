@@ -355,6 +355,46 @@ TEST_CASE("files hold channels-last weights in their logical order") {
   });
 }
 
+TEST_CASE("files hold a tied weight under both names, and tensors of no dimensions or of bools as such") {
+  const test::Folder folder;
+  const Net net;
+  gw::save_weights(folder / "w", gw::parameters(net));
+  const gw::detail::SafetensorsReader file(folder / "w");
+  CHECK((file.find("tied") != nullptr && file.find("hidden.weight") != nullptr));
+  CHECK((file.find("norm.num_batches_tracked")->shape.extents().empty() &&
+         file.find("mask")->type_name == "BOOL"));
+}
+
+TEST_CASE("a checkpoint holds torch's optimizer") {
+  const test::Folder folder;
+  gw::run_threads(2, [&](gw::Threads& world) {
+    struct Run {
+      Run(gw::Threads& ranks, int seed) : net(seed), sync(ranks, params, gw::Dense{}) {}
+      void step(int batch) {
+        optimizer.zero_grad();
+        net.loss(batch).backward();
+        sync.average();
+        optimizer.step();
+      }
+      Net net;
+      gw::Parameters<> params = gw::parameters(net);
+      gw::GradientSync<gw::Threads, gw::Dense> sync;
+      torch::optim::SGD optimizer = test::torch_sgd(net);
+    };
+    Run first(world, 0), resumed(world, 1);
+    first.step(world.rank());
+    first.optimizer.param_groups()[0].options().set_lr(0.05);
+    gw::save(folder / "run", first.sync, gw::UserState().add("sgd", first.optimizer));
+    torch::optim::Adam other(resumed.net.head->parameters());
+    test::check_error<gw::InvalidArgument>(
+        [&] { gw::load(folder / "run", resumed.sync, gw::UserState().add("sgd", other)); },
+        {"torch::optim::SGD", "2 tensors under torch::optim::Adam"});
+    gw::load(folder / "run", resumed.sync, gw::UserState().add("sgd", resumed.optimizer));
+    for (Run* run : {&first, &resumed}) run->step(2 + world.rank());
+    CHECK(flat(resumed.net).equal(flat(first.net)));
+  });
+}
+
 TEST_CASE("a backward through a graph from before a step is LibTorch's own error") {
   gw::run_threads(1, [](gw::Threads& world) {
     const auto check = [](Net& net, const std::function<void()>& overwrite) {

@@ -136,7 +136,8 @@ class Link : public WaitExchange {
     return allocate_lines(bytes);
   }
 
-  /// Throws unless different threads may drive different channels.
+  /// Whether different threads may drive different channels. The second call throws if not.
+  [[nodiscard]] virtual bool takes_threads() const { return true; }
   virtual void require_threads(std::string_view /*for_what*/) const {}
   /// Throws unless a thread may drive one channel between a `begin` and its step.
   virtual void require_overlap() const { require_threads("begin"); }

@@ -66,6 +66,9 @@ class Parameters {
     table_->add_buffer({std::string(name), std::move(shape), values, {}, {.frozen = options.frozen}});
   }
 
+  /// Another name of tied weights. They load from a file that has either name, and are saved under both.
+  void add_alias(Slot slot, std::string_view name) { table_->add_alias(slot, std::string(name)); }
+
   /// Points a slot at memory that came late or moved. Residuals and optimizer state stay with the slot.
   void rebind(Slot slot, detail::TensorMemory<T> weights, detail::TensorMemory<T> gradient) {
     table_->rebind(slot, weights, gradient);

@@ -29,7 +29,8 @@ enum class Storage : std::uint8_t {
   zero_if_absent,  ///< A checkpoint that lacks it, as one of format 1 does, loads it as zeros.
   blank,           ///< It holds nothing now, on any rank, so a checkpoint leaves it out.
   label,           ///< A name, padded with zeros. A checkpoint that has another is refused.
-  /// Bytes of any length, in `State::records`. Loading gives every rank those of all ranks, end to end.
+  /// Bytes of any length, in `State::records`. Unless they are the `same` on all ranks, loading gives every
+  /// rank those of all, end to end.
   records
 };
 
@@ -80,11 +81,15 @@ inline State stored_as(Storage storage, State state) {
 }
 
 /// State of varying length in host memory. A checkpoint that lacks it loads it as empty.
-inline State records_state(std::string_view name, std::string& records) {
-  State state = loose_state(name, std::as_writable_bytes(std::span(records)), Spread::sliced);
+inline State records_state(std::string_view name, std::string& records, Spread spread = Spread::own) {
+  State state = loose_state(name, std::as_writable_bytes(std::span(records)), spread);
   state.records = &records;
   return stored_as(Storage::records, state);
 }
+
+/// For a holder of state whose type is another library's, this is specialized with a static `visit`.
+template <class Holder>
+struct ForeignState;
 
 /// A struct of fields that all have the type `E`, as state.
 template <Element E, class Fields>

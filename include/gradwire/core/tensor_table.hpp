@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -12,6 +13,7 @@
 #include "gradwire/core/dtype.hpp"
 #include "gradwire/core/error.hpp"
 #include "gradwire/core/framework.hpp"
+#include "gradwire/core/function_ref.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/shape.hpp"
 #include "gradwire/core/weight_status.hpp"
@@ -43,6 +45,17 @@ struct TensorOptions {
   Role role = Role::unspecified;
 };
 
+namespace detail {
+
+/// What files say of a tensor beyond its name and shape.
+struct StoredForm {
+  std::vector<std::string> aliases{};  ///< The other names of tied weights.
+  std::optional<Shape> shape{};        ///< For a tensor of one extent that files give none, or several.
+  bool is_bool = false;
+};
+
+}  // namespace detail
+
 struct Tensor {
   std::string name;
   Shape shape;
@@ -54,6 +67,7 @@ struct Tensor {
   /// For gradwire's own use. Tensors of different fragments are exchanged at different steps, and so share no
   /// bucket.
   std::size_t fragment = 0;
+  detail::StoredForm stored{};
 };
 
 namespace detail {
@@ -88,6 +102,19 @@ class TensorTable {
   }
 
   GRADWIRE_COLD void add_buffer(Tensor tensor) { append(buffers_, std::move(tensor)); }
+
+  GRADWIRE_COLD void add_alias(Slot slot, std::string name) {
+    static_cast<void>(at(slot));
+    claim(name);
+    parameters_[slot.index].stored.aliases.push_back(std::move(name));
+  }
+
+  /// Calls `use` on each parameter and buffer, with the part of it that may be changed.
+  void for_stored_forms(FunctionRef<void(const Tensor&, StoredForm&)> use) {
+    for (std::vector<Tensor>* list : {&parameters_, &buffers_}) {
+      for (Tensor& tensor : *list) use(tensor, tensor.stored);
+    }
+  }
 
   void rebind(Slot slot, View weights, View gradient) {
     const Tensor& old = at(slot);
@@ -187,14 +214,18 @@ class TensorTable {
       refuse(name, "has its gradient in the memory of its weights.");
   }
 
+  void claim(const std::string& name) {
+    if (name.empty()) throw InvalidArgument("a tensor's name must not be empty.");
+    if (!names_.insert(name).second) refuse(name, "was added twice. Names must be unique.");
+  }
+
   GRADWIRE_COLD void append(std::vector<Tensor>& list, Tensor tensor) {
-    if (tensor.name.empty()) throw InvalidArgument("a tensor's name must not be empty.");
     if (tensor.shape.extents().empty()) tensor.shape = {tensor.weights.size()};
     if (element_count(tensor.shape) != tensor.weights.size()) {
       refuse(tensor.name, text("has ", tensor.weights.size(), " elements, which do not fit its shape ",
                                describe(tensor.shape), "."));
     }
-    if (!names_.insert(tensor.name).second) refuse(tensor.name, "was added twice. Names must be unique.");
+    claim(tensor.name);
     list.push_back(std::move(tensor));
   }
 

@@ -49,6 +49,11 @@ GRADWIRE_HOST_INLINE std::string text(const Words&... words) {
   return join({Word(words)...});
 }
 
+GRADWIRE_COLD inline std::string zero_padded(std::int64_t number, std::size_t width) {
+  std::string digits = text(number);
+  return digits.size() < width ? digits.insert(0, width - digits.size(), '0') : digits;
+}
+
 /// A user's text in quotes, with control characters spelled out so that it stays on one line of a log.
 GRADWIRE_COLD inline std::string in_quotes(std::string_view raw) {
   constexpr std::string_view hex = "0123456789abcdef";

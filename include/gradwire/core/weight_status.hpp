@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -25,6 +26,25 @@ class BufferBackup {
   virtual void conclude(const Verdict* verdict, bool applied, bool scaled) = 0;
 };
 
+/// Saves that are written while training goes on.
+class PendingSaves {
+ public:
+  virtual ~PendingSaves() = default;
+
+  /// Waits for the one that is under way.
+  virtual void join() = 0;
+  /// The same, and throws if it has failed. All ranks call this together, and it throws once.
+  virtual void finish() = 0;
+  /// Does not wait, and throws a failure that no step has been told of.
+  virtual void heed() = 0;
+};
+
+/// The mean residual of a codec that a resumed run no longer has. It joins its tensor's next gradient.
+struct OwedGradient {
+  std::vector<float> values;
+  bool added = false;  ///< In the step that is under way.
+};
+
 /// What the syncs, files and callbacks that work on one model's tensors must know of each other's work.
 struct WeightStatus {
   /// A failure has left the weights partly written.
@@ -43,6 +63,15 @@ struct WeightStatus {
   /// These two live as long as a sync holds them. The second says whether a queued update has failed.
   std::weak_ptr<BufferBackup> buffer_backup;
   std::weak_ptr<const std::function<bool()>> update_failed;
+  std::vector<std::weak_ptr<PendingSaves>> saves;
+  std::map<std::size_t, OwedGradient> owed;  ///< By slot.
+
+  /// Calls one member of `PendingSaves` on all.
+  void for_saves(void (PendingSaves::*call)()) const {
+    for (const auto& each : saves) {
+      if (const auto pending = each.lock()) ((*pending).*call)();
+    }
+  }
 
   [[nodiscard]] bool whole() const {
     const auto failed = update_failed.lock();
@@ -54,9 +83,16 @@ struct WeightStatus {
     if (const auto backup = buffer_backup.lock()) backup->keep();
   }
 
+  /// The first thing that a step does. It throws if a save has failed in the background.
+  void open_step() {
+    for_saves(&PendingSaves::heed);
+    for (auto& entry : owed) entry.second.added = false;
+  }
+
   void count_step(bool applied, double norm) {
     ++counted_steps;
     if (applied) failed_steps = 0;
+    if (applied) std::erase_if(owed, [](const auto& entry) { return entry.second.added; });
     if (!is_finite(norm)) ++failed_steps;
   }
 };

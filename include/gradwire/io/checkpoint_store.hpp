@@ -22,13 +22,8 @@ class CheckpointStore {
   explicit CheckpointStore(Path folder) : folder_(folder.empty() ? "." : std::move(folder)) {}
 
   [[nodiscard]] const Path& folder() const { return folder_; }
-  /// The path at which a checkpoint is written while its own name is taken.
-  [[nodiscard]] Path staged() const { return folder_ / staged_name; }
 
-  static std::string name_of(std::int64_t step) {
-    std::string digits = text(step);
-    return text(prefix, digits.insert(0, 9 - std::min<std::size_t>(9, digits.size()), '0'));
-  }
+  static std::string name_of(std::int64_t step) { return text(prefix, zero_padded(step, 9)); }
 
   /// Returns where the checkpoint of that name is now. A link is never followed, since it may lead to another
   /// run's checkpoint.
@@ -64,9 +59,8 @@ class CheckpointStore {
     for (const auto& [step, path] : by_step()) {
       if (keep > 0 && has_files(path) && ++count > keep) remove(path.filename());
     }
-    remove(staged_name);
     for (const Path& entry : entries_of(folder_)) {
-      if (entry.extension() == draft_suffix) CheckpointFolder(folder_ / entry.stem()).drop_draft();
+      if (entry.extension() == draft_suffix) CheckpointFolder(folder_, entry.stem()).drop_draft();
     }
   }
 
@@ -94,7 +88,6 @@ class CheckpointStore {
 
  private:
   static constexpr std::string_view prefix = "step-";
-  static constexpr std::string_view staged_name = "next.gradwire-staged";
 
   /// Returns false also if the files cannot be seen. A load then says why.
   [[nodiscard]] bool has_files(const Path& path) const {

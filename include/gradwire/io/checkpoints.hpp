@@ -1,21 +1,18 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <exception>
 #include <filesystem>
-#include <iterator>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "gradwire/io/checkpoint_store.hpp"
+#include "gradwire/io/background_saves.hpp"
+#include "gradwire/io/checkpoint_keeper.hpp"
 #include "gradwire/io/load.hpp"
-#include "gradwire/io/path_lock.hpp"
-#include "gradwire/train/early_stopping.hpp"
 
 namespace gradwire {
 
@@ -25,64 +22,80 @@ struct CheckpointOptions {
   Count every_epochs = 1;
   Count keep = 2;  ///< The number of newest checkpoints to keep, or 0 for all.
   std::optional<Watch> best{};
+  /// A save in the background starts from a copy of what this rank writes, in host memory. Without one,
+  /// training waits until the files are written, though not for their sync or their copies on other hosts.
+  bool copy_in_memory = true;
 };
 
-/// A run's checkpoints in one folder on rank 0: "step-000000120" and so on, and "best". As a callback it
-/// saves when its options say, and when `fit` returns. All ranks call `save` and `resume` together.
+/// A run's checkpoints in one folder, which each host may have for itself: "step-000000120" and so on, and
+/// "best". As a callback it saves in the background when its options say and at the end of `fit`, which waits
+/// for that. All ranks call its members together, apart from `list`.
 ///
-/// One job at a time writes to the folder: during a `fit`, or from its first `save` for as long as this
-/// object lives. Another is refused, but may `list` and `resume`.
+/// One job at a time writes to the folder: during a `fit`, or from its first save for as long as this object
+/// lives. Another is refused, but may `list` and `resume`.
 class Checkpoints : public Callback {
  public:
   explicit Checkpoints(std::filesystem::path folder, const CheckpointOptions& options = {},
                        UserState user = {})
-      : store_(std::move(folder)),
+      : keeper_(std::move(folder), static_cast<std::size_t>(options.keep)),
         options_(options),
-        user_(std::move(user)),
-        lock_(std::make_shared<detail::PathLock>(store_.folder(), store_.folder() / detail::lock_suffix)) {
+        user_(std::move(user)) {
     detail::require_at_least("Checkpoints' every_steps", options.every_steps, 0);
     detail::require_at_least("Checkpoints' every_epochs", options.every_epochs, 0);
     detail::require_at_least("Checkpoints' keep", options.keep, 0);
     if (options.best) best_.emplace(*options.best);
   }
 
-  /// Lists the checkpoints that this process sees, whole or damaged, newest first. Throws if the folder
-  /// cannot be read.
-  [[nodiscard]] std::vector<std::filesystem::path> list() const { return store_.list(); }
+  /// Lists the checkpoints that this process sees, whole or damaged, newest first. It waits for a save that
+  /// is under way, and throws if the folder cannot be read.
+  [[nodiscard]] std::vector<std::filesystem::path> list() const {
+    if (background_) background_->join();
+    return keeper_.store().list();
+  }
 
-  /// Saves, and then prunes. If it cannot save, it changes nothing. While gradients are not finite it does
-  /// not prune, so the last checkpoints from before a divergence stay.
-  void save(const detail::Replica& replica, Count step) const {
-    detail::require_at_least("a checkpoint's step", step, 0);
-    save_as(detail::CheckpointStore::name_of(step), replica);
-    const bool failing =
-        detail::on_any_rank(replica.world, "checkpoints", replica.parameters.status().failed_steps > 0);
-    detail::on_rank_0(replica.world, "checkpoints", [&, this] {
-      set_aside(replica.world, store_.later_than(step));
-      store_.prune(failing ? 0 : static_cast<std::size_t>(options_.keep));
+  /// Saves as `gradwire::save` does, and then prunes. If it cannot save, it changes nothing. While gradients
+  /// are not finite it does not prune, so the last checkpoints from before a divergence stay.
+  GRADWIRE_COLD void save(const detail::Replica& replica, Count step) const {
+    const detail::SaveOrder order = order_for(replica, step);
+    replica.parameters.status().for_saves(&detail::PendingSaves::finish);
+    replica.while_settled([&, this] {
+      replica.require_common_weights("save");
+      detail::JointIo io(replica.world, "save");
+      const detail::Sites sites(io, [this] { return keeper_.place_of_probe(); });
+      lock(io, sites);
+      detail::Contents contents(replica, user_, sites);
+      detail::Draft draft(
+          io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, true);
+      draft.write(contents);
+      keeper_.carry_out(order, draft, io, sites);
     });
   }
 
+  /// The same in the background, once the save before has ended. Each host keeps its own ranks' state. A
+  /// failure is thrown by the next step, and by the next save, load or `wait`.
+  void start_save(const detail::Replica& replica, Count step) {
+    start(replica, order_for(replica, step), true);
+  }
+
+  /// Waits until the last `start_save` is durable on all hosts, or throws its error.
+  void wait() {
+    if (const auto background = std::exchange(background_, nullptr)) background->finish();
+  }
+
   /// Loads the newest whole checkpoint, with a warning for each damaged one, and returns its path. Without
-  /// any other, it loads "best". It returns nothing if there is no checkpoint at all, and throws if all are
-  /// damaged or if one cannot be read.
+  /// any other, it loads "best". It returns nothing if no host has a checkpoint at all, and throws if all are
+  /// damaged or if rank 0 cannot read its folder.
   // NOLINTNEXTLINE(modernize-use-nodiscard)
-  std::optional<std::filesystem::path> resume(const detail::Replica& replica) const {
-    detail::RootIo root(replica.world, "resume");
-    detail::Packet paths;
-    root.attempt([&] {
-      for (const detail::Path& path : list()) paths.put_all(path.native());
-      if (!paths.exhausted()) return;
-      const detail::Path best = store_.place_of(best_name);
-      if (detail::is_taken(best)) paths.put_all((store_.folder() / best_name).native());
-    });
-    for (paths = root.share_result(std::move(paths)); !paths.exhausted();) {
-      const detail::Path path = paths.take_all();
+  GRADWIRE_COLD std::optional<std::filesystem::path> resume(const detail::Replica& replica) const {
+    replica.parameters.status().for_saves(&detail::PendingSaves::finish);
+    auto [leader, names] = find_latest(replica.world);
+    while (!names.exhausted()) {
+      const detail::Path path = keeper_.store().folder() / names.take_all();
       try {
-        load(path, replica, user_);
+        detail::load_from(leader, path, replica, user_);
         return path;
       } catch (const DamagedFile&) {
-        if (paths.exhausted()) throw;
+        if (names.exhausted()) throw;
         if (replica.world.rank() == 0)
           replica.world.channel().warn(
               detail::text(detail::cause_of(std::current_exception()), " Trying the checkpoint before it."));
@@ -94,21 +107,28 @@ class Checkpoints : public Callback {
   void on_start(Run& run) override {
     saved_ = run.position();
     has_lock_ = ends_within_epoch_ = false;
-    lock(run.world());
-    detail::on_rank_0(run.world(), "checkpoints", [&, this] {
-      std::vector<detail::Path> others = store_.later_than(saved_.step == 0 ? -1 : saved_.step);
-      if (best_) best_->forget();
-      const detail::Path best = store_.place_of(best_name), whole = store_.folder() / whole_best_name;
-      if (saved_.step == 0 || (best_ && !recall(detail::is_taken(whole) ? whole : best)))
-        std::ranges::copy_if(std::array{best, whole}, std::back_inserter(others), detail::is_taken);
-      set_aside(run.world(), others);
-    });
-    if (best_)
-      best_->visit_state([&](const State& state) { run.world().broadcast(state.values.bytes(), 0); });
+    may_hold_partial_best_ = best_.has_value();
+    detail::BackgroundSaves& background = prepare(run);
+    detail::JointIo& io = background.io();
+    detail::Packet record;
+    if (best_) best_->forget();
+    if (background.sites().keeps()) {
+      io.attempt([&, this] {
+        if (keeper_.start_run(run.world().channel(), saved_.step, best_))
+          best_->visit_state([&](const State& state) { record.put_all(state.values.bytes()); });
+      });
+    }
+    std::vector<detail::Packet> records = io.share(std::move(record));
+    const auto first = std::ranges::find_if_not(records, &detail::Packet::exhausted);
+    if (first != records.end() && best_)
+      best_->visit_state([&](const State& state) {
+        detail::copy_into(detail::bytes_in(first->take_all()), state.values.bytes());
+      });
   }
 
   void on_step(Run& run, const StepReport& report) override {
-    save_if(run, is_due(report.step, options_.every_steps));
+    if (background_ && background_->has_failed()) run.stop();
+    if (talks_at(report.step)) save_run(run, order_for(run, report.step));
   }
 
   [[nodiscard]] bool talks_at(std::int64_t step) const override { return is_due(step, options_.every_steps); }
@@ -116,25 +136,31 @@ class Checkpoints : public Callback {
   /// An epoch that was cut short may be the best of a run that ends there. The record still covers only whole
   /// epochs, and their best checkpoint is kept, so that a longer run can go on as if nothing had been cut.
   void on_epoch(Run& run, const EpochReport& report) override {
+    detail::SaveOrder order = order_for(run, run.position().step);
     std::optional<BestSoFar> offered = best_;
-    bool better = false;
     try {
-      better = offered && offered->offer(report);
+      order.is_best = offered && offered->offer(report);
     } catch (const InvalidArgument&) {  // A metric's name is wrong, which should not cost the epoch.
-      save_if(run, true);
+      save_run(run, order);
       throw;
     }
-    withdraw_partial_best(run.world());
-    ends_within_epoch_ = !report.whole;
-    if (better && report.whole) best_ = offered;
-    if (better) save_as(best_name, run, !report.whole);
-    save_if(run, is_due(report.epoch, options_.every_epochs));
+    if (const std::optional<bool> has_record = take_withdrawal()) {
+      detail::BackgroundSaves& background = prepare(run);
+      if (background.sites().keeps())
+        background.io().attempt([&, this] { keeper_.withdraw_partial_best(*has_record); });
+      background.io().share();
+    }
+    ends_within_epoch_ = order.is_partial = !report.whole;
+    if (order.is_best && report.whole) best_ = offered;
+    if (!is_due(report.epoch, options_.every_epochs)) order.step.reset();
+    if (order.step || order.is_best) save_run(run, order);
   }
 
   void on_end(Run& run) override {
-    save_if(run, run.position() != saved_);
+    if (run.position() != saved_) save_run(run, order_for(run, run.position().step));
+    wait();
     has_lock_ = false;
-    lock_->release();
+    keeper_.unlock();
   }
 
   void visit_state(StateVisitor visit) override {
@@ -142,92 +168,129 @@ class Checkpoints : public Callback {
   }
   [[nodiscard]] bool goes_last() const override { return true; }
 
- private:
-  static constexpr const char* best_name = "best";
-  /// Holds the best whole epoch while "best" holds an epoch that was cut short.
-  static constexpr const char* whole_best_name = "best-whole-epoch";
+  /// For gradwire's own use. Within a `fit`: whether this is the first of the ranks that share its folder.
+  [[nodiscard]] bool is_keeper() const { return background_ && background_->sites().keeps(); }
 
+ private:
   static bool is_due(std::int64_t number, std::int64_t every) { return every > 0 && number % every == 0; }
 
-  void lock(AnyBackend& world) const {
-    detail::on_rank_0(world, "checkpoints", [&] {
-      if (has_lock_) return lock_->renew();
-      if (const auto warning = lock_->acquire()) world.channel().warn(*warning);
-    });
+  static detail::SaveOrder order_for(const detail::Replica& replica, Count step) {
+    detail::require_at_least("a checkpoint's step", step, 0);
+    return {.step = step, .prunes = replica.parameters.status().failed_steps == 0};
+  }
+
+  /// Costs a flight only the first time.
+  void lock(detail::JointIo& io, const detail::Sites& sites) const {
+    if (sites.keeps()) io.attempt([&, this] { keeper_.lock(io.world().channel(), has_lock_); });
+    if (!has_lock_) io.share();
     has_lock_ = true;
   }
 
-  /// Saves under `name`. Anything else that has that name is moved away only once the save has succeeded.
-  void save_as(const std::string& name, const detail::Replica& replica, bool keep_whole_best = false) const {
-    const detail::Path path = store_.folder() / name;
-    lock(replica.world);
-    bool in_the_way = false;
-    detail::on_rank_0(replica.world, "checkpoints", [&] {
-      const detail::Path place = store_.place_of(name);
-      in_the_way = detail::is_taken(place) &&
-                   (keep_whole_best || detail::is_link(place) || !detail::holds_checkpoint(place));
-    });
-    gradwire::save(in_the_way ? store_.staged() : path, replica, user_);
-    detail::on_rank_0(replica.world, "checkpoints", [&, this] {
-      if (!in_the_way) return;
-      keep_whole_best ? detail::rename_path(store_.place_of(name), store_.folder() / whole_best_name)
-                      : set_aside(replica.world, {store_.place_of(name)});
-      detail::rename_path(store_.staged(), path);
+  /// Returns when no save is under way.
+  detail::BackgroundSaves& prepare(const detail::Replica& replica) {
+    detail::WeightStatus& status = replica.parameters.status();
+    if (background_) background_->finish();
+    if (!background_ || !background_->serves(replica)) {
+      background_ = nullptr;
+      background_ =
+          std::make_shared<detail::BackgroundSaves>(replica, [this] { return keeper_.place_of_probe(); });
+      std::erase_if(status.saves, [](const auto& each) { return each.expired(); });
+      status.saves.push_back(background_);
+    }
+    lock(background_->io(), background_->sites());
+    return *background_;
+  }
+
+  GRADWIRE_COLD void start(const detail::Replica& replica, const detail::SaveOrder& order, bool tells_steps) {
+    if (background_) background_->finish();
+    replica.while_settled([&, this] {
+      replica.require_common_weights("save");
+      detail::BackgroundSaves& background = prepare(replica);
+      detail::JointIo& io = background.io();
+      const detail::Sites& sites = background.sites();
+      const auto contents = std::make_shared<detail::Contents>(replica, user_, sites);
+      const auto draft = std::make_shared<detail::Draft>(
+          io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, false);
+      const bool copies = options_.copy_in_memory;
+      copies ? io.attempt([&] { contents->copy_to(background.room()); }) : draft->write(*contents);
+      background.tells_steps = tells_steps;
+      background.start([contents, draft, copies, order, keeper = keeper_, &io, &sites] {
+        if (copies) draft->write(*contents);
+        keeper.carry_out(order, *draft, io, sites);
+      });
     });
   }
 
-  /// Reads the record of the best epoch from the best checkpoint, which may be newer than the resumed one.
-  bool recall(const detail::Path& best) try {
-    if (!best_ || !detail::holds_checkpoint(best)) return false;
-    const detail::SafetensorsReader file(best / detail::state_file);
-    bool found = false;
-    best_->visit_state([&](const State& state) {
-      const detail::StoredArray* array = file.find(detail::text("trainer/", state.name));
-      found = array != nullptr && array->bytes.size() == state.values.bytes().size();
-      if (found) file.read(*array, 0, state.values);
-    });
-    return found;
-  } catch (const DamagedFile&) {
-    return false;
+  void save_run(Run& run, detail::SaveOrder order) {
+    if (order.step) order.withdraws = take_withdrawal();
+    start(run, order, false);
+    if (order.step) saved_ = run.position();
   }
 
-  /// If "best" holds a partial epoch that the run has since gone on with, this puts back the best whole
-  /// epoch, or removes "best" if there is none.
-  void withdraw_partial_best(AnyBackend& world) {
-    if (!best_ || ends_within_epoch_) return;
+  /// Once in a `fit`, when it has gone beyond a partial epoch that may be the best: whether any whole epoch
+  /// has a record.
+  std::optional<bool> take_withdrawal() {
+    if (!best_ || ends_within_epoch_ || !std::exchange(may_hold_partial_best_, false)) return std::nullopt;
     bool has_record = false;
     best_->visit_state([&](const State& state) {
       has_record =
           std::ranges::any_of(state.values.bytes(), [](std::byte byte) { return byte != std::byte(); });
     });
-    detail::on_rank_0(world, "checkpoints", [&] {
-      if (detail::is_taken(store_.folder() / whole_best_name))
-        return store_.replace(best_name, whole_best_name);
-      if (!has_record) store_.remove(best_name);
+    return has_record;
+  }
+
+  /// Finds the rank whose folder was saved to last, and the names of its checkpoints. Another host's may be
+  /// from an earlier job.
+  [[nodiscard]] std::pair<int, detail::Packet> find_latest(AnyBackend& world) const {
+    detail::JointIo io(world, "resume");
+    detail::Packet own;
+    io.attempt([&, this] {
+      try {
+        own = describe_folder(world.size() > 1);
+      } catch (const Error&) {
+        if (world.rank() == 0) throw;
+      }
     });
+    std::pair<int, detail::Packet> latest;
+    std::optional<std::size_t> latest_time;
+    int rank = 0;
+    for (detail::Packet& packet : io.share(std::move(own))) {
+      const auto time = packet.exhausted() ? std::nullopt : std::optional(packet.take<std::size_t>());
+      if (time > latest_time) latest = {rank, std::move(packet)};
+      latest_time = std::max(latest_time, time);
+      ++rank;
+    }
+    return latest;
   }
 
-  void save_if(Run& run, bool due) {
-    if (!due) return;
-    save(run, run.position().step);
-    saved_ = run.position();
-    withdraw_partial_best(run.world());
+  /// The time of the newest checkpoint that opens, if that is `needed`, and then the names. It is empty
+  /// without any.
+  [[nodiscard]] detail::Packet describe_folder(bool needed) const {
+    const detail::CheckpointStore& store = keeper_.store();
+    std::vector<detail::Path> paths = list();
+    if (paths.empty() && detail::is_taken(store.place_of(detail::best_name)))
+      paths.emplace_back(detail::best_name);
+    std::size_t time = 0;
+    for (auto path = paths.begin(); needed && time == 0 && path != paths.end(); ++path) {
+      try {
+        time = time_of(detail::SafetensorsReader(store.place_of(path->filename()) / detail::state_file));
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a load will say what is wrong
+      }
+    }
+    detail::Packet packet;
+    if (!paths.empty()) packet.put(time);
+    for (const detail::Path& path : paths) packet.put_all(path.filename().native());
+    return packet;
   }
 
-  void set_aside(const AnyBackend& world, const std::vector<detail::Path>& others) const {
-    if (others.empty()) return;
-    world.channel().warn(detail::text("checkpoints that this run does not come from were moved to ",
-                                      detail::quoted_path(store_.set_aside(others)), "."));
-  }
-
-  detail::CheckpointStore store_;
+  detail::CheckpointKeeper keeper_;
   CheckpointOptions options_;
   UserState user_;
-  std::shared_ptr<detail::PathLock> lock_;
-  mutable bool has_lock_ = false;  ///< Is true on all ranks once their rank 0 has got the lock.
+  mutable bool has_lock_ = false;  ///< Is true on all ranks once their keepers have got their locks.
   std::optional<BestSoFar> best_;  ///< The record of the whole epochs.
-  bool ends_within_epoch_ = false;
+  bool ends_within_epoch_ = false, may_hold_partial_best_ = false;
   Position saved_;
+  std::shared_ptr<detail::BackgroundSaves> background_;
 };
 
 }  // namespace gradwire

@@ -2,6 +2,10 @@
 
 // The Castagnoli CRC, which checkpoints and TensorBoard's records use.
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -54,9 +58,28 @@ inline std::uint32_t by_tables(std::uint32_t remainder, std::span<const std::byt
   return remainder;
 }
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) || defined(__aarch64__)
 
-/// The instruction takes three cycles and can start in every one, so three lanes run side by side.
+/// This is assembly because a builtin would need the whole caller built for the extension.
+inline void take_word(std::uint64_t& sum, const std::byte* at) {
+#if defined(__x86_64__)
+  __asm__("crc32q %1, %0" : "+r"(sum) : "r"(word_at(at)));
+#else
+  __asm__(".arch_extension crc\n\tcrc32cx %w0, %w0, %x1" : "+r"(sum) : "r"(word_at(at)));
+#endif
+}
+
+/// The first Arm processors with 64 bits could do without it.
+inline bool has_instruction(Isa isa) {
+#if defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long crc32 = 1U << 7U;  // NOLINT(google-runtime-int): the type of getauxval
+  return isa == Isa::neon && (getauxval(AT_HWCAP) & crc32) != 0;
+#else
+  return isa != Isa::portable;
+#endif
+}
+
+/// The instruction takes up to three cycles and can start in every one, so three lanes run side by side.
 inline std::uint32_t by_instruction(std::uint32_t remainder, std::span<const std::byte> bytes) {
   constexpr unsigned lane_bits_log2 = 16;
   constexpr std::size_t lane = (std::size_t{1} << lane_bits_log2) / 8;
@@ -65,22 +88,18 @@ inline std::uint32_t by_instruction(std::uint32_t remainder, std::span<const std
     for (unsigned i = 0; i < lane_bits_log2; ++i) power = product(power, power);
     return power;
   }();
-  // This is assembly because the builtin would need the whole caller built for SSE 4.2.
-  const auto take = [](std::uint64_t& sum, const std::byte* at) {
-    __asm__("crc32q %1, %0" : "+r"(sum) : "r"(word_at(at)));
-  };
   for (; bytes.size() >= 3 * lane; bytes = bytes.subspan(3 * lane)) {
     std::uint64_t first = remainder, second = 0, third = 0;
     for (const std::byte* at = bytes.data(); at != bytes.data() + lane; at += 8) {
-      take(first, at);
-      take(second, at + lane);
-      take(third, at + 2 * lane);
+      take_word(first, at);
+      take_word(second, at + lane);
+      take_word(third, at + 2 * lane);
     }
     remainder = product(past_lane, static_cast<std::uint32_t>(first)) ^ static_cast<std::uint32_t>(second);
     remainder = product(past_lane, remainder) ^ static_cast<std::uint32_t>(third);
   }
   std::uint64_t sum = remainder;
-  for (; bytes.size() >= 8; bytes = bytes.subspan(8)) take(sum, bytes.data());
+  for (; bytes.size() >= 8; bytes = bytes.subspan(8)) take_word(sum, bytes.data());
   return by_tables(static_cast<std::uint32_t>(sum), bytes);
 }
 
@@ -91,8 +110,8 @@ inline std::uint32_t by_instruction(std::uint32_t remainder, std::span<const std
 /// `before` is the CRC of the bytes that came before these.
 inline std::uint32_t crc32c(std::span<const std::byte> bytes, std::uint32_t before = 0,
                             [[maybe_unused]] Isa isa = best_isa()) {
-#if defined(__x86_64__)
-  if (isa == Isa::avx2) return ~crc::by_instruction(~before, bytes);
+#if defined(__x86_64__) || defined(__aarch64__)
+  if (crc::has_instruction(isa)) return ~crc::by_instruction(~before, bytes);
 #endif
   return ~crc::by_tables(~before, bytes);
 }

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -80,9 +81,15 @@ inline void rename_path(const Path& from, const Path& to) {
 class File {
  public:
   static File to_read(const Path& path) { return {path, O_RDONLY}; }
-  /// These two also create the file's folder.
-  static File to_write(const Path& path) { return {path, O_WRONLY | O_CREAT | O_TRUNC}; }
+  /// These three also create the file's folder.
+  static File to_write(const Path& path) { return {path, O_RDWR | O_CREAT | O_TRUNC}; }
   static File to_change(const Path& path) { return {path, O_RDWR | O_CREAT}; }
+
+  /// Returns nothing if the file is there already.
+  static std::optional<File> to_create(const Path& path) {
+    File file(path, O_WRONLY | O_CREAT | O_EXCL);
+    return file.fd_ >= 0 ? std::optional(std::move(file)) : std::nullopt;
+  }
 
   File(File&& other) noexcept : path_(std::move(other.path_)), fd_(std::exchange(other.fd_, -1)) {}
   File& operator=(File&&) = delete;
@@ -128,7 +135,7 @@ class File {
   File(Path path, int flags) : path_(std::move(path)) {
     if (flags != O_RDONLY) make_folder(path_.parent_path());
     fd_ = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
-    if (fd_ < 0) refuse(flags == O_RDONLY ? "read" : "write");
+    if (fd_ < 0 && errno != EEXIST) refuse(flags == O_RDONLY ? "read" : "write");
   }
 
   std::size_t moved(std::string_view attempt, ssize_t result, std::uint64_t& offset) const {
@@ -149,6 +156,8 @@ class File {
 inline constexpr std::string_view draft_suffix = ".gradwire-new";
 /// The suffix of a `PathLock`'s file.
 inline constexpr std::string_view lock_suffix = ".gradwire-lock";
+/// The suffix of the file by which ranks find out whether they share a folder.
+inline constexpr std::string_view probe_suffix = ".gradwire-probe";
 
 /// `write` makes a file beside `path`, which then takes its place in one step.
 inline void replace_file(const Path& path, FunctionRef<void(const Path&)> write) {

@@ -7,8 +7,8 @@
 #include <span>
 #include <utility>
 
+#include "gradwire/io/joint_io.hpp"
 #include "gradwire/io/path_lock.hpp"
-#include "gradwire/io/root_io.hpp"
 #include "gradwire/train/callback.hpp"
 
 namespace gradwire {

@@ -1,162 +1,125 @@
 #pragma once
 
-// Lists the state that the ranks hold for a checkpoint's state file, and lays it out there.
-
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <map>
+#include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "gradwire/comm/agreement.hpp"
-#include "gradwire/comm/packets.hpp"
+#include "gradwire/io/format.hpp"
 #include "gradwire/io/user_state.hpp"
-#include "gradwire/io/weights.hpp"
+#include "gradwire/strategy/replica.hpp"
 
 namespace gradwire::detail {
 
 constexpr bool is_per_rank(Spread spread) { return spread != Spread::same && spread != Spread::sliced; }
 
-/// Returns the text of a label in host memory.
-inline std::string text_in(View label) {
-  const std::span<char> letters = elements_in<char>(label.bytes());
+/// Returns the text of a label.
+inline std::string text_in(std::span<const std::byte> label) {
+  const std::span<const char> letters = elements_in<const char>(label);
   return {letters.begin(), std::ranges::find(letters, '\0')};
 }
 
+/// The name of a `WeightStatus::owed` gradient in a checkpoint.
+inline constexpr std::string_view owed_name = "owed_gradient";
+
 /// Describes one piece of a rank's `State`, without its values.
 struct StateInfo {
-  struct Form {
-    std::size_t offset, count;
-    DType type;
-    Spread spread;
-    bool optional;
-    Storage storage;
-    HostPart part;
-
-    /// Whether each host has a row of the array.
-    [[nodiscard]] bool by_host() const { return part.hosts > 0 && is_per_rank(spread); }
-    [[nodiscard]] std::size_t row_length() const { return by_host() ? part.whole : count; }
-    [[nodiscard]] int rows(int ranks) const { return by_host() ? part.hosts : ranks; }
-  };
-
   std::string key;  ///< The state's name, then a slash and its tensor's name if it has a tensor.
-  Form form;
+  std::size_t name_length;
+  Range range;  ///< In its row.
+  DType type;
+  Spread spread;
+  bool optional;
+  Storage storage;
+  HostPart part;
+
+  [[nodiscard]] std::string_view name() const { return std::string_view(key).substr(0, name_length); }
+  [[nodiscard]] std::string_view tensor() const {
+    return std::string_view(key).substr(std::min(key.size(), name_length + 1));
+  }
+
+  /// Whether each host has a row of the state.
+  [[nodiscard]] bool by_host() const { return part.hosts > 0 && is_per_rank(spread); }
+  /// Whether every rank has a piece of this name and length.
+  [[nodiscard]] bool on_every_rank() const { return spread != Spread::sliced && !by_host(); }
+
+  [[nodiscard]] Place place_on(const AnyBackend& world) const {
+    if (!is_per_rank(spread)) return {0, 1, range.begin};
+    return {static_cast<std::size_t>(by_host() ? part.host : world.rank()),
+            static_cast<std::size_t>(by_host() ? part.hosts : world.size()), range.begin};
+  }
 };
 
-/// Adds up the bytes of those pieces that `selects` accepts.
-inline std::size_t total_bytes(std::span<const StateInfo> infos,
-                               FunctionRef<bool(const StateInfo&)> selects) {
-  std::size_t bytes = 0;
-  for (const StateInfo& info : infos) bytes += selects(info) ? info.form.count * size_of(info.form.type) : 0;
-  return bytes;
-}
-
+/// Lists the state that one rank has for a checkpoint.
 class Manifest {
  public:
-  /// An array of the file. An array of which each rank or host has its own gets their number as its first
-  /// extent.
-  struct Entry {
-    StateInfo::Form form;  ///< The count covers all slices together.
-    Shape shape;
-  };
+  /// A save leaves out blank state, and a load what is owed, since it makes that anew.
+  enum class For : std::uint8_t { save, load };
 
-  /// All ranks call this together. Blank state is listed only if `operation` is "load".
-  GRADWIRE_COLD Manifest(const Replica& replica, const UserState& user, std::string_view operation)
-      : replica_(&replica), user_(&user), with_blanks_(operation == "load") {
-    Agreement agreement;
-    Packet own;
-    std::size_t number = 0;
-    visit([&](const StateInfo& info, const State& state) {
-      if (state.storage == Storage::label) labels_[info.key] = text_in(state.values);
-      own_.push_back(info);
-      own.put_all(info.key);
-      own.put(info.form);
-      if (info.form.spread == Spread::sliced || info.form.by_host()) return;
-      agreement.add(text("piece ", number++, " of the state"),
-                    text(in_quotes(info.key), " with ", info.form.count, " ", name_of(info.form.type),
-                         is_per_rank(info.form.spread) ? " of its own" : ""));
+  GRADWIRE_COLD Manifest(const Replica& replica, const UserState& user, For purpose)
+      : replica_(&replica), user_(&user), purpose_(purpose) {
+    visit([&, this](StateInfo info, const State& state) {
+      if (state.storage == Storage::label) labels_[info.key] = text_in(state.values.bytes());
+      pieces_.push_back(std::move(info));
     });
-    Channel& channel = replica.world.channel();
-    channel.run(operation,
-                [&] { agreement.require(channel, "Give every rank the same callbacks and state."); });
-    for (Packet& packet : gather_packets(replica.world, operation, std::move(own))) {
-      std::vector<StateInfo>& infos = by_rank_.emplace_back();
-      while (!packet.exhausted()) infos.push_back({packet.take_all(), packet.take<StateInfo::Form>()});
-    }
   }
 
   /// Visits this rank's state, in the same order every time.
-  void visit(FunctionRef<void(const StateInfo&, const State&)> use) const {
+  void visit(FunctionRef<void(StateInfo, const State&)> use) const {
     const auto pass_on = [&](std::string_view prefix, const State& state) {
-      if (state.storage == Storage::blank && !with_blanks_) return;
+      if (state.storage == Storage::blank && purpose_ == For::save) return;
       use({text(prefix, state.name, state.tensor.empty() ? "" : "/", state.tensor),
-           {state.offset, state.values.size(), state.values.type(), state.spread, state.optional,
-            state.storage, state.part}},
+           prefix.size() + state.name.size(),
+           {state.offset, state.offset + state.values.size()},
+           state.values.type(),
+           state.spread,
+           state.optional,
+           state.storage,
+           state.part},
           state);
     };
+    const AnyParameters& parameters = replica_->parameters;
     (*replica_)->visit_state([&](const State& state) { pass_on("", state); });
     // Until the ranks next average them, each has buffers of its own.
-    for (const Tensor& buffer : replica_->parameters.buffers())
+    for (const Tensor& buffer : parameters.buffers())
       pass_on("", {buffer.name, "buffer", 0, buffer.weights, true, Spread::averaged});
+    for (auto& [slot, owed] : parameters.status().owed) {
+      if (purpose_ == For::save)
+        pass_on("", {parameters.tensors()[slot].name, owed_name, 0, owed.values, false, Spread::averaged});
+    }
     user_->visit_state([&](const State& state) { pass_on("user/", state); });
   }
 
-  /// Describes this rank's state, in the order of `visit`.
-  [[nodiscard]] std::span<const StateInfo> own() const { return own_; }
+  /// In the order of `visit`.
+  [[nodiscard]] std::span<const StateInfo> pieces() const { return pieces_; }
+  [[nodiscard]] const std::string& label_of(const std::string& key) const { return labels_.at(key); }
 
-  /// Returns the text of each label, by key.
-  [[nodiscard]] const std::map<std::string, std::string>& labels() const { return labels_; }
-
-  // Only rank 0 may call the functions below.
-
-  [[nodiscard]] std::span<const StateInfo> of_rank(int rank) const {
-    return by_rank_[static_cast<std::size_t>(rank)];
-  }
-
-  GRADWIRE_COLD [[nodiscard]] std::map<std::string, Entry> entries() const {
-    std::map<std::string, Entry> entries;
-    for (int rank = 0; rank < replica_->world.size(); ++rank) {
-      for (const auto& [key, form] : of_rank(rank)) {
-        const bool sliced = form.spread == Spread::sliced;
-        if (form.by_host())
-          entries.try_emplace(key, Entry{form, {}}).first->second.form.count = form.part.whole;
-        if (form.by_host() || form.part.is_copy || (rank > 0 && !sliced)) continue;
-        const auto [place, is_new] = entries.try_emplace(key, Entry{form, {}});
-        StateInfo::Form& whole = place->second.form;
-        const bool goes_on = sliced && whole.spread == Spread::sliced &&
-                             (form.offset == whole.count || form.storage == Storage::records);
-        if (is_new ? form.offset != 0 : !goes_on)
-          throw InvalidArgument(
-              text("the state ", in_quotes(key), " comes twice, or its slices do not follow each other."));
-        whole.count += is_new ? 0 : form.count;
-      }
+  /// Part of an operation of `channel`. It does not touch the replica.
+  GRADWIRE_COLD void require_same_on_all_ranks(Channel& channel) const {
+    if (channel.size() == 1) return;
+    Agreement agreement;
+    std::size_t number = 0;
+    for (const StateInfo& info : pieces_) {
+      if (!info.on_every_rank() || info.name() == owed_name) continue;
+      agreement.add(text("piece ", number++, " of the state"),
+                    info.storage == Storage::records
+                        ? in_quotes(info.key)
+                        : text(in_quotes(info.key), " with ", info.range.size(), " ", name_of(info.type),
+                               is_per_rank(info.spread) ? " of its own" : ""));
     }
-    give_shapes(entries);
-    return entries;
+    agreement.require(channel, "Give every rank the same callbacks and state.");
   }
 
  private:
-  /// Gives state that has one element for each weight of its tensor the shape of that tensor.
-  void give_shapes(std::map<std::string, Entry>& entries) const {
-    std::map<std::string_view, const Tensor*> tensors;
-    replica_->parameters.for_each([&](const Tensor& tensor) { tensors[tensor.name] = &tensor; });
-    for (auto& [key, entry] : entries) {
-      const auto tensor = tensors.find(std::string_view(key).substr(key.find('/') + 1));
-      std::vector<std::int64_t> extents{static_cast<std::int64_t>(entry.form.count)};
-      if (tensor != tensors.end() && tensor->second->weights.size() == entry.form.count)
-        extents = tensor->second->shape.extents();
-      if (is_per_rank(entry.form.spread))
-        extents.insert(extents.begin(), entry.form.rows(replica_->world.size()));
-      entry.shape = extents;
-    }
-  }
-
   const Replica* replica_;
   const UserState* user_;
-  bool with_blanks_;
+  For purpose_;
+  std::vector<StateInfo> pieces_;
   std::map<std::string, std::string> labels_;
-  std::vector<StateInfo> own_;
-  std::vector<std::vector<StateInfo>> by_rank_;
 };
 
 }  // namespace gradwire::detail

@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/dtype.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/shape.hpp"
@@ -58,6 +59,16 @@ struct StoredArray {
 struct SafetensorsHeader {
   std::map<std::string, StoredArray, std::less<>> arrays;
   Metadata metadata;
+
+  [[nodiscard]] const StoredArray* find(std::string_view name) const {
+    const auto found = arrays.find(name);
+    return found == arrays.end() ? nullptr : &found->second;
+  }
+
+  [[nodiscard]] std::optional<std::string_view> find_metadata(std::string_view key) const {
+    const auto found = metadata.find(key);
+    return found == metadata.end() ? std::nullopt : std::optional<std::string_view>(found->second);
+  }
 };
 
 [[noreturn]] inline void refuse_file(const Path& path, std::string_view fault) {
@@ -80,6 +91,12 @@ class HeaderParser final : std::streambuf, public nlohmann::json::json_sax_t {
     std::istream stream(&parser);
     if (!nlohmann::json::sax_parse(stream, &parser)) refuse_file(path, "its header is not a JSON object");
     return std::move(parser.header_);
+  }
+
+  GRADWIRE_COLD static SafetensorsHeader parse(const Path& path, std::string_view words) {
+    return parse(path, words.size(), [&](std::uint64_t offset, std::span<std::byte> bytes) {
+      copy_into(bytes_in(words).subspan(offset, bytes.size()), bytes);
+    });
   }
 
   bool null() override { return take(Kind::null); }

@@ -51,9 +51,25 @@ class UserState {
   }
 
   template <Stateful S>
-  UserState& add(std::string name, S& holder) {
-    parts_.emplace_back([name = std::move(name), &holder](StateVisitor visit) {
-      holder.visit_state([&](State state) {
+  UserState& add(const std::string& name, S& holder) {
+    return add_holder(name, [&holder](StateVisitor visit) { holder.visit_state(visit); });
+  }
+
+  /// Adds an optimizer of LibTorch, with <gradwire/torch.hpp>.
+  template <class S>
+    requires requires(S& holder, StateVisitor visit) { detail::ForeignState<S>::visit(holder, visit); }
+  UserState& add(const std::string& name, S& holder) {
+    return add_holder(name, [&holder](StateVisitor visit) { detail::ForeignState<S>::visit(holder, visit); });
+  }
+
+  void visit_state(StateVisitor visit) const {
+    for (const auto& part : parts_) part(visit);
+  }
+
+ private:
+  UserState& add_holder(std::string name, std::function<void(StateVisitor)> visit_holder) {
+    parts_.emplace_back([name = std::move(name), visit_holder = std::move(visit_holder)](StateVisitor visit) {
+      visit_holder([&](State state) {
         const std::string whole = detail::text(name, name.empty() ? "" : "/", state.name);
         state.name = whole;
         visit(state);
@@ -62,11 +78,6 @@ class UserState {
     return *this;
   }
 
-  void visit_state(StateVisitor visit) const {
-    for (const auto& part : parts_) part(visit);
-  }
-
- private:
   UserState& add_view(std::string name, std::function<View()> view, Spread spread) {
     if (spread == Spread::sliced)
       throw InvalidArgument(

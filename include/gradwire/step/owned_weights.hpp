@@ -120,6 +120,7 @@ class OwnedWeights {
   }
 
   GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& layout) {
+    provide_states(layout);
     for (std::size_t slot = 0; slot < pieces_.size(); ++slot) {
       const Tensor& tensor = step_->tensor(slot);
       UpdateCount& count = pieces_[slot].count;

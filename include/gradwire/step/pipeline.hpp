@@ -17,6 +17,7 @@
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/step/buffer_backup.hpp"
 #include "gradwire/step/overlap.hpp"
+#include "gradwire/step/owed_gradients.hpp"
 #include "gradwire/step/reducer.hpp"
 #include "gradwire/step/rolling_checksum.hpp"
 #include "gradwire/step/table_guard.hpp"
@@ -72,6 +73,7 @@ class Pipeline {
       throw InvalidArgument(
           "begin cannot overlap with local_clip_norm, which needs the whole gradient first.");
     validate(options);
+    table_->status().open_step();
     guard_.check(*table_, device());
     if (!overlap_) start_thread();
     if (Accelerator* accelerator = channel().accelerator()) accelerator->reserve();
@@ -106,7 +108,7 @@ class Pipeline {
     const Tensor& tensor = table_->at(slot);
     if (!open_) return;
     guard_.require_same_count(*table_);
-    follow_unless_ready(slot.index);
+    take_gradient(slot.index);
     if (overlap_->mark_ready(slot.index)) return;
     throw InvalidArgument(text("ready was called twice for tensor ", in_quotes(tensor.name),
                                ". Call it once a step, after the last change to the gradient."));
@@ -120,7 +122,7 @@ class Pipeline {
     if (open_) {
       require_as_begun(options);
       if (table_->framework() != nullptr && !options.skip) table_->framework()->require_untouched();
-      for (std::size_t slot = 0; slot < tensors().size(); ++slot) follow_unless_ready(slot);
+      for (std::size_t slot = 0; slot < tensors().size(); ++slot) take_gradient(slot);
       stop_announcing();
       open_ = false;
       const std::exception_ptr error = overlap_->finish();
@@ -128,7 +130,9 @@ class Pipeline {
       side_stream_->leave();
       if (error) std::rethrow_exception(error);
     } else {
+      table_->status().open_step();
       guard_.check(*table_, device());
+      add_owed(parameters_, options);
       sent_before_ = traffic();
       step_.agreement.survey(false);
       exchange(options, optimizer);
@@ -300,9 +304,11 @@ class Pipeline {
     return is_finite(squares) ? clip_factor(std::sqrt(squares) / loss_scale, local_clip_norm_) : 1;
   }
 
-  /// After `ready`, the exchange may be at work in the memory that is bound.
-  void follow_unless_ready(std::size_t slot) {
-    if (table_->framework() != nullptr && !overlap_->is_ready(slot)) table_->follow_gradient(slot);
+  /// After `ready` it does nothing, since the exchange may be at work in the memory that is bound.
+  void take_gradient(std::size_t slot) {
+    if ((table_->framework() == nullptr && table_->status().owed.empty()) || overlap_->is_ready(slot)) return;
+    table_->follow_gradient(slot);
+    add_owed(parameters_, slot, begun_with_);
   }
 
   void stop_announcing() const {

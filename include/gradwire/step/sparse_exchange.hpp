@@ -202,8 +202,10 @@ class SparseExchange final : public Exchange<T, D> {
     const View home = std::same_as<T, float> && bucket.members.size() == 1
                           ? step->agreement.gradient(bucket.members[0].slot)
                           : View();
-    if (!home.empty() && home.holds<float>()) return use(home.as<float>());
-    return use(step->device.template scratch<float>(bucket.count).span());
+    const bool is_at_home = !home.empty() && home.holds<float>();
+    // Even an empty lease puts the codec's scratch where `encode` has made room for it.
+    const auto room = step->device.template scratch<float>(is_at_home ? 0 : bucket.count);
+    return use(is_at_home ? home.as<float>() : room.span());
   }
 
   /// With feedback the codec reads the next residual, in which what it does not send then stays.

@@ -63,12 +63,14 @@ class LocalModel {
 
   /// Call `take_writes` first. The tensors show this rank's own weights afterwards.
   StepResult step(const StepOptions& options) {
+    parameters_.table()->status().open_step();
+    guard_.check(*parameters_.table(), device());
+    if (!parameters_.table()->status().owed.empty()) add_owed(parameters_, options);
     return step(options, [&](std::size_t slot) { return parameters_[{slot}].gradient; });
   }
 
-  /// With other gradients than the tensors' own.
+  /// With other gradients than the tensors' own, once a sync has checked the tensors.
   StepResult step(const StepOptions& options, FunctionRef<View(std::size_t slot)> gradient_of) {
-    guard_.check(*parameters_.table(), device());
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
       const View gradient = gradient_of(layout_.tensors[i].slot);
       if (!same_view(gradient, mirror_[{i}].gradient))

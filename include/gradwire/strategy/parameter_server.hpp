@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "gradwire/step/buffer_backup.hpp"
+#include "gradwire/step/owed_gradients.hpp"
 #include "gradwire/step/table_guard.hpp"
 #include "gradwire/strategy/server/pusher.hpp"
 #include "gradwire/strategy/server/service.hpp"
@@ -107,6 +108,8 @@ class ParameterServer : public detail::Service<T> {
   StepResult step(const StepOptions& options = {}) {
     detail::RemoteConnection& connection = checked_connection();
     const std::uint64_t before = connection.bytes();
+    parameters_.table()->status().open_step();
+    detail::add_owed(this->staging().parameters, options);
     this->client().take_writes(!settled_);
     optimizer_.prepare(*pusher_, options);
     connection.call("step");

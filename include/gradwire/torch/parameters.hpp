@@ -35,10 +35,14 @@ class TorchFramework final : public Framework {
                                const TorchTensorOptions& options)
       : module_(&module), owner_(module.weak_from_this()), shared_(!owner_.expired()) {
     const TorchRoles roles(module);
+    std::map<const at::TensorImpl*, std::vector<std::string>> aliases;
+    std::map<std::string, const at::TensorImpl*> named;
     const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
-      if (!seen_.emplace(tensor.unsafeGetTensorImpl(), tensor).second) return;
+      if (!seen_.emplace(tensor.unsafeGetTensorImpl(), tensor).second)
+        return aliases[tensor.unsafeGetTensorImpl()].push_back(name);
       std::optional<TensorOptions> chosen = options ? options(name, tensor) : TensorOptions();
       if (!chosen) return;
+      named[name] = tensor.unsafeGetTensorImpl();
       TrackedTensor tracked(name, tensor);
       require_device(tracked, on_host);
       if (!is_parameter)
@@ -53,6 +57,8 @@ class TorchFramework final : public Framework {
     for (const auto& item : module.named_parameters())
       add(item.key(), item.value(), item.value().is_floating_point());
     for (const auto& item : module.named_buffers()) add(item.key(), item.value(), false);
+    table.for_stored_forms(
+        [&](const Tensor& tensor, StoredForm& form) { form.aliases = aliases[named[tensor.name]]; });
   }
 
   [[nodiscard]] std::size_t parameter_count() const override { return parameters_.size(); }

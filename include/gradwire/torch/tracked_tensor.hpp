@@ -55,8 +55,11 @@ class TrackedTensor {
   [[nodiscard]] bool frozen() const { return frozen_; }
 
   GRADWIRE_COLD [[nodiscard]] Tensor describe(const TensorOptions& options) {
-    return {name_, sizes_,  weights(),
-            {},    options, tensor_.is_contiguous() ? std::vector<std::int64_t>() : strides_};
+    Tensor tensor{name_, sizes_, weights(), {}, options};
+    if (!tensor_.is_contiguous()) tensor.strides = strides_;
+    if (sizes_.empty()) tensor.stored.shape = Shape();
+    tensor.stored.is_bool = type_ == at::kBool;
+    return tensor;
   }
 
   [[nodiscard]] View weights() {

@@ -108,7 +108,7 @@ class TrainingLoop : public Run {
       throw InvalidArgument("a Trainer cannot prefetch with servers: they deal each batch when it is due.");
   }
 
-  std::vector<EpochReport> fit_on(BatchSource& train, BatchSource* validation) {
+  std::vector<EpochReport> fit_on(BatchSource& train, BatchSource* validation) try {
     settle();
     const RunPlan plan = start(train);
     for (Callback* callback : callbacks_) callback->on_start(*this);
@@ -128,6 +128,9 @@ class TrainingLoop : public Run {
     if (finished_) require_sound_end();
     for (Callback* callback : callbacks_) callback->on_end(*this);
     return reports;
+  } catch (...) {
+    replica_.parameters.status().for_saves(&PendingSaves::join);
+    throw;
   }
 
   Metrics evaluate_on(BatchSource& data) {

@@ -107,6 +107,7 @@ class Simulation {
   /// Delivers the current worker's push, which `prepare` makes, and moves on to the worker that is due next.
   /// If the push has to wait for its round, the result is only what that worker knows.
   StepResult push(FunctionRef<void(Pusher<T>&)> prepare) {
+    staging_->parameters.status().open_step();
     take_writes(!settled_);
     Worker& sender = current();
     prepare(sender.pusher);

@@ -104,14 +104,9 @@ class WeightClient {
   /// to read and at most one to write, whatever the number of tensors.
   GRADWIRE_COLD void visit_state(StateVisitor visit, const Layout& optimizer) {
     std::vector<double> counts(staging_->formats[0].counter_count());
-    const std::size_t tensors = staging_->config.layout.tensors.size();
     transfer({.type = RequestType::read, .array = counts_array}, counts);
-    write_if_changed(counts_array, counts, [&] {
-      visit(loose_state("server_counts", std::span(counts).first(2 + tensors), Spread::sliced));
-      if (optimizer.needs_momentum_product)
-        visit(stored_as(Storage::zero_if_absent,
-                        loose_state("momentum_products", std::span(counts).last(tensors), Spread::sliced)));
-    });
+    write_if_changed(counts_array, counts,
+                     [&, this] { visit_counts(visit, counts, optimizer.needs_momentum_product); });
     const auto visit_array = [&, this](int array, std::string_view name) {
       transfer({.type = RequestType::read, .array = array, .range{0, copy_.size()}}, staging_->values.span());
       visit_tensors(visit, array, name, staging_->values.span(), Spread::sliced);
@@ -128,6 +123,32 @@ class WeightClient {
   }
 
  private:
+  /// They have the names that a `DataParallel` gives them, unless workers have optimizers of their own.
+  /// Formats 1 and 2 have them in two arrays.
+  void visit_counts(StateVisitor visit, std::span<double> counts, bool with_products) const {
+    const std::vector<FlatTensor>& tensors = staging_->config.layout.tensors;
+    const std::span<double> products = counts.last(with_products ? tensors.size() : 0);
+    visit(stored_as(Storage::blank,
+                    loose_state("server_counts", counts.first(2 + tensors.size()), Spread::sliced)));
+    if (with_products)
+      visit(stored_as(Storage::blank, loose_state("momentum_products", products, Spread::sliced)));
+    const auto show = [&](std::string_view tensor, std::string_view name, View values) {
+      visit(stored_as(Storage::plain, {tensor, name, 0, values, false, Spread::sliced}));
+    };
+    const auto show_steps = [&](std::string_view tensor, double& count) {
+      auto steps = static_cast<std::int64_t>(count);
+      show(tensor, staging_->config.elastic ? "centre_step" : "step", std::span(&steps, 1));
+      count = static_cast<double>(steps);
+    };
+    show_steps("", counts[0]);
+    show("", "largest_rate", counts.subspan(1, 1));
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const std::string& name = staging_->tensor(tensors[i]).name;
+      show_steps(name, counts[2 + i]);
+      if (with_products) show(name, "momentum_product", products.subspan(i, 1));
+    }
+  }
+
   void visit_tensors(StateVisitor visit, int array, std::string_view name, std::span<T> values,
                      Spread spread) {
     write_if_changed(array, values, [&] {

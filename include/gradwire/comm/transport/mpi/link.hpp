@@ -21,6 +21,12 @@ class MpiLink final : public ProcessLink {
   [[nodiscard]] int size() const override { return world_->size(); }
   [[nodiscard]] int host_of(int rank) const override { return world_->host_of(rank); }
 
+  [[nodiscard]] bool takes_threads() const override {
+    int granted = 0;
+    check_mpi(MPI_Query_thread(&granted), "MPI_Query_thread");
+    return granted == MPI_THREAD_MULTIPLE;
+  }
+
   void require_threads(std::string_view for_what) const override {
     if (takes_threads()) return;
     throw InvalidArgument(text(for_what,
@@ -37,12 +43,6 @@ class MpiLink final : public ProcessLink {
   }
 
  private:
-  static bool takes_threads() {
-    int granted = 0;
-    check_mpi(MPI_Query_thread(&granted), "MPI_Query_thread");
-    return granted == MPI_THREAD_MULTIPLE;
-  }
-
   GRADWIRE_COLD std::unique_ptr<NetworkWire> open_network(int id, std::span<const int> members) override {
     return std::make_unique<MessageWire>(world_, id, members);
   }

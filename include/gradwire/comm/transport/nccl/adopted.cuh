@@ -140,6 +140,7 @@ class HostOverNcclLink final : public Link {
 
   void require_overlap() const override {}
 
+  [[nodiscard]] bool takes_threads() const override { return false; }
   void require_threads(std::string_view for_what) const override {
     throw InvalidArgument(
         text(for_what,
