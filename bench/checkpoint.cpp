@@ -30,6 +30,9 @@ struct Job {
     dp.step();
   }
 
+  static double train_batch(const std::vector<float>& /*data*/, gw::Batch /*batch*/) { return 0; }
+  static gw::Score evaluate_batch(const std::vector<float>& /*data*/, gw::Batch /*batch*/) { return {}; }
+
   gw::Parameters<>& listed(std::size_t length) {
     for (std::size_t at = 0; at < weights.size(); at += length)
       params.add("layers." + std::to_string(at / length) + ".weight", {&weights[at], length},
@@ -47,29 +50,40 @@ double together(gw::AnyBackend& world, gw::detail::FunctionRef<void()> work) {
   });
 }
 
-/// Each rank's memcpy is of its state, which is the weights and its half of both moments, into memory that it
-/// has used before.
+/// Saves after each step, once the last save is durable. Each rank's memcpy is as long as its state, which is the
+/// weights and its half of both moments, and goes to memory that is in use already.
+struct TimedCheckpoints : gw::Checkpoints {
+  std::vector<float> from, to;
+  std::vector<double> memcpys, stalls, totals;
+
+  TimedCheckpoints(const std::filesystem::path& folder, bool copies, std::size_t weights)
+      : Checkpoints(folder, {.every_steps = 1, .every_epochs = 0, .keep = 1, .copy_in_memory = copies}), from(weights, 1), to(from) {}
+
+  void on_step(gw::Run& run, const gw::StepReport& report) override {
+    const auto wait_for_save = [this] { static_cast<void>(list()); };
+    wait_for_save();
+    memcpys.push_back(together(run.world(), [this] {
+      std::memcpy(to.data(), from.data(), sizeof(float) * to.size());
+      std::memcpy(from.data(), to.data(), sizeof(float) * to.size());
+    }));
+    stalls.push_back(together(run.world(), [&, this] { Checkpoints::on_step(run, report); }));
+    totals.push_back(stalls.back() + together(run.world(), wait_for_save));
+  }
+};
+
 void time_stalls(Job& job, const std::filesystem::path& folder) {
   gw::AnyBackend& world = job.dp.world();
-  std::vector<float> copy(job.weights.size());
   for (const bool copies : {true, false}) {
-    gw::Checkpoints checkpoints(folder, {.keep = 1, .copy_in_memory = copies});
-    std::vector<double> memcpys, stalls, totals;
-    for (int round = 0; round < 5; ++round) {
-      memcpys.push_back(together(world, [&] {
-        for (const auto* from : {&job.weights, &job.gradient})
-          std::memcpy(copy.data(), from->data(), sizeof(float) * copy.size());
-      }));
-      stalls.push_back(together(world, [&] { checkpoints.start_save(job.dp, round + (copies ? 0 : 5)); }));
-      totals.push_back(stalls.back() + together(world, [&] { static_cast<void>(checkpoints.list()); }));
-    }
-    checkpoints.wait();
+    TimedCheckpoints timed(folder / (copies ? "with" : "without"), copies, job.weights.size());
+    gw::Trainer trainer(job, job.dp, {.batch_size = 1, .steps = 5});
+    trainer.add(timed);
+    trainer.fit(std::vector<float>(10));
     if (world.rank() != 0) continue;
-    const double first = stalls[0], usual = median(stalls), memcpy = median(memcpys);
+    const double first = timed.stalls[0], usual = median(timed.stalls), memcpy = median(timed.memcpys);
     std::cout << (copies ? "with a copy" : "without a copy") << ": a stall of " << fixed(usual, 2) << " s, "
               << fixed(usual / memcpy, 2) << " times a memcpy of " << fixed(memcpy, 2) << " s; the first "
               << fixed(first, 2) << " s, " << fixed(first / memcpy, 2) << " times; durable after "
-              << fixed(median(totals), 2) << " s\n";
+              << fixed(median(timed.totals), 2) << " s\n";
   }
 }
 

@@ -255,6 +255,10 @@ TEST_CASE("a save that fails in the background is an error at the next step, the
       checkpoints.wait();
       CHECK(checkpoints.list().size() == 2);
 
+      const float weight = std::exchange(model.w[5], static_cast<float>(world.rank()));
+      checkpoints.start_save(model.dp, 4);
+      check_error<gw::Mismatch>([&] { checkpoints.wait(); }, {R"(the weights of "t0")"});
+      model.w[5] = weight;
       model.w[0] = nan();
       checkpoints.start_save(model.dp, 4);
       check_error([&] { checkpoints.wait(); }, {R"(tensor "t0" is not finite)"});

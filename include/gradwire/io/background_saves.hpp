@@ -9,8 +9,7 @@
 #include <thread>
 #include <utility>
 
-#include "gradwire/io/sites.hpp"
-#include "gradwire/strategy/replica.hpp"
+#include "gradwire/io/contents.hpp"
 
 namespace gradwire::detail {
 
@@ -64,6 +63,15 @@ class BackgroundSaves final : public PendingSaves {
     if (!world_.channel().link().takes_threads()) return run();
     const std::scoped_lock lock(joining_);
     thread_ = std::thread(std::move(run));
+  }
+
+  /// Takes the page faults of the first copy in the background.
+  void touch_room(std::size_t bytes) {
+    constexpr std::size_t page = 4096;
+    make_room(room_, bytes);
+    start([this] {
+      for (std::size_t at = 0; at < room_.size(); at += page) room_[at] = std::byte();
+    });
   }
 
   [[nodiscard]] bool has_failed() const { return failed_; }

@@ -124,6 +124,9 @@ class Checkpoints : public Callback {
       best_->visit_state([&](const State& state) {
         detail::copy_into(detail::bytes_in(first->take_all()), state.values.bytes());
       });
+    // To list the state of servers would cost as much as to save it.
+    if (options_.copy_in_memory && detail::Replica(run)->servers() == nullptr)
+      background.touch_room(detail::Contents(run, user_, background.sites()).bytes());
   }
 
   void on_step(Run& run, const StepReport& report) override {
@@ -204,14 +207,14 @@ class Checkpoints : public Callback {
   GRADWIRE_COLD void start(const detail::Replica& replica, const detail::SaveOrder& order, bool tells_steps) {
     if (background_) background_->finish();
     replica.while_settled([&, this] {
-      replica.require_common_weights("save");
+      const bool copies = options_.copy_in_memory;
+      replica.require_common_weights("save", copies);
       detail::BackgroundSaves& background = prepare(replica);
       detail::JointIo& io = background.io();
       const detail::Sites& sites = background.sites();
       const auto contents = std::make_shared<detail::Contents>(replica, user_, sites);
       const auto draft = std::make_shared<detail::Draft>(
           io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, false);
-      const bool copies = options_.copy_in_memory;
       copies ? io.attempt([&] { contents->copy_to(background.room()); }) : draft->write(*contents);
       background.tells_steps = tells_steps;
       background.start([contents, draft, copies, order, keeper = keeper_, &io, &sites] {

@@ -30,9 +30,11 @@ struct ByPart : std::array<T, all_parts.size()> {
   const T& operator[](Part part) const { return this->at(static_cast<std::size_t>(part)); }
 };
 
-/// Memory that is about to be written all over. With large pages, that costs far fewer faults.
-inline Buffer<std::byte> allocate_pages(std::size_t bytes) {
-  void* const memory = ::mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+/// Makes `room` at least so long. With large pages, its first use costs far fewer faults.
+inline void make_room(Buffer<std::byte>& room, std::size_t bytes) {
+  if (room.size() >= bytes) return;
+  room = {};  // Frees the old memory first.
+  void* const memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) {
     throw Error(text("there are no ", bytes,
                      " bytes of memory left for a copy of the state. Turn the option ",
@@ -41,7 +43,7 @@ inline Buffer<std::byte> allocate_pages(std::size_t bytes) {
 #if defined(MADV_HUGEPAGE)
   ::madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
-  return {{static_cast<std::byte*>(memory), [bytes](std::byte* pages) { ::munmap(pages, bytes + 1); }},
+  room = {{static_cast<std::byte*>(memory), [bytes](std::byte* pages) { ::munmap(pages, bytes); }},
           bytes};
 }
 
@@ -56,7 +58,9 @@ class Contents {
   GRADWIRE_COLD Contents(const Replica& replica, const UserState& user, const Sites& sites)
       : parameters_(replica.parameters),
         manifest_(replica, user, Manifest::For::save),
-        keeps_(sites.keeps()) {
+        keeps_(sites.keeps()),
+ compares_(replica.world.size() > 1 && parameters_.status().checked) {
+    list_weights();
     if (keeps_) list_model();
     const TensorsByName tensors = tensors_by_name(parameters_);
     for (const StateInfo& info : manifest_.pieces()) {
@@ -66,16 +70,21 @@ class Contents {
     }
   }
 
-  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   [[nodiscard]] Listing& listing(Part part) { return listings_[part]; }
 
-  /// Copies all values into `room`, which grows if it must, and has to outlive the `read`.
-  GRADWIRE_COLD void copy_to(Buffer<std::byte>& room) {
+  /// The room that `copy_to` needs.
+  [[nodiscard]] std::size_t bytes() const {
     std::size_t total = 0;
     for (const std::size_t bytes : bytes_) total += round_up(bytes, cache_line);
-    if (room.size() < total) {
-      room = {};  // Frees the old memory first.
-      room = allocate_pages(total);
+    return total;
+  }
+
+  /// Copies all values into `room`, which grows if it must, and has to outlive the `read`. With that,
+  /// `require_agreement` also compares the weights, which keepers then hash from their copy.
+  GRADWIRE_COLD void copy_to(Buffer<std::byte>& room) {
+    make_room(room, bytes());
+    for (std::size_t slot = 0; compares_ && !keeps_ && slot < weights_.size(); ++slot) {
+      in_row_major(parameters_, parameters_.tensors()[slot], [&, this](View values) { weights_[slot].hash = checksum_of(parameters_, values); });
     }
     ByPart<std::span<std::byte>> copies{};
     std::size_t at = 0;
@@ -92,6 +101,18 @@ class Contents {
     });
   }
 
+  /// Part of an operation of `channel`.
+  GRADWIRE_COLD void require_agreement(Channel& channel) const {
+    manifest_.require_same_on_all_ranks(channel);
+    if (!copies_ || !compares_) return;
+    Agreement agreement;
+    for (const Weights& tensor : weights_) {
+      const std::span<const std::byte> copy = keeps_ ? tensor.bytes.of((*copies_)[Part::model]) : std::span<std::byte>();
+      agreement.add(text("the weights of ", in_quotes(tensor.name)), text("the hash ", keeps_ ? checksum(copy.data(), copy.size()) : tensor.hash));
+    }
+    agreement.require(channel, "Nothing is saved. Write the same weights on every rank, or call broadcast_weights.");
+  }
+
   /// Gives `append` the bytes of each file in chunks, in the order of its listing. It throws if the model has
   /// diverged.
   GRADWIRE_COLD void read(FunctionRef<void(Part, std::span<const std::byte>)> append) const {
@@ -103,8 +124,8 @@ class Contents {
         fetch_chunks(parameters_, values, room.span(), [&](View chunk) { append(part, chunk.bytes()); });
       });
     }
-    for (const Trained& tensor : trained_) {
-      if (has_diverged({tensor.bytes.of((*copies_)[Part::model]), tensor.type})) refuse_diverged(tensor.name);
+    for (const Weights& tensor : weights_) {
+      if (keeps_ && tensor.trains && has_diverged({tensor.bytes.of((*copies_)[Part::model]), tensor.type})) refuse_diverged(tensor.name);
     }
     for (const Part part : all_parts) {
       for_each_chunk(bytes_[part], 1, [&, this](std::size_t first, std::size_t count) {
@@ -114,11 +135,13 @@ class Contents {
   }
 
  private:
-  /// A tensor that trains, and its place among the model's bytes.
-  struct Trained {
+  /// One parameter.
+  struct Weights {
     std::string name;
     DType type;
-    Range bytes;
+    bool trains;
+    Range bytes;  ///< Among the model's.
+    std::uint64_t hash = 0;
   };
 
   /// Where a host's ranks share the optimizer's state, other sites have it already, so it needs no shard.
@@ -131,14 +154,18 @@ class Contents {
     return is_per_rank(info.spread) || info.part.hosts > 1 ? Part::own : Part::shard;
   }
 
+  void list_weights() {
+    std::size_t at = 0;
+    for (const Tensor& tensor : parameters_.tensors()) {
+      const std::size_t bytes = tensor.weights.bytes().size();
+      weights_.push_back({tensor.name, tensor.weights.type(), !tensor.options.frozen, {at, at + bytes}});
+      at += bytes * (1 + tensor.stored.aliases.size());
+    }
+  }
+
   void list_model() {
-    std::size_t& end = bytes_[Part::model];
-    const std::span<const std::byte> parameters = std::as_bytes(parameters_.tensors());
-    for_model_arrays(parameters_, [&, this](const Tensor& tensor, StoredArray array) {
-      const Range bytes{end, end + tensor.weights.bytes().size()};
-      end = bytes.end;
-      if (!tensor.options.frozen && overlap(std::as_bytes(std::span(&tensor, 1)), parameters))
-        trained_.push_back({tensor.name, tensor.weights.type(), bytes});
+    for_model_arrays(parameters_, [this](const Tensor& tensor, StoredArray array) {
+      bytes_[Part::model] += tensor.weights.bytes().size();
       if (!tensor.strides.empty()) listings_[Part::state].metadata[strides_key(tensor)] = strides_of(tensor);
       listings_[Part::model].arrays.push_back(std::move(array));
     });
@@ -190,12 +217,12 @@ class Contents {
 
   AnyParameters parameters_;
   Manifest manifest_;
-  bool keeps_;
+  bool keeps_, compares_;
   std::vector<std::optional<Part>> parts_;  ///< Of each piece of the manifest that this rank writes.
   ByPart<Listing> listings_{};
   ByPart<std::size_t> bytes_{};
   std::size_t listed_to_ = 0;  ///< The end of the last piece, in its row.
-  std::vector<Trained> trained_;
+  std::vector<Weights> weights_;  ///< By slot.
   std::optional<ByPart<std::span<std::byte>>> copies_;
 };
 

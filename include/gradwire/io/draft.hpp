@@ -42,8 +42,8 @@ class Draft {
 
   /// Writes this rank's files, without a sync. Afterwards nothing reads `contents`.
   GRADWIRE_COLD void write(Contents& contents) {
-    io_->run([&, this] { contents.manifest().require_same_on_all_ranks(io_->world().channel()); });
     start(contents);
+    io_->run([&, this] { contents.require_agreement(io_->world().channel()); });
     io_->attempt([&, this] { write_files(contents); });
     share_sizes();
   }

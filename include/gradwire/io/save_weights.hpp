@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/checks.hpp"
 #include "gradwire/io/safetensors_writer.hpp"
 #include "gradwire/io/tensor_chunks.hpp"
 #include "gradwire/io/weight_files.hpp"

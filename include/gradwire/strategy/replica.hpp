@@ -37,8 +37,9 @@ class Replica {
   StrategyInterface* operator->() const { return target_; }
   StrategyInterface& operator*() const { return *target_; }
 
-  /// Throws unless all ranks hold the weights of one whole step. They call this together, while settled.
-  GRADWIRE_COLD void require_common_weights(std::string_view operation) const {
+  /// Throws unless all ranks hold the weights of one whole step. They call this together, while settled. A
+  /// caller that `compares` the weights itself only learns that they are whole.
+  GRADWIRE_COLD void require_common_weights(std::string_view operation, bool compares = false) const {
     if (const Framework* framework = parameters.table().framework()) framework->require_complete();
     struct Note {
       bool whole, restored_best;
@@ -50,7 +51,7 @@ class Replica {
     bool restored_on_rank_0_alone = false, differ = false;
     channel.run(operation, [&] {
       Note own{status.whole(), std::exchange(status.restored_best, false)};
-      if (status.checked && own.whole && channel.size() > 1) {
+      if (status.checked && !compares && own.whole && channel.size() > 1) {
         parameters.follow_weights();
         for (const Tensor& tensor : parameters.tensors())
           own.hash = derive(own.hash, checksum_of(parameters, tensor.weights));
