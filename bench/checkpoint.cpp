@@ -50,14 +50,16 @@ double together(gw::AnyBackend& world, gw::detail::FunctionRef<void()> work) {
   });
 }
 
-/// Saves after each step, once the last save is durable. Each rank's memcpy is as long as its state, which is the
-/// weights and its half of both moments, and goes to memory that is in use already.
+/// Saves after each step, once the last save is durable. Each rank's memcpy is as long as its state, which is
+/// the weights and its half of both moments, and goes to memory that is in use already.
 struct TimedCheckpoints : gw::Checkpoints {
   std::vector<float> from, to;
   std::vector<double> memcpys, stalls, totals;
 
   TimedCheckpoints(const std::filesystem::path& folder, bool copies, std::size_t weights)
-      : Checkpoints(folder, {.every_steps = 1, .every_epochs = 0, .keep = 1, .copy_in_memory = copies}), from(weights, 1), to(from) {}
+      : Checkpoints(folder, {.every_steps = 1, .every_epochs = 0, .keep = 1, .copy_in_memory = copies}),
+        from(weights, 1),
+        to(from) {}
 
   void on_step(gw::Run& run, const gw::StepReport& report) override {
     const auto wait_for_save = [this] { static_cast<void>(list()); };

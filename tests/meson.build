@@ -160,8 +160,8 @@ subdir('emulator')
 to_cpp = [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@']
 manual_args = ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable']
 manual = custom_target('manual', output: 'manual.cpp',
-  input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/logs.md',
-    '../docs/backends.md', '../docs/hosts.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
+  input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/weights.md',
+    '../docs/logs.md', '../docs/backends.md', '../docs/hosts.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
 compiled_manual = static_library('manual', manual, dependencies: [emulator_headers, json_dep, openssl_dep, blas_dep], cpp_args: manual_args, override_options: ['optimization=0'])
 test('manual', python, args: files('programs/manual_test.py'), depends: compiled_manual, suite: 'programs')
 

@@ -43,8 +43,7 @@ inline void make_room(Buffer<std::byte>& room, std::size_t bytes) {
 #if defined(MADV_HUGEPAGE)
   ::madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
-  room = {{static_cast<std::byte*>(memory), [bytes](std::byte* pages) { ::munmap(pages, bytes); }},
-          bytes};
+  room = {{static_cast<std::byte*>(memory), [bytes](std::byte* pages) { ::munmap(pages, bytes); }}, bytes};
 }
 
 /// What one rank puts into a checkpoint. It reads the replica until `copy_to` or `read` has been called.
@@ -59,7 +58,7 @@ class Contents {
       : parameters_(replica.parameters),
         manifest_(replica, user, Manifest::For::save),
         keeps_(sites.keeps()),
- compares_(replica.world.size() > 1 && parameters_.status().checked) {
+        compares_(replica.world.size() > 1 && parameters_.status().checked) {
     list_weights();
     if (keeps_) list_model();
     const TensorsByName tensors = tensors_by_name(parameters_);
@@ -84,7 +83,8 @@ class Contents {
   GRADWIRE_COLD void copy_to(Buffer<std::byte>& room) {
     make_room(room, bytes());
     for (std::size_t slot = 0; compares_ && !keeps_ && slot < weights_.size(); ++slot) {
-      in_row_major(parameters_, parameters_.tensors()[slot], [&, this](View values) { weights_[slot].hash = checksum_of(parameters_, values); });
+      in_row_major(parameters_, parameters_.tensors()[slot],
+                   [&, this](View values) { weights_[slot].hash = checksum_of(parameters_, values); });
     }
     ByPart<std::span<std::byte>> copies{};
     std::size_t at = 0;
@@ -107,10 +107,13 @@ class Contents {
     if (!copies_ || !compares_) return;
     Agreement agreement;
     for (const Weights& tensor : weights_) {
-      const std::span<const std::byte> copy = keeps_ ? tensor.bytes.of((*copies_)[Part::model]) : std::span<std::byte>();
-      agreement.add(text("the weights of ", in_quotes(tensor.name)), text("the hash ", keeps_ ? checksum(copy.data(), copy.size()) : tensor.hash));
+      const std::span<const std::byte> copy =
+          keeps_ ? tensor.bytes.of((*copies_)[Part::model]) : std::span<std::byte>();
+      agreement.add(text("the weights of ", in_quotes(tensor.name)),
+                    text("the hash ", keeps_ ? checksum(copy.data(), copy.size()) : tensor.hash));
     }
-    agreement.require(channel, "Nothing is saved. Write the same weights on every rank, or call broadcast_weights.");
+    agreement.require(channel,
+                      "Nothing is saved. Write the same weights on every rank, or call broadcast_weights.");
   }
 
   /// Gives `append` the bytes of each file in chunks, in the order of its listing. It throws if the model has
@@ -125,7 +128,8 @@ class Contents {
       });
     }
     for (const Weights& tensor : weights_) {
-      if (keeps_ && tensor.trains && has_diverged({tensor.bytes.of((*copies_)[Part::model]), tensor.type})) refuse_diverged(tensor.name);
+      if (keeps_ && tensor.trains && has_diverged({tensor.bytes.of((*copies_)[Part::model]), tensor.type}))
+        refuse_diverged(tensor.name);
     }
     for (const Part part : all_parts) {
       for_each_chunk(bytes_[part], 1, [&, this](std::size_t first, std::size_t count) {
@@ -221,7 +225,7 @@ class Contents {
   std::vector<std::optional<Part>> parts_;  ///< Of each piece of the manifest that this rank writes.
   ByPart<Listing> listings_{};
   ByPart<std::size_t> bytes_{};
-  std::size_t listed_to_ = 0;  ///< The end of the last piece, in its row.
+  std::size_t listed_to_ = 0;     ///< The end of the last piece, in its row.
   std::vector<Weights> weights_;  ///< By slot.
   std::optional<ByPart<std::span<std::byte>>> copies_;
 };
