@@ -70,7 +70,7 @@ class Resume(FilesCase):
     def test_another_strategy_and_codec_go_on_with_a_layer_thawed(self):
         self.call("--epochs", 1, "--strategy", "local-sgd", "--period", 5, "--compress", "topk:0.1", "--residual-decay", 0.9, "--freeze", "fc1.*")
         output = self.call("--epochs", 2, "--resume", "--strategy", "data-parallel", "--compress", "none", "--freeze", "none")
-        self.assertRegex(output, r'(?s)another strategy.*"momentum/fc1.bias"')
+        self.assertRegex(output, r'(?s)another strategy.*"momentum/fc1.weight"')
         self.assertNotIn("frozen\n", output)
         self.assertGreater(self.read("summary.json")["accuracy"], 0.95)
 

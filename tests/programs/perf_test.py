@@ -66,7 +66,7 @@ class OnTheHost(PerfCase):
             self.assertEqual(run(self.program, *flags)[0], 2, flags)
 
     def test_every_codec_is_checked(self):
-        self.assertEqual(len({row["redop"] for row in self.sweep("average", "-t", 3, "-e", "300K")}), 9)
+        self.assertEqual(len({row["redop"] for row in self.sweep("average", "-t", 3, "-e", "300K")}), 10)
         rows = self.sweep("--codec", "TopK:.5,threshold:0.01+bf16", "-b", 0, "-e", 4, "-i", 4)
         self.assertEqual([row["redop"] for row in rows], ["topk:0.5"] * 2 + ["threshold:0.01+bf16"] * 2)
 

@@ -46,9 +46,7 @@ class Strategies(FilesCase):
         trained, weights = self.read("summary.json")["weights_hash"], self.out / "checkpoints/best"
         for strategy in "data-parallel", "ps-async", "local-sgd":
             self.assertEqual(self.fit("--strategy", strategy, "--weights", weights, epochs=0)["weights_hash"], trained, strategy)
-        status, output = run(*self.command("--resume", "--strategy", "local-sgd"))
-        self.assertEqual(status, 1, output)
-        self.assertIn("strategy", output)
+        self.assertIn("saved by another strategy", self.call("--resume", "--strategy", "local-sgd"))
 
     def test_the_log_has_delays_drops_and_distances(self):
         self.call("--strategy", "ps-async", "--simulate", 4, "--max-delay", 2, "--epochs", 1)

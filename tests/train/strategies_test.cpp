@@ -322,7 +322,7 @@ TEST_CASE(
         const Floats own = model.w;
         gw::save(folder / "local", local);
         test::check_error<gw::InvalidArgument>([&] { gw::load(folder / "ps", local); },
-                                               {"strategy", "load_weights"});
+                                               {"optimizer", "load_weights"});
         CHECK(model.w == own);
         if (world.rank() != 0) return;
         gw::load_weights(folder / "local", other.params);

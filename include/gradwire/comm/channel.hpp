@@ -98,9 +98,13 @@ class Channel {
     }
   }
 
-  /// Waits for this rank's GPU, and ends early if another rank reports a failure.
+  /// Waits for this rank's GPU, and ends early if another rank reports a failure. That rank's abort may also
+  /// be what ends the wait, with garbage, so it listens once more afterwards.
   void wait_while(FunctionRef<bool()> busy) {
-    for (deadline_.renew(); busy(); deadline_.wait_for(Deadline::gpu)) {
+    deadline_.renew();
+    for (bool waits = busy(); waits;) {
+      deadline_.wait_for(Deadline::gpu);
+      waits = busy();
       heed_accelerator();
       host_.group().wire().heed_failure(deadline_);
     }

@@ -116,8 +116,8 @@ T shuffle_as(T own, unsigned from_lane) {
 
 }  // namespace emulator
 
-template <class Kernel>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*entry)(const Kernel&),
+template <class Parameter, class Kernel>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*entry)(Parameter),
                                const Kernel& kernel) {
   static_assert(sizeof kernel <= 32764);
   const test::Uncounted uncounted;
