@@ -27,6 +27,7 @@ perf_on_gpu = get_option('gpu_tools') and nccl_dep.found()
 gradwire_perf = executable('gradwire-perf', perf_on_gpu ? nvcc.process('perf/gpu.cu', extra_args: '-O1') : 'perf/no_gpu.cpp',
   dependencies: [perf_dep, perf_on_gpu ? nccl_dep : []], link_language: 'cpp', install: true)
 
+swarm_member = executable('swarm_member', 'swarm_member.cpp', dependencies: gradwire_tcp_dep)
 executable('checks', 'checks.cpp', dependencies: gradwire_dep)
 executable('checkpoint_bench', 'checkpoint.cpp', dependencies: [gradwire_dep, tool_deps])
 

@@ -80,6 +80,9 @@ on_threads_only = [
   'step/per_host_test.cpp',
   'step/tiles_test.cpp',
   'step/traffic_test.cpp',
+  'swarm/membership_test.cpp',
+  'swarm/swarm_test.cpp',
+  'swarm/trainer_test.cpp',
   'train/flights_test.cpp',
   'train/sampler_test.cpp',
 ]
@@ -117,8 +120,8 @@ backend_tests = static_library('backend_tests', sources['step'], sources['comm']
 thread_worlds = static_library('thread_worlds', 'support/thread_worlds.cpp', dependencies: test_dep)
 
 thread_tests = executable('thread_tests', counted_new, dependencies: test_dep, link_whole: backend_tests, link_with: [thread_worlds, test_main])
-# The tests of `comm` mostly wait for deadlines, so the edit loop runs them beside the others.
-foreach name, others : {'threads, comm': ['io', 'optim', 'promises', 'step', 'strategy', 'train'], 'threads': ['comm']}
+# The tests of `comm` and `swarm` mostly wait for deadlines, so the edit loop runs them beside the others.
+foreach name, others : {'threads, comm': ['io', 'optim', 'promises', 'step', 'strategy', 'train'], 'threads': ['comm', 'swarm']}
   test(name, thread_tests, suite: 'library', timeout: long,
     args: ['--test-suite-exclude=huge,soak', '--source-file-exclude=*tests/' + '/*,*tests/'.join(others) + '/*'])
 endforeach
@@ -161,7 +164,7 @@ to_cpp = [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@']
 manual_args = ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable']
 manual = custom_target('manual', output: 'manual.cpp',
   input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/weights.md',
-    '../docs/logs.md', '../docs/backends.md', '../docs/hosts.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
+    '../docs/logs.md', '../docs/backends.md', '../docs/hosts.md', '../docs/swarm.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
 compiled_manual = static_library('manual', manual, dependencies: [emulator_headers, json_dep, openssl_dep, blas_dep], cpp_args: manual_args, override_options: ['optimization=0'])
 test('manual', python, args: files('programs/manual_test.py'), depends: compiled_manual, suite: 'programs')
 
@@ -221,6 +224,7 @@ else
     suite: 'compilers')
 endif
 
+test('planted faults', python, args: files('swarm/planted_faults_test.py'), env: {'CXX': cpp.cmd_array()[-1]}, suite: 'long', timeout: long)
 test('scripts', python, args: files('packaging/scripts_test.py'), suite: 'scripts', timeout: long)
 programs.set('CXX', cpp.cmd_array()[-1])
 test('skipped steps', python, args: files('programs/skipped_steps_test.py'), env: programs, suite: 'compilers', timeout: long)
@@ -229,6 +233,9 @@ test('packaging', python, args: mpi_dep.found() ? files('packaging/packaging_tes
 
 if have_tools
   programs.set('PERF', gradwire_perf.full_path())
+  foreach name, setting : {'churn': ['long', '60'], 'soak-churn': ['soak', '2000']}
+    test(name, python, args: [files('swarm/churn.py'), swarm_member, setting[1]], suite: setting[0], timeout: 3 * long)
+  endforeach
   test('gradwire-perf', python, args: [files('programs/perf_test.py'), 'OnTheHost'], env: programs, depends: gradwire_perf, suite: 'programs', timeout: long)
 else
   test('gradwire-perf', python, args: skip + 'the benchmarks are not built', suite: 'programs')
@@ -247,6 +254,7 @@ if have_train
     depends: [gradwire_train, have_tools ? gradwire_perf : []], suite: 'programs', timeout: long)
   test('gradwire-lm', python, args: torch_dep.found() ? files('programs/lm_test.py') : skip + 'the option torch names no LibTorch', env: programs,
     depends: torch_dep.found() ? gradwire_lm : [], suite: 'torch', timeout: long)
+  test('gradwire-train, swarm', python, args: files('programs/swarm_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
   test('restart', python, args: [files('programs/restart_test.py'), 'Recipe'], env: programs, depends: gradwire_train, suite: ['long', 'launcher'], timeout: long)
   test('soak-kills', python, args: [files('programs/restart_test.py'), 'Kills'], env: programs, depends: gradwire_train, suite: 'soak', timeout: 3 * long)
   test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: [gradwire_train, short_examples], suite: 'long', timeout: 3 * long)

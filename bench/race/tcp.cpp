@@ -17,11 +17,15 @@ using namespace race;
 
 namespace {
 
-gw::Tcp join(gw::AnyBackend& mpi, bool encrypt) {
+std::string draw_secret(gw::AnyBackend& mpi) {
   std::random_device random;
   std::array secret{random(), random(), random(), random()};
   mpi.broadcast(secret, 0);
-  return gw::Tcp({"10.77.0.1:29500", mpi.rank(), mpi.size(), nlohmann::json(secret).dump(), encrypt});
+  return nlohmann::json(secret).dump();
+}
+
+gw::Tcp join(gw::AnyBackend& mpi, bool encrypt) {
+  return gw::Tcp({"10.77.0.1:29500", mpi.rank(), mpi.size(), draw_secret(mpi), encrypt});
 }
 
 /// The arguments are megabytes, seconds of idling before each call, and the number of rounds.
@@ -57,6 +61,21 @@ nlohmann::json step(gw::AnyBackend& mpi, const std::vector<std::string>& argumen
   return {{"tls", ms[0]}, {"mpi", ms[1]}};
 }
 
+/// The step of a `Swarm` beside that of `Tcp`. The arguments are a model and a spec.
+nlohmann::json swarm(gw::AnyBackend& mpi, const std::vector<std::string>& arguments) {
+  gw::Tcp tcp = join(mpi, true);
+  gw::SwarmOptions options{.listen = "0.0.0.0:29501", .min_ranks = mpi.size(), .secret = draw_secret(mpi)};
+  if (mpi.rank() > 0) options.join = {"10.77.0.1:29501"};
+  gw::Swarm members(options);
+  const Layout layout{shapes_named(arguments.at(0))};
+  Ours over_tcp(tcp, layout, gw::parse_codec(arguments.at(1))),
+      in_swarm(members, layout, gw::parse_codec(arguments[1]));
+  const std::vector racers{over_tcp.racer(), in_swarm.racer()};
+  medians(mpi, 3, racers);
+  const std::vector<double> ms = medians(mpi, 9, racers);
+  return {{"tcp", ms[0]}, {"swarm", ms[1]}};
+}
+
 /// `LocalSgd` with 4 bits and a period of 30, on 25M weights whose backward is a sleep of 100 ms. The
 /// arguments are the delay and the fragments. All that a step takes beyond the median one counts as waiting.
 nlohmann::json local(gw::AnyBackend& mpi, const std::vector<std::string>& arguments) {
@@ -87,8 +106,9 @@ nlohmann::json local(gw::AnyBackend& mpi, const std::vector<std::string>& argume
 int main(int argc, char** argv) try {
   const std::string race = argc > 1 ? argv[1] : "";
   const std::map<std::string, decltype(&step)> races{
-      {"all_reduce", all_reduce}, {"step", step}, {"local", local}};
-  if (!races.contains(race)) throw std::runtime_error("usage: race_tcp all_reduce|step|local ARGUMENT...");
+      {"all_reduce", all_reduce}, {"step", step}, {"swarm", swarm}, {"local", local}};
+  if (!races.contains(race))
+    throw std::runtime_error("usage: race_tcp all_reduce|step|swarm|local ARGUMENT...");
   gw::Mpi mpi;
   const nlohmann::json row = races.at(race)(mpi, {argv + 2, argv + argc});
   if (mpi.rank() == 0) std::cout << row << std::endl;

@@ -115,7 +115,8 @@ gw::TrainerOptions trainer_options(const Settings& s) {
           .overlap = s.overlap,
           .evaluation_batch_size = s.eval_batch_size,
           .prefetch = s.prefetch,
-          .stop_when = [] { return stop_signal != 0; }};
+          .stop_when = [in_swarm = s.backend == "swarm"] { return !in_swarm && stop_signal != 0; },
+          .leave_when = [] { return stop_signal != 0; }};
 }
 
 gw::TensorOptions tensor_options(const Settings& settings, const std::string& name) {

@@ -162,8 +162,9 @@ inline std::string config_of(CLI::App& app, const Settings& s) {
 /// they were given. Paths may differ from host to host.
 inline std::vector<std::pair<std::string, std::string>> shared_flags_of(const CLI::App& app,
                                                                         const Settings& s) {
-  const std::set<std::string> own{"help", "config", "no-saved-settings", "ranks",  "rank",   "address",
-                                  "data", "out",    "weights",           "inputs", "prompt", "sample-bytes"};
+  const std::set<std::string> own{"help",   "config", "no-saved-settings", "ranks",  "rank",   "address",
+                                  "data",   "out",    "weights",           "inputs", "prompt", "sample-bytes",
+                                  "listen", "join",   "min-ranks"};
   std::vector<std::pair<std::string, std::string>> flags;
   for (const CLI::Option* option : app.get_options()) {
     if (own.contains(option->get_single_name())) continue;

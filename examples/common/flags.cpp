@@ -22,7 +22,7 @@ void add_job(CLI::App& app, Settings& s) {
   app.add_option("--backend", s.backend,
                  "Default: mpi under mpiexec or srun, tcp with --address or another launcher, else threads; "
                  "ring and nccl run over these")
-      ->transform(one_of({"threads", "tcp", "mpi", "ring", "nccl"}));
+      ->transform(one_of({"threads", "tcp", "swarm", "mpi", "ring", "nccl"}));
   app.add_option(
          "--address", s.address,
          "Where ranks meet over TCP: the host of rank 0, and a port. The secret is in GRADWIRE_SECRET")
@@ -30,6 +30,15 @@ void add_job(CLI::App& app, Settings& s) {
   app.add_option("--rank", s.rank,
                  "Over TCP, that of this process. Default: the launcher's, or by order of arrival")
       ->check(at_least(0));
+  app.add_option(
+         "--listen", s.listen,
+         "Where a member of a swarm takes calls. Default: 0.0.0.0:29500, and with --join any free port")
+      ->type_name("HOST:PORT");
+  app.add_option("--join", s.join, "Members of the swarm to join. Without any, this process founds one")
+      ->delimiter(',')
+      ->type_name("HOST:PORT");
+  app.add_option("--min-ranks", s.min_ranks, "A swarm with fewer members waits. Default: 1")
+      ->check(at_least(1));
   app.add_option("--device", s.device, "Where the model lives. Default: cuda with nccl, else cpu")
       ->transform(one_of({"cpu", "cuda"}));
   app.add_option("--ranks", s.ranks,
@@ -81,6 +90,9 @@ void add_strategy(CLI::App& app, StrategySettings& s) {
       ->check(at_least(1));
   app.add_option("--delay", s.delay, "Steps that run while an average travels. Default: 0, and 3 for diloco")
       ->check(at_least(0));
+  app.add_option("--period-time", s.period_time,
+                 "In a swarm: the seconds after which a period ends, however many steps it has had")
+      ->check(up_to(1e6));
   app.add_flag("--host-as-worker", s.host_as_worker,
                "The ranks of a host average their gradients at every step");
   app.add_option("--fragments", s.fragments,
@@ -111,15 +123,21 @@ void check_strategy(const CLI::App& app, const Settings& settings) {
   const bool local = s.is_local(), with_servers = s.server_ranks() > 0;
   need({"--simulate"}, s.name.starts_with("ps-"), "--strategy ps-sync or ps-async");
   need({"--spread"}, s.simulate.has_value(), "--simulate");
-  need({"--servers", "--silence"}, with_servers, "a strategy whose servers are ranks");
+  const bool in_swarm = settings.backend == "swarm";
+  need({"--listen", "--join", "--min-ranks", "--period-time"}, in_swarm, "--backend swarm");
+  need({"--ranks", "--address"}, !in_swarm,
+       "another backend. A swarm takes --listen, --join and --min-ranks");
+  need({"--backend"}, !in_swarm || settings.trains(), "a --mode that trains, for a swarm");
+  need({"--servers"}, with_servers, "a strategy whose servers are ranks");
+  need({"--silence"}, with_servers || in_swarm, "a swarm, or a strategy whose servers are ranks");
   need({"--pull-compress"}, with_servers || s.simulate, "a strategy with servers");
   need({"--backup-workers"}, s.name == "ps-sync", "--strategy ps-sync");
   need({"--staleness", "--lambda", "--max-delay", "--whole-rate"}, s.name == "ps-async",
        "--strategy ps-async");
   need({"--period"}, local || s.is_elastic(), "--strategy elastic, elastic-async, local-sgd or diloco");
   need({"--alpha", "--rho"}, s.is_elastic(), "--strategy elastic or elastic-async");
-  need({"--delay", "--host-as-worker", "--fragments", "--sync-steps", "--outer-optimizer"}, local,
-       "--strategy local-sgd or diloco");
+  need({"--delay", "--period-time", "--host-as-worker", "--fragments", "--sync-steps", "--outer-optimizer"},
+       local, "--strategy local-sgd or diloco");
   need({"--outer-lr", "--outer-momentum"}, local && s.outer_optimizer != "none",
        "--strategy local-sgd or diloco, with an outer optimizer");
   need({"--adamw-lr-scale"}, settings.optimizer == "muon", "--optimizer muon");

@@ -34,17 +34,32 @@ class SettingsWriter final : public gw::Callback {
   SettingsWriter(const Settings& settings, const gw::Checkpoints& checkpoints)
       : settings_(&settings), checkpoints_(&checkpoints) {}
 
-  /// Every folder that gets checkpoints also gets their settings.
+  /// Every folder that gets checkpoints also gets their settings. In a swarm, that may begin at any save.
   void on_start(gw::Run& run) override {
     if (run.world().rank() != 0 && !checkpoints_->is_keeper()) return;
     if (run.position().step == 0) set_aside_last_run(*settings_);
-    write_settings(*settings_);
+    write();
   }
+  void on_step(gw::Run& /*run*/, const gw::StepReport& /*report*/) override { catch_up(); }
+  void on_epoch(gw::Run& /*run*/, const gw::EpochReport& /*report*/) override { catch_up(); }
+  void on_end(gw::Run& /*run*/) override { catch_up(); }
   [[nodiscard]] bool goes_last() const override { return true; }
 
  private:
+  void write() {
+    write_settings(*settings_);
+    has_written_ = true;
+  }
+
+  void catch_up() {
+    if (has_written_ || !checkpoints_->is_keeper()) return;
+    if (checkpoints_->has_found_other_run()) set_aside_last_run(*settings_);
+    write();
+  }
+
   const Settings* settings_;
   const gw::Checkpoints* checkpoints_;
+  bool has_written_ = false;
 };
 
 /// Notes whether the gradient of this rank's latest batch was finite.
@@ -135,15 +150,23 @@ void Job::note_data(std::span<const std::uint8_t> bytes) {
                std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
 
-OutputLock Job::join(gw::AnyBackend& world) const {
+/// A newcomer to a swarm has nothing to resume.
+gw::detail::Agreement Job::agreement() const {
   gw::detail::Agreement agreement;
-  for (const auto& [flag, value] : settings_.shared_flags)
-    agreement.add(flag, value.empty() ? "none" : gw::detail::in_quotes(value));
+  for (const auto& [flag, value] : settings_.shared_flags) {
+    if (flag != "--resume") agreement.add(flag, value.empty() ? "none" : gw::detail::in_quotes(value));
+  }
   agreement.add("the files of --data", "the hash " + std::to_string(data_hash_));
-  world.channel().run(settings_.program, [&] {
-    agreement.require(
-        world.channel(),
-        "Each host reads its own settings.toml. Where hosts do not share --out, give all flags.");
+  return agreement;
+}
+
+OutputLock Job::join(gw::AnyBackend& world) const {
+  if (world.swarm() && world.swarm()->is_newcomer()) return {};
+  gw::detail::Agreement all = agreement();
+  all.add("--resume", settings_.resume ? "it on" : "it off");
+  gw::detail::run_jointly(world.channel(), settings_.program, [&](gw::detail::Channel& channel) {
+    all.require(channel,
+                "Each host reads its own settings.toml. Where hosts do not share --out, give all flags.");
   });
   OutputLock lock;
   gw::detail::on_rank_0(world, settings_.program, [&] { lock = claim_output(settings_, world); });
@@ -155,6 +178,10 @@ void Job::start(Training& training, const std::string& data) const {
   gw::AnyBackend& world = training.run().world();
   const auto parameters = training.run().parameters();
   require_patterns_used(s, parameters.tensors());
+  if (const auto& swarm = world.swarm()) {
+    swarm->carry("its flags", agreement(), [](gw::StateVisitor /*visit*/) {});
+    if (swarm->is_newcomer()) std::cout << "joined a swarm of " << world.size() << " members\n" << std::flush;
+  }
   if (world.rank() == 0) {
     if (s.trains() && s.no_checkpoints && !checkpoints_of(s).list().empty())
       throw std::runtime_error(s.out +
@@ -203,8 +230,12 @@ bool Job::train(Training& training, const std::function<std::vector<gw::EpochRep
 
   const auto first_bytes = static_cast<double>(training.bytes_sent());
   const auto epochs = fit();
-  std::array signal{stop_signal.load()};
-  world.all_reduce(signal, gw::Op::max);
+  if (world.swarm() && stop_signal != 0) {
+    std::cout << "left the swarm at step " << run.position().step << ".\n" << std::flush;
+    return false;
+  }
+  std::array signal{world.swarm() ? 0 : stop_signal.load()};
+  if (!world.swarm()) world.all_reduce(signal, gw::Op::max);
   if (signal[0] != 0) {
     stop_signal = signal[0];
     if (world.rank() == 0)
@@ -214,16 +245,16 @@ bool Job::train(Training& training, const std::function<std::vector<gw::EpochRep
     return false;
   }
 
-  Summary summary{world.size(),
-                  run.position(),
-                  run.totals(),
-                  {},
-                  std::vector<std::uint64_t>(static_cast<std::size_t>(world.size()))};
+  Summary summary{0, run.position(), run.totals(), {}, {}};
   if (s.mode == "both") summary.test = epochs.empty() ? validate() : epochs.back().validation;
   require_no_divergence(s, world, summary, gradients.finite());
-  summary.totals.bytes_sent += first_bytes;
-  world.all_reduce(std::span(&summary.totals.bytes_sent, 1), gw::Op::mean);
-  world.all_gather(std::array{training.weights_hash()}, summary.weights_hash);
+  world.jointly([&] {
+    summary.ranks = world.size();
+    summary.totals.bytes_sent = run.totals().bytes_sent + first_bytes;
+    summary.weights_hash.resize(static_cast<std::size_t>(world.size()));
+    world.all_reduce(std::span(&summary.totals.bytes_sent, 1), gw::Op::mean);
+    world.all_gather(std::array{training.weights_hash()}, summary.weights_hash);
+  });
   if (world.rank() == 0) write_summary(s, summary);
   return true;
 }

@@ -64,6 +64,8 @@ class Job {
              const std::function<gradwire::Metrics()>& validate) const;
 
  private:
+  /// The flags and the data, which all processes must have in common.
+  [[nodiscard]] gradwire::detail::Agreement agreement() const;
   /// Adds what the program knows of the files that --weights may name.
   virtual void adapt(gradwire::LoadOptions& /*options*/) const {}
   void take_weights(Training& training) const;

@@ -32,7 +32,8 @@ void run_rank(const Job& job, gw::AnyBackend& world) {
   static std::once_flag in_this_process;
   std::call_once(in_this_process, openblas_set_num_threads, cores_of_rank(world));
   gw::AnyBackend backend = job.settings().backend == "ring" ? gw::Ring{world} : world;
-  if (world.rank() >= world.size() - job.settings().strategy.server_ranks()) return serve(job, backend);
+  if (!world.swarm() && world.rank() >= world.size() - job.settings().strategy.server_ranks())
+    return serve(job, backend);
   job.settings().device == "cuda" ? run_on_gpu(job, backend) : job.work_on_host(backend);
 }
 
@@ -69,7 +70,18 @@ void run_over_tcp(Settings settings, const MakeJob& make_job) {
   run_rank(*job, world);
 }
 
+void run_in_swarm(const Settings& settings, const MakeJob& make_job) {
+  const std::unique_ptr<const Job> job = make_job(settings);
+  gw::SwarmOptions options{.join = settings.join, .min_ranks = settings.min_ranks.value_or(1)};
+  if (settings.join.empty()) options.listen = "0.0.0.0:29500";
+  if (!settings.listen.empty()) options.listen = settings.listen;
+  if (settings.strategy.silence) options.silence = gw::Seconds(*settings.strategy.silence);
+  gw::Swarm world(options);
+  run_rank(*job, world);
+}
+
 void launch(Settings settings, const MakeJob& make_job) {
+  if (settings.backend == "swarm") return run_in_swarm(settings, make_job);
   if (settings.asks_for_tcp()) return run_over_tcp(settings, make_job);
   std::optional<gw::Launcher> launcher = gw::find_launcher();
   if (launcher && launcher->name == "srun" && launcher->size == 1)
@@ -113,7 +125,7 @@ int run_program(const std::string& name, const std::function<std::optional<int>(
   if (const std::optional<int> status = parse(settings)) return *status;
   launch(settings, [&](const Settings& resolved) {
     std::unique_ptr<Job> job = make_job(resolved);
-    if (resolved.trains() && !resolved.no_checkpoints) catch_stop_signals();
+    if (resolved.trains() && (!resolved.no_checkpoints || resolved.backend == "swarm")) catch_stop_signals();
     return job;
   });
   return stop_signal == 0 ? 0 : 128 + stop_signal;

@@ -28,11 +28,12 @@ inline bool is_given(const CLI::App& app, const std::string& name) {
 
 /// Those that concern one start alone, and those that a given flag outdates.
 inline std::set<std::string> not_inherited(const CLI::App& app, const std::vector<CLI::ConfigItem>& earlier) {
-  constexpr std::array outdates{std::pair{"backend", "ranks"}, std::pair{"backend", "address"},
-                                std::pair{"epochs", "steps"},  std::pair{"steps", "epochs"},
-                                std::pair{"watch", "goal"},    std::pair{"mode", "watch"},
-                                std::pair{"mode", "goal"},     std::pair{"rate-scaling", "rate-cap"}};
-  std::set<std::string> names{"out", "epochs-per-run", "no-checkpoints"};
+  constexpr std::array outdates{std::pair{"backend", "ranks"},  std::pair{"backend", "address"},
+                                std::pair{"backend", "listen"}, std::pair{"backend", "min-ranks"},
+                                std::pair{"epochs", "steps"},   std::pair{"steps", "epochs"},
+                                std::pair{"watch", "goal"},     std::pair{"mode", "watch"},
+                                std::pair{"mode", "goal"},      std::pair{"rate-scaling", "rate-cap"}};
+  std::set<std::string> names{"out", "epochs-per-run", "no-checkpoints", "join"};
   for (const auto& [given, outdated] : outdates) {
     if (is_given(app, given)) names.insert(outdated);
   }

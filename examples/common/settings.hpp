@@ -14,7 +14,7 @@ struct StrategySettings {
   std::optional<int> servers, backup_workers, max_delay, period, delay, fragments, sync_steps, simulate;
   std::string staleness, pull_compress, outer_optimizer;
   bool whole_rate = false, host_as_worker = false;
-  std::optional<double> lambda, alpha, rho, silence, spread;
+  std::optional<double> lambda, alpha, rho, silence, spread, period_time;
   std::optional<float> outer_lr, outer_momentum;
 
   [[nodiscard]] bool is_elastic() const { return name.starts_with("elastic"); }
@@ -33,6 +33,9 @@ struct Settings {  // NOLINT(*.Padding)
   std::string backend;  ///< Empty for the one that suits the launcher.
   std::string address;
   std::optional<int> rank;
+  std::string listen;
+  std::vector<std::string> join;
+  std::optional<int> min_ranks;
   std::string device;
   std::optional<int> ranks;
   int default_threads = 2;  ///< The ranks of a job that has neither --ranks nor a launcher.

@@ -93,6 +93,7 @@ inline gradwire::LocalOptions local_options(const StrategySettings& s,
   }
   options.warm_up_steps = s.sync_steps.value_or(0);
   options.host_as_worker = s.host_as_worker;
+  options.period_time = gradwire::Seconds(s.period_time.value_or(0));
   return options;
 }
 

@@ -38,7 +38,7 @@ inline constexpr Target frames{
     [] {
       using gw::detail::Frame;
       Seeds seeds;
-      for (const auto [from, to] : {std::array<std::uint16_t, 2>{1, 0}, {1, 2}, {0, 1}, {2, 1}}) {
+      for (const auto [from, to] : {std::array{1, 0}, {1, 2}, {0, 1}, {2, 1}}) {
         std::string all;
         for (std::uint8_t kind = 0; kind <= static_cast<std::uint8_t>(Frame::Kind::heartbeat); ++kind) {
           Frame frame{

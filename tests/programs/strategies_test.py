@@ -3,7 +3,7 @@
 import json
 import unittest
 
-from support import needs_mpi, run
+from support import needs_mpi
 from training import FilesCase
 
 IN_ROUNDS = ("ps-sync --servers 2 --compress topk:0.1 --pull-compress quantize:8", "elastic --compress quantize:8 --period 3",

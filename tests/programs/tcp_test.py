@@ -114,7 +114,7 @@ class OnLoopback(TcpCase):
         self.refuses(["--rank", 1], "--backend tcp")
 
 
-class OnTestHosts(TcpCase):
+class HostsCase(TcpCase):
     def setUp(self):
         super().setUp()
         if not (shutil.which("ip") and shutil.which("nft")) or run("unshare", "--net", "true")[0] != 0:
@@ -152,6 +152,8 @@ class OnTestHosts(TcpCase):
         self.on(host, "ip addr add 192.168.1.2/24 dev home", "ip link set home up", "ip route add default via 192.168.1.1")
         return host
 
+
+class OnTestHosts(HostsCase):
     def final_weights(self):
         """Runs of 32 bytes from all over the largest tensor of the newest checkpoint."""
         file = max((self.out / "checkpoints").glob("step-*/model.safetensors")).read_bytes()

@@ -7,6 +7,7 @@
 #include "support/hosts.hpp"
 #include "support/model.hpp"
 #include "support/strategies.hpp"
+#include "swarm/members.hpp"
 
 TEST_CASE("after the first step, no step allocates") {
   const test::Body body = [](gw::AnyBackend& world) {
@@ -99,6 +100,22 @@ TEST_CASE("a server holds its shard, its optimizer's state and one message for e
   const double shards = static_cast<double>(bytes) / (shard * sizeof(float));
   // The mailboxes of a channel count for whichever thread opens it first.
   CHECK(std::floor(shards) == 1 + adam_states + workers);
+}
+
+TEST_CASE("nor does a step of a swarm") {
+  test::Members members;
+  members.found(2, [](gw::AnyBackend& world, test::Member& /*member*/) {
+    test::Model model({70'000, 5, 3000});
+    test::AnyStep dp(world, model.params, gw::TopK{.ratio = 0.01}, gw::AdamW{});
+    for (int step = 0; step < 30; ++step) {
+      model.fill_gradient(1);
+      const std::size_t before = test::allocations;
+      dp.step();
+      const std::size_t made = test::allocations - before;
+      if (step > 2) CHECK(made == 0);
+    }
+  });
+  members.finish();
 }
 
 TEST_CASE("with bf16 tensors, a step holds no float copy of the gradients") {

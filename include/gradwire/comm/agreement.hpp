@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "gradwire/comm/channel.hpp"
 #include "gradwire/core/random.hpp"
@@ -15,11 +16,17 @@ namespace gradwire::detail {
 /// exchange the lists only to word the error.
 class Agreement {
  public:
+  Agreement() = default;
+  explicit Agreement(std::string facts) : facts_(std::move(facts)) {}
+
   /// Neither holds a tab or a line end; `in_quotes` makes a user's text so.
   GRADWIRE_COLD void add(std::string_view label, std::string_view value) {
     facts_ += text(label, "\t", value, "\n");
   }
 
+  void add(const Agreement& more) { facts_ += more.facts_; }
+
+  [[nodiscard]] const std::string& facts() const { return facts_; }
   [[nodiscard]] std::uint64_t hash() const { return hash_bytes(std::as_bytes(std::span(facts_))); }
 
   /// Part of an operation of `channel`.
@@ -30,16 +37,22 @@ class Agreement {
       ++other;
     if (other == channel.size()) return;
 
-    const std::string first = facts_of(channel, 0);
-    const std::string second = facts_of(channel, other);
-    const std::size_t same =
-        static_cast<std::size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
-    const std::size_t start = same == 0 ? 0 : first.rfind('\n', same - 1) + 1;
-    const Fact a = fact_at(first, start);
-    const Fact b = fact_at(second, start);
-    channel.disagree(text("ranks disagree on ", a.label.empty() ? b.label : a.label, ": rank ",
-                          channel.group().world_rank(0), " has ", a.value, ", rank ",
-                          channel.group().world_rank(other), " has ", b.value, ".\n", advice));
+    const Agreement first(facts_of(channel, 0)), second(facts_of(channel, other));
+    channel.disagree(text("ranks disagree on ",
+                          first.difference(text("rank ", channel.group().world_rank(0)), second,
+                                           text("rank ", channel.group().world_rank(other))),
+                          ".\n", advice));
+  }
+
+  /// Such as "the codec: rank 0 has this, rank 1 has that", of the first fact that differs.
+  GRADWIRE_COLD [[nodiscard]] std::string difference(std::string_view whose, const Agreement& other,
+                                                     std::string_view whose_other) const {
+    const auto same =
+        static_cast<std::size_t>(std::ranges::mismatch(facts_, other.facts_).in1 - facts_.begin());
+    const std::size_t start = same == 0 ? 0 : facts_.rfind('\n', same - 1) + 1;
+    const Fact a = fact_at(facts_, start), b = fact_at(other.facts_, start);
+    return text(a.label.empty() ? b.label : a.label, ": ", whose, " has ", a.value, ", ", whose_other,
+                " has ", b.value);
   }
 
  private:

@@ -125,6 +125,12 @@ class Channel {
     return std::ranges::any_of(group().members(), far);
   }
 
+  void require_fixed_ranks(std::string_view operation) const {
+    if (link_->changing_world() == nullptr) return;
+    throw InvalidArgument(
+        text(operation, " needs ranks that stay, and those of a Swarm come and go. Use Tcp."));
+  }
+
   /// For what this rank alone knows.
   void warn(std::string_view message) const { wait_policy_.warn(link_->rank(), message); }
   /// For what all ranks of the channel say alike. Only its rank 0 prints it, but every rank's `log` gets it.
@@ -172,6 +178,7 @@ class Channel {
     struct Wish {
       int id, color, key;
     };
+    require_fixed_ranks(purpose);
     const ExclusiveUse use(link_->opener, purpose, "Make syncs, rings and splits on one thread at a time.");
     std::unique_ptr<Channel> opened;
     run(purpose, [&, this] {

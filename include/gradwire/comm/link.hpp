@@ -120,6 +120,8 @@ class ExclusiveUse {
   ThreadInUse* taken_ = nullptr;
 };
 
+class ChangingWorld;
+
 /// One rank's connection to its world.
 class Link : public WaitExchange {
  public:
@@ -141,6 +143,9 @@ class Link : public WaitExchange {
   virtual void require_threads(std::string_view /*for_what*/) const {}
   /// Throws unless a thread may drive one channel between a `begin` and its step.
   virtual void require_overlap() const { require_threads("begin"); }
+
+  /// Not null if its ranks are one membership of a swarm.
+  [[nodiscard]] virtual ChangingWorld* changing_world() const { return nullptr; }
 
   /// Not null if the library below takes one thread at a time, whatever its channel.
   [[nodiscard]] virtual ThreadInUse* sole_user() { return nullptr; }

@@ -35,23 +35,36 @@ GRADWIRE_COLD inline std::vector<Packet> gather_packets(AnyBackend& world, std::
   return packets;
 }
 
-/// All ranks get rank 0's packet.
-GRADWIRE_COLD inline Packet broadcast_packet(AnyBackend& world, std::string_view operation, Packet packet) {
-  Channel& channel = world.channel();
-  channel.run(operation, [&] {
-    channel.meet(Call(operation), std::uint64_t{packet.bytes().size()});
-    packet.bytes().resize(channel.note_of<std::uint64_t>(0));
-    channel.host().broadcast(std::as_writable_bytes(std::span(packet.bytes())), 0);
-  });
+/// All ranks get rank 0's packet. Part of an operation of `channel`.
+GRADWIRE_COLD inline Packet broadcast_packet(Channel& channel, std::string_view operation, Packet packet) {
+  channel.meet(Call(operation), std::uint64_t{packet.bytes().size()});
+  packet.bytes().resize(channel.note_of<std::uint64_t>(0));
+  channel.host().broadcast(std::as_writable_bytes(std::span(packet.bytes())), 0);
   return packet;
+}
+
+/// Runs `body` as an operation of `channel`. In a swarm it gets the members' channel instead, and is run
+/// again if they change meanwhile.
+inline void run_jointly(Channel& channel, std::string_view operation, FunctionRef<void(Channel&)> body) {
+  const auto run = [&](Channel& on) { on.run(operation, [&] { body(on); }); };
+  ChangingWorld* const swarm = channel.link().changing_world();
+  swarm != nullptr ? swarm->jointly(run) : run(channel);
+}
+
+GRADWIRE_COLD inline Packet broadcast_packet(AnyBackend& world, std::string_view operation,
+                                             const Packet& own) {
+  Packet first;
+  run_jointly(world.channel(), operation,
+              [&](Channel& channel) { first = broadcast_packet(channel, operation, own); });
+  return first;
 }
 
 /// Whether it is true on any rank.
 inline bool on_any_rank(AnyBackend& world, std::string_view operation, bool own) {
-  Channel& channel = world.channel();
   bool any = false;
-  channel.run(operation, [&] {
+  run_jointly(world.channel(), operation, [&](Channel& channel) {
     channel.meet(Call(operation), own);
+    any = false;
     for (int rank = 0; rank < channel.size(); ++rank) any = any || channel.note_of<bool>(rank);
   });
   return any;

@@ -45,12 +45,36 @@ class Packet {
   /// `R` is a string or a vector.
   template <std::ranges::contiguous_range R = std::string>
   R take_all() {
-    const std::string_view bytes = next(take<std::uint64_t>());
     R values;
+    take_all(values);
+    return values;
+  }
+
+  template <std::ranges::contiguous_range R>
+  void take_all(R& values) {
+    const std::span<const std::byte> bytes = take_bytes();
     values.resize(bytes.size() / sizeof values[0]);
     if (!values.empty())
       std::memcpy(static_cast<void*>(values.data()), bytes.data(), values.size() * sizeof values[0]);
-    return values;
+  }
+
+  /// What `take_all` would copy. It lasts until the packet changes.
+  std::span<const std::byte> take_bytes() {
+    const std::string_view bytes = next(take<std::uint64_t>());
+    return std::as_bytes(std::span(bytes));
+  }
+
+  /// Makes room for what `take_bytes` will return, and gives it to the caller to fill.
+  std::span<std::byte> put_room(std::size_t count) {
+    put(std::uint64_t{count});
+    bytes_.append(count, '\0');
+    return std::as_writable_bytes(std::span(bytes_).last(count));
+  }
+
+  /// Starts anew with these bytes, in the memory that it has.
+  void assign(std::span<const std::byte> bytes) {
+    bytes_.assign(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    taken_ = 0;
   }
 
   [[nodiscard]] bool exhausted() const { return taken_ == bytes_.size(); }

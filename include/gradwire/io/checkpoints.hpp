@@ -13,6 +13,7 @@
 #include "gradwire/io/background_saves.hpp"
 #include "gradwire/io/checkpoint_keeper.hpp"
 #include "gradwire/io/load.hpp"
+#include "gradwire/io/save.hpp"
 
 namespace gradwire {
 
@@ -60,10 +61,12 @@ class Checkpoints : public Callback {
     replica.parameters.status().for_saves(&detail::PendingSaves::finish);
     replica.while_settled([&, this] {
       replica.require_common_weights("save");
-      detail::JointIo io(replica.world, "save");
+      if (!takes_part(replica, order)) return;
+      detail::JointIo io(replica.world.fixed_ranks(), "save");
       const detail::Sites sites(io, [this] { return keeper_.place_of_probe(); });
       lock(io, sites);
-      detail::Contents contents(replica, user_, sites);
+      const detail::Replica writer = replica.among_fixed_ranks();
+      detail::Contents contents(writer, user_, sites);
       detail::Draft draft(
           io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, true);
       draft.write(contents);
@@ -84,9 +87,10 @@ class Checkpoints : public Callback {
 
   /// Loads the newest whole checkpoint, with a warning for each damaged one, and returns its path. Without
   /// any other, it loads "best". It returns nothing if no host has a checkpoint at all, and throws if all are
-  /// damaged or if rank 0 cannot read its folder.
+  /// damaged or if rank 0 cannot read its folder. A newcomer to a `Swarm` has nothing to resume.
   // NOLINTNEXTLINE(modernize-use-nodiscard)
   GRADWIRE_COLD std::optional<std::filesystem::path> resume(const detail::Replica& replica) const {
+    if (is_newcomer(replica)) return std::nullopt;
     replica.parameters.status().for_saves(&detail::PendingSaves::finish);
     auto [leader, names] = find_latest(replica.world);
     while (!names.exhausted()) {
@@ -107,30 +111,21 @@ class Checkpoints : public Callback {
   void on_start(Run& run) override {
     saved_ = run.position();
     has_lock_ = ends_within_epoch_ = false;
-    may_hold_partial_best_ = best_.has_value();
-    detail::BackgroundSaves& background = prepare(run);
-    detail::JointIo& io = background.io();
-    detail::Packet record;
+    sites_found_in_.reset();
+    may_hold_partial_best_ = best_ && !is_newcomer(run);
+    if (is_newcomer(run)) return;
     if (best_) best_->forget();
-    if (background.sites().keeps()) {
-      io.attempt([&, this] {
-        if (keeper_.start_run(run.world().channel(), saved_.step, best_))
-          best_->visit_state([&](const State& state) { record.put_all(state.values.bytes()); });
-      });
-    }
-    std::vector<detail::Packet> records = io.share(std::move(record));
-    const auto first = std::ranges::find_if_not(records, &detail::Packet::exhausted);
-    if (first != records.end() && best_)
-      best_->visit_state([&](const State& state) {
-        detail::copy_into(detail::bytes_in(first->take_all()), state.values.bytes());
-      });
-    // To list the state of servers would cost as much as to save it.
-    if (options_.copy_in_memory && detail::Replica(run)->servers() == nullptr)
-      background.touch_room(detail::Contents(run, user_, background.sites()).bytes());
+    detail::Packet record =
+        !run.world().swarm() || keeps_in_swarm(run) ? start_folders(run) : detail::Packet();
+    if (run.world().swarm()) record = detail::broadcast_packet(run.world(), "save", record);
+    if (record.exhausted() || !best_) return;
+    best_->visit_state(
+        [&](const State& state) { detail::copy_into(record.take_bytes(), state.values.bytes()); });
   }
 
+  /// A member of a swarm that cannot save leaves the others to it.
   void on_step(Run& run, const StepReport& report) override {
-    if (background_ && background_->has_failed()) run.stop();
+    if (background_ && background_->has_failed()) run.world().swarm() ? wait() : run.stop();
     if (talks_at(report.step)) save_run(run, order_for(run, report.step));
   }
 
@@ -147,7 +142,7 @@ class Checkpoints : public Callback {
       save_run(run, order);
       throw;
     }
-    if (const std::optional<bool> has_record = take_withdrawal()) {
+    if (const std::optional<bool> has_record = take_withdrawal(); has_record && has_lock_) {
       detail::BackgroundSaves& background = prepare(run);
       if (background.sites().keeps())
         background.io().attempt([&, this] { keeper_.withdraw_partial_best(*has_record); });
@@ -171,8 +166,14 @@ class Checkpoints : public Callback {
   }
   [[nodiscard]] bool goes_last() const override { return true; }
 
-  /// For gradwire's own use. Within a `fit`: whether this is the first of the ranks that share its folder.
-  [[nodiscard]] bool is_keeper() const { return background_ && background_->sites().keeps(); }
+  // For gradwire's own use.
+
+  /// Within a `fit`: whether this is the first of the ranks that share its folder.
+  [[nodiscard]] bool is_keeper() const {
+    return sites_found_in_ ? keeps_in_swarm_ && has_claimed_ : background_ && background_->sites().keeps();
+  }
+  /// Whether this is a newcomer to a swarm whose folder was not the run's until its first save.
+  [[nodiscard]] bool has_found_other_run() const { return has_found_other_run_; }
 
  private:
   static bool is_due(std::int64_t number, std::int64_t every) { return every > 0 && number % every == 0; }
@@ -180,6 +181,76 @@ class Checkpoints : public Callback {
   static detail::SaveOrder order_for(const detail::Replica& replica, Count step) {
     detail::require_at_least("a checkpoint's step", step, 0);
     return {.step = step, .prunes = replica.parameters.status().failed_steps == 0};
+  }
+
+  static bool is_newcomer(const detail::Replica& replica) {
+    return replica.world.swarm() && replica.world.swarm()->is_newcomer();
+  }
+
+  /// It costs flights only when the members have changed.
+  [[nodiscard]] bool keeps_in_swarm(const detail::Replica& replica) const {
+    if (sites_found_in_ != replica.world.swarm()->number())
+      keeps_in_swarm_ = detail::keeps_for_swarm(replica.world, [this] { return keeper_.place_of_probe(); });
+    sites_found_in_ = replica.world.swarm()->number();
+    return keeps_in_swarm_;
+  }
+
+  /// Whether this rank has a part in a save. In a swarm, a keeper that was cut off may still hold the
+  /// folder's lock, and one that has gone must not replace what the others have saved since.
+  [[nodiscard]] bool takes_part(const detail::Replica& replica, const detail::SaveOrder& order) const {
+    if (!replica.world.swarm()) return true;
+    detail::ChangingWorld& swarm = *replica.world.swarm();
+    if (!keeps_in_swarm(replica)) {
+      if (background_) background_->join();
+      keeper_.unlock();
+      return has_lock_ = false;
+    }
+    const bool is_member = swarm.number() != 0, is_runs = keeper_.is_marked(swarm.run_id());
+    if (!is_member && is_runs && !keeper_.store().later_than(order.step.value_or(-1)).empty()) return false;
+    try {
+      keeper_.lock(swarm.channel(), has_lock_ || (is_member && is_runs));
+    } catch (const Error&) {
+      if (is_member)
+        swarm.channel().warn("a checkpoint is left out, because " +
+                             detail::cause_of(std::current_exception()));
+      return false;
+    }
+    if (!std::exchange(has_lock_, true)) claim_folder(swarm);
+    return true;
+  }
+
+  /// A founder has chosen what to resume. A newcomer has not, so its folder may hold any other run.
+  void claim_folder(detail::ChangingWorld& swarm) const {
+    has_claimed_ = true;
+    if (keeper_.is_marked(swarm.run_id())) return;
+    if (swarm.has_joined_late()) {
+      std::optional<BestSoFar> none;
+      keeper_.start_run(swarm.channel(), 0, none);
+      has_found_other_run_ = true;
+    }
+    keeper_.mark(swarm.run_id());
+  }
+
+  /// Returns the record of the best epoch that a keeper has found, if any.
+  detail::Packet start_folders(Run& run) {
+    const detail::Replica writer = detail::Replica(run).among_fixed_ranks();
+    detail::BackgroundSaves& background = prepare(run);
+    detail::JointIo& io = background.io();
+    detail::Packet record;
+    if (background.sites().keeps()) {
+      io.attempt([&, this] {
+        std::optional<BestSoFar> found = best_;
+        if (keeper_.start_run(run.world().channel(), saved_.step, found))
+          found->visit_state([&](const State& state) { record.put_all(state.values.bytes()); });
+        if (run.world().swarm()) claim_folder(*run.world().swarm());
+      });
+    }
+    std::vector<detail::Packet> records = io.share(std::move(record));
+    // To list the state of servers would cost as much as to save it.
+    if (options_.copy_in_memory && writer->servers() == nullptr)
+      background.touch_room(detail::Contents(writer, user_, background.sites()).bytes());
+    const auto first = std::ranges::find_if_not(records, &detail::Packet::exhausted);
+    return first != records.end() ? std::move(*first) : detail::Packet();
   }
 
   /// Costs a flight only the first time.
@@ -190,7 +261,8 @@ class Checkpoints : public Callback {
   }
 
   /// Returns when no save is under way.
-  detail::BackgroundSaves& prepare(const detail::Replica& replica) {
+  detail::BackgroundSaves& prepare(const detail::Replica& holder) {
+    const detail::Replica replica = holder.among_fixed_ranks();
     detail::WeightStatus& status = replica.parameters.status();
     if (background_) background_->finish();
     if (!background_ || !background_->serves(replica)) {
@@ -208,11 +280,13 @@ class Checkpoints : public Callback {
     if (background_) background_->finish();
     replica.while_settled([&, this] {
       const bool copies = options_.copy_in_memory;
-      replica.require_common_weights("save", copies);
+      replica.require_common_weights("save", copies && !replica.world.swarm());
+      if (!takes_part(replica, order)) return;
+      const detail::Replica writer = replica.among_fixed_ranks();
       detail::BackgroundSaves& background = prepare(replica);
       detail::JointIo& io = background.io();
       const detail::Sites& sites = background.sites();
-      const auto contents = std::make_shared<detail::Contents>(replica, user_, sites);
+      const auto contents = std::make_shared<detail::Contents>(writer, user_, sites);
       const auto draft = std::make_shared<detail::Draft>(
           io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, false);
       copies ? io.attempt([&] { contents->copy_to(background.room()); }) : draft->write(*contents);
@@ -245,19 +319,22 @@ class Checkpoints : public Callback {
   /// Finds the rank whose folder was saved to last, and the names of its checkpoints. Another host's may be
   /// from an earlier job.
   [[nodiscard]] std::pair<int, detail::Packet> find_latest(AnyBackend& world) const {
-    detail::JointIo io(world, "resume");
-    detail::Packet own;
-    io.attempt([&, this] {
-      try {
-        own = describe_folder(world.size() > 1);
-      } catch (const Error&) {
-        if (world.rank() == 0) throw;
-      }
+    std::vector<detail::Packet> folders;
+    detail::with_joint_io(world, "resume", [&, this](detail::JointIo& io) {
+      detail::Packet own;
+      io.attempt([&, this] {
+        try {
+          own = describe_folder(world.size() > 1);
+        } catch (const Error&) {
+          if (world.rank() == 0) throw;
+        }
+      });
+      folders = io.share(std::move(own));
     });
     std::pair<int, detail::Packet> latest;
     std::optional<std::size_t> latest_time;
     int rank = 0;
-    for (detail::Packet& packet : io.share(std::move(own))) {
+    for (detail::Packet& packet : folders) {
       const auto time = packet.exhausted() ? std::nullopt : std::optional(packet.take<std::size_t>());
       if (time > latest_time) latest = {rank, std::move(packet)};
       latest_time = std::max(latest_time, time);
@@ -290,6 +367,9 @@ class Checkpoints : public Callback {
   CheckpointOptions options_;
   UserState user_;
   mutable bool has_lock_ = false;  ///< Is true on all ranks once their keepers have got their locks.
+  mutable std::optional<std::uint32_t>
+      sites_found_in_;  ///< The membership of a swarm for which the next holds.
+  mutable bool keeps_in_swarm_ = false, has_claimed_ = false, has_found_other_run_ = false;
   std::optional<BestSoFar> best_;  ///< The record of the whole epochs.
   bool ends_within_epoch_ = false, may_hold_partial_best_ = false;
   Position saved_;

@@ -150,8 +150,28 @@ class JointIo {
   bool in_touch_ = true;
 };
 
-/// Runs `work` on rank 0, and throws its error on every rank. All ranks call this together.
+/// In a swarm, `work` is run again if members go meanwhile, and an error that all have shared ends none of
+/// them.
+GRADWIRE_COLD inline void with_joint_io(AnyBackend& world, std::string_view operation,
+                                        FunctionRef<void(JointIo&)> work) {
+  std::exception_ptr error;
+  world.jointly([&] {
+    JointIo io(world, operation);
+    error = nullptr;
+    try {
+      work(io);
+    } catch (const Error&) {
+      if (!io.in_touch()) throw;
+      error = std::current_exception();
+    }
+  });
+  if (error) std::rethrow_exception(error);
+}
+
+/// Runs `work` on rank 0, and throws its error on every rank. All ranks call this together. In a swarm
+/// the error is that member's alone, and the next takes its place.
 inline void on_rank_0(AnyBackend& world, std::string_view operation, FunctionRef<void()> work) {
+  if (world.swarm()) return world.rank() == 0 ? work() : void();
   JointIo io(world, operation);
   if (world.rank() == 0) io.attempt(work);
   io.share();

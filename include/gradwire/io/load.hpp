@@ -213,9 +213,8 @@ GRADWIRE_COLD inline void tell_of_changes(const Channel& channel, const Path& pa
 }
 
 /// `leader` is the rank whose folder decides which checkpoint has that path, if it has one.
-GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica, const UserState& user,
-                                       int leader) {
-  JointIo io(replica.world, "load");
+GRADWIRE_COLD inline void load_settled(JointIo& io, const Path& path, const Replica& replica,
+                                       const UserState& user, int leader) {
   Damage damage;
   for (bool is_first = true;;) {
     const Manifest manifest(replica, user, Manifest::For::load);
@@ -240,17 +239,23 @@ GRADWIRE_COLD inline void load_settled(const Path& path, const Replica& replica,
 
 GRADWIRE_COLD inline void load_from(int leader, const Path& path, const Replica& replica,
                                     const UserState& user) {
+  if (replica.world.swarm() && replica.world.swarm()->is_newcomer()) return;
   replica.parameters.status().for_saves(&PendingSaves::finish);
   // A `Trainer` stays settled until its next step, so that its tensors hold the model that was saved.
   if (replica->is_trainer()) replica->settle();
-  replica.while_settled([&] { load_settled(path, replica, user, leader); });
+  replica.while_settled([&] {
+    with_joint_io(replica.world, "load", [&](JointIo& io) {
+      load_settled(io, path, replica, user, std::min(leader, io.size() - 1));
+    });
+  });
 }
 
 }  // namespace detail
 
 /// Restores a checkpoint, on any number of ranks and hosts. All call this together. Each reads what it finds
 /// at its own `path`, and gets the rest from other ranks. They check every byte first, so after a
-/// `DamagedFile`, or an `InvalidArgument` for a checkpoint of another model, nothing has changed.
+/// `DamagedFile`, or an `InvalidArgument` for a checkpoint of another model, nothing has changed. A
+/// newcomer to a `Swarm` loads nothing, since it has the state of the run that is under way.
 GRADWIRE_COLD inline void load(const std::filesystem::path& path, const detail::Replica& replica,
                                const UserState& user = {}) {
   detail::load_from(0, path, replica, user);

@@ -57,17 +57,21 @@ class Log : public Callback {
     if (!talks_at(report.step)) return;
     const Totals totals = run.totals();
     const auto count = static_cast<double>(report.count);
-    std::array sums{report.loss * count, totals.bytes_sent, count,
-                    count > 0 ? report.result.grad_norm * count : 0};
-    run.world().all_reduce(sums);
-    write_for_all(run, {report.epoch,
-                        report.step,
-                        {{"step/loss", sums[0] / sums[2]},
-                         {"step/lr", report.lr},
-                         {"step/grad_norm", sums[3] / sums[2]},
-                         {"step/loss_scale", report.loss_scale},
-                         {"step/total_seconds", totals.seconds},
-                         {"step/total_bytes_sent", sums[1] / run.world().size()}}});
+    std::array<double, 4> sums{};
+    run.world().jointly([&] {
+      sums = {report.loss * count, totals.bytes_sent, count, count > 0 ? report.result.grad_norm * count : 0};
+      run.world().all_reduce(sums);
+    });
+    LogRecord record{report.epoch,
+                     report.step,
+                     {{"step/loss", sums[0] / sums[2]},
+                      {"step/lr", report.lr},
+                      {"step/grad_norm", sums[3] / sums[2]},
+                      {"step/loss_scale", report.loss_scale},
+                      {"step/total_seconds", totals.seconds},
+                      {"step/total_bytes_sent", sums[1] / run.world().size()}}};
+    if (run.world().swarm()) record.values["step/members"] = run.world().size();
+    write_for_all(run, record);
   }
 
   void on_epoch(Run& run, const EpochReport& report) final {

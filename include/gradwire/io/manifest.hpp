@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "gradwire/comm/agreement.hpp"
+#include "gradwire/core/user_state.hpp"
 #include "gradwire/io/format.hpp"
-#include "gradwire/io/user_state.hpp"
 #include "gradwire/strategy/replica.hpp"
 
 namespace gradwire::detail {

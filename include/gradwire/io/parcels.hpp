@@ -43,7 +43,8 @@ class Parcel {
       const std::span<std::byte> part = rest.first(std::min<std::uint64_t>(rest.size(), piece.bytes - done_));
       piece.move(done_, part);
       rest = rest.subspan(round_up(part.size(), alignment));
-      if ((done_ += part.size()) < piece.bytes) continue;
+      done_ += part.size();
+      if (done_ < piece.bytes) continue;
       done_ = 0;
       ++current_;
     }
@@ -95,6 +96,15 @@ GRADWIRE_COLD inline void exchange(JointIo& io, Parcels& outgoing, Parcels& inco
 /// The same for one parcel from `root` to all ranks that have one which is not empty.
 GRADWIRE_COLD inline void broadcast(JointIo& io, Parcel& parcel, int root) {
   const bool sends = io.rank() == root;
+  if (io.world().swarm()) {  // It has no split.
+    const std::vector<Packet> wishes = io.share(Packet(parcel.empty() ? "" : "y"));
+    Parcels outgoing, incoming;
+    for (int rank = 0; rank < io.size() && sends; ++rank) {
+      if (rank != root && !wishes[static_cast<std::size_t>(rank)].exhausted()) outgoing[rank] = parcel;
+    }
+    if (!sends && !parcel.empty()) incoming[root] = parcel;
+    return exchange(io, outgoing, incoming);
+  }
   AnyBackend among = io.world().split(parcel.empty() ? 0 : 1, sends ? 0 : 1);
   for (;;) {
     const std::span<std::byte> message = parcel.next_message(longest_parcel_message);

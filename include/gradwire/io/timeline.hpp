@@ -23,6 +23,7 @@ class Timeline : public Callback {
 
   /// Hosts' clocks differ, so time counts from a barrier.
   void start(AnyBackend& world) {
+    world.channel().require_fixed_ranks("a Timeline");
     world.barrier();
     origin_ = Clock::now();
     rank_ = world.rank();

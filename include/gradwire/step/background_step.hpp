@@ -15,8 +15,8 @@ class BackgroundStep {
  public:
   /// `purpose` names the setting that needs a thread, for the error where MPI grants none.
   GRADWIRE_COLD BackgroundStep(Pipeline<T, D>& pipeline, std::string_view purpose, std::function<void()> step)
-      : channel_(&with_threads(pipeline.channel(), purpose)),
-        reducer_(&pipeline.reducer()),
+      : channel_(&with_threads(pipeline.lasting_channel(), purpose)),
+        pipeline_(&pipeline),
         side_stream_(pipeline.device(), 0),
         thread_(*channel_, {}, 1,
                 {[&pipeline, step = std::move(step)] {
@@ -31,7 +31,7 @@ class BackgroundStep {
   /// The other ranks may still need this one's part, so only an exception breaks a step off.
   GRADWIRE_COLD ~BackgroundStep() {
     if (!running_ || channel_->link().in_forked_child()) return;
-    if (std::uncaught_exceptions() > exceptions_at_start_) reducer_->cancel();
+    if (std::uncaught_exceptions() > exceptions_at_start_) pipeline_->cancel();
     try {
       join();
     } catch (...) {  // NOLINT(bugprone-empty-catch): nobody is left to use the result
@@ -61,7 +61,7 @@ class BackgroundStep {
   }
 
   Channel* channel_;
-  const Reducer<T, D>* reducer_;
+  const Pipeline<T, D>* pipeline_;
   typename D::SideStream side_stream_;
   Overlap thread_;
   int exceptions_at_start_ = std::uncaught_exceptions();

@@ -60,6 +60,10 @@ class BlockExchange final : public Exchange<T, D> {
     decode(worker, codec(), step->means[tile].values.bytes(), values);
   }
 
+  void expand_code(D& worker, std::span<const std::byte> code, std::span<float> values) const override {
+    decode(worker, codec_at(codec_, step->applied_steps), code, values);
+  }
+
  private:
   using Exchange<T, D>::step;
 

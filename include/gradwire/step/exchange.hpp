@@ -48,7 +48,7 @@ class Exchange {
     return 0;
   }
 
-  /// Comes before all that follows.
+  /// Comes before all that follows, and again when the ranks have changed.
   virtual void attach(StepContext<T, D>& context) { step = &context; }
 
   /// Encodes a bucket and sends it on its way. Its mean is complete once the scheduler has been drained.
@@ -58,6 +58,9 @@ class Exchange {
 
   /// Writes a tile of a mean that is neither plain nor sparse. Several threads may call it at once.
   virtual void expand(D& /*worker*/, std::size_t /*tile*/, std::span<float> /*values*/) const {}
+  /// The same from the bytes that a block codec's mean has had on another rank.
+  virtual void expand_code(D& /*worker*/, std::span<const std::byte> /*code*/,
+                           std::span<float> /*values*/) const {}
 
  protected:
   StepContext<T, D>* step = nullptr;  // NOLINT(readability-identifier-naming)
@@ -100,6 +103,7 @@ struct StepContext {
   std::vector<Feedback> feedback;                                           ///< By bucket.
   std::vector<float> lags = std::vector<float>(table.parameters().size());  ///< `Step::lag`, by slot.
   bool has_feedback = false;
+  bool ranks_change = false;  ///< It is set up alone, and steps among the members of a swarm.
   InflowLimit inflow_limit;
   std::int64_t applied_steps = 0;
   std::size_t unreported = 0;  ///< The tasks whose findings this rank's vote still lacks.

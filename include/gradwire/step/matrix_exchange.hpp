@@ -24,6 +24,7 @@ class MatrixExchange final : public Exchange<T, D> {
 
   GRADWIRE_COLD void attach(StepContext<T, D>& context) override {
     step = &context;
+    arrays_.clear();
     factors_.resize(step->table.parameters().size());
     for (const Bucket& bucket : step->plan.buckets()) {
       std::array<Buffer<float>, most_rounds>& arrays = arrays_.emplace_back();

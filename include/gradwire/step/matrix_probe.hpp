@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/agreement.hpp"
+#include "gradwire/optim/probe.hpp"
 #include "gradwire/optim/update.hpp"
 #include "gradwire/step/exchange.hpp"
 
@@ -73,10 +75,10 @@ GRADWIRE_COLD inline void require_row_major(const Tensor& tensor, std::string_vi
 
 /// Throws if the optimizer would give a `Dgc`'s mean momentum again, or if ranks that all update the same
 /// matrix would drift apart. BLAS picks its kernels by processor, threads and shape, so every such shape is
-/// tried. `run` must have a rate above 0.
+/// tried. `run` must have a rate above 0. It returns a hash of the results.
 template <Real T, Device D>
-GRADWIRE_COLD void probe_matrix_update(StepContext<T, D>& step, const Layout& layout,
-                                       std::type_identity_t<MatrixUpdate<T, D>> run) {
+GRADWIRE_COLD std::uint64_t probe_matrix_update(StepContext<T, D>& step, const Layout& layout,
+                                                std::type_identity_t<MatrixUpdate<T, D>> run) {
   const std::size_t states = layout.matrix_state_names.size();
   if (step.codec.adds_momentum()) {
     MatrixProbe<T, D> probe(step.device, {2, 2}, states);
@@ -90,14 +92,15 @@ GRADWIRE_COLD void probe_matrix_update(StepContext<T, D>& step, const Layout& la
       const Tensor& tensor = step.tensor(member.slot);
       if (!is_hidden_matrix(tensor)) continue;
       require_row_major(tensor, layout.name());
-      if (step.ranks() > 1 && (bucket.compressed || !step.sharded() || step.per_host()))
+      if ((step.ranks() > 1 || step.ranks_change) &&
+          (bucket.compressed || !step.sharded() || step.per_host()))
         shapes.emplace(matrix_of(tensor).rows, matrix_of(tensor).columns);
     }
   }
-  if (shapes.empty()) return;
+  std::uint64_t hash = 0;
+  if (shapes.empty()) return hash;
   Channel& channel = *step.world;
   channel.run("set-up check", [&] {
-    std::uint64_t hash = 0;
     for (const auto& [rows, columns] : shapes) {
       MatrixProbe<T, D> probe(step.device, {rows, columns}, states);
       hash = hash_bytes(std::as_bytes(probe.update(run, true, false)), hash);
@@ -113,16 +116,31 @@ GRADWIRE_COLD void probe_matrix_update(StepContext<T, D>& step, const Layout& la
           "settings, BLAS, number of BLAS threads and kind of processor on all."));
     }
   });
+  return hash;
 }
 
 template <Real T, Device D, Optimizer O>
-GRADWIRE_COLD void probe_matrix_optimizer([[maybe_unused]] StepContext<T, D>& step,
-                                          [[maybe_unused]] O optimizer) {
+GRADWIRE_COLD std::uint64_t probe_matrix_optimizer([[maybe_unused]] StepContext<T, D>& step,
+                                                   [[maybe_unused]] O optimizer) {
   if constexpr (MayTakeMatrices<O>) {
     optimizer.lr = 1.0f;
     const Layout layout = updater(optimizer).layout();
-    if (layout.takes_matrices) probe_matrix_update(step, layout, MatrixUpdateOf<O>{optimizer});
+    if (layout.takes_matrices) return probe_matrix_update(step, layout, MatrixUpdateOf<O>{optimizer});
   }
+  return 0;
+}
+
+/// What a newcomer's optimizer must have in common with the one that a swarm began with. `products` is what
+/// `probe_matrix_optimizer` has returned.
+template <Real T, Optimizer O>
+GRADWIRE_COLD Agreement agreement_on_optimizer(std::string_view which, const O& optimizer,
+                                               std::uint64_t products) {
+  Agreement agreement;
+  agreement.add(which, in_quotes(updater(optimizer).layout().name()));
+  agreement.add(text("the first rate of ", which), text(static_cast<float>(optimizer.lr)));
+  agreement.add(text("the settings of ", which), text("the hash ", fingerprint<T>(optimizer, Isa::portable)));
+  agreement.add("the rounding of their BLAS", text("the hash ", products));
+  return agreement;
 }
 
 }  // namespace gradwire::detail

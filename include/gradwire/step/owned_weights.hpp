@@ -28,6 +28,7 @@ class OwnedWeights {
     Layout layout;
     const Verdict* verdict;
     MatrixUpdate<T, D> run_matrix;  ///< Only if the layout `takes_matrices`.
+    bool has_norms = false;         ///< They are in `norms` already.
   };
 
   GRADWIRE_COLD OwnedWeights(Pipeline<T, D>& pipeline, const Layout& layout, bool with_masters)
@@ -78,21 +79,31 @@ class OwnedWeights {
   template <bool MayMeasure, bool MayTakeMatrices>
   void advance(const Update& update) {
     if (sharded_ && !step_->sharded()) gather_states();
+    follow_plan();
     if (on_host && !update.verdict->applied) return;
     momentum_ = update.layout.needs_momentum_product ? std::optional(update.layout.momentum) : std::nullopt;
     if constexpr (MayMeasure) {
-      if (update.layout.layerwise) measure(update);
-    }
-    for (std::size_t slot = 0; slot < pieces_.size(); ++slot) {
-      if (step_->agreement.used(slot)) pipeline_->table().note_write(slot);
+      if (update.layout.layerwise && !update.has_norms) measure(update);
     }
     pipeline_->write_weights([&, this] {
+      for (std::size_t slot = 0; slot < pieces_.size(); ++slot) {
+        if (step_->agreement.used(slot)) pipeline_->table().note_write(slot);
+      }
       if constexpr (MayTakeMatrices) {
         if (layout_.takes_matrices) update_matrices(update);
       }
       update_and_publish(*step_, state_length_ * sizeof(T),
                          [&, this](Range tiles) { apply(update, tiles, false); });
     });
+  }
+
+  /// The squared norms that a layerwise optimizer has measured, in the device's memory.
+  std::span<std::byte> norms() {
+    follow_plan();
+    const std::size_t totals = 2 * pieces_.size();
+    if (squares_.empty())
+      squares_ = step_->device.template allocate<double>(totals + (on_host ? 2 * ranges_.size() : 0));
+    return std::as_writable_bytes(squares_.span().first(totals));
   }
 
   void count_applied_step() {
@@ -106,6 +117,7 @@ class OwnedWeights {
   GRADWIRE_COLD void broadcast_masters() {
     for (std::size_t slot = 0; slot < pieces_.size(); ++slot)
       pieces_[slot].full.take_writes(step_->device, weights_of(slot), {0, pieces_[slot].range.size()});
+    if (step_->ranks_change) return;  // All members hold all master weights, which were equal.
     const auto broadcast = [this](Channel& channel, Spread spread) {
       const auto master = [&, this](std::size_t slot) {
         return std::as_writable_bytes(pieces_[slot].spread == spread ? pieces_[slot].full.master()
@@ -160,6 +172,13 @@ class OwnedWeights {
     bool is_matrix = false;  ///< A `MatrixOptimizer` takes it whole, and its states are the next member.
     std::vector<std::span<T>> matrix_states;
   };
+
+  /// A swarm's tiles change with its members.
+  void follow_plan() {
+    if (ranges_.size() == step_->plan.parts()) return;
+    ranges_.resize(step_->plan.parts());
+    squares_ = {};
+  }
 
   [[nodiscard]] View weights_of(std::size_t slot) const {
     return part_of(step_->tensor(slot).weights, pieces_[slot].range);
@@ -309,8 +328,7 @@ class OwnedWeights {
   /// the host each part is measured on its own, and the parts are then added in order.
   void measure(const Update& update) {
     const std::size_t totals = 2 * pieces_.size();
-    if (squares_.empty())
-      squares_ = step_->device.template allocate<double>(totals + (on_host ? 2 * ranges_.size() : 0));
+    const std::span<std::byte> sums = norms();
     step_->device.zero(std::as_writable_bytes(squares_.span()));
     for (const Bucket& bucket : step_->plan.buckets()) {
       const Range tiles = step_->plan.tiles_in(bucket, bucket.shares[step_->rank()]);
@@ -323,7 +341,6 @@ class OwnedWeights {
         });
       }
     }
-    const std::span<std::byte> sums = std::as_writable_bytes(squares_.span().first(totals));
     step_->channel->device().all_reduce(sums, reduction_of<double, Op::sum>());
     // GPUs add in no fixed order, and hosts must not drift apart.
     if (!on_host && step_->per_host()) pipeline_->reducer().outer_channel().device().broadcast(sums, 0);

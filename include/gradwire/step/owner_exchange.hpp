@@ -22,6 +22,7 @@ class OwnerExchange final : public Exchange<T, D> {
 
   GRADWIRE_COLD void attach(StepContext<T, D>& context) override {
     step = &context;
+    means_.clear();
     for (const Bucket& bucket : step->plan.buckets()) {
       const bool lists = on_host && bucket.compressed;
       means_.emplace_back(lists ? ranks() * codec().most_kept(share_of(bucket, 0).size()) : 0, ranks());

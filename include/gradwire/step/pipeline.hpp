@@ -20,6 +20,7 @@
 #include "gradwire/step/owed_gradients.hpp"
 #include "gradwire/step/reducer.hpp"
 #include "gradwire/step/rolling_checksum.hpp"
+#include "gradwire/step/swarm_seat.hpp"
 #include "gradwire/step/table_guard.hpp"
 
 namespace gradwire::detail {
@@ -27,6 +28,7 @@ namespace gradwire::detail {
 /// The one path of a synchronous step: agree, encode and exchange the buckets, and vote. What follows the
 /// verdict, be it an update or handing the mean back, is the caller's. `start` queues a step, and `finish`
 /// waits for its verdict. After `begin`, all before the vote runs on a thread, as `ready` lets it.
+/// In a swarm, a `SwarmSeat` makes the step again until it counts on all members.
 template <Real T, Device D>
 class Pipeline {
  public:
@@ -37,14 +39,16 @@ class Pipeline {
       : parameters_(parameters),
         table_(parameters.table()),
         guard_(*table_, parameters.device()),
-        reducer_(name, world, parameters, std::move(compression), ownership, options, whole_matrices),
+        reducer_(name, world.fixed_ranks(), parameters, std::move(compression),
+                 ownership_in(world, ownership, options), options, whole_matrices),
         step_(reducer_.context()),
         traces_(parameters),
         local_clip_norm_(options.local_clip_norm),
         check_every_(options.check_every) {
     may_stop_sharding_ = !options.shard && !whole_matrices && step_.channel->spans_hosts();
     table_->status().checked = options.check_weights;
-    if (!options.check_weights || world.size() == 1) return;
+    if (world.swarm()) seat_.emplace(world.swarm(), name, reducer_);
+    if (!options.check_weights || (world.size() == 1 && !seat_)) return;
     checksum_.emplace(device(), tensors());
     if (step_.sharded()) shard_checksum_ = checksum_of_shards(device(), tensors(), step_.plan.buckets());
   }
@@ -52,7 +56,7 @@ class Pipeline {
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   GRADWIRE_COLD ~Pipeline() {
-    if (open_) reducer_.cancel();  // Its exchange fails, and the other ranks hear of it.
+    if (open_) cancel();  // Its exchange fails, and the other ranks hear of it.
     if (overlap_) overlap_->stop();
     if (channel().link().in_forked_child()) return;
     if (update_failed_) note_last_update();
@@ -66,8 +70,15 @@ class Pipeline {
     }
   }
 
-  /// The step before must have been finished.
-  void begin(const StepOptions& options) {
+  /// Ends the waits of another thread's step with an error.
+  void cancel() const {
+    if (!seat_) return reducer_.cancel();
+    seat_->home().cancel();
+    if (!seat_->home().link().in_forked_child()) seat_->swarm().resign();
+  }
+
+  /// The step before must have been finished. In a swarm, members first admit newcomers to a `trainee`.
+  void begin(const StepOptions& options, Trainee* trainee = nullptr) {
     require_closed("begin");
     if (local_clip_norm_ > 0)
       throw InvalidArgument(
@@ -76,6 +87,9 @@ class Pipeline {
     table_->status().open_step();
     guard_.check(*table_, device());
     if (!overlap_) start_thread();
+    drops_step_ = false;
+    if (seat_) seat_->open(trainee);
+    step_.agreement.set_has_rule(skip_rule_ != nullptr);
     if (Accelerator* accelerator = channel().accelerator()) accelerator->reserve();
     step_.agreement.survey(true);
     side_stream_->enter();
@@ -101,7 +115,6 @@ class Pipeline {
   void skip_if(SkipRule rule) {
     require_closed("skip_if");
     skip_rule_ = std::move(rule);
-    step_.agreement.set_has_rule(skip_rule_ != nullptr);
   }
 
   void ready(Slot slot) {
@@ -116,37 +129,55 @@ class Pipeline {
 
   /// Unless ranks agree at once to skip the step, it calls `follow` as part of the operation, with the place
   /// in the device's memory where the verdict will be. The step before must have been finished.
-  void start(const StepOptions& options, OptimizerPrint optimizer, FunctionRef<void(const Verdict*)> follow) {
+  void start(const StepOptions& options, OptimizerPrint optimizer, FunctionRef<void(const Verdict*)> follow,
+             Trainee* trainee = nullptr) {
     validate(options);
-    const StepOptions weighed = open_ ? begun_with_ : options;
+    if (std::exchange(drops_step_, false)) return void(result_ = StepResult());
+    StepOptions weighed = options;
+    std::exception_ptr error;
+    const bool had_begun = open_;
+    bool has_exchanged = had_begun;
     if (open_) {
       require_as_begun(options);
       if (table_->framework() != nullptr && !options.skip) table_->framework()->require_untouched();
       for (std::size_t slot = 0; slot < tensors().size(); ++slot) take_gradient(slot);
       stop_announcing();
       open_ = false;
-      const std::exception_ptr error = overlap_->finish();
+      error = overlap_->finish();
       release_accelerator();
       side_stream_->leave();
-      if (error) std::rethrow_exception(error);
+      weighed = StepOptions{begun_with_.samples, begun_with_.loss_scale, begun_with_.skip || options.skip,
+                            begun_with_.stop || options.stop};
     } else {
       table_->status().open_step();
       guard_.check(*table_, device());
       add_owed(parameters_, options);
       sent_before_ = traffic();
-      step_.agreement.survey(false);
-      exchange(options, optimizer);
     }
-    reducer_.run("step", [&, this] {
-      // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
-      options.skip ? table_->follow_all() : table_->follow_weights();
-      guard_.check_as_bound(*table_, device());
-      if (check_every_ > 0 && calls_++ % check_every_ == 0) require_same_weights(channel(), parameters_);
-      undecided_ = exchanged_ && vote(options, optimizer);
-      if (!undecided_) return traces_.conclude(weighed, {false, 0, step_.agreement.samples()});
-      traces_.buffers().conclude(step_.votes.verdict(), false, weighed.loss_scale != 1);
-      follow(step_.votes.verdict());
-    });
+    is_scaled_ = weighed.loss_scale != 1;
+    const auto attempt = [&, this] {
+      if (error) std::rethrow_exception(std::exchange(error, nullptr));
+      if (!has_exchanged) {
+        step_.agreement.set_has_rule(skip_rule_ != nullptr);
+        step_.agreement.survey(false);
+        exchange(weighed, optimizer);
+      }
+      reducer_.run("step", [&, this] { decide(weighed, optimizer, follow); });
+    };
+    const auto attempt_in_swarm = [&, this] {
+      try {
+        attempt();
+      } catch (...) {
+        undecided_ = has_exchanged = false;
+        throw;
+      }
+    };
+    try {
+      seat_ ? seat_->run(trainee, attempt_in_swarm) : attempt();
+    } catch (const LeftBehind&) {
+      drops_step_ = had_begun;
+      throw;
+    }
     // nvcc 13.0 drops the designators of a bare braced list that a template assigns.
     result_ =
         StepResult{.samples = step_.agreement.samples(), .bytes_sent = traffic().bytes - sent_before_.bytes};
@@ -155,6 +186,7 @@ class Pipeline {
   /// Within `follow`: runs an update that writes the weights. If it fails, here or later on a GPU, they are
   /// partly a step ahead, and cannot be saved.
   void write_weights(FunctionRef<void()> update) {
+    commit();
     WeightStatus& status = table_->status();
     if (channel().accelerator() != nullptr) {
       if (!update_failed_)
@@ -170,13 +202,7 @@ class Pipeline {
   bool finish() {
     if (!undecided_) return false;
     Verdict verdict;
-    reducer_.run("step", [&] {
-      verdict = step_.votes.wait(channel());
-      if (!verdict.drifted) return;
-      table_->status().torn |= !std::same_as<D, Host>;  // A GPU gathers the shards whatever the verdict.
-      checksum_->report(channel(), device(), tensors());
-      if (checks_shards()) shard_checksum_->report(channel(), device(), tensors());
-    });
+    reducer_.run("step", [&] { verdict = await_verdict(); });
     undecided_ = false;
     result_.grad_norm = verdict.norm;
     result_.applied = verdict.applied;
@@ -194,9 +220,21 @@ class Pipeline {
     return step_.applied_steps + (one_more ? 1 : 0);
   }
 
-  void broadcast_weights() {
+  /// Repeats a step of the swarm from its record. `follow` is as for `start`.
+  GRADWIRE_COLD void replay(FunctionRef<void()> read_mean, FunctionRef<void(const Verdict*)> follow) {
+    table_->follow_all();
+    reducer_.run("step", [&, this] {
+      read_mean();
+      follow(step_.votes.verdict());
+    });
+    ++step_.applied_steps;
+  }
+
+  /// In a swarm, the `founders` take the weights of whoever is the oldest when they have come.
+  void broadcast_weights(bool founders = false) {
     require_closed("broadcast_weights");
     guard_.check(*table_, device());
+    if (seat_) return broadcast_in_swarm(seat_->swarm(), parameters_, founders);
     channel().run("broadcast_weights", [&] {
       channel().meet(Call("broadcast_weights"));
       broadcast_tensors(channel(), *table_);
@@ -220,9 +258,57 @@ class Pipeline {
   [[nodiscard]] T clip() const { return static_cast<T>(clip_); }
   [[nodiscard]] D& device() { return step_.device; }
   [[nodiscard]] Channel& channel() const { return reducer_.channel(); }
+  /// One that outlives all steps, for their threads.
+  [[nodiscard]] Channel& lasting_channel() const { return seat_ ? seat_->home() : channel(); }
   [[nodiscard]] const Reducer<T, D>& reducer() const { return reducer_; }
+  [[nodiscard]] SwarmSeat<T, D>& seat() { return seat_.value(); }
 
  private:
+  /// What only one member held would die with it.
+  static Ownership ownership_in(const AnyBackend& world, Ownership wish, const SyncOptions& options) {
+    if (!world.swarm()) return wish;
+    if (options.shard == true)
+      throw InvalidArgument(
+          "a Swarm cannot shard, since a member's shard would die with it. Leave shard unset.");
+    return wish == Ownership::sharded ? Ownership::gathered : wish;
+  }
+
+  /// Within an operation, after the exchange.
+  void decide(const StepOptions& options, OptimizerPrint optimizer,
+              FunctionRef<void(const Verdict*)> follow) {
+    // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
+    options.skip ? table_->follow_all() : table_->follow_weights();
+    guard_.check_as_bound(*table_, device());
+    if (seat_) calls_ = step_.applied_steps;  // Newcomers have made fewer calls.
+    if (seat_ && checksum_) checksum_->set_turn(calls_);
+    if (check_every_ > 0 && calls_++ % check_every_ == 0) require_same_weights(channel(), parameters_);
+    undecided_ = exchanged_ && vote(options, optimizer);
+    if (undecided_ && !seat_) conclude_buffers();
+    if (undecided_) follow(step_.votes.verdict());
+    commit();
+    if (!undecided_) traces_.conclude(options, {false, 0, step_.agreement.samples()});
+  }
+
+  /// In a swarm, nothing that lasts may change before this.
+  void commit() {
+    if (!seat_ || !seat_->is_open()) return;
+    if (undecided_) await_verdict();
+    seat_->commit();
+    if (undecided_) conclude_buffers();
+  }
+
+  void conclude_buffers() { traces_.buffers().conclude(step_.votes.verdict(), false, is_scaled_); }
+
+  Verdict await_verdict() {
+    const Verdict verdict = step_.votes.wait(channel());
+    if (!verdict.drifted) return verdict;
+    table_->status().torn |=
+        !std::same_as<D, Host> && !seat_;  // A GPU gathers the shards whatever the verdict.
+    checksum_->report(channel(), device(), tensors());
+    if (checks_shards()) shard_checksum_->report(channel(), device(), tensors());
+    return verdict;
+  }
+
   /// The tensors outlive the sync, and so does the question whether its last update reached its end.
   GRADWIRE_COLD void note_last_update() noexcept {
     try {
@@ -236,13 +322,13 @@ class Pipeline {
   GRADWIRE_COLD void start_thread() {
     channel().link().require_overlap();
     side_stream_ = std::make_unique<typename D::SideStream>(device(), step_.plan.buckets().size());
-    overlap_ =
-        std::make_unique<Overlap>(reducer_.outer_channel(), step_.plan.buckets(), tensors().size(),
-                                  Overlap::Work{[this] {
-                                                  device().make_current();
-                                                  exchange(begun_with_, std::nullopt);
-                                                },
-                                                [this](std::size_t bucket) { side_stream_->mark(bucket); }});
+    overlap_ = std::make_unique<Overlap>(
+        seat_ ? seat_->home() : reducer_.outer_channel(), step_.plan.buckets(), tensors().size(),
+        Overlap::Work{[this] {
+                        device().make_current();
+                        exchange(begun_with_, std::nullopt);
+                      },
+                      [this](std::size_t bucket) { side_stream_->mark(bucket); }});
   }
 
   /// Sends all buckets on their way. Without an `optimizer`, it runs beside backward.
@@ -258,9 +344,11 @@ class Pipeline {
       if (std::exchange(may_stop_sharding_, false) && agreement.overlapped() && step_.sharded())
         step_.ownership = Ownership::gathered;
       reducer_.exchange([&, this](std::size_t bucket) {
-        if (optimizer) return;
-        overlap_->await(bucket);
-        side_stream_->await(bucket);
+        if (!optimizer) {
+          overlap_->await(bucket);
+          side_stream_->await(bucket);
+        }
+        if (seat_) seat_->keep_gradients(step_.bucket(bucket));
       });
     });
   }
@@ -339,6 +427,7 @@ class Pipeline {
   TableGuard guard_;
   Reducer<T, D> reducer_;
   StepContext<T, D>& step_;  ///< The reducer's.
+  std::optional<SwarmSeat<T, D>> seat_;
   StepTraces traces_;
   bool may_stop_sharding_ = false;
   double local_clip_norm_;
@@ -352,7 +441,11 @@ class Pipeline {
   double clip_ = 1;
   std::atomic<bool> open_ = false;  ///< Between `begin` and `start`.
   bool exchanged_ = false;          ///< Ranks did not agree to skip at the beginning.
-  bool undecided_ = false;          ///< A verdict is on its way.
+  /// A member was left behind after `begin`. The others take it back in their `begin`, so that is its next
+  /// call.
+  bool drops_step_ = false;
+  bool is_scaled_ = false;  ///< The step has a loss scale.
+  bool undecided_ = false;  ///< A verdict is on its way.
   std::unique_ptr<typename D::SideStream> side_stream_;
   std::unique_ptr<Overlap> overlap_;
 };

@@ -28,14 +28,21 @@ struct Granularity {
   bool pads;         ///< A packed dense bucket has equal shares, as NCCL needs them, and ends with padding.
 };
 
-/// The layout of a step: buckets, each rank's share of them, and tiles. It is made once, and does not depend
-/// on the number of threads.
+/// The layout of a step: buckets, each rank's share of them, and tiles. It does not depend on the
+/// number of threads.
 class Plan {
  public:
   GRADWIRE_COLD Plan(std::vector<Bucket> buckets, std::span<const Tensor> tensors, const CodecTraits& codec,
                      int ranks, Granularity granularity)
-      : buckets_(std::move(buckets)), built_in_codec_(codec.built_in) {
-    const auto [tile_length, unit, pads] = granularity;
+      : buckets_(std::move(buckets)), granularity_(granularity), built_in_codec_(codec.built_in) {
+    deal(tensors, codec, ranks);
+  }
+
+  /// Cuts the buckets into the shares of so many ranks. If no matrix has an owner, that may be done again.
+  GRADWIRE_COLD void deal(std::span<const Tensor> tensors, const CodecTraits& codec, int ranks) {
+    const auto [tile_length, unit, pads] = granularity_;
+    tiles_.clear();
+    parts_ = 0;
     for (Bucket& bucket : buckets_) {
       const bool in_blocks = bucket.compressed && codec.block > 0 && codec.rounds == 0;
       bucket.shares = {bucket.count, ranks, in_blocks ? codec.block : unit};
@@ -142,6 +149,7 @@ class Plan {
   }
 
   std::vector<Bucket> buckets_;
+  Granularity granularity_;
   bool built_in_codec_;
   std::vector<Tile> tiles_;
   std::size_t parts_ = 0;

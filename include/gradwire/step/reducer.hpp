@@ -82,7 +82,8 @@ class Reducer {
       if (overlapped) step.agreement.take_attendance(channel(), {index, index + 1});
       stage_.submit(index, overlapped);
       // A GPU that has all buckets at hand sums them in common launches.
-      if (!across_ || !(overlapped || std::same_as<D, Host> || index + 1 == buckets)) continue;
+      const bool forwards = overlapped || std::same_as<D, Host> || index + 1 == buckets;
+      if (!across_ || !forwards) continue;
       stage_.drain();
       across_->forward(index + 1, overlapped);
     }
@@ -96,6 +97,16 @@ class Reducer {
     across_->deliver();
     return true;
   }
+
+  /// See `Stage::regroup`. It does not compress per host.
+  GRADWIRE_COLD void regroup(const std::shared_ptr<Channel>& next) {
+    const Traffic sent = traffic();
+    stage_.regroup(next);
+    earlier_ = {sent.bytes - channel().bytes_sent(), sent.messages - channel().messages_sent()};
+  }
+
+  /// What ranks must have in common, other than their tensors.
+  [[nodiscard]] const Agreement& settings() const { return settings_; }
 
   /// The step has been applied.
   void commit(const Verdict& verdict) {
@@ -117,7 +128,8 @@ class Reducer {
 
   /// The dense sums within a host do not count.
   [[nodiscard]] Traffic traffic() const {
-    const Traffic among_all{channel().bytes_sent(), channel().messages_sent()};
+    const Traffic among_all{earlier_.bytes + channel().bytes_sent(),
+                            earlier_.messages + channel().messages_sent()};
     if (!across_) return among_all;
     return {among_all.bytes + outer_channel().bytes_sent(),
             among_all.messages + outer_channel().messages_sent()};
@@ -147,11 +159,10 @@ class Reducer {
                                const SyncOptions& options, bool whole_matrices) {
     D& device = context().device;
     const CodecTraits& codec = compression.traits;
-    Agreement settings =
-        agreement_on_settings(D::name, dtype_of<T>(), codec, compression.sample_bytes, options);
-    settings.add("the optimizer",
-                 whole_matrices ? "one that takes whole matrices" : "one that takes elements");
-    const Introduction others(channel(), parameters, settings, device.architecture(), options);
+    settings_ = agreement_on_settings(D::name, dtype_of<T>(), codec, compression.sample_bytes, options);
+    settings_.add("the optimizer",
+                  whole_matrices ? "one that takes whole matrices" : "one that takes elements");
+    const Introduction others(channel(), parameters, settings_, device.architecture(), options);
     if constexpr (std::same_as<D, Host>) {
       if (!others.same_processors) device = Host(common_isa(channel(), device.isa()));
       device.set_threads(others.threads);
@@ -181,6 +192,8 @@ class Reducer {
   std::optional<HostGroups> hosts_;  ///< If it compresses per host.
   Stage<T, D> stage_;
   std::unique_ptr<AcrossHosts<T, D>> across_;
+  Agreement settings_;
+  Traffic earlier_;  ///< What it has sent in all, less what its present channel has.
 };
 
 }  // namespace gradwire::detail

@@ -53,6 +53,9 @@ class RollingChecksum {
         runs_(device, tensors, run_bytes_, covers),
         hashes_(device.template allocate<double>(runs_.size())) {}
 
+  /// For ranks that have not all made the same calls.
+  void set_turn(std::int64_t turn) { turn_ = static_cast<std::size_t>(turn); }
+
   /// Adds a whole number to `total`, in the device's memory. The sum is exact, so its order does not matter.
   void add_next(D& device, std::span<const Tensor> tensors, double* total) {
     if (runs_.size() == 0) return;

@@ -48,6 +48,7 @@ class SparseExchange final : public Exchange<T, D> {
 
   GRADWIRE_COLD void attach(StepContext<T, D>& context) override {
     step = &context;
+    states_.clear();
     for (const Bucket& bucket : step->plan.buckets()) {
       const bool lists = on_host && bucket.compressed && step->codec.selects && !step->mean_over_senders;
       const std::size_t capacity =
@@ -197,7 +198,7 @@ class SparseExchange final : public Exchange<T, D> {
   }
 
   /// Calls `use` with memory for a bucket's mean, which is the gradient's own if that is one array of floats.
-  bool with_array(const Task& task, FunctionRef<bool(std::span<float>)> use) const {
+  [[nodiscard]] bool with_array(const Task& task, FunctionRef<bool(std::span<float>)> use) const {
     const Bucket& bucket = step->bucket(task.item);
     const View home = std::same_as<T, float> && bucket.members.size() == 1
                           ? step->agreement.gradient(bucket.members[0].slot)

@@ -31,6 +31,18 @@ class Stage {
     if (step_.codec_exchange) step_.codec_exchange->attach(step_);
   }
 
+  /// Goes on among the ranks of another channel, with the same buckets and feedback.
+  GRADWIRE_COLD void regroup(const std::shared_ptr<Channel>& channel) {
+    step_.world = step_.channel = channel;
+    step_.plan.deal(step_.table.parameters(), step_.codec, step_.ranks());
+    step_.agreement = StepAgreement(step_.table, step_.plan.buckets(), step_.ranks());
+    step_.votes = VoteCounter<D>(step_.device, step_.ranks(), step_.plan, step_.votes.clip_norm());
+    step_.means = Means<T, D>(step_.table, step_.plan);
+    step_.unreported = 0;
+    dense_exchange_.attach(step_);
+    if (step_.codec_exchange) step_.codec_exchange->attach(step_);
+  }
+
   void submit(std::size_t index, bool overlapped) {
     const Bucket& bucket = step_.bucket(index);
     if (!step_.agreement.uses_any(bucket)) return;

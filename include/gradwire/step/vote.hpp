@@ -120,6 +120,8 @@ class VoteCounter {
         clip_norm_(clip_norm),
         readback_(device) {}
 
+  [[nodiscard]] double clip_norm() const { return clip_norm_; }
+
   void open(const D& device) const { device.zero(findings_.span()); }
 
   /// Sends this rank's vote. `weight` is that of its gradient.
@@ -147,6 +149,12 @@ class VoteCounter {
   /// Turns a verdict that applies the step into one that skips it.
   void veto(const D& device) {
     device.once(Veto{verdict()});
+    readback_.request(verdict());
+  }
+
+  /// Takes the verdict that other ranks have come to.
+  GRADWIRE_COLD void adopt(const D& device, const Verdict& theirs) {
+    device.upload(std::as_bytes(std::span(&theirs, 1)), verdict_.span());
     readback_.request(verdict());
   }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <numeric>
 #include <optional>
 #include <span>
@@ -16,6 +17,7 @@
 #include "gradwire/step/background_step.hpp"
 #include "gradwire/strategy/data_parallel.hpp"
 #include "gradwire/strategy/flat_layout.hpp"
+#include "gradwire/strategy/inherited_progress.hpp"
 
 namespace gradwire::detail {
 
@@ -86,7 +88,8 @@ class Anchor {
   GRADWIRE_COLD Anchor(B& world, const Parameters<T, D>& model, FlatLayout layout, std::span<T> own,
                        const C& codec, Outer outer, const SyncOptions& sync, bool delayed,
                        std::function<void(Channel&)> compare_no_writes)
-      : model_(model),
+      : swarm_(world.swarm().get()),
+        model_(model),
         layout_(std::move(layout)),
         own_(own),
         values_(device().template allocate<T>(own.size())),
@@ -96,15 +99,17 @@ class Anchor {
         under_way_(layout_.tensors.size()),
         owed_(layout_.tensors.size()),
         tensors_(tensors_over(model, layout_, values_.span(), false)),
-        outer_(world, tensors_, codec, std::move(outer), sync),
+        outer_(Inner{}, world, tensors_, codec, std::move(outer), sync),
         compare_no_writes_(std::move(compare_no_writes)) {
-    if (delayed)
-      background_.emplace(outer_.pipeline(), "a delay", [this] { average(*optimizer_at_launch_); });
+    if (delayed) background_.emplace(outer_.pipeline(), "a delay", [this] { average_in_background(); });
+    if (swarm() != nullptr)
+      swarm()->set_background(join_ = std::make_shared<std::function<void()>>([this] { join(); }));
     reset();
   }
 
   /// Waits until an average that is under way has moved the anchor.
   void join() {
+    if (swarm() != nullptr) swarm()->before_join();
     noting_failure([this] {
       if (background_) background_->join();
     });
@@ -149,6 +154,7 @@ class Anchor {
   /// The last average must have landed. A tensor that `rests` has made no progress.
   void launch(const Launch& launch, FunctionRef<bool(std::size_t index)> rests) {
     launch_ = launch;
+    merging_ = {};
     if (!background_) sent_ = {};  // It may have come from the checkpoint of a run with a delay.
     std::size_t at = 0;
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
@@ -158,7 +164,8 @@ class Anchor {
       if (takes_part && background_) convert<T>(device(), range.of(own_), range.of(sent_.span()));
       // Without a delay, nobody needs this rank's own weights any more, so the delta takes their place.
       View delta;
-      if (takes_part && !rests(i))
+      if (takes_part) inherited_.give(i, merging_);
+      if (takes_part && (!rests(i) || merging_.has(i)))
         delta = background_ ? deltas_.span().subspan(std::exchange(at, at + range.size()), range.size())
                             : range.of(own_);
       if (!same_view(delta, tensors_[{i}].gradient))
@@ -166,6 +173,7 @@ class Anchor {
     }
     if (!background_) return noting_failure([this] { average(outer_.optimizer()); });
     optimizer_at_launch_.emplace(outer_.optimizer());
+    if (swarm() != nullptr) swarm()->before_launch();
     noting_failure([this] { background_->start(); });
   }
 
@@ -227,6 +235,7 @@ class Anchor {
     visit(stored_as(under_way() ? Storage::plain : Storage::blank,
                     state_of_fields<double>("outcome", outcome_, Spread::own)));
     if (!background_ && !needs_sent()) sent_ = {};
+    if (swarm() != nullptr) inherited_.visit_state(visit);
   }
 
   /// Before its `launch`, a rank with writes calls all others to compare them, on the channel that this
@@ -236,6 +245,38 @@ class Anchor {
     noting_failure([this] { outer_.step({.skip = true}); });
     return outer_.pipeline().channel();
   }
+
+  // A member of a swarm comes and goes.
+
+  /// Before a newcomer gets the run's state.
+  GRADWIRE_COLD void forget_run() {
+    join();
+    outer_.pipeline().seat().forget_run();
+    std::ranges::fill(owed_, std::uint8_t{0});
+    heard_stop_ = false;
+  }
+
+  /// Afterwards: this rank's own weights start from the anchor, as if it had sent just that.
+  GRADWIRE_COLD void enter_run() {
+    convert<T>(device(), values_.span(), own_);
+    if (!sent_.empty()) convert<T>(device(), values_.span(), sent_.span());
+  }
+
+  /// What this rank has not shared, once nothing is under way. `samples` has those of a tensor of the layout.
+  GRADWIRE_COLD Packet estate(FunctionRef<std::int64_t(std::size_t)> samples) {
+    for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
+      if (samples(i) == 0) continue;
+      std::vector<T> delta = on_host(device(), layout_.tensors[i].range.of(values()));
+      const std::vector<T> own = on_host(device(), layout_.tensors[i].range.of(own_));
+      std::ranges::transform(delta, own, delta.begin(), std::minus());
+      if (std::ranges::all_of(delta, [](T value) { return is_finite(value); }))
+        inherited_.add<T>(i, delta, samples(i));
+    }
+    return inherited_.packed();
+  }
+
+  void inherit(Packet& estate) { inherited_.unpack(estate); }
+  [[nodiscard]] DataParallel<B, C, Outer, T, D>& outer() { return outer_; }
 
   [[nodiscard]] Outer& optimizer() { return outer_.optimizer(); }
   [[nodiscard]] int compressing_hosts() const { return outer_.compressing_hosts(); }
@@ -251,6 +292,26 @@ class Anchor {
 
   [[nodiscard]] const D& device() const { return model_.device(); }
 
+  [[nodiscard]] ChangingWorld* swarm() const { return MayBeSwarm<B> ? swarm_ : nullptr; }
+
+  static std::vector<T> on_host(const D& on, std::span<const T> values) {
+    std::vector<T> copy(values.size());
+    on.download(std::as_bytes(values), std::as_writable_bytes(std::span(copy)));
+    return copy;
+  }
+
+  GRADWIRE_COLD void merge_inheritance(const D& on) {
+    const std::int64_t own_samples =
+        std::exchange(launch_.options.samples, launch_.options.samples + merging_.most_samples());
+    for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
+      if (!merging_.has(i)) continue;
+      const std::span<T> there = tensors_[{i}].gradient.template as<T>();
+      std::vector<T> delta = on_host(on, there);
+      merging_.blend_into<T>(i, delta, own_samples);
+      on.upload(std::as_bytes(std::span(delta)), std::as_writable_bytes(there));
+    }
+  }
+
   [[nodiscard]] bool needs_sent() const { return under_way() || std::ranges::count(owed_, 1) > 0; }
 
   void rebase(Range range) const {
@@ -258,15 +319,26 @@ class Anchor {
                                   read_only(range.of(sent_.span())), range.of(own_));
   }
 
-  /// An average that breaks off leaves no state to go on from, or to save.
+  /// An average that breaks off leaves no state to go on from, or to save, unless a swarm has undone it.
   void noting_failure(FunctionRef<void()> work) {
     if (failure_) std::rethrow_exception(failure_);
     try {
       work();
     } catch (...) {
-      failure_ = std::current_exception();
+      if (swarm() == nullptr || !is_undone()) failure_ = std::current_exception();
+      if (!background_) std::ranges::fill(under_way_, std::uint8_t{0});
+      outcome_ = Outcome();
       throw;
     }
+  }
+
+  /// In a handler: whether a member of a swarm has lost the others, which happens before anything changes.
+  GRADWIRE_COLD static bool is_undone() try { throw; } catch (const LeftBehind&) {
+    return true;
+  } catch (const Timeout&) {
+    return true;
+  } catch (...) {
+    return false;
   }
 
   /// The weights that a tensor had at the launch. Without a delay the model still shows them.
@@ -275,9 +347,18 @@ class Anchor {
     return background_ ? View(tensor.range.of(sent_.span())) : model_[{tensor.slot}].weights;
   }
 
+  /// A member that is left behind learns that from its next step, and until then has the anchor that it had.
+  void average_in_background() try {
+    if (swarm() != nullptr) swarm()->enter_background();
+    average(*optimizer_at_launch_);
+  } catch (const LeftBehind&) {
+    outcome_ = Outcome();
+  }
+
   /// Ranks weigh by the samples that they have learnt from.
   void average(const Outer& optimizer) {
     const double to_centre = find_deltas(outer_.pipeline().device());
+    if (swarm() != nullptr && merging_.most_samples() > 0) merge_inheritance(outer_.pipeline().device());
     double to_mean = 0;
     const auto take_step = [&, this] {
       outer_.queue_step(launch_.options, optimizer,
@@ -329,6 +410,7 @@ class Anchor {
     return std::sqrt(std::accumulate(by_tile_.begin(), by_tile_.end(), 0.0));
   }
 
+  ChangingWorld* swarm_;  ///< `outer_` keeps it alive.
   Parameters<T, D> model_;
   FlatLayout layout_;
   std::span<T> own_;
@@ -348,6 +430,8 @@ class Anchor {
   bool heard_stop_ = false;
   std::uint64_t bytes_sent_ = 0;
   std::exception_ptr failure_;
+  InheritedProgress inherited_, merging_;           ///< The second is in the average that is under way.
+  std::shared_ptr<std::function<void()>> join_;     ///< For a swarm.
   std::optional<BackgroundStep<T, D>> background_;  ///< It is last, since its thread uses all others.
 };
 

@@ -20,7 +20,9 @@ struct DiLoCoOptions {
   /// each.
   std::optional<Count> fragments{};
   Sgd outer{.lr = 1, .momentum = 0.5f, .nesterov = true};
-  bool host_as_worker = false;  ///< See `LocalOptions`.
+  // See `LocalOptions` for these two.
+  bool host_as_worker = false;
+  Seconds period_time{0};
 
   /// What they mean to a `LocalSgd` of these tensors.
   GRADWIRE_COLD [[nodiscard]] LocalOptions local(std::span<const Tensor> tensors) const {
@@ -30,7 +32,8 @@ struct DiLoCoOptions {
     return {.period = period,
             .delay = delay.value_or(std::min<std::int64_t>(3, period / std::max<std::int64_t>(1, count))),
             .fragments = count,
-            .host_as_worker = host_as_worker};
+            .host_as_worker = host_as_worker,
+            .period_time = period_time};
   }
 };
 

@@ -29,13 +29,17 @@ class FragmentSchedule {
   [[nodiscard]] std::int64_t warm_up_steps() const { return counts_.warm_up_steps; }
   void count_warm_up_step() { ++counts_.warm_up_steps; }
 
-  /// Counts a step that a rank has taken alone, and returns the fragment whose turn it is now, if any.
-  std::optional<std::size_t> count_step(std::int64_t samples) {
+  /// Counts a step that a rank has taken alone.
+  void count_step(std::int64_t samples) {
     // The optimizers' states now differ, so a resumed run must not take up a longer warm-up.
     counts_.warm_up_steps = std::numeric_limits<std::int64_t>::max();
     samples_ += samples;
     steps_to_landing_ = std::max<std::int64_t>(0, steps_to_landing_ - 1);
     std::ranges::fill(moved_, std::uint8_t{1});
+  }
+
+  /// Moves a step on in the period, and returns the fragment whose turn it is now, if any.
+  std::optional<std::size_t> advance() {
     if (++counts_.steps_in_period >= period_) {
       start_period();
       return fragments_ - 1;
@@ -62,6 +66,15 @@ class FragmentSchedule {
     samples_ = 0;
     steps_to_landing_ = delay_;
     return most;
+  }
+
+  /// This rank's, since the last turn of a tensor of the layout.
+  [[nodiscard]] std::int64_t unshared_samples(std::size_t index) const {
+    return earlier_samples_[index] + samples_;
+  }
+  void forget_samples() {
+    samples_ = 0;
+    std::ranges::fill(earlier_samples_, 0);
   }
 
   [[nodiscard]] bool is_time_to_land() const { return steps_to_landing_ == 0; }

@@ -14,13 +14,20 @@ template <Backend B, class C = Dense, Real T = float, Device D = Host>
   requires Codec<C, D>
 class GradientSync {
  public:
-  /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` must outlive it.
+  /// All ranks call this together. It copies rank 0's weights and buffers to all, and a newcomer to a `Swarm`
+  /// gets the run's. `world` must outlive it.
   GradientSync(B& world, Parameters<T, D>& parameters, const C& codec = {}, const SyncOptions& options = {})
       : world_(&world),
         parameters_(parameters),
         pipeline_(std::make_unique<detail::Pipeline<T, D>>("GradientSync", world, parameters,
                                                            detail::Compression<T, D>(checked(codec, options)),
-                                                           detail::Ownership::replicated, options)) {}
+                                                           detail::Ownership::replicated, options)) {
+    if constexpr (detail::MayBeSwarm<B>) {
+      Trainee trainee(*this);
+      if (world.swarm() && pipeline_->seat().enrol(trainee) && options.broadcast)
+        pipeline_->broadcast_weights(true);
+    }
+  }
 
   /// The same with `Dense`.
   template <std::same_as<SyncOptions> Options = SyncOptions>
@@ -29,7 +36,11 @@ class GradientSync {
 
   /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The
   /// bits are the same. `average` ends the step, and needs no `options` again, though it may still skip.
-  void begin(const StepOptions& options = {}) { pipeline_->begin(options); }
+  void begin(const StepOptions& options = {}) {
+    detail::step_in<B>(*this, options, [&, this](const StepOptions& /*after*/, detail::Trainee* trainee) {
+      pipeline_->begin(options, trainee);
+    });
+  }
 
   /// Changes the samples that `begin` was told, until the first `ready`.
   void set_samples(Count samples) { pipeline_->set_samples(samples); }
@@ -43,7 +54,10 @@ class GradientSync {
   /// After a skip, an inf or a NaN on any rank, all gradients are filled with NaN, so that a trainer's own
   /// checks fire on every rank alike. With no samples at all they are zeros.
   StepResult average(const StepOptions& options = {}) {
-    pipeline_->start(options, {}, [](const detail::Verdict* /*verdict*/) {});
+    detail::step_in<B>(*this, options, [this](const StepOptions& own, detail::Trainee* trainee) {
+      pipeline_->start(
+          own, {}, [](const detail::Verdict* /*verdict*/) {}, trainee);
+    });
     pipeline_->finish();
     const StepResult& result = pipeline_->result();
     agree_on_gradients(result);
@@ -78,6 +92,10 @@ class GradientSync {
   /// By this rank, since construction.
   [[nodiscard]] std::uint64_t bytes_sent() const { return pipeline_->traffic().bytes; }
   [[nodiscard]] std::uint64_t messages_sent() const { return pipeline_->traffic().messages; }
+
+  // For gradwire's own use.
+  using Trainee = detail::SyncTrainee<GradientSync>;
+  [[nodiscard]] detail::Pipeline<T, D>& pipeline() const { return *pipeline_; }
 
  private:
   static constexpr std::uint8_t all_ones = 0xff;  // A NaN in every floating type.

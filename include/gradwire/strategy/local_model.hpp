@@ -48,8 +48,8 @@ class LocalModel {
         hosts_(per_host ? std::optional(HostGroups(world.channel())) : std::nullopt),
         worker_(std::make_unique<AnyBackend>(
             hosts_ ? AnyBackend(world.channel().open_for_data("LocalSgd", hosts_->own, 0))
-                   : world.split(world.rank()))),
-        stepper_(*worker_, mirror_, Dense{}, std::move(optimizer),
+                   : world.fixed_ranks().split(world.rank()))),
+        stepper_(Inner{}, *worker_, mirror_, Dense{}, std::move(optimizer),
                  SyncOptions{.clip_norm = options.clip_norm,
                              .local_clip_norm = options.local_clip_norm,
                              .broadcast = false,

@@ -11,6 +11,8 @@
 #include "gradwire/strategy/anchor.hpp"
 #include "gradwire/strategy/fragment_schedule.hpp"
 #include "gradwire/strategy/local_model.hpp"
+#include "gradwire/strategy/local_trainee.hpp"
+#include "gradwire/strategy/round_clock.hpp"
 
 namespace gradwire {
 
@@ -26,9 +28,23 @@ struct LocalOptions {
   Count fragments = 1;
   /// The ranks of a host average their gradients at every step, as `DataParallel` does, and are one worker.
   bool host_as_worker = false;
+  /// If above 0, a period ends after so long on each rank, so a fast one takes more steps and weighs more. It
+  /// still counts as `period` steps.
+  Seconds period_time{0};
 };
 
 namespace detail {
+
+GRADWIRE_COLD inline Agreement agreement_on(const LocalOptions& options) {
+  Agreement agreement;
+  agreement.add("the delay", text(std::int64_t{options.delay}));
+  agreement.add("the number of fragments", text(std::int64_t{options.fragments}));
+  agreement.add("host_as_worker", options.host_as_worker ? "it on" : "it off");
+  agreement.add("the period", text(std::int64_t{options.period}));
+  agreement.add("period_time", text(options.period_time.count(), " s"));
+  agreement.add("warm_up_steps", text(std::int64_t{options.warm_up_steps}));
+  return agreement;
+}
 
 GRADWIRE_COLD inline const LocalOptions& agreed(AnyBackend& world, const LocalOptions& options) {
   require_at_least("LocalSgd's period", options.period, 1);
@@ -41,20 +57,19 @@ GRADWIRE_COLD inline const LocalOptions& agreed(AnyBackend& world, const LocalOp
              std::int64_t{options.fragments}, " fragments with a delay of ", std::int64_t{options.delay},
              ". Each fragment needs a step of its own, and must arrive before the next leaves."));
   }
-  Channel& channel = world.channel();
+  require_not_negative("LocalSgd's period_time", options.period_time.count());
+  if (options.host_as_worker && (world.swarm() || options.period_time > Seconds(0)))
+    throw InvalidArgument(
+        "host_as_worker needs a host's ranks to stay in step, which rules out a Swarm and period_time.");
+  Channel& channel = world.fixed_ranks().channel();
   if (options.host_as_worker && options.delay > 0 && channel.accelerator() != nullptr &&
       channel.accelerator()->is_exclusive() && HostGroups(channel).size() > 1) {
     throw InvalidArgument(
         "under NCCL, a host's steps cannot run beside an average. With host_as_worker, set LocalSgd's delay "
         "to 0, or give it the backend that Nccl was made from.");
   }
-  Agreement agreement;
-  agreement.add("the delay", text(std::int64_t{options.delay}));
-  agreement.add("the number of fragments", text(std::int64_t{options.fragments}));
-  agreement.add("host_as_worker", options.host_as_worker ? "it on" : "it off");
-  agreement.add("the period", text(std::int64_t{options.period}));
-  agreement.add("warm_up_steps", text(std::int64_t{options.warm_up_steps}));
-  channel.run("LocalSgd", [&] { agreement.require(channel, "Use the same options on every rank."); });
+  channel.run("LocalSgd",
+              [&] { agreement_on(options).require(channel, "Use the same options on every rank."); });
   return options;
 }
 
@@ -65,16 +80,17 @@ GRADWIRE_COLD inline const LocalOptions& agreed(AnyBackend& world, const LocalOp
 /// mean of that as the anchor's gradient (DiLoCo, Douillard et al., 2023). Without one, weights are just
 /// averaged.
 ///
-/// All ranks make the same number of steps. With a delay, an average runs on a thread, and ranks then move
-/// their weights by how far the new anchor is from what they sent (Streaming DiLoCo, Douillard et al., 2025).
-/// The bits do not depend on how long it takes.
+/// All ranks make the same number of steps, unless periods end by the clock. With a delay, an average runs on
+/// a thread, and ranks then move their weights by how far the new anchor is from what they sent (Streaming
+/// DiLoCo, Douillard et al., 2025). The bits do not depend on how long it takes.
 ///
 /// What all ranks write alike to their weights moves the anchor by just that, past codec and outer optimizer.
 template <Backend B, class C, Optimizer O, Real T = float, Device D = Host, Optimizer Outer = Sgd>
   requires Codec<C, D>
 class LocalSgd {
  public:
-  /// All ranks call this together. It copies rank 0's weights and buffers to all. `world` must outlive it.
+  /// All ranks call this together. It copies rank 0's weights and buffers to all, and a newcomer to a `Swarm`
+  /// gets the run's. `world` must outlive it.
   /// Of `sync`, the limits on norms act on each rank's gradient, and all else on the average.
   LocalSgd(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer, Outer outer,
            const LocalOptions& options = {}, const SyncOptions& sync = {})
@@ -88,25 +104,45 @@ class LocalSgd {
                                        options.host_as_worker)),
         layout_(local_->layout().in_fragments(static_cast<std::size_t>(options.fragments))),
         schedule_(layout_, options.period, options.delay),
+        round_clock_(options.period_time / static_cast<double>(options.fragments)),
         anchor_(std::make_unique<Anchor>(
             world, parameters, layout_, local_->weights(), codec, std::move(outer), for_average(sync),
             options.delay > 0,
             [local = local_](detail::Channel& channel) { local->share_no_writes(channel); })) {
     // In the warm-up every rank updates every matrix, and they must stay alike.
-    if (options.warm_up_steps > 0) detail::probe_matrix_optimizer(together_->context(), local_->optimizer());
+    const std::uint64_t products =
+        options.warm_up_steps > 0 ? detail::probe_matrix_optimizer(together_->context(), local_->optimizer())
+                                  : 0;
+    if constexpr (detail::MayBeSwarm<B>) {
+      if (swarm() != nullptr) enrol(products, sync.broadcast);
+    }
   }
 
   LocalSgd(B& world, Parameters<T, D>& parameters, const C& codec, O optimizer,
            const LocalOptions& options = {}, const SyncOptions& sync = {})
       : LocalSgd(world, parameters, codec, std::move(optimizer), Sgd{.lr = 1}, options, sync) {}
 
+  LocalSgd(LocalSgd&&) noexcept = default;
+  LocalSgd& operator=(LocalSgd&&) noexcept = default;
+
+  /// In a swarm, another member is to inherit the steps that this one has not shared.
+  ~LocalSgd() {
+    if constexpr (detail::MayBeSwarm<B>) {
+      if (together_ && together_->context().ranks_change) bequeath_progress();
+    }
+  }
+
   /// Call it after backward. The gradients are scratch afterwards. Past the warm-up, a skip or a gradient
   /// that is not finite costs only this rank its step. An average counts in the step at which it arrives. One
   /// that fails costs all ranks their period, and that step is not `applied`.
   StepResult step(const StepOptions& options = {}) {
-    stopping_ = false;
-    take_writes();
-    return schedule_.warm_up_steps() < options_.warm_up_steps ? step_together(options) : step_alone(options);
+    return detail::step_in<B>(*this, options, [this](const StepOptions& own, detail::Trainee* trainee) {
+      stopping_ = false;
+      take_writes();
+      if (trainee != nullptr && !is_warming_up() && (has_just_landed_ || !anchor_->under_way()))
+        swarm()->between_rounds(*trainee);
+      return is_warming_up() ? step_together(own, trainee) : step_alone(own);
+    });
   }
 
   /// Averages now whatever has not been averaged yet, and waits for that. All ranks call this together, as at
@@ -122,6 +158,7 @@ class LocalSgd {
       add(land());
     }
     schedule_.start_period();
+    round_clock_.reset();
     return all.value_or(StepResult());
   }
 
@@ -145,21 +182,7 @@ class LocalSgd {
 
   /// Makes the weights in rank 0's tensors the anchor and every rank's own, and copies its buffers.
   GRADWIRE_COLD void broadcast_weights() {
-    take_writes();
-    anchor_->join();
-    together_->broadcast_weights();
-    const std::span<T> own = local_->weights();
-    detail::convert<T>(device(), local_->shown(), own);
-    detail::Channel& channel = together_->channel();
-    channel.run("broadcast_weights", [&] {
-      for (const detail::FlatTensor& tensor : layout_.tensors) {
-        const View weights = parameters_[{tensor.slot}].weights;
-        weights.holds<T>() ? detail::widen(device(), weights, tensor.range.of(own))
-                           : channel.device().broadcast(std::as_writable_bytes(tensor.range.of(own)), 0);
-      }
-    });
-    local_->start_anew();
-    anchor_->reset();
+    if (swarm() == nullptr || !swarm()->is_newcomer()) broadcast(false);
   }
 
   /// Calls `visit(const State&)` on each piece of this rank's state. It waits for an average that is under
@@ -181,6 +204,7 @@ class LocalSgd {
   }
 
   /// The steps of the warm-up that were applied, and all calls of `step` after it, through every resume.
+  /// Where periods end by the clock, it jumps ahead as each average leaves.
   [[nodiscard]] std::int64_t steps() const { return steps_; }
 
   /// Whether an average arrived in the last step, and brought some rank's `stop`.
@@ -193,6 +217,11 @@ class LocalSgd {
   }
 
   // For gradwire's own use.
+  using Trainee = detail::LocalTrainee<LocalSgd>;
+  [[nodiscard]] std::optional<std::int64_t> steps_per_timed_round() const {
+    if (!round_clock_.is_set()) return std::nullopt;
+    return is_warming_up() ? 0 : options_.period / options_.fragments;
+  }
   [[nodiscard]] int compressing_hosts() const { return anchor_->compressing_hosts(); }
   void forget_stop() {
     wants_to_stop_ = false;
@@ -200,13 +229,14 @@ class LocalSgd {
   }
   void peek(detail::FunctionRef<void()> use) {
     if (!schedule_.any_has_moved() && !anchor_->under_way()) return use();
-    if (landed_at_ != steps_ || settled()) return;
+    if (!has_just_landed_ || settled()) return;
     take_writes();
     local_->peek([this](std::span<T> common) { detail::convert<T>(device(), anchor_->values(), common); },
                  use);
   }
 
  private:
+  friend Trainee;
   using Local = detail::LocalModel<O, T, D>;
   using Anchor = detail::Anchor<B, C, Outer, T, D>;
 
@@ -240,16 +270,59 @@ class LocalSgd {
 
   [[nodiscard]] const D& device() const { return parameters_.device(); }
 
+  [[nodiscard]] detail::ChangingWorld* swarm() const {
+    return detail::MayBeSwarm<B> ? world_->swarm().get() : nullptr;
+  }
+  [[nodiscard]] bool is_warming_up() const { return schedule_.warm_up_steps() < options_.warm_up_steps; }
+
+  GRADWIRE_COLD void enrol(std::uint64_t products, bool broadcasts) {
+    detail::Agreement& settings = together_->seat().settings;
+    settings.add(detail::agreement_on(options_));
+    settings.add(detail::agreement_on_optimizer<T>("the inner optimizer", optimizer(), products));
+    settings.add(anchor_->outer().pipeline().seat().settings);
+    Trainee trainee(*this);
+    if (together_->seat().enrol(trainee) && broadcasts) broadcast(true);
+  }
+
+  GRADWIRE_COLD void bequeath_progress() noexcept try {
+    if (together_->lasting_channel().link().in_forked_child()) return;
+    together_->seat().swarm().bequeath(Trainee::progress_estate, [this] {
+      if (anchor_->under_way()) anchor_->land(local_->patch());
+      return anchor_->estate([this](std::size_t index) { return schedule_.unshared_samples(index); });
+    });
+  } catch (const std::exception&) {  // The last average has failed, so the steps are lost as in a death.
+    return;
+  }
+
+  GRADWIRE_COLD void broadcast(bool founders) {
+    take_writes();
+    anchor_->join();
+    together_->broadcast_weights(founders);
+    const std::span<T> own = local_->weights();
+    detail::convert<T>(device(), local_->shown(), own);
+    detail::Channel& channel = together_->lasting_channel();
+    channel.run("broadcast_weights", [&] {
+      for (const detail::FlatTensor& tensor : layout_.tensors) {
+        const View weights = parameters_[{tensor.slot}].weights;
+        weights.holds<T>() || swarm() != nullptr
+            ? detail::widen(device(), weights, tensor.range.of(own))
+            : channel.device().broadcast(std::as_writable_bytes(tensor.range.of(own)), 0);
+      }
+    });
+    local_->start_anew();
+    anchor_->reset();
+  }
+
   void take_writes() {
     local_->take_writes(
         [this](detail::Range range, const detail::ShownTensor<T>& tensor) { anchor_->write(range, tensor); });
   }
 
-  StepResult step_together(const StepOptions& options) {
+  StepResult step_together(const StepOptions& options, detail::Trainee* trainee) {
     detail::updater(optimizer()).validate();
-    together_->start(options,
-                     {detail::fingerprint<T>(optimizer(), Isa::portable), static_cast<float>(optimizer().lr)},
-                     [](const detail::Verdict* /*verdict*/) {});
+    together_->start(
+        options, {detail::fingerprint<T>(optimizer(), Isa::portable), static_cast<float>(optimizer().lr)},
+        [](const detail::Verdict* /*verdict*/) {}, trainee);
     if (together_->finish()) {
       local_->step({}, [&](std::size_t slot) {
         detail::StepContext<T, D>& step = together_->context();
@@ -267,18 +340,29 @@ class LocalSgd {
 
   StepResult step_alone(const StepOptions& options) {
     StepResult result = local_->step(options);
-    ++steps_;
+    has_just_landed_ = false;
     wants_to_stop_ = wants_to_stop_ || options.stop;
     const auto arrive = [&, this] {
       result = with_average(result, land());
       stopping_ = anchor_->take_stop() || stopping_;
-      landed_at_ = steps_;
+      has_just_landed_ = true;
     };
-    const std::optional<std::size_t> turn = schedule_.count_step(result.applied ? result.samples : 0);
+    schedule_.count_step(result.applied ? result.samples : 0);
+    const std::optional<std::size_t> turn = advance(options.samples > 0);
     if (anchor_->under_way() && (turn || schedule_.is_time_to_land())) arrive();
     if (turn) launch(*turn, std::exchange(wants_to_stop_, false));
     if (turn && options_.delay == 0) arrive();
     return result;
+  }
+
+  /// Returns the fragment whose turn it is after this step, if any.
+  std::optional<std::size_t> advance(bool has_samples) {
+    const bool timed = round_clock_.is_set();
+    if (timed && (anchor_->under_way() || !round_clock_.ends_round(has_samples))) return std::nullopt;
+    for (;;) {
+      ++steps_;
+      if (const std::optional<std::size_t> turn = schedule_.advance(); turn || !timed) return turn;
+    }
   }
 
   static StepResult with_average(StepResult result, const StepResult& average) {
@@ -306,6 +390,7 @@ class LocalSgd {
 
   StepResult land() {
     StepResult result = anchor_->land(local_->patch());
+    if (swarm() != nullptr) swarm()->after_landing();
     result.samples /= local_->ranks();  // Each has counted those of its whole host.
     local_->show_own();
     if (result.samples == 0) return result;
@@ -323,8 +408,10 @@ class LocalSgd {
   std::shared_ptr<Local> local_;  ///< The anchor's thread shares it.
   detail::FlatLayout layout_;     ///< That of `local_`, in fragments.
   detail::FragmentSchedule schedule_;
+  detail::RoundClock round_clock_;
   std::unique_ptr<Anchor> anchor_;
-  std::int64_t steps_ = 0, landed_at_ = 0;
+  std::int64_t steps_ = 0;
+  bool has_just_landed_ = true;  ///< In the last step.
   bool wants_to_stop_ = false, stopping_ = false;
 };
 

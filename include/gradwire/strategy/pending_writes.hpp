@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/comm/packets.hpp"
 #include "gradwire/core/state.hpp"
 #include "gradwire/step/replica_check.hpp"
 #include "gradwire/step/user_writes.hpp"
@@ -70,22 +71,25 @@ class PendingWrites {
                              FunctionRef<void(std::size_t)> on_agreed) {
     // A hash is the same on all ranks just if its maximum is the complement of its complement's maximum.
     std::vector<std::uint64_t> hashes;
-    channel.run("a comparison of writes", [&, this] {
+    Channel* among = nullptr;
+    run_jointly(channel, "a comparison of writes", [&, this](Channel& ranks) {
+      among = &ranks;
+      hashes.clear();
       for (const FlatTensor& tensor : layout.tensors) {
         hashes.push_back(has_writes ? hash_of(tensor.range) : 0);
         hashes.push_back(~hashes.back());
       }
-      channel.host().all_reduce(std::as_writable_bytes(std::span(hashes)),
-                                reduction_of<std::uint64_t, Op::max>());
+      ranks.host().all_reduce(std::as_writable_bytes(std::span(hashes)),
+                              reduction_of<std::uint64_t, Op::max>());
     });
     for (std::size_t i = 0; i < layout.tensors.size(); ++i) {
       const FlatTensor& tensor = layout.tensors[i];
       if (hashes[2 * i] == ~hashes[2 * i + 1]) {
         if (hashes[2 * i] != 0) on_agreed(i);
       } else if (!std::exchange(warned_, true)) {
-        channel.warn_once(text("ranks have written different values to tensor ",
-                               in_quotes(parameters_[{tensor.slot}].name),
-                               ". Those count as each rank's own progress, and are averaged."));
+        among->warn_once(text("ranks have written different values to tensor ",
+                              in_quotes(parameters_[{tensor.slot}].name),
+                              ". Those count as each rank's own progress, and are averaged."));
       }
     }
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -37,6 +38,9 @@ class Replica {
   StrategyInterface* operator->() const { return target_; }
   StrategyInterface& operator*() const { return *target_; }
 
+  /// The same among the ranks that write files together. See `AnyBackend::fixed_ranks`.
+  [[nodiscard]] Replica among_fixed_ranks() const { return {*this, world.fixed_ranks()}; }
+
   /// Throws unless all ranks hold the weights of one whole step. They call this together, while settled. A
   /// caller that `compares` the weights itself only learns that they are whole.
   GRADWIRE_COLD void require_common_weights(std::string_view operation, bool compares = false) const {
@@ -46,20 +50,22 @@ class Replica {
       std::uint64_t hash = 0;
     };
     WeightStatus& status = parameters.status();
-    Channel& channel = world.channel();
+    const bool restored_best = std::exchange(status.restored_best, false);
     int torn = -1;
     bool restored_on_rank_0_alone = false, differ = false;
-    channel.run(operation, [&] {
-      Note own{status.whole(), std::exchange(status.restored_best, false)};
+    run_jointly(world.channel(), operation, [&](Channel& channel) {
+      Note own{status.whole(), restored_best};
       if (status.checked && !compares && own.whole && channel.size() > 1) {
         parameters.follow_weights();
         for (const Tensor& tensor : parameters.tensors())
           own.hash = derive(own.hash, checksum_of(parameters, tensor.weights));
       }
       channel.meet(Call(operation), own);
+      torn = -1;
+      restored_on_rank_0_alone = differ = false;
       for (int rank = 0; rank < channel.size(); ++rank) {
         const auto note = channel.note_of<Note>(rank);
-        if (!note.whole) torn = rank;
+        if (!note.whole) torn = channel.group().world_rank(rank);
         restored_on_rank_0_alone |= channel.note_of<Note>(0).restored_best && !note.restored_best;
         differ |= note.hash != own.hash;
       }
@@ -69,10 +75,12 @@ class Replica {
       parameters.note_replaced([](const Tensor& /*tensor*/) { return true; });
       target_->settle();
     } else if (torn >= 0) {
-      refuse_torn_weights(text(" on rank ", channel.group().world_rank(torn)));
+      refuse_torn_weights(text(" on rank ", torn));
     }
     // Only after a difference do ranks compare tensor by tensor, to name the one that differs.
-    if (status.checked && differ) channel.run(operation, [&] { require_same_weights(channel, parameters); });
+    if (status.checked && differ)
+      run_jointly(world.channel(), operation,
+                  [&](Channel& channel) { require_same_weights(channel, parameters); });
   }
 
   /// Runs `body` while the tensors hold the ranks' common weights. All ranks call this together.
@@ -96,6 +104,9 @@ class Replica {
   AnyParameters parameters;
 
  private:
+  Replica(const Replica& other, AnyBackend& ranks)
+      : world(ranks), parameters(other.parameters), adapter_(other.adapter_), target_(other.target_) {}
+
   std::shared_ptr<StrategyInterface> adapter_;  ///< Is null for an `AnyStrategy`, which owns its adapter.
   StrategyInterface* target_ = nullptr;
 };
@@ -116,9 +127,10 @@ GRADWIRE_COLD inline void share_mean_buffers(const Replica& replica, bool contri
   std::vector<double> sums(each_buffer([](View /*values*/, Range /*range*/) {}));
   if (sums.empty() || replica.world.size() == 1) return;
   const Buffer<std::byte> room = replica.parameters.room_for_one();
-  Channel& channel = replica.world.channel();
   int contributors = 0;
-  channel.run("average_buffers", [&] {
+  run_jointly(replica.world.channel(), "average_buffers", [&](Channel& channel) {
+    contributors = 0;
+    std::ranges::fill(sums, 0);
     channel.meet(Call("average_buffers", DType::f64, sums.size()), contribute);
     for (int rank = 0; rank < channel.size(); ++rank) contributors += channel.note_of<bool>(rank) ? 1 : 0;
     if (contributors == 0 && all_if_none) contributors = channel.size();

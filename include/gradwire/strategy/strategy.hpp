@@ -108,6 +108,11 @@ class StrategyInterface {
   /// Withdraws a request to stop that the other ranks have not yet heard of.
   virtual void forget_stop() = 0;
 
+  /// If rounds end by the clock: what `steps` advances by at each average, or 0 in a warm-up.
+  virtual std::optional<std::int64_t> steps_per_timed_round() = 0;
+  /// In the handler of a `LeftBehind`: joins the swarm again.
+  virtual void rejoin() = 0;
+
   virtual bool is_server() = 0;
   virtual void serve() = 0;
   /// Returns this worker's connection to its servers, or null for a strategy without servers.
@@ -237,6 +242,21 @@ class StrategyAdapter final : public StrategyInterface {
   }
   void forget_stop() override {
     if constexpr (requires(S& s) { s.forget_stop(); }) held_.forget_stop();
+  }
+
+  std::optional<std::int64_t> steps_per_timed_round() override {
+    std::optional<std::int64_t> result;
+    if constexpr (requires(S& s) { s.steps_per_timed_round(); }) result = held_.steps_per_timed_round();
+    return result;
+  }
+  void rejoin() override {
+    if constexpr (requires { typename S::Trainee; } &&
+                  MayBeSwarm<std::remove_cvref_t<decltype(held_.world())>>) {
+      typename S::Trainee trainee(held_);
+      held_.world().swarm()->rejoin(trainee, true);
+    } else {
+      throw;
+    }
   }
 
   bool is_server() override {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "gradwire/step/any_parameters.hpp"
+#include "gradwire/train/dealer.hpp"
 #include "gradwire/train/model.hpp"
 #include "gradwire/train/prefetch.hpp"
 #include "gradwire/train/run_plan.hpp"
@@ -48,6 +49,8 @@ class BatchSource {
   virtual std::span<const std::size_t> fetch() = 0;
   /// Like `fetch`, for any step of the pass and any rank's share of it. A stream gives its next batches.
   virtual std::span<const std::size_t> fetch_at(const Position& at, int data_rank) = 0;
+  /// Like `fetch`, for any samples of any pass. A stream has none.
+  virtual std::span<const std::size_t> fetch_lot(const Lot& lot, std::size_t batch_size) = 0;
   /// Returns the weight of a batch in the means, which holds unless the model gives a count.
   [[nodiscard]] virtual std::size_t count_of(std::size_t batch) const = 0;
 
@@ -115,10 +118,25 @@ class PassReader {
     requires Dataset<Data>
   {
     const BatchShape shape = plan_.shape_at(at);
-    const Batch own =
-        sampler_.value().batch_at(at.samples_in_pass, shape.per_rank(), shape.replicas, data_rank);
+    return load(sampler_.value().batch_at(at.samples_in_pass, shape.per_rank(), shape.replicas, data_rank),
+                shape.batch_size);
+  }
+
+  Batches read(const Lot& lot, std::size_t batch_size)
+    requires Dataset<Data>
+  {
+    if (lot.samples.empty()) return {};
+    if (std::exchange(pass_, lot.pass) != lot.pass) sampler_.value().start_epoch(pass_);
+    return load(lot.samples.intersect({0, sampler_.value().order().size()}).of(sampler_.value().order()),
+                batch_size);
+  }
+
+ private:
+  [[nodiscard]] Batches load(Batch own, std::size_t batch_size) const
+    requires Dataset<Data>
+  {
     Batches batches;
-    const Partition parts{own.size(), static_cast<int>(ceil_div(own.size(), shape.batch_size))};
+    const Partition parts{own.size(), static_cast<int>(ceil_div(own.size(), batch_size))};
     for (int i = 0; i < parts.parts; ++i) {
       const Batch batch = parts[i].of(own);
       batches.samples.push_back(batch.size());
@@ -132,7 +150,6 @@ class PassReader {
     return batches;
   }
 
- private:
   Data* data_;
   RunPlan plan_;
   Position at_;
@@ -184,6 +201,12 @@ class BatchSourceOf final : public BatchSource {
 
   std::span<const std::size_t> fetch_at(const Position& at, int data_rank) override {
     current_ = reader_->read(at, data_rank);
+    return current_.samples;
+  }
+
+  std::span<const std::size_t> fetch_lot([[maybe_unused]] const Lot& lot,
+                                         [[maybe_unused]] std::size_t batch_size) override {
+    if constexpr (Dataset<Data>) current_ = reader_->read(lot, batch_size);
     return current_.samples;
   }
 

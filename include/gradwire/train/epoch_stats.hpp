@@ -127,6 +127,7 @@ class EpochStats {
          {"total_bytes_sent", all.bytes_sent},
          {"steps", applied_.steps + costs_.skipped_steps + drifts_.dropped()}}};
     for (const auto& [name, value] : means) tally.add(name, value);
+    if (world.swarm()) tally.count("members");
     if (residual_norm) tally.add("residual_norm", *residual_norm);
     if (applied_.steps > 0) tally.add("grad_norm", applied_.norms / applied_.steps);
     if (last_ && world.rank() == 0) {

@@ -122,7 +122,7 @@ class Evaluator : public Callback {
     }
     detail::Packet best;
     if (world.rank() == 0) visit_state([&](const State& state) { best.put_all(state.values.bytes()); });
-    best = detail::broadcast_packet(world, "evaluator", std::move(best));
+    best = detail::broadcast_packet(world, "evaluator", best);
     visit_state([&](const State& state) {
       const auto bytes = best.take_all<std::vector<std::byte>>();
       if (bytes.size() != state.values.bytes().size())

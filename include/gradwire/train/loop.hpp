@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -16,6 +17,7 @@
 #include "gradwire/train/run_checks.hpp"
 #include "gradwire/train/scorer.hpp"
 #include "gradwire/train/stop_check.hpp"
+#include "gradwire/train/swarm_rounds.hpp"
 
 namespace gradwire::detail {
 
@@ -54,7 +56,10 @@ class TrainingLoop : public Run {
 
   void peek(FunctionRef<void()> use) final { strategy().peek(use); }
 
-  void visit_records(StateVisitor visit) final { stats_.visit_records(visit, world()); }
+  void visit_records(StateVisitor visit) final {
+    stats_.visit_records(visit, world().fixed_ranks());
+    if (world().swarm()) dealer_.visit_state(visit);
+  }
 
   void note_load(const std::vector<std::string>& unused) final {
     unused_state_ = {unused.begin(), unused.end()};
@@ -63,6 +68,68 @@ class TrainingLoop : public Run {
 
   GRADWIRE_COLD void visit_state(StateVisitor visit) final {
     strategy().visit_state(visit);
+    visit_own_state(visit);
+  }
+
+ protected:
+  GRADWIRE_COLD TrainingLoop(std::unique_ptr<Learner> learner, TrainerOptions options)
+      : learner_(std::move(learner)),
+        replica_(learner_->replica()),
+        options_(std::move(options)),
+        stepper_(*learner_, options_),
+        scorer_(*learner_, stepper_, options_),
+        stats_(options_.untimed_steps) {
+    validate(options_);
+    if (strategy().servers() != nullptr && options_.prefetch > 0)
+      throw InvalidArgument("a Trainer cannot prefetch with servers: they deal each batch when it is due.");
+  }
+
+  std::vector<EpochReport> fit_on(BatchSource& train, BatchSource* validation) try {
+    settle();
+    RunPlan plan = start(train);
+    std::optional<SwarmRounds> rounds;
+    if (const auto& swarm = world().swarm()) {
+      rounds.emplace(*swarm, dealer_, options_, train.size().value(), agreement_on(train),
+                     [this](StateVisitor visit) { visit_for_newcomer(visit); });
+      plan = plan.with(options_, dealer_.seats());
+    }
+    for (Callback* callback : callbacks_) callback->on_start(*this);
+    std::vector<EpochReport> reports;
+    const auto train_epochs = [&, this] {
+      while (!plan.run_over(at_) && std::ssize(reports) != options_.epochs_per_run.value_or(-1)) {
+        if (on_any_rank(world(), "Trainer", wants_to_stop())) break;
+        if (!train_epoch(plan, train, rounds)) {
+          if (!rounds || !rounds->has_said_goodbye()) ending_bytes_ = settle_with_all_steps().bytes_sent;
+          break;
+        }
+        reports.push_back(end_epoch(plan, validation));
+      }
+    };
+    rounds ? as_member(*rounds, plan, train_epochs) : train_epochs();
+    rounds.reset();
+    finished_ = plan.run_over(at_);
+    stop_ = false;
+    strategy().forget_stop();
+    settle();
+    if (finished_) require_sound_end();
+    for (Callback* callback : callbacks_) callback->on_end(*this);
+    return reports;
+  } catch (...) {
+    replica_.parameters.status().for_saves(&PendingSaves::join);
+    throw;
+  }
+
+  Metrics evaluate_on(BatchSource& data) {
+    Metrics metrics;
+    Replica(*this).while_settled([&, this] { metrics = score(data); });
+    return metrics;
+  }
+
+ private:
+  [[nodiscard]] StrategyInterface& strategy() const { return *replica_; }
+
+  /// All but the strategy's.
+  GRADWIRE_COLD void visit_own_state(StateVisitor visit) {
     learner_->visit_model_state(
         [&](const State& state) { visit_as(text("model/", state.name), state, visit); });
     const Position before = at_;
@@ -95,52 +162,15 @@ class TrainingLoop : public Run {
     for (Callback* callback : callbacks_) callback->visit_state(attached);
   }
 
- protected:
-  GRADWIRE_COLD TrainingLoop(std::unique_ptr<Learner> learner, TrainerOptions options)
-      : learner_(std::move(learner)),
-        replica_(learner_->replica()),
-        options_(std::move(options)),
-        stepper_(*learner_, options_),
-        scorer_(*learner_, stepper_, options_),
-        stats_(options_.untimed_steps) {
-    validate(options_);
-    if (strategy().servers() != nullptr && options_.prefetch > 0)
-      throw InvalidArgument("a Trainer cannot prefetch with servers: they deal each batch when it is due.");
+  /// What a newcomer to a swarm needs beside the strategy's state, whose settings may be those of a schedule.
+  GRADWIRE_COLD void visit_for_newcomer(StateVisitor visit) {
+    visit_own_state(visit);
+    dealer_.visit_state(visit);
+    visit(loose_state("last_step", std::span(&last_step_, 1)));
+    Knobs knobs = stepper_.plain_knobs();
+    visit(state_of_fields<std::byte>("knobs", knobs, Spread::same));
+    if (world().swarm()->is_newcomer()) strategy().set_knobs(knobs);
   }
-
-  std::vector<EpochReport> fit_on(BatchSource& train, BatchSource* validation) try {
-    settle();
-    const RunPlan plan = start(train);
-    for (Callback* callback : callbacks_) callback->on_start(*this);
-    std::vector<EpochReport> reports;
-    while (!plan.run_over(at_) && std::ssize(reports) != options_.epochs_per_run.value_or(-1)) {
-      if (on_any_rank(world(), "Trainer", wants_to_stop())) break;
-      if (!train_epoch(plan, train)) {
-        ending_bytes_ = settle_with_all_steps().bytes_sent;
-        break;
-      }
-      reports.push_back(end_epoch(plan, validation));
-    }
-    finished_ = plan.run_over(at_);
-    stop_ = false;
-    strategy().forget_stop();
-    settle();
-    if (finished_) require_sound_end();
-    for (Callback* callback : callbacks_) callback->on_end(*this);
-    return reports;
-  } catch (...) {
-    replica_.parameters.status().for_saves(&PendingSaves::join);
-    throw;
-  }
-
-  Metrics evaluate_on(BatchSource& data) {
-    Metrics metrics;
-    Replica(*this).while_settled([&, this] { metrics = score(data); });
-    return metrics;
-  }
-
- private:
-  [[nodiscard]] StrategyInterface& strategy() const { return *replica_; }
 
   Metrics score(BatchSource& data) {
     agree_on(data);
@@ -184,6 +214,8 @@ class TrainingLoop : public Run {
       stats_ = EpochStats(options_.untimed_steps);
       ending_bytes_ = 0;
     }
+    require_dealable(world(), options_, train.size().has_value(),
+                     strategy().steps_per_timed_round().has_value());
     agree_on(train);
     if (train.size() == 0) throw InvalidArgument("the training set is empty.");
     if (options_.loss_scale && !train.trains_with_context())
@@ -195,16 +227,37 @@ class TrainingLoop : public Run {
     const RunPlan plan(options_, train.size(), servers != nullptr ? servers->worker_count() : world().size());
     if (options_.drop_last && train.size() && train.size() < plan.shape_at({}).samples())
       throw InvalidArgument("the training set does not fill one step, so drop_last would drop all of it.");
-    plan.end_pass_if_spent(at_);
-    last_step_ = plan.last_step(at_);
-    stepper_.clock().start(plan, at_, last_step_);
+    if (!world().swarm()) plan.end_pass_if_spent(at_);
+    time_schedules(plan);
     stop_check_ = {};
     return plan;
   }
 
-  void agree_on(const BatchSource& data) const {
-    require_same_run(world(), options_, data.size(), at_.step,
-                     std::ranges::count_if(callbacks_, &Callback::goes_last));
+  [[nodiscard]] Agreement agreement_on(const BatchSource& data) const {
+    return agreement_on_run(options_, data.size(), std::ranges::count_if(callbacks_, &Callback::goes_last));
+  }
+  void agree_on(const BatchSource& data) const { require_same_run(world(), agreement_on(data), at_.step); }
+
+  /// Goes on with `train_epochs` each time that this member has been left behind and has joined again. One
+  /// that gives up waiting for the others saves what it has.
+  GRADWIRE_COLD void as_member(SwarmRounds& rounds, RunPlan& plan, FunctionRef<void()> train_epochs) {
+    for (;;) {
+      try {
+        return train_epochs();
+      } catch (const LeftBehind&) {
+        if (rounds.wants_to_leave()) return world().swarm()->leave();
+        strategy().rejoin();
+        settled_ = false;
+        rounds.forget_round();
+        plan = plan.with(options_, dealer_.seats());
+      } catch (const Timeout&) {
+        world().swarm()->leave();
+        for (Callback* callback : callbacks_) {
+          if (callback->goes_last()) callback->on_end(*this);
+        }
+        throw;
+      }
+    }
   }
 
   /// Once this rank has asked for a stop, that holds until the end of the `fit`.
@@ -224,14 +277,15 @@ class TrainingLoop : public Run {
   }
 
   /// Returns false if the run was stopped.
-  bool train_epoch(const RunPlan& plan, BatchSource& train) {
+  bool train_epoch(RunPlan& plan, BatchSource& train, std::optional<SwarmRounds>& rounds) {
     const SourceCloser closer(&train);
     unsettle();
     if (at_.steps_in_epoch == 0) trained_ = 0;
     while (plan.has_step(at_)) {
       RemoteConnection* servers = strategy().servers();
-      const PassEnd end =
-          servers != nullptr ? pass_by_assignments(*servers, plan, train) : pass_in_step(plan, train);
+      const PassEnd end = rounds               ? pass_in_swarm(*rounds, plan, train)
+                          : servers != nullptr ? pass_by_assignments(*servers, plan, train)
+                                               : pass_in_step(plan, train);
       if (end == PassEnd::stopped) return false;
       if (end == PassEnd::exhausted) {
         if (at_.steps_in_pass == 0)
@@ -267,11 +321,45 @@ class TrainingLoop : public Run {
         return PassEnd::exhausted;
       }
       note(*report, results);
-      finish_step(plan, *report);
+      plan.advance(at_);
+      announce(*report);
       if (strategy().stopping()) return PassEnd::stopped;
       if (!strategy().in_lock_step() && plan.has_step(at_) && hears_of_a_stop()) return PassEnd::stopped;
     }
     return PassEnd::reached;
+  }
+
+  /// A stop rides with the next step or average. The plan follows the number of members.
+  PassEnd pass_in_swarm(SwarmRounds& rounds, RunPlan& plan, BatchSource& train) {
+    train.open(plan, at_);
+    const auto goes_on = [&, this, pass = at_.pass] { return at_.pass == pass && plan.has_step(at_); };
+    while (goes_on()) {
+      const SwarmRounds::Turn turn =
+          rounds.begin_step(plan, at_, strategy().steps_per_timed_round().value_or(0));
+      const auto fetch = [&] {
+        return std::optional(train.fetch_lot(turn.lot, plan.shape_at(at_).batch_size));
+      };
+      BatchResults results;
+      StepReport report =
+          take_step({plan, turn.at, turn.data_rank, last_step_}, train, fetch, results).value();
+      note(report, results);
+      std::int64_t steps = rounds.end_step(plan, at_);
+      if (rounds.has_said_goodbye()) world().swarm()->leave();
+      for (; steps > 0 && goes_on(); --steps) {
+        rounds.advance(plan, at_);
+        if (dealer_.seats() > 0 && dealer_.seats() != plan.ranks())
+          time_schedules(plan = plan.with(options_, dealer_.seats()));
+        report.step = at_.step;
+        if (!rounds.has_said_goodbye()) announce(report);
+      }
+      if (strategy().stopping() || rounds.has_said_goodbye()) return PassEnd::stopped;
+    }
+    return PassEnd::reached;
+  }
+
+  void time_schedules(const RunPlan& plan) {
+    last_step_ = plan.last_step(at_);
+    stepper_.clock().start(plan, at_, last_step_);
   }
 
   bool hears_of_a_stop() {
@@ -301,7 +389,10 @@ class TrainingLoop : public Run {
       exhausted ? stats_.add_traffic(report.result) : note(report, results);
       return report;
     };
-    const auto finish = [&, this](const StepReport& report) { finish_step(plan, report); };
+    const auto finish = [&, this](const StepReport& report) {
+      plan.advance(at_);
+      announce(report);
+    };
     return AssignedPass(servers, plan, at_, {.steps = last_step_}).run(work, finish);
   }
 
@@ -311,9 +402,9 @@ class TrainingLoop : public Run {
     stats_.add(report, results.scores, results.metrics);
   }
 
-  void finish_step(const RunPlan& plan, const StepReport& report) {
+  /// Once the position is past the step.
+  void announce(const StepReport& report) {
     Stopwatch watch;
-    plan.advance(at_);
     const auto talks = [&](const Callback* callback) { return callback->talks_at(report.step); };
     if (RemoteConnection* servers = strategy().servers();
         servers != nullptr && std::ranges::any_of(callbacks_, talks))
@@ -352,6 +443,7 @@ class TrainingLoop : public Run {
   Stepper stepper_;
   Scorer scorer_;
   StopCheck stop_check_;
+  Dealer dealer_;
   Position at_;
   std::uint64_t order_ = 0;  ///< A hash of what decides the order of the samples.
   EpochStats stats_;

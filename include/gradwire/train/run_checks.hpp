@@ -5,27 +5,47 @@
 #include <optional>
 
 #include "gradwire/comm/agreement.hpp"
-#include "gradwire/comm/backend.hpp"
+#include "gradwire/comm/packets.hpp"
 #include "gradwire/train/run_plan.hpp"
 
 namespace gradwire::detail {
 
-/// Throws if ranks differ in their data or options, since they would see some samples twice and others never.
-GRADWIRE_COLD inline void require_same_run(AnyBackend& world, const TrainerOptions& options,
-                                           std::optional<std::size_t> samples, std::int64_t step,
-                                           Count saving_callbacks) {
+/// Ranks that differ in their data or options would see some samples twice and others never.
+GRADWIRE_COLD inline Agreement agreement_on_run(const TrainerOptions& options,
+                                                std::optional<std::size_t> samples, Count saving_callbacks) {
   Agreement agreement;
   const auto add = [&](std::string_view name, std::optional<Count> value, int /*least*/) {
     agreement.add(name, value ? text(std::int64_t{*value}) : "none");
   };
   add("the size of the data set", samples, 0);
   for_each_count(options, add);
-  add("the step to start from", step, 0);
   add("the number of callbacks that save", saving_callbacks, 0);
   agreement.add("the order of samples",
                 options.shuffle ? text("seed ", std::uint64_t{options.seed}) : "no shuffle");
-  Channel& channel = world.channel();
-  channel.run("Trainer", [&] { agreement.require(channel, "Give every rank the same data and options."); });
+  return agreement;
+}
+
+GRADWIRE_COLD inline void require_same_run(AnyBackend& world, Agreement agreement, std::int64_t step) {
+  agreement.add("the step to start from", text(step));
+  run_jointly(world.channel(), "Trainer", [&](Channel& channel) {
+    agreement.require(channel, "Give every rank the same data and options.");
+  });
+}
+
+/// Throws unless every member's batches can be dealt when they are due, and rounds by the clock are in a
+/// swarm.
+GRADWIRE_COLD inline void require_dealable(const AnyBackend& world, const TrainerOptions& options,
+                                           bool has_size, bool has_timed_rounds) {
+  if (!world.swarm() && has_timed_rounds)
+    throw InvalidArgument(
+        "a Trainer takes period_time only in a Swarm, which deals the samples among uneven members.");
+  const char* const obstacle = !has_size                                      ? "a stream"
+                               : options.prefetch > 0                         ? "prefetch"
+                               : options.replicas || options.replica_schedule ? "replicas"
+                                                                              : nullptr;
+  if (world.swarm() && obstacle != nullptr)
+    throw InvalidArgument(text("a Trainer in a Swarm cannot take ", obstacle,
+                               ", since it deals each batch to whoever is there."));
 }
 
 /// A position within a pass is valid only while the data comes in the same order. This checks and updates

@@ -99,10 +99,14 @@ class RunPlan {
           static_cast<std::int64_t>(samples_to_take(*samples_ - static_cast<std::size_t>(at.samples_in_pass),
                                                     shape_at(at).samples(), options_->drop_last));
     }
+    count_step(at);
+    end_pass_if_spent(at);
+  }
+
+  static void count_step(Position& at) {
     ++at.step;
     ++at.steps_in_epoch;
     ++at.steps_in_pass;
-    end_pass_if_spent(at);
   }
 
   void end_pass_if_spent(Position& at) const {

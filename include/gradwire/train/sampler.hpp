@@ -79,6 +79,7 @@ class Sampler {
     return share_of(std::min(static_cast<std::size_t>(consumed), order_.size()),
                     static_cast<std::size_t>(batch_size * ranks), ranks, rank);
   }
+  [[nodiscard]] std::span<const std::size_t> order() const { return order_; }
 
  private:
   static const SamplerOptions& checked(const SamplerOptions& options) {

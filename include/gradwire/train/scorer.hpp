@@ -54,6 +54,26 @@ class Scorer {
                                  .seed = options_->seed,
                                  .shuffle = false,
                                  .prefetch = options_->prefetch};
+    Metrics metrics;
+    world.jointly([&, this] {
+      metrics = score_shares(data, options, whole, [&] {
+        if (model_state) model_state->restore();
+        own_buffers_.note_contents();
+      });
+    });
+    return metrics;
+  }
+
+  /// Gives this rank its own buffers back. Call it before each step.
+  void resume_training() { own_buffers_.restore(); }
+
+  void visit_state(StateVisitor visit) { own_buffers_.visit_state(visit); }
+
+ private:
+  /// Scores this rank's share, calls `tidy_up`, and returns the metrics of all.
+  Metrics score_shares(BatchSource& data, const TrainerOptions& options, Stopwatch whole,
+                       FunctionRef<void()> tidy_up) {
+    AnyBackend& world = replica_.world;
     data.open(RunPlan(options, data.size(), world.size()), {});
     const SourceCloser closer(&data);
     BatchResults results;
@@ -66,8 +86,7 @@ class Scorer {
       pace.add(std::reduce(batches.begin(), batches.end()), watch.lap());
       if (RemoteConnection* servers = learner_->strategy().servers()) servers->keep_alive();
     }
-    if (model_state) model_state->restore();
-    own_buffers_.note_contents();
+    tidy_up();
 
     Tally tally;
     tally.add("seconds", whole.lap());
@@ -79,12 +98,6 @@ class Scorer {
     return with_own(std::move(metrics), std::move(own));
   }
 
-  /// Gives this rank its own buffers back. Call it before each step.
-  void resume_training() { own_buffers_.restore(); }
-
-  void visit_state(StateVisitor visit) { own_buffers_.visit_state(visit); }
-
- private:
   Learner* learner_;
   Stepper* stepper_;
   const TrainerOptions* options_;

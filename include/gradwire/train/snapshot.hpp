@@ -20,6 +20,7 @@ class Snapshot {
   GRADWIRE_COLD Snapshot(AnyParameters parameters, Visit visit_state)
       : parameters_(std::move(parameters)), visit_state_(std::move(visit_state)) {
     visit_state_([&](const State& state) {
+      if (state.records != nullptr) return void(records_[key_of(state)] = *state.records);
       if (state.storage == Storage::blank) return;
       std::vector<std::byte>& copy = pieces_[key_of(state)];
       copy.resize(state.values.bytes().size());
@@ -29,6 +30,7 @@ class Snapshot {
 
   GRADWIRE_COLD void restore() const {
     visit_state_([&](const State& state) {
+      if (state.records != nullptr) return void(*state.records = records_.at(key_of(state)));
       const auto found = pieces_.find(key_of(state));
       if (found != pieces_.end() && found->second.size() == state.values.bytes().size())
         parameters_.upload(found->second, state.values);
@@ -43,6 +45,7 @@ class Snapshot {
   AnyParameters parameters_;
   Visit visit_state_;
   std::map<std::string, std::vector<std::byte>> pieces_;
+  std::map<std::string, std::string> records_;
 };
 
 /// Keeps a rank's own buffers while the tensors hold the mean of all ranks' buffers for an evaluation.

@@ -142,6 +142,8 @@ class Stepper {
     throw Error(text(finding, ". The model has diverged, or its input holds an inf or a NaN."));
   }
 
+  /// The optimizer's settings without the schedules, within a step too.
+  [[nodiscard]] Knobs plain_knobs() const { return plain_ ? *plain_ : strategy().knobs(); }
   [[nodiscard]] ScheduleClock& clock() { return clock_; }
   [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
 
@@ -150,11 +152,20 @@ class Stepper {
 
   [[nodiscard]] StrategyInterface& strategy() const { return learner_->strategy(); }
 
+  /// Where rounds end by the clock, the number of steps says nothing of how far the epochs have come.
+  [[nodiscard]] double time_in_steps(const Place& place) const {
+    const auto epochs = static_cast<double>(place.plan.epochs());
+    if (epochs <= 0 || !strategy().steps_per_timed_round()) return clock_.time_at(place.at.step);
+    const double of_steps =
+        options_->steps ? static_cast<double>(place.at.step) / static_cast<double>(*options_->steps) : 0;
+    return std::max(of_steps, place.plan.epochs_done(place.at) / epochs) * clock_.length();
+  }
+
   /// Applies the schedules for this step only, since the optimizer's settings are the user's between steps.
   StepResult scheduled_step(const Place& place, const StepOptions& options, double& lr) {
     const RunPlan& plan = place.plan;
     const bool in_steps = options_->schedule_unit == Unit::steps;
-    const double now = in_steps ? clock_.time_at(place.at.step) : plan.epochs_done(place.at);
+    const double now = in_steps ? time_in_steps(place) : plan.epochs_done(place.at);
     const auto factor = [&](const Schedule& schedule) {
       return schedule ? schedule(now, in_steps ? clock_.length() : static_cast<double>(plan.epochs())) : 1;
     };
@@ -170,7 +181,11 @@ class Stepper {
     }
     if (knobs.weight_decay) *knobs.weight_decay *= factor(options_->decay_schedule);
 
-    const auto restore = [&](StrategyInterface* scheduled) { scheduled->set_knobs(plain); };
+    plain_ = plain;
+    const auto restore = [&, this](StrategyInterface* scheduled) {
+      scheduled->set_knobs(plain);
+      plain_.reset();
+    };
     const std::unique_ptr<StrategyInterface, decltype(restore)> restorer(&strategy(), restore);
     strategy().set_knobs(knobs);
     lr = strategy().knobs().lr;
@@ -182,6 +197,7 @@ class Stepper {
   WeightStatus* status_;
   LossScale loss_scale_;
   ScheduleClock clock_;
+  std::optional<Knobs> plain_;  ///< Within a step.
 };
 
 }  // namespace gradwire::detail

@@ -48,22 +48,25 @@ template <std::size_t N>
 GRADWIRE_COLD std::array<NamedValues, N> reduce_metrics(AnyBackend& world, std::array<MetricPart, N> parts) {
   Packet own, result;
   for (MetricPart& part : parts) own.put_all(part.own.bytes());
-  std::vector<Packet> gathered = gather_packets(world, "metrics", std::move(own));
-  world.channel().run("metrics", [&] {
-    if (gathered.empty()) return;
-    for (const MetricPart& part : parts) {
-      std::vector<Packet> by_rank;
-      by_rank.reserve(gathered.size());
-      for (Packet& packet : gathered) by_rank.emplace_back(packet.take_all());
-      const NamedValues values = part.summarize(by_rank);
-      result.put(std::uint64_t{values.size()});
-      for (const auto& [name, value] : values) {
-        result.put_all(name);
-        result.put(value);
+  world.jointly([&] {
+    std::vector<Packet> gathered = gather_packets(world, "metrics", own);
+    result = {};
+    world.channel().run("metrics", [&] {
+      if (gathered.empty()) return;
+      for (const MetricPart& part : parts) {
+        std::vector<Packet> by_rank;
+        by_rank.reserve(gathered.size());
+        for (Packet& packet : gathered) by_rank.emplace_back(packet.take_all());
+        const NamedValues values = part.summarize(by_rank);
+        result.put(std::uint64_t{values.size()});
+        for (const auto& [name, value] : values) {
+          result.put_all(name);
+          result.put(value);
+        }
       }
-    }
+    });
+    result = broadcast_packet(world, "metrics", result);
   });
-  result = broadcast_packet(world, "metrics", std::move(result));
   std::array<NamedValues, N> all;
   for (NamedValues& values : all) {
     for (auto left = result.take<std::uint64_t>(); left > 0; --left) {

@@ -117,6 +117,7 @@ class Service {
 
  private:
   static ServerConfig checked(ServerConfig config, const AnyBackend& world) {
+    world.channel().require_fixed_ranks(config.name);
     const std::int64_t servers = config.options.servers;
     if (servers < 1 || servers >= world.size()) {
       config.refuse(text("got ", servers, " servers in a world of ", world.size(),
@@ -149,7 +150,7 @@ class Service {
     packet.put_all(own.tensors);
     packet.put(own.compressible);
     packet.put(own.count);
-    packet = broadcast_packet(everyone_, config_->name, std::move(packet));
+    packet = broadcast_packet(everyone_, config_->name, packet);
     config_->layout = {packet.take_all<std::vector<FlatTensor>>(), packet.take<std::size_t>(),
                        packet.take<std::size_t>()};
   }

@@ -192,6 +192,7 @@ class Simulation {
 
   static ServerConfig checked(ServerConfig config, const AnyBackend& world, const AnyParameters& parameters,
                               const SimulationOptions& options) {
+    world.channel().require_fixed_ranks("a Simulator");
     if (world.size() != 1)
       throw InvalidArgument(text("a Simulator plays all workers on one rank, and got ", world.size(), "."));
     if (options.workers < 1 || options.workers > 65536)

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <chrono>
 #include <cstddef>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,7 @@ class Acceptor {
                              FunctionRef<void(const Address&)> note_stranger) {
     // Few at a time, so that a flood cannot push a rank out before it has been heard.
     for (std::size_t count = 0; count < most_callers / 8 && accept();) ++count;
+    std::optional<std::pair<Greeting, Address>> misfit;
     std::erase_if(callers_, [&](Caller& caller) {
       Handshake& handshake = caller.handshake;
       const Handshake::State state = handshake.listen(own.greeting);
@@ -38,10 +40,11 @@ class Acceptor {
       }
       if (state == Handshake::State::misfit) {
         handshake.say(own);
-        own.greeting.refuse(handshake.heard().greeting, caller.address);
+        misfit = {handshake.heard().greeting, caller.address};
       }
       return state != Handshake::State::pending;
     });
+    if (misfit) own.greeting.refuse(misfit->first, misfit->second);
   }
 
   /// Whether calls are waiting that `advance` has left for the next time.

@@ -48,6 +48,7 @@ class Dial {
   }
 
   [[nodiscard]] const Hello& said() const { return hello_; }
+  [[nodiscard]] bool is_greeting() const { return handshake_.has_value(); }
   /// Once it is answered.
   [[nodiscard]] Handshake& handshake() { return *handshake_; }
   /// Once it has failed: why, and whether something that is not this job has answered.

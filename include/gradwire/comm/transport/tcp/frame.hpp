@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -19,7 +21,8 @@ struct Frame {
     goodbye,    ///< The rank ends in order, and has sent `offset` bytes of data in all.
     abort,      ///< The same, while an exception unwinds.
     farewell,   ///< The answer to those two, once all of that data has come.
-    lost,       ///< From rank 0: its connection to rank `offset` has ended.
+    lost,       ///< From a relay: its connection to rank `offset` has ended.
+    control,    ///< For a `MeshWarden`.
     heartbeat,  ///< Keeps TCP's congestion window.
   };
 
@@ -27,25 +30,27 @@ struct Frame {
 
   Kind kind = Kind::heartbeat;
   Lane lane = Lane::collective;
-  std::uint16_t from = 0, to = 0, unused = 0;
+  std::array<std::uint8_t, 6> unused{};
+  std::int32_t from = 0, to = 0;
   std::uint32_t channel = 0;
   std::uint32_t length = 0;
   std::uint64_t offset = 0;
 
-  /// Whether it can be acted on, in a job of so many ranks. No memory is set aside before this holds.
-  [[nodiscard]] bool is_valid(std::size_t ranks) const {
-    if (from >= ranks || to >= ranks || from == to || static_cast<int>(lane) >= lane_count ||
-        offset >> 62U != 0)
+  /// Whether it can be acted on, where ranks go up to `highest`. No memory is set aside before this holds.
+  [[nodiscard]] bool is_valid(int highest) const {
+    if (std::min(from, to) < 0 || std::max(from, to) > highest || from == to ||
+        static_cast<int>(lane) >= lane_count || offset >> 62U != 0)
       return false;
     switch (kind) {
+      case Kind::control:
       case Kind::data: return length > 0 && length <= TcpStream::longest_body;
       case Kind::failure: return length > 0 && length <= longest_cause;
       case Kind::wait: return length == sizeof(Wait);
-      case Kind::lost: return length == 0 && from == 0 && offset < ranks;
+      case Kind::lost: return length == 0 && offset <= static_cast<std::uint64_t>(highest);
       default: return length == 0 && kind <= Kind::heartbeat;
     }
   }
 };
-static_assert(sizeof(Frame) == 24 && std::has_unique_object_representations_v<Frame>);
+static_assert(sizeof(Frame) == 32 && std::has_unique_object_representations_v<Frame>);
 
 }  // namespace gradwire::detail

@@ -25,7 +25,7 @@ struct Greeting {
   std::array<std::uint8_t, 16> job{};
   /// The last number counts changes to what ranks send between two releases.
   std::array<std::uint8_t, 4> version{GRADWIRE_VERSION_MAJOR, GRADWIRE_VERSION_MINOR, GRADWIRE_VERSION_PATCH,
-                                      1};
+                                      2};
   std::array<std::uint8_t, 4> byte_order = std::bit_cast<std::array<std::uint8_t, 4>>(0x0102'0304U);
 
   /// The same in every byte order.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <exception>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <utility>
@@ -41,9 +42,9 @@ class TcpLink final : public ProcessLink {
   [[nodiscard]] const std::vector<int>& hosts() const { return hosts_; }
 
   GRADWIRE_COLD void announce(const Wait& wait) override {
-    engine_->use([&](Mesh& mesh) {
+    engine_->use([&, this](Mesh& mesh) {
       mesh.waits().update(wait);
-      for (int peer = 0; peer < mesh.size(); ++peer) {
+      for (int peer = 0; peer < size(); ++peer) {
         if (!mesh.peer(peer).ended)
           mesh.notify(mesh.frame_to(peer, Frame::Kind::wait), std::as_bytes(std::span(&wait, 1)));
       }
@@ -68,8 +69,10 @@ class TcpLink final : public ProcessLink {
   GRADWIRE_COLD std::unique_ptr<NetworkWire> open_network(int id, std::span<const int> members) override {
     std::vector<int> peers(members.begin(), members.end());
     std::erase(peers, rank_);
+    std::vector<int> in_mesh(hosts_.size());
+    std::iota(in_mesh.begin(), in_mesh.end(), 0);
     return std::make_unique<TcpWire>(engine_, static_cast<std::uint32_t>(id + 1), std::move(peers),
-                                     window_bytes_);
+                                     std::move(in_mesh), window_bytes_);
   }
 
   /// A socket that is closed too early is reset, and its last data is lost. So this waits until every peer

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
+#include <map>
 #include <memory>
 #include <set>
 #include <span>
@@ -18,28 +20,45 @@
 
 namespace gradwire::detail {
 
+/// Looks after a `Mesh` whose peers come and go. It is called from within `pump`.
+class MeshWarden {
+ public:
+  virtual ~MeshWarden() = default;
+
+  virtual void receive(int from, std::span<const std::byte> control) = 0;
+  /// Frames to or from that peer may have been lost.
+  virtual void note_break(int peer) = 0;
+  /// This alone may connect and forget peers. `any_news` says whether a socket has had some.
+  virtual void tend(bool any_news) = 0;
+};
+
 /// Moves the frames of all channels over one rank's connections. No call waits, and one thread at a time
 /// makes them.
 class Mesh {
  public:
   bool has_failed = false;   ///< Some channel has.
   bool has_relayed = false;  ///< A frame, since this was last cleared.
+  MeshWarden* warden = nullptr;
+  /// Channels below this number are of no use any more, and may have lost their peers.
+  std::uint32_t first_live_channel = 0;
 
+  /// The ranks of a job, for whom rank 0 relays.
   GRADWIRE_COLD Mesh(Connections made, Seconds timeout)
       : poller_(std::move(made.poller)),
         rank_(made.rank),
-        peers_(made.streams.size()),
+        highest_rank_(static_cast<int>(made.streams.size()) - 1),
         relayed_(std::move(made.relayed)),
-        allowance_(std::clamp<std::size_t>((64 << 20) / peers_.size(), 1 << 20, 16 << 20)),
+        allowance_(std::clamp<std::size_t>((64 << 20) / made.streams.size(), 1 << 20, 16 << 20)),
         round_trip_(made.longest_round_trip) {
-    for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
-      for (std::unique_ptr<TcpStream>& stream : made.streams[rank]) {
+    for (int rank = 0; rank <= highest_rank_; ++rank) {
+      auto& streams = made.streams[static_cast<std::size_t>(rank)];
+      for (std::unique_ptr<TcpStream>& stream : streams) {
         stream->socket().keep_alive(timeout);
         // A connection then takes only what it can soon send, and the others get the rest.
-        if (made.streams[rank].size() > 1) stream->socket().limit_unsent(2 * stripe);
-        peers_[rank].connections.push_back({std::move(stream)});
+        if (streams.size() > 1) stream->socket().limit_unsent(2 * stripe);
+        peer(rank).connections.push_back({std::move(stream)});
       }
-      peers_[rank].sending.reserve(16);
+      if (peer(rank).is_relayed()) peer(rank).via = 0;
     }
     peer(rank_).ended = true;
     for (const auto& [low, high] : relayed_) {
@@ -51,24 +70,75 @@ class Mesh {
     }
   }
 
-  [[nodiscard]] int size() const { return static_cast<int>(peers_.size()); }
-  [[nodiscard]] const Poller& poller() const { return *poller_; }
-  Peer& peer(int rank) { return peers_[static_cast<std::size_t>(rank)]; }
+  /// One without peers yet, for a `warden`. Its ranks are any numbers, each relays for the others, and
+  /// channel 0 is always open.
+  GRADWIRE_COLD explicit Mesh(int rank)
+      : poller_(std::make_unique<Poller>()), rank_(rank), highest_rank_(any_rank), allowance_(8 << 20) {
+    open(0);
+  }
+
+  /// Whether it can ever have a peer.
+  [[nodiscard]] bool has_company() const { return highest_rank_ > 0; }
+  [[nodiscard]] Poller& poller() const { return *poller_; }
   WaitTable& waits() { return waits_; }
 
-  /// A rank opens its channels in rising order.
+  Peer& peer(int rank) {
+    const auto [entry, is_new] = peers_.try_emplace(rank);
+    if (is_new) entry->second.via = rank;
+    if (is_new) entry->second.sending.reserve(16);
+    return entry->second;
+  }
+
+  /// It takes the place of an earlier connection.
+  GRADWIRE_COLD void connect(int rank, std::unique_ptr<TcpStream> stream) {
+    disconnect(rank);
+    stream->socket().limit_unsent(2 * stripe);  // So a notice does not wait behind much data.
+    round_trip_ = std::max(round_trip_, stream->socket().round_trip());
+    peer(rank).connections.clear();
+    peer(rank).connections.push_back({std::move(stream)});
+    has_work_ = true;
+  }
+
+  GRADWIRE_COLD void disconnect(int rank) {
+    for (Connection& connection : peer(rank).connections) hang_up(rank, connection);
+  }
+
+  /// From now on the frames for `rank` go to `via`.
+  GRADWIRE_COLD void route(int rank, int via) {
+    auto &from = next_hop(rank).sending, &to = peer(peer(rank).via = via).sending;
+    if (&from == &to) return;
+    const auto is_for_it = [&](const auto& flow) { return flow.first->lanes[0].header.to == rank; };
+    std::ranges::copy_if(from, std::back_inserter(to), is_for_it);
+    std::erase_if(from, is_for_it);
+    has_work_ = true;
+  }
+
+  /// No live channel may have it as a peer.
+  GRADWIRE_COLD void forget(int rank) {
+    disconnect(rank);
+    for (auto& [other, each] : peers_) {
+      if (each.via == rank || other == rank) route(other, other);
+    }
+    peers_.erase(rank);
+  }
+
+  /// A rank opens its channels in rising order. What has come for one that it has left out is dropped.
   GRADWIRE_COLD void open(std::uint32_t channel) {
     open_.insert(channel);
+    for (auto& [rank, each] : peers_)
+      std::erase_if(each.channels, [&, this](const auto& entry) {
+        return entry.first < channel && !open_.contains(entry.first);
+      });
     unused_channel_ = std::max(unused_channel_, channel + 1);
   }
 
   /// Gives up the channel's messages, and drops all that still comes for it.
   GRADWIRE_COLD void close(std::uint32_t channel) {
     open_.erase(channel);
-    for (Peer& each : peers_)
+    for (auto& [rank, each] : peers_)
       std::erase_if(each.sending,
                     [&](const auto& flow) { return flow.first->lanes[0].header.channel == channel; });
-    for (Peer& each : peers_) each.channels.erase(channel);
+    for (auto& [rank, each] : peers_) each.channels.erase(channel);
   }
 
   /// Null if the channel is closed. It stays where it is until then.
@@ -105,10 +175,7 @@ class Mesh {
   }
 
   [[nodiscard]] Frame frame_to(int rank, Frame::Kind kind, std::uint64_t offset = 0) const {
-    return {.kind = kind,
-            .from = static_cast<std::uint16_t>(rank_),
-            .to = static_cast<std::uint16_t>(rank),
-            .offset = offset};
+    return {.kind = kind, .from = rank_, .to = rank, .offset = offset};
   }
 
   /// Queues a frame that is not data.
@@ -120,22 +187,24 @@ class Mesh {
 
   /// Sends and receives all that the sockets take and have.
   void pump() {
-    for (bool again = poller_->collect() || has_work_; again;) {
+    const bool any_news = poller_->collect() || has_work_;
+    for (bool again = any_news; again;) {
       flush();
       held_back_ = false;
-      for (int rank = 0; rank < size(); ++rank) {
-        for (Connection& connection : peer(rank).connections) receive_on(rank, connection);
+      for (auto& [rank, each] : peers_) {
+        for (Connection& connection : each.connections) receive_on(rank, connection);
       }
       again = flush() && held_back_;
       has_work_ = held_back_;
     }
+    if (warden != nullptr) warden->tend(any_news);
     if (round_trip_ > Seconds(2e-3)) send_heartbeats();
   }
 
   /// Sends all that the sockets take, and returns whether that was anything.
   bool flush() {
     bool sent = false;
-    for (Peer& hop : peers_) {
+    for (auto& [rank, hop] : peers_) {
       while (send_frame(hop)) sent = true;
     }
     return sent;
@@ -143,8 +212,8 @@ class Mesh {
 
   /// A rank that the end of this one would still rob of data or of its relay, if any.
   GRADWIRE_COLD std::optional<int> first_dependent() {
-    for (int rank = 0; rank < size(); ++rank) {
-      if (!peer(rank).ended && !peer(rank).said_farewell) return rank;
+    for (const auto& [rank, each] : peers_) {
+      if (!each.ended && !each.said_farewell) return rank;
     }
     for (const auto& [low, high] : relayed_) {
       if (peer(low).is_connected() && peer(high).is_connected()) return low;
@@ -155,15 +224,17 @@ class Mesh {
  private:
   using Clock = std::chrono::steady_clock;
 
+  static constexpr int any_rank = std::numeric_limits<int>::max();
   static constexpr std::string_view not_a_frame = "it sent something that no rank sends.";
   /// A peer may be so many channels ahead of this rank.
-  static constexpr std::size_t most_early_channels = 8;
+  static constexpr std::size_t most_early_channels = 64;
   /// Several connections take turns with so many bytes.
   static constexpr std::size_t stripe = 64 << 10;
   /// A relay stops reading for a rank to which it has this much to send.
   static constexpr std::size_t most_forwarded = 2 << 20;
 
-  Peer& next_hop(int rank) { return peer(peer(rank).is_relayed() ? 0 : rank); }
+  [[nodiscard]] bool ranks_change() const { return highest_rank_ == any_rank; }
+  Peer& next_hop(int rank) { return peer(peer(rank).via); }
 
   // Sending.
 
@@ -172,7 +243,7 @@ class Mesh {
   }
 
   bool send_frame(Peer& hop) {
-    if (hop.notices.size() > 0 && takes_frame(hop.connections[0])) {
+    if (hop.notices.size() > 0 && !hop.is_relayed() && takes_frame(hop.connections[0])) {
       hop.notices.pop_to(*hop.connections[0].stream);
       return true;
     }
@@ -217,8 +288,8 @@ class Mesh {
     const Clock::time_point now = Clock::now();
     if (now < next_heartbeats_) return;
     next_heartbeats_ = now + std::chrono::milliseconds(10);
-    for (int rank = 0; rank < size(); ++rank) {
-      for (Connection& connection : peer(rank).connections) {
+    for (auto& [rank, each] : peers_) {
+      for (Connection& connection : each.connections) {
         if (now - connection.last_sent < Seconds(0.15) || now - connection.last_data > Seconds(60)) continue;
         connection.last_sent = now;
         if (!takes_frame(connection) || !connection.stream->socket().has_window_to_lose()) continue;
@@ -245,6 +316,7 @@ class Mesh {
     const auto read = [&, this](std::span<std::byte> place) {
       const std::optional<std::size_t> got = connection.stream->read(place);
       if (!got) hang_up(rank, connection);
+      if (got.value_or(0) > 0) peer(rank).has_carried = true;
       connection.filled += got.value_or(0);
       return got.value_or(0);
     };
@@ -252,9 +324,10 @@ class Mesh {
       if (read(std::as_writable_bytes(std::span(&connection.frame, 1)).subspan(connection.filled)) == 0)
         return false;
       if (connection.filled < sizeof frame) return true;
-      if (!frame.is_valid(peers_.size()) || !may_carry(rank, frame)) throw Error(not_a_frame);
+      if (!frame.is_valid(highest_rank_) || !may_carry(rank, frame)) throw Error(not_a_frame);
+      peer(frame.from).has_spoken = true;
     } else if (frame.to != rank_ && is_backed_up(peer(frame.to))) {
-      held_back_ = true;
+      held_back_ = peer(rank).has_carried = true;
       return false;
     } else if (!read_body(connection, read)) {
       return false;
@@ -287,8 +360,11 @@ class Mesh {
     return got > 0;
   }
 
-  /// Only rank 0 takes frames for others, or brings frames from others.
+  /// In a job, only rank 0 takes frames for others, or brings frames from others.
   [[nodiscard]] bool may_carry(int rank, const Frame& frame) {
+    if (ranks_change()) return frame.from == rank || (frame.to == rank_ && frame.kind != Frame::Kind::lost);
+    if (frame.kind == Frame::Kind::control || (frame.kind == Frame::Kind::lost && frame.from != 0))
+      return false;
     return frame.from == rank ? frame.to == rank_ || (rank_ == 0 && frame.to != 0)
                               : rank == 0 && frame.to == rank_ && peer(frame.from).is_relayed();
   }
@@ -300,7 +376,11 @@ class Mesh {
   void forward(const Frame& frame, std::span<const std::byte> body) {
     has_relayed = true;
     Peer& to = peer(frame.to);
-    if (to.is_connected()) (frame.kind == Frame::Kind::data ? to.forwarded : to.notices).push(frame, body);
+    if (to.is_connected()) {
+      (frame.kind == Frame::Kind::data ? to.forwarded : to.notices).push(frame, body);
+    } else if (ranks_change() && (frame.kind == Frame::Kind::data || frame.kind == Frame::Kind::credit)) {
+      notify(frame_to(frame.from, Frame::Kind::lost, static_cast<std::uint64_t>(frame.to)));
+    }
   }
 
   void act_on(const Frame& frame, std::span<const std::byte> body) {
@@ -319,12 +399,21 @@ class Mesh {
       case Frame::Kind::goodbye: from.orderly = true; [[fallthrough]];
       case Frame::Kind::abort: from.total = frame.offset; break;
       case Frame::Kind::farewell: from.said_farewell = true; break;
-      case Frame::Kind::lost: peers_[frame.offset].ended |= peers_[frame.offset].is_relayed(); break;
+      case Frame::Kind::lost: take_loss(frame.from, static_cast<int>(frame.offset)); break;
+      case Frame::Kind::control:
+        if (warden != nullptr) warden->receive(frame.from, body);
+        break;
       case Frame::Kind::heartbeat: break;
     }
     if (from.ended || from.total != from.received) return;
     from.ended = true;
     notify(frame_to(frame.from, Frame::Kind::farewell));
+  }
+
+  GRADWIRE_COLD void take_loss(int relay, int rank) {
+    if (!peers_.contains(rank) || peer(rank).via != relay || rank == relay) return;
+    if (warden != nullptr) return warden->note_break(rank);
+    peer(rank).ended = true;
   }
 
   /// Waits only word warnings, so one on a channel that this rank cannot know of yet is dropped. That bounds
@@ -346,8 +435,8 @@ class Mesh {
       if (other.stream) other.stream->socket().end_writing();
     }
     if (peer(rank).is_connected()) return;
-    peer(rank).ended = true;
-    for (Peer& each : peers_) each.ended |= rank == 0 && each.is_relayed();
+    if (ranks_change()) return report_break(rank);
+    for (auto& [other, each] : peers_) each.ended |= each.via == rank;
     for (const auto& [low, high] : relayed_) {
       // Behind the data that it has relayed.
       const int other = low == rank ? high : low;
@@ -356,12 +445,20 @@ class Mesh {
     }
   }
 
+  GRADWIRE_COLD void report_break(int rank) {
+    peer(rank).notices = peer(rank).forwarded = {};
+    for (auto& [other, each] : peers_) {
+      if (each.is_connected()) notify(frame_to(other, Frame::Kind::lost, static_cast<std::uint64_t>(rank)));
+      if ((each.via == rank || other == rank) && warden != nullptr) warden->note_break(other);
+    }
+  }
+
   std::unique_ptr<Poller> poller_;
-  int rank_;
-  std::vector<Peer> peers_;
+  int rank_, highest_rank_;
+  std::map<int, Peer> peers_;
   std::vector<std::pair<int, int>> relayed_;
   std::size_t allowance_;
-  Seconds round_trip_;
+  Seconds round_trip_{};
   std::set<std::uint32_t> open_;
   std::uint32_t unused_channel_ = 0;
   WaitTable waits_;

@@ -75,11 +75,13 @@ struct Conversation {
 
 /// All that a rank knows of another.
 struct Peer {
+  int via = 0;  ///< The rank whose connections carry its frames: itself, or a relay.
+
   // These serve the peer itself, and those who are reached through it.
   std::vector<Connection> connections;
   std::size_t next_connection = 0;
   FrameQueue notices;    ///< They keep their order, on the first connection.
-  FrameQueue forwarded;  ///< Data that rank 0 relays.
+  FrameQueue forwarded;  ///< Data that this rank relays.
   std::vector<std::pair<Conversation*, Lane>>
       sending;  ///< The flows with data for these connections, in turn.
 
@@ -90,6 +92,10 @@ struct Peer {
   bool ended = false;                    ///< Nothing more will come from it.
   bool said_farewell = false;
   std::string fault;  ///< Why this rank has hung up on it.
+
+  // The mesh only sets these. Data is a sign of life too, so it cannot starve a heartbeat.
+  bool has_spoken = false;   ///< Some of its bytes have come, by any way.
+  bool has_carried = false;  ///< Its connections have brought something.
 
   [[nodiscard]] bool is_relayed() const { return connections.empty(); }
   [[nodiscard]] bool is_connected() const {

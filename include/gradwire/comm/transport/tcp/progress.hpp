@@ -17,8 +17,10 @@ namespace gradwire::detail {
 /// which spares a switch of threads. While none does, a thread of this class sends what is left, and relays.
 class ProgressEngine {
  public:
-  GRADWIRE_COLD ProgressEngine(Connections made, Seconds timeout) : mesh_(std::move(made), timeout) {
-    if (mesh_.size() == 1) return;
+  /// With the arguments of a `Mesh`.
+  template <class... Args>
+  GRADWIRE_COLD explicit ProgressEngine(Args... args) : mesh_(std::move(args)...) {
+    if (!mesh_.has_company()) return;
     // Signals are for the program's own threads.
     sigset_t all, usual;
     sigfillset(&all);
@@ -47,8 +49,9 @@ class ProgressEngine {
 
   /// Like `Deadline::wait_for`, but it wakes when a socket has something to do.
   void pause(int peer, Deadline& deadline) const {
-    if (deadline.should_pause(peer)) mesh_.poller().sleep(std::chrono::milliseconds(1));
+    if (deadline.should_pause(peer)) pause();
   }
+  void pause() const { mesh_.poller().sleep(std::chrono::milliseconds(1)); }
 
   /// There the mesh may be in the middle of a change, and must be left alone.
   [[nodiscard]] bool in_forked_child() const { return forked_; }

@@ -17,14 +17,19 @@ namespace gradwire::detail {
 /// A channel's messages over TCP. They are sent from the caller's memory and received into it.
 class TcpWire final : public NetworkWire {
  public:
+  /// `in_mesh` has the number by which the mesh knows each rank of the world.
   GRADWIRE_COLD TcpWire(std::shared_ptr<ProgressEngine> engine, std::uint32_t channel, std::vector<int> peers,
-                        std::size_t window_bytes)
-      : engine_(std::move(engine)), channel_(channel), peers_(std::move(peers)), window_bytes_(window_bytes) {
-    engine_->use([this](Mesh& mesh) {
+                        std::vector<int> in_mesh, std::size_t window_bytes)
+      : engine_(std::move(engine)),
+        channel_(channel),
+        peers_(std::move(peers)),
+        in_mesh_(std::move(in_mesh)),
+        window_bytes_(window_bytes),
+        conversations_(in_mesh_.size()) {
+    use([this](Mesh& mesh) {
       mesh.open(channel_);
-      conversations_.resize(static_cast<std::size_t>(mesh.size()));
       for (const int peer : peers_)
-        conversations_[static_cast<std::size_t>(peer)] = mesh.conversation(peer, channel_);
+        conversations_[static_cast<std::size_t>(peer)] = mesh.conversation(number_of(peer), channel_);
     });
   }
 
@@ -44,7 +49,7 @@ class TcpWire final : public NetworkWire {
 
   bool progress() override {
     return started_ != finished_ && use([this](Mesh& mesh) {
-             mesh.pump();
+             pump(mesh);
              return first_late(mesh, started_).has_value();
            });
   }
@@ -56,9 +61,9 @@ class TcpWire final : public NetworkWire {
       std::optional<std::string> ending;
       const std::uint64_t before = moved_;
       use([&, this](Mesh& mesh) {
-        mesh.pump();
+        pump(mesh);
         late = first_late(mesh, ticket);
-        if (late && mesh.peer(*late).ended) ending = news(mesh, *late);
+        if (late && mesh.peer(number_of(*late)).ended) ending = news(mesh, *late);
       });
       if (ending) deadline.abandon(*ending);
       if (moved_ != before) deadline.renew();
@@ -79,8 +84,8 @@ class TcpWire final : public NetworkWire {
   void idle(int peer, Deadline& deadline) override {
     if (hopeless_) deadline.abandon(*std::exchange(hopeless_, std::nullopt));
     use([&, this](Mesh& mesh) {
-      mesh.pump();
-      const auto has_ended = [&](int other) { return mesh.peer(other).ended; };
+      pump(mesh);
+      const auto has_ended = [&, this](int other) { return mesh.peer(number_of(other)).ended; };
       const bool any = peer == Deadline::any_rank;
       hopeless_ = (any ? std::ranges::all_of(peers_, has_ended) : has_ended(peer))
                       ? news(mesh, any ? peers_.front() : peer)
@@ -91,7 +96,7 @@ class TcpWire final : public NetworkWire {
 
   std::optional<std::string> news_of(int peer) override {
     return use([&, this](Mesh& mesh) {
-      mesh.pump();
+      pump(mesh);
       return news(mesh, peer);
     });
   }
@@ -113,8 +118,10 @@ class TcpWire final : public NetworkWire {
   void heed_failure(const Deadline& deadline) override {
     if (closed_) return;
     const std::optional<std::string> cause = use([&, this](Mesh& mesh) {
-      mesh.pump();
-      const auto has_died = [&](int peer) { return mesh.peer(peer).ended && !mesh.peer(peer).orderly; };
+      pump(mesh);
+      const auto has_died = [&, this](int peer) {
+        return mesh.peer(number_of(peer)).ended && !mesh.peer(number_of(peer)).orderly;
+      };
       const auto dead =
           deadline.waited() < Seconds(1) ? peers_.end() : std::ranges::find_if(peers_, has_died);
       return dead != peers_.end() ? news(mesh, *dead) : failure();
@@ -132,9 +139,9 @@ class TcpWire final : public NetworkWire {
     if (engine_->in_forked_child()) return;
     engine_->use([&, this](Mesh& mesh) {
       mesh.has_failed = true;
-      if (cause.empty()) return;
+      if (cause.empty() || channel_ < mesh.first_live_channel) return;
       for (const int peer : peers_) {
-        Frame frame = mesh.frame_to(peer, Frame::Kind::failure);
+        Frame frame = mesh.frame_to(number_of(peer), Frame::Kind::failure);
         frame.channel = channel_;
         mesh.notify(frame,
                     std::as_bytes(std::span(cause)).first(std::min(cause.size(), Frame::longest_cause)));
@@ -147,10 +154,24 @@ class TcpWire final : public NetworkWire {
   template <class Action>
   std::invoke_result_t<Action, Mesh&> use(const Action& action) {
     if (closed_) throw Error("the channel has failed earlier.");
-    return engine_->use(action);
+    return engine_->use([&, this](Mesh& mesh) {
+      require_live(mesh);
+      return action(mesh);
+    });
   }
 
+  [[nodiscard]] int number_of(int peer) const { return in_mesh_[static_cast<std::size_t>(peer)]; }
+
   // These run within `use`.
+
+  void require_live(const Mesh& mesh) const {
+    if (channel_ < mesh.first_live_channel) throw PeerFailure("the members of the swarm have changed.");
+  }
+
+  void pump(Mesh& mesh) const {
+    mesh.pump();
+    require_live(mesh);
+  }
 
   Conversation& with(int peer) { return *conversations_[static_cast<std::size_t>(peer)]; }
 
@@ -163,7 +184,8 @@ class TcpWire final : public NetworkWire {
       const auto owes = [&](const Conversation::Flow& flow) {
         return flow.in.owes(ticket) || flow.out.owes(ticket);
       };
-      if ((!late || mesh.peer(peer).ended) && std::ranges::any_of(with(peer).lanes, owes)) late = peer;
+      if ((!late || mesh.peer(number_of(peer)).ended) && std::ranges::any_of(with(peer).lanes, owes))
+        late = peer;
     }
     return late;
   }
@@ -177,14 +199,15 @@ class TcpWire final : public NetworkWire {
 
   std::optional<std::string> news(Mesh& mesh, int peer) {
     std::optional<std::string> cause = failure();
-    if (cause || !mesh.peer(peer).ended) return cause;
-    if (!mesh.peer(peer).fault.empty()) return text("it hung up on rank ", peer, ": ", mesh.peer(peer).fault);
+    if (cause || !mesh.peer(number_of(peer)).ended) return cause;
+    if (!mesh.peer(number_of(peer)).fault.empty())
+      return text("it hung up on rank ", peer, ": ", mesh.peer(number_of(peer)).fault);
     return text("rank ", peer, " has already ended, or its connection broke.");
   }
 
   std::shared_ptr<ProgressEngine> engine_;
   std::uint32_t channel_;
-  std::vector<int> peers_;
+  std::vector<int> peers_, in_mesh_;
   std::size_t window_bytes_;
   std::vector<Conversation*> conversations_;  ///< By rank in the world.
   Ticket started_ = 0, finished_ = 0;

@@ -1,0 +1,329 @@
+#include "support/files.hpp"
+#include "swarm/courses.hpp"
+
+namespace {
+
+using test::Floats;
+using test::Member;
+using test::Members;
+namespace fs = std::filesystem;
+
+/// A `Trainer`'s run, whose members note the samples of each step that has returned.
+struct Expedition {
+  std::optional<gw::LocalOptions> local{};
+  std::size_t samples = 3000;
+  std::int64_t epochs = 1;
+  bool resumes = false, shares_folder = false;
+  const test::Folder* root = nullptr;
+  std::optional<gw::Count> steps_per_epoch{};
+  std::atomic<std::int64_t> step = 0, step_of_second = 0;
+  std::atomic<double> lr = 0;
+  std::atomic<int> size = 0, to_leave = -1, to_die_scoring = -1;
+  std::atomic<bool> hurries = false;
+  std::mutex mutex{};
+  std::map<int, Floats> seen{};
+  test::Ledger ledger{};
+  Members members{};
+
+  struct Model : test::MeanModel {
+    std::function<void()> on_score;
+    [[nodiscard]] gw::Score evaluate_batch(const Floats& data, gw::Batch batch) const {
+      on_score();
+      return MeanModel::evaluate_batch(data, batch);
+    }
+  };
+
+  [[nodiscard]] fs::path folder_of(int number) const {
+    return *root / std::to_string(shares_folder ? 0 : number);
+  }
+
+  Members::Work work() {
+    return [this](gw::AnyBackend& world, Member& member) {
+      Model model;
+      model.on_score = [&, this] {
+        member.fate.is_cut = member.fate.is_cut || to_die_scoring == member.number;
+      };
+      const gw::AnyOptimizer optimizer = gw::Sgd{.lr = 0.1f, .momentum = 0.5f};
+      gw::AnyStrategy strategy =
+          local ? gw::AnyStrategy(test::AnyLocal(world, model.params, gw::Dense{}, optimizer, *local))
+                : gw::AnyStrategy(test::AnyStep(world, model.params, gw::Dense{}, optimizer));
+      const auto on_step = [&, this](const gw::StepReport& report) {
+        step = report.step;
+        if (member.number == 1) step_of_second = report.step;
+        lr = report.lr;
+        size = world.size();
+        if (!local) ledger.note(report.step, test::hash_of(model.w));
+      };
+      const auto leaves = [&, this] {
+        if (!hurries) test::sleep_ms(member.number == 1 ? 6 : 2);
+        return to_leave == member.number;
+      };
+      gw::Trainer trainer(model, strategy,
+                          {.epochs = epochs,
+                           .batch_size = 2,
+                           .schedule = gw::Cosine{},
+                           .steps_per_epoch = steps_per_epoch,
+                           .leave_when = leaves,
+                           .on_step = on_step});
+      std::optional<gw::Checkpoints> checkpoints;
+      std::optional<gw::CsvLog> log;
+      if (root != nullptr) {
+        trainer.add(checkpoints.emplace(folder_of(member.number),
+                                        gw::CheckpointOptions{.every_steps = 20, .best = gw::Watch{}}));
+        trainer.add(log.emplace(folder_of(member.number) / "log.csv", 10));
+        if (resumes) checkpoints->resume(trainer);
+      }
+      const std::shared_ptr<void> at_end(nullptr, [&, this](void* /*nothing*/) {
+        const std::scoped_lock lock(mutex);
+        seen[member.number] = model.seen;
+      });
+      const std::vector<gw::EpochReport> reports = trainer.fit(test::counting(samples), test::counting(50));
+      if (to_leave == member.number) return;
+      CHECK(trainer.position().epoch == epochs);
+      CHECK(reports.back().validation.samples == 50);
+      ledger.note(-1, test::hash_of(model.w));
+    };
+  }
+
+  void await_size(int count) {
+    test::wait_until([&, this] { return size == count; });
+    REQUIRE_MESSAGE(size == count, members.warnings());
+    test::wait_until([this, goal = step + 24] { return step >= goal; });
+  }
+
+  /// How often the members but one have trained on each sample.
+  std::vector<int> counts_without(int dead) {
+    std::vector<int> counts(samples);
+    for (const auto& [number, values] : seen) {
+      for (const float value : number == dead ? Floats() : values) ++counts[static_cast<std::size_t>(value)];
+    }
+    return counts;
+  }
+};
+
+const std::array<std::optional<gw::LocalOptions>, 5> strategies{
+    std::nullopt, gw::LocalOptions{.period = 6}, gw::LocalOptions{.period = 6, .delay = 2},
+    gw::LocalOptions{.period = 6, .delay = 3, .fragments = 2},
+    gw::LocalOptions{.period = 6, .delay = 1, .period_time = gw::Seconds(0.02)}};
+
+void for_all_strategies(const std::function<void(Expedition&)>& body) {
+  std::vector<std::future<void>> ends;
+  ends.reserve(strategies.size());
+  for (const auto& local : strategies) {
+    ends.push_back(std::async(std::launch::async, [&] {
+      INFO("strategy ", &local - strategies.data());
+      Expedition run{local};
+      body(run);
+    }));
+  }
+  for (std::future<void>& end : ends) end.get();
+}
+
+}  // namespace
+
+TEST_CASE("a Trainer deals each sample once while members join and leave") {
+  for_all_strategies([](Expedition& run) {
+    run.samples = 20'001;
+    run.members.found(2, run.work());
+    run.await_size(2);
+    run.members.start(run.work());
+    run.await_size(3);
+    run.to_leave = 0;
+    run.await_size(2);
+    run.hurries = true;
+    run.members.finish();
+    CHECK(run.counts_without(-1) == std::vector<int>(run.samples, 1));
+    CHECK(run.seen[2].size() > 100);
+    CHECK(run.lr < 0.01);  // The cosine has come to its end.
+  });
+}
+
+TEST_CASE("a dead member's undone batches go to the others, and no others do") {
+  for_all_strategies([](Expedition& run) {
+    run.samples = 20'001;
+    run.members.found(3, run.work(), {.timeout = 4});
+    run.await_size(3);
+    run.members[0].fate.writes_left = 11;
+    run.await_size(2);
+    run.hurries = true;
+    run.members.finish();
+    const std::vector<int> counts = run.counts_without(0);
+    CHECK(std::ranges::max(counts) == 1);
+    // The others lack just the first of what the dead one has trained on.
+    const Floats& dead = run.seen[0];
+    const auto shared = static_cast<std::size_t>(std::ranges::count(counts, 0));
+    REQUIRE(shared > 20);
+    REQUIRE(shared <= dead.size());
+    CHECK(std::ranges::none_of(std::span(dead).first(shared),
+                               [&](float value) { return counts[static_cast<std::size_t>(value)] > 0; }));
+    if (!run.local) CHECK(dead.size() - shared <= 2);
+  });
+}
+
+TEST_CASE("a Trainer that was left behind joins again") {
+  for_all_strategies([](Expedition& run) {
+    run.samples = 30'000;
+    run.members.found(3, run.work(), {.silence = 1});
+    run.await_size(3);
+    run.members[0].fate.is_silent = true;
+    run.await_size(2);
+    run.members[0].fate.is_silent = false;
+    run.await_size(3);
+    run.hurries = true;
+    run.members.finish();
+    CHECK(std::ranges::min(run.counts_without(-1)) == 1);
+  });
+}
+
+TEST_CASE(
+    "evaluations, logs and checkpoints go on among the rest, and any member's checkpoint resumes the run") {
+  for (const bool shares_folder : {false, true}) {
+    for_all_strategies([&](Expedition& run) {
+      const test::Folder root;
+      run.root = &root;
+      run.shares_folder = shares_folder;
+      run.samples = 300;
+      run.epochs = 3;
+      run.to_die_scoring = 0;
+      run.members.found(3, run.work(), {.timeout = 4});
+      run.members.finish();
+      std::string logs;
+      for (const int number : {1, 2}) logs += test::text_of(run.folder_of(number) / "log.csv");
+      CHECK(logs.find("\n3,") != std::string::npos);
+      CHECK(logs.find("\"step/members\",2") != std::string::npos);
+      CHECK((logs.find("\"step/members\",3") != std::string::npos) == shares_folder);
+
+      if (!shares_folder) {
+        for (const int number : {0, 1}) fs::remove_all(run.folder_of(number));
+        fs::rename(run.folder_of(2), run.folder_of(1));
+      }
+      Expedition next{run.local, run.samples, 4, true, shares_folder, &root};
+      next.members.found(2, next.work());
+      next.members.finish();
+      // What was not shared by the time of the checkpoint is dealt again.
+      const auto [least, most] = std::ranges::minmax(next.counts_without(-1));
+      CHECK(least == 1);
+      CHECK(most <= (run.local ? 2 : 1));
+    });
+  }
+}
+
+TEST_CASE("a member can leave although every average is under way at an epoch's end") {
+  Expedition run{gw::LocalOptions{.period = 6, .delay = 2}};
+  run.epochs = 300;
+  run.steps_per_epoch = 3;
+  run.members.found(2, run.work());
+  run.await_size(2);
+  run.to_leave = 0;
+  run.await_size(1);
+  run.hurries = true;
+  run.members.finish();
+  CHECK(run.seen[0].size() < run.seen[1].size() / 2);
+}
+
+TEST_CASE("a member without a majority saves what it has, when it is told to leave or at the deadline") {
+  for (const bool is_told : {true, false}) {
+    for_all_strategies([&](Expedition& run) {
+      const test::Folder root;
+      run.root = &root;
+      run.samples = 20'000;
+      run.members.found(2, run.work(), {.timeout = 4});
+      run.await_size(2);
+      run.members[0].fate.is_cut = true;
+      test::wait_until(
+          [&] { return run.members.warnings().find("waits for a majority") != std::string::npos; });
+      const std::int64_t reached = run.step_of_second;
+      run.to_leave = is_told ? 1 : -1;
+      is_told ? run.members[1].end.get()
+              : test::check_error<gw::Timeout>([&] { run.members[1].end.get(); }, {"majority"});
+      run.hurries = true;
+      run.members.finish();
+      const std::string newest = gw::Checkpoints(run.folder_of(1)).list().at(0).filename();
+      CHECK(newest >= gw::detail::CheckpointStore::name_of(reached));
+
+      fs::remove_all(run.folder_of(0));
+      fs::rename(run.folder_of(1), run.folder_of(0));
+      Expedition next{run.local, run.samples, 1, true, false, &root};
+      next.hurries = true;
+      next.members.found(1, next.work());
+      next.members.finish();
+      CHECK(next.seen[0].size() < run.samples);
+    });
+  }
+}
+
+TEST_CASE("a newcomer sets aside the checkpoints of another run, but not those of its own") {
+  const test::Folder root;
+  Expedition earlier{std::nullopt, 50, 1, false, false, &root};
+  earlier.members.found(2, earlier.work());
+  earlier.members.finish();
+
+  Expedition run{std::nullopt, 20'000, 1, false, false, &root};
+  run.members.found(1, run.work());
+  for (const int number : {1, 2}) {
+    run.await_size(1);
+    if (number == 2) fs::rename(run.folder_of(1), run.folder_of(2));
+    Member& newcomer = run.members.start(run.work());
+    run.await_size(2);
+    run.to_leave = number;
+    newcomer.end.get();
+  }
+  run.to_leave = 0;
+  run.members.finish();
+  CHECK(fs::exists(run.folder_of(2) / "set-aside-1/step-000000013"));
+  CHECK(fs::exists(run.folder_of(2) / "set-aside-1/best"));
+  CHECK_FALSE(fs::exists(run.folder_of(2) / "set-aside-2"));
+}
+
+TEST_CASE("where periods end by the clock, a step of the warm-up counts as one") {
+  gw::Swarm swarm({.listen = "127.0.0.1:0"});
+  test::MeanModel model;
+  gw::AnyStrategy strategy(
+      test::AnyLocal(swarm, model.params, gw::Dense{}, gw::Sgd{.lr = 0.1f},
+                     {.period = 30, .warm_up_steps = 20, .period_time = gw::Seconds(1)}));
+  gw::Trainer(model, strategy, {.batch_size = 1, .steps = 10}).fit(test::counting(100));
+  CHECK(model.seen.size() == 10);
+}
+
+TEST_CASE("a save goes on through a death, and a newcomer loads nothing") {
+  const test::Folder root;
+  Members members;
+  std::atomic<bool> saved = false;
+  const auto work = [&](gw::AnyBackend& world, Member& member) {
+    test::Bowl model;
+    test::AnyStep dp(world, model.params, gw::TopK{.ratio = 0.1}, gw::AdamW{});
+    if (member.number == 3) {
+      gw::load(root / "saved", dp);
+      CHECK(dp.steps() > 1);
+    }
+    while (!dp.stopping()) {
+      model.backward(0, 0);
+      dp.step({.stop = member.number == 3});
+      if (dp.steps() == 2) saved = true;
+      if (dp.steps() != 1) continue;
+      if (member.number == 0) member.fate.writes_left = 9;
+      gw::save(root / "saved", dp);
+    }
+  };
+  members.found(3, work, {.timeout = 2});
+  test::wait_until([&] { return saved.load(); });
+  members.start(work);
+  members.finish();
+  gw::run_threads(2, [&](gw::AnyBackend& world) {
+    test::Bowl model;
+    test::AnyStep dp(world, model.params, gw::TopK{.ratio = 0.1}, gw::AdamW{});
+    gw::load(root / "saved", dp);
+    CHECK(dp.steps() == 1);
+  });
+}
+
+TEST_CASE("a Trainer in a swarm refuses what it cannot deal") {
+  gw::Swarm swarm({.listen = "127.0.0.1:0"});
+  const auto refuses = [&](const gw::TrainerOptions& options, auto data, const char* words) {
+    test::Job job(swarm, options);
+    test::check_error<gw::InvalidArgument>([&] { job.trainer.fit(data); }, {words});
+  };
+  refuses({.prefetch = 1}, test::counting(4), "cannot take prefetch");
+  refuses({.replicas = 1}, test::counting(4), "cannot take replicas");
+  refuses({}, test::Trickle{test::counting(4)}, "cannot take a stream");
+}
