@@ -130,7 +130,7 @@ bool holds_a_draft(const Folder& folder) {
 }
 
 void survive_kills(int kills_in_each_setting) {
-  std::mt19937 random(1);
+  std::mt19937 random(static_cast<unsigned>(kills_in_each_setting));
   int kills = 0, within_a_save = 0;
   for (const Setting setting :
        {Setting{false, false, true}, {true, false, true}, {false, true, true}, {false, false, false}}) {
@@ -155,7 +155,7 @@ void survive_kills(int kills_in_each_setting) {
           CHECK(start.hash == unbroken);
           break;
         }
-        within_a_save += holds_a_draft(folder) ? 1 : 0;
+        within_a_save += holds_a_draft(folder);
       }
     }
   }

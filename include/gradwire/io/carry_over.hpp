@@ -96,7 +96,7 @@ class CarryOver {
   /// are none where the model file has those weights.
   [[nodiscard]] std::vector<Term> weights_of(const Tensor& tensor) const {
     std::vector<Term> terms;
-    const auto add = [&](std::string_view name, double factor) {
+    const auto add = [&, this](std::string_view name, double factor) {
       const StoredState* state = find(name, tensor);
       if (state != nullptr) terms.emplace_back(state, factor);
       return state != nullptr;

@@ -52,8 +52,8 @@ class Inventory {
 
   /// All ranks call this together. The leader is the `preferred` rank if its folder opens, and else the one
   /// whose folder was saved last. Files with `damage` count as missing.
-  GRADWIRE_COLD Inventory(JointIo& io, const Path& path, int preferred, Damage damage)
-      : io_(&io), path_(path), damage_(std::move(damage)) {
+  GRADWIRE_COLD Inventory(JointIo& io, Path path, int preferred, Damage damage)
+      : io_(&io), path_(std::move(path)), damage_(std::move(damage)) {
     files_.push_back({std::string(model_file)});
     files_.push_back({std::string(state_file)});
     choose_leader(preferred);
@@ -103,7 +103,7 @@ class Inventory {
   }
 
   /// Only on rank 0 is a path that cannot be read an error. Other ranks need not have one.
-  void choose_leader(int preferred) {
+  Packet look_for_common() {
     Finding finding = Finding::nothing;
     std::string cause = text("there is no checkpoint ", quoted_path(path_), ".");
     io_->attempt([&, this] {
@@ -124,8 +124,12 @@ class Inventory {
     own.put(finding);
     own.put(finding == Finding::sound ? time_of(*files_[state].local) : 0);
     own.put_all(finding == Finding::sound ? id_of(*files_[state].local) : cause);
-    std::vector<Packet> packets = io_->share(std::move(own));
+    return own;
+  }
 
+  void choose_leader(int preferred) {
+    std::vector<Packet> packets = io_->share(look_for_common());
+    std::string cause;
     std::optional<std::size_t> latest;
     std::optional<std::string> first_damage;
     for (int rank = 0; rank < io_->size(); ++rank) {
@@ -219,9 +223,9 @@ class Inventory {
     std::string cause;
     for (std::size_t rank = 0; rank < packets.size(); ++rank) {
       const bool has = packets[rank].take<bool>();
-      std::string words = packets[rank].take_all();
-      if (has) checksums[rank] = std::move(words);
-      if (!has && cause.empty()) cause = std::move(words);
+      const std::string words = packets[rank].take_all();
+      if (has) checksums[rank] = words;
+      if (!has && cause.empty()) cause = words;
     }
     const std::string* first = nullptr;
     for (int distance = 0; distance < io_->size(); ++distance) {

@@ -212,8 +212,8 @@ class Stream {
 /// A point in a stream.
 class Event {
  public:
-  GRADWIRE_COLD explicit Event(const Stream& stream, unsigned flags = cudaEventDisableTiming)
-      : stream_(stream) {
+  GRADWIRE_COLD explicit Event(Stream stream, unsigned flags = cudaEventDisableTiming)
+      : stream_(std::move(stream)) {
     const GpuScope scope(stream_.gpu());
     cudaEvent_t event = nullptr;
     check_cuda(cudaEventCreateWithFlags(&event, flags), "create an event");

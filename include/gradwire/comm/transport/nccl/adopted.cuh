@@ -56,8 +56,8 @@ GRADWIRE_COLD inline std::shared_ptr<Communicator> duplicate(ncclComm_t theirs, 
 /// which NCCL does not keep apart.
 class HostOverNcclWire final : public Wire {
  public:
-  HostOverNcclWire(std::shared_ptr<Communicator> nccl, const Stream& stream, int id)
-      : nccl_(std::move(nccl)), stream_(stream), id_(id) {}
+  HostOverNcclWire(std::shared_ptr<Communicator> nccl, Stream stream, int id)
+      : nccl_(std::move(nccl)), stream_(std::move(stream)), id_(id) {}
 
   void transfer(Lane lane, std::span<const Send> sends, std::span<const Receive> receives,
                 Deadline& deadline) override {

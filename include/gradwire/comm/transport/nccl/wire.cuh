@@ -48,8 +48,11 @@ struct NcclCollective {
 /// and after each group, and none makes such a call while only some have launched.
 class NcclWire final : public Wire {
  public:
-  NcclWire(std::shared_ptr<Communicator> nccl, const Stream& stream, Group& host)
-      : nccl_(std::move(nccl)), stream_(stream), host_(host), greetings_(nccl_->members().size()) {}
+  NcclWire(std::shared_ptr<Communicator> nccl, Stream stream, Group& host)
+      : nccl_(std::move(nccl)),
+        stream_(std::move(stream)),
+        host_(host),
+        greetings_(nccl_->members().size()) {}
 
   [[nodiscard]] const Communicator& nccl() const { return *nccl_; }
 
