@@ -22,21 +22,20 @@ def main() -> None:
     # As under ZeRO-1, each rank has all weights, and the moments of half of them.
     state = {f"layers.{i}.weight": torch.ones(LENGTH) for i in range(TENSORS)}
     state |= {f"{name}.{i}": torch.ones(LENGTH) for name in ("exp_avg", "exp_avg_sq") for i in range(rank, TENSORS, dist.get_world_size())}
-    for cached in False, True:
-        writer = dcp.FileSystemWriter(folder[0], cache_staged_state_dict=cached)
-        stalls, totals = [], []
-        for _ in range(4):
-            dist.barrier()
-            start = time.perf_counter()
-            saving = dcp.async_save(state, storage_writer=writer)
-            stalls.append(time.perf_counter() - start)
-            saving.result()
-            totals.append(time.perf_counter() - start)
-        slowest = torch.tensor(stalls)
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        if rank == 0:
-            print(f"{'with' if cached else 'without'} its cache: a stall of {median(slowest[1:].tolist()):.2f} s; the first {slowest[0]:.2f} s; written after {median(totals):.2f} s")
+    # Its cache of the staged state is off, since that pins memory, which takes a GPU.
+    writer = dcp.FileSystemWriter(folder[0])
+    stalls, totals = [], []
+    for _ in range(4):
+        dist.barrier()
+        start = time.perf_counter()
+        saving = dcp.async_save(state, storage_writer=writer)
+        stalls.append(time.perf_counter() - start)
+        saving.result()
+        totals.append(time.perf_counter() - start)
+    slowest = torch.tensor(stalls)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
     if rank == 0:
+        print(f"a stall of {median(slowest[1:].tolist()):.2f} s; the first {slowest[0]:.2f} s; written after {median(totals):.2f} s")
         shutil.rmtree(folder[0])
     dist.destroy_process_group()
 
