@@ -61,8 +61,10 @@ nlohmann::json step(gw::AnyBackend& mpi, const std::vector<std::string>& argumen
   return {{"tls", ms[0]}, {"mpi", ms[1]}};
 }
 
-/// The step of a `Swarm` beside that of `Tcp`. The arguments are a model and a spec.
+/// The step of a `Swarm` beside that of `Tcp`, with its backward. The arguments are a model and a spec. Steps
+/// follow each other as in training, since a barrier between them would add or hide a flight.
 nlohmann::json swarm(gw::AnyBackend& mpi, const std::vector<std::string>& arguments) {
+  constexpr int steps = 10;
   gw::Tcp tcp = join(mpi, true);
   gw::SwarmOptions options{.listen = "0.0.0.0:29501", .min_ranks = mpi.size(), .secret = draw_secret(mpi)};
   if (mpi.rank() > 0) options.join = {"10.77.0.1:29501"};
@@ -70,10 +72,16 @@ nlohmann::json swarm(gw::AnyBackend& mpi, const std::vector<std::string>& argume
   const Layout layout{shapes_named(arguments.at(0))};
   Ours over_tcp(tcp, layout, gw::parse_codec(arguments.at(1))),
       in_swarm(members, layout, gw::parse_codec(arguments[1]));
-  const std::vector racers{over_tcp.racer(), in_swarm.racer()};
-  medians(mpi, 3, racers);
-  const std::vector<double> ms = medians(mpi, 9, racers);
-  return {{"tcp", ms[0]}, {"swarm", ms[1]}};
+  const auto train = [](const Racer& one_step) {
+    return Racer{[=] {
+      for (int step = 0; step < steps; ++step) {
+        one_step.prepare();
+        one_step.run();
+      }
+    }};
+  };
+  const std::vector<double> ms = medians(mpi, 3, {train(over_tcp.racer()), train(in_swarm.racer())});
+  return {{"tcp", ms[0] / steps}, {"swarm", ms[1] / steps}};
 }
 
 /// `LocalSgd` with 4 bits and a period of 30, on 25M weights whose backward is a sleep of 100 ms. The

@@ -161,7 +161,7 @@ gw::detail::Agreement Job::agreement() const {
 }
 
 OutputLock Job::join(gw::AnyBackend& world) const {
-  if (world.swarm() && world.swarm()->is_newcomer()) return {};
+  if (world.is_newcomer()) return {};
   gw::detail::Agreement all = agreement();
   all.add("--resume", settings_.resume ? "it on" : "it off");
   gw::detail::run_jointly(world.channel(), settings_.program, [&](gw::detail::Channel& channel) {
@@ -180,7 +180,7 @@ void Job::start(Training& training, const std::string& data) const {
   require_patterns_used(s, parameters.tensors());
   if (const auto& swarm = world.swarm()) {
     swarm->carry("its flags", agreement(), [](gw::StateVisitor /*visit*/) {});
-    if (swarm->is_newcomer()) std::cout << "joined a swarm of " << world.size() << " members\n" << std::flush;
+    if (world.is_newcomer()) std::cout << "joined a swarm of " << world.size() << " members\n" << std::flush;
   }
   if (world.rank() == 0) {
     if (s.trains() && s.no_checkpoints && !checkpoints_of(s).list().empty())

@@ -134,9 +134,6 @@ class Swarm final : public AnyBackend {
       : AnyBackend(std::make_shared<detail::SwarmWorld>(detail::swarm_settings(where),
                                                         detail::WaitPolicy(options))) {}
 
-  /// Whether the run had begun without this process, which has not made its first step yet.
-  [[nodiscard]] bool is_newcomer() const { return swarm()->is_newcomer(); }
-
   /// Has members send `state` to newcomers, such as an optimizer of the program's. Every process calls it
   /// once before its first step, and a newcomer then has the members' values. What `state` borrows must
   /// outlive the last step.

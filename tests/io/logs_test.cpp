@@ -48,6 +48,26 @@ TEST_CASE(
       two_ranks);
 }
 
+TEST_CASE("a step's record that cannot be written stops the run, with its error on all ranks") {
+  struct FullLog : gw::Log {
+    FullLog() : Log("full", 2) {}
+    void open(Mark& /*mark*/) override {}
+    void append(const gw::LogRecord& /*record*/, Mark& /*mark*/) override {
+      throw gw::Error("the disk is full");
+    }
+  };
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        Job job(world, {.batch_size = 1});
+        FullLog log;
+        job.trainer.add(log);
+        check_error([&] { job.trainer.fit(counting(100)); }, {"the disk is full"});
+        CHECK(job.trainer.position().step == 3);
+        world.barrier();
+      },
+      two_ranks);
+}
+
 TEST_CASE("a log goes on after an editor has saved it, or a crash has torn its last line") {
   gw::run_threads(1, [](gw::AnyBackend& world) {
     const Folder folder;

@@ -275,6 +275,81 @@ TEST_CASE("a newcomer sets aside the checkpoints of another run, but not those o
   CHECK_FALSE(fs::exists(run.folder_of(2) / "set-aside-2"));
 }
 
+TEST_CASE("a member that takes over the log sets aside that of another run") {
+  const test::Folder root;
+  Expedition run{std::nullopt, 20'000, 1, false, false, &root};
+  const std::string other = "epoch,step,name,value\n7,7,\"other\",7\n";
+  for (const int number : {1, 2}) {
+    fs::create_directories(run.folder_of(number));
+    test::write_text(run.folder_of(number) / "log.csv", other);
+  }
+  run.members.found(2, run.work());
+  run.await_size(2);
+  run.members.start(run.work());
+  for (const int number : {0, 1, 2}) {
+    run.await_size(3 - number);
+    run.to_leave = number;
+  }
+  run.members.finish();
+  for (const int number : {1, 2}) {
+    CHECK(test::text_of(run.folder_of(number) / "log.csv.before-1") == other);
+    const std::string log = test::text_of(run.folder_of(number) / "log.csv");
+    CHECK(log.starts_with("epoch,step,name,value\n1,"));
+    CHECK(log.find("other") == std::string::npos);
+  }
+}
+
+TEST_CASE("a step's record has the mean of all members, and costs them no transaction") {
+  const test::Folder root;
+  Members members;
+  std::array<std::uint64_t, 2> messages{};
+  std::atomic<int> every = 0;
+  const auto work = [&](gw::AnyBackend& world, Member& /*member*/) {
+    test::MeanModel model;
+    gw::AnyStrategy strategy(
+        test::AnyLocal(world, model.params, gw::Dense{}, gw::Sgd{.lr = 0}, {.period = 2, .delay = 2}));
+    gw::Trainer trainer(model, strategy, {.batch_size = 1, .shuffle = false});
+    gw::CsvLog log(root / "log.csv", every.load());
+    trainer.add(log);
+    std::ranges::fill(model.w, 0.0f);
+    const std::uint64_t before = world.messages_sent();
+    trainer.fit(test::counting(12));
+    if (world.rank() == 0) messages.at(static_cast<std::size_t>(every)) = world.messages_sent() - before;
+  };
+  members.found(3, work);
+  members.finish();
+  Members logging;
+  every = 1;
+  logging.found(3, work);
+  logging.finish();
+  CHECK(messages[1] == messages[0]);
+  // The samples of step 4 are 9, 10 and 11, and the loss is half their square.
+  CHECK(test::text_of(root / "log.csv").find("1,4,\"step/loss\",50.33333") != std::string::npos);
+}
+
+TEST_CASE("a member that leaves trains on nothing that a checkpoint would lack") {
+  const test::Folder root;
+  Expedition run{gw::LocalOptions{.period = 40, .delay = 10}, 3000, 1, false, false, &root};
+  run.members.found(2, run.work());
+  run.await_size(2);
+  run.to_leave = 0;
+  run.members[0].end.get();
+  run.to_leave = 1;
+  run.members.finish();
+  // The last average of each is that of a whole period, and the steps that it was under way for are empty.
+  for (const int number : {0, 1}) CHECK(run.seen[number].size() % 80 == 0);
+
+  fs::remove_all(run.folder_of(0));
+  fs::rename(run.folder_of(1), run.folder_of(0));
+  Expedition next{run.local, run.samples, 1, true, false, &root};
+  next.hurries = true;
+  next.members.found(1, next.work());
+  next.members.finish();
+  std::vector<int> counts = run.counts_without(-1);
+  std::ranges::transform(counts, next.counts_without(-1), counts.begin(), std::plus());
+  CHECK(std::ranges::count(counts, 1) == run.samples);
+}
+
 TEST_CASE("where periods end by the clock, a step of the warm-up counts as one") {
   gw::Swarm swarm({.listen = "127.0.0.1:0"});
   test::MeanModel model;

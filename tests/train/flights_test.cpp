@@ -52,6 +52,25 @@ TEST_CASE("a Trainer's own messages do not grow with tensors, buffers, metrics o
       of_size(2));
 }
 
+TEST_CASE("a step's record costs one message to each rank, however many logs there are") {
+  on_every_backend(
+      [](gw::AnyBackend& world) {
+        const Folder folder(world.rank());
+        const auto messages_of_a_fit = [&](int every_steps) {
+          Job job(world, {.batch_size = 1});
+          gw::CsvLog csv(folder / "csv", every_steps);
+          gw::JsonLinesLog json(folder / "json", every_steps);
+          job.trainer.add(csv);
+          job.trainer.add(json);
+          const std::uint64_t before = world.messages_sent();
+          job.trainer.fit(counting(20));
+          return world.messages_sent() - before;
+        };
+        CHECK(messages_of_a_fit(1) == messages_of_a_fit(0) + 10);
+      },
+      of_size(2));
+}
+
 TEST_CASE("reading the servers' state takes no more transfers for more tensors") {
   on_every_backend(
       [](gw::AnyBackend& world) {

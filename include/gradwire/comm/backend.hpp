@@ -33,6 +33,18 @@ auto bytes_of(R& elements) {
 template <Elements R>
 inline constexpr DType dtype_in = dtype_of<std::ranges::range_value_t<R>>();
 
+/// Gives `channel` to `body`. In a swarm it gets the members' channel instead, and is run again if they
+/// change meanwhile.
+inline void jointly(Channel& channel, FunctionRef<void(Channel&)> body) {
+  ChangingWorld* const swarm = channel.link().changing_world();
+  swarm != nullptr ? swarm->jointly(body) : body(channel);
+}
+
+/// The same, as one operation of the channel.
+inline void run_jointly(Channel& channel, std::string_view operation, FunctionRef<void(Channel&)> body) {
+  jointly(channel, [&](Channel& members) { members.run(operation, [&] { body(members); }); });
+}
+
 }  // namespace detail
 
 /// A world of ranks and its collectives. Every backend is one, so code that chooses its backend at run time
@@ -54,7 +66,7 @@ class AnyBackend {
 
   /// Runs `body`, which makes calls on this world. A swarm does so again if its members change meanwhile.
   void jointly(detail::FunctionRef<void()> body) const {
-    swarm_ ? swarm_->jointly([&](detail::Channel& /*channel*/) { body(); }) : body();
+    detail::jointly(channel(), [&](detail::Channel& /*members*/) { body(); });
   }
 
   // For all.
@@ -67,9 +79,12 @@ class AnyBackend {
   /// What this rank has sent through this world's own calls. Each sync counts for itself.
   [[nodiscard]] std::uint64_t bytes_sent() const { return channel().bytes_sent(); }
   [[nodiscard]] std::uint64_t messages_sent() const { return channel().messages_sent(); }
+  /// Whether this process has joined a `Swarm` whose run had begun, and has not made its first step yet.
+  [[nodiscard]] bool is_newcomer() const { return swarm_ && swarm_->is_newcomer(); }
 
   void barrier() {
-    jointly([this] { channel().run("barrier", [&] { channel().meet(detail::Call("barrier")); }); });
+    detail::run_jointly(channel(), "barrier",
+                        [](detail::Channel& members) { members.meet(detail::Call("barrier")); });
   }
 
   /// Waits, up to the deadline, for this rank's calls on a GPU's memory, which return once they are queued.

@@ -133,7 +133,12 @@ class ChangingWorld {
   /// What the attendance of the next step is to say of this member: how far it has come with that step, and
   /// whether it then leaves. A step with a progress of -1 has none.
   virtual void set_progress(std::int64_t progress, bool leaves) = 0;
+  /// Whether the last step that was launched in the background says that this member leaves.
+  [[nodiscard]] virtual bool has_announced_leave() const = 0;
   [[nodiscard]] virtual const Attendance& attendance() const = 0;
+  /// Adds to rank 0's `figures` those that the others give for the same `step`, and returns of how many
+  /// members they then are. It is no transaction, so it leaves out a member that is gone or seconds late.
+  virtual int sum_on_oldest(std::int64_t step, std::span<double> figures) = 0;
 };
 
 }  // namespace detail

@@ -43,14 +43,6 @@ GRADWIRE_COLD inline Packet broadcast_packet(Channel& channel, std::string_view 
   return packet;
 }
 
-/// Runs `body` as an operation of `channel`. In a swarm it gets the members' channel instead, and is run
-/// again if they change meanwhile.
-inline void run_jointly(Channel& channel, std::string_view operation, FunctionRef<void(Channel&)> body) {
-  const auto run = [&](Channel& on) { on.run(operation, [&] { body(on); }); };
-  ChangingWorld* const swarm = channel.link().changing_world();
-  swarm != nullptr ? swarm->jointly(run) : run(channel);
-}
-
 GRADWIRE_COLD inline Packet broadcast_packet(AnyBackend& world, std::string_view operation,
                                              const Packet& own) {
   Packet first;

@@ -88,18 +88,6 @@ class CheckpointKeeper {
     return recalled;
   }
 
-  /// A swarm marks its folders, so that a member that is started again knows the run's checkpoints.
-  [[nodiscard]] bool is_marked(std::uint64_t run) const {
-    return is_there(store_.folder() / text(mark_prefix, run));
-  }
-
-  GRADWIRE_COLD void mark(std::uint64_t run) const {
-    for (const Path& entry : entries_of(store_.folder())) {
-      if (entry.filename().native().starts_with(mark_prefix)) std::filesystem::remove(entry);
-    }
-    File::to_write(store_.folder() / text(mark_prefix, run)).sync();
-  }
-
   /// If "best" holds a partial epoch that the run has since gone on with, this puts back the best whole
   /// epoch, or removes "best" if there is none.
   void withdraw_partial_best(bool has_record) const {
@@ -110,7 +98,6 @@ class CheckpointKeeper {
  private:
   /// Holds the best whole epoch while "best" holds an epoch that was cut short.
   static constexpr const char* whole_best_name = "best-whole-epoch";
-  static constexpr const char* mark_prefix = ".gradwire-swarm-";
 
   /// Anything else that has the name is moved away only now that the save has succeeded.
   void commit(const Channel& channel, const std::string& name, bool keeps_whole_best) const {

@@ -11,9 +11,8 @@
 #include <vector>
 
 #include "gradwire/io/background_saves.hpp"
-#include "gradwire/io/checkpoint_keeper.hpp"
 #include "gradwire/io/load.hpp"
-#include "gradwire/io/save.hpp"
+#include "gradwire/io/swarm_keeper.hpp"
 
 namespace gradwire {
 
@@ -39,6 +38,7 @@ class Checkpoints : public Callback {
   explicit Checkpoints(std::filesystem::path folder, const CheckpointOptions& options = {},
                        UserState user = {})
       : keeper_(std::move(folder), static_cast<std::size_t>(options.keep)),
+        in_swarm_(keeper_),
         options_(options),
         user_(std::move(user)) {
     detail::require_at_least("Checkpoints' every_steps", options.every_steps, 0);
@@ -90,7 +90,7 @@ class Checkpoints : public Callback {
   /// damaged or if rank 0 cannot read its folder. A newcomer to a `Swarm` has nothing to resume.
   // NOLINTNEXTLINE(modernize-use-nodiscard)
   GRADWIRE_COLD std::optional<std::filesystem::path> resume(const detail::Replica& replica) const {
-    if (is_newcomer(replica)) return std::nullopt;
+    if (replica.world.is_newcomer()) return std::nullopt;
     replica.parameters.status().for_saves(&detail::PendingSaves::finish);
     auto [leader, names] = find_latest(replica.world);
     while (!names.exhausted()) {
@@ -111,12 +111,12 @@ class Checkpoints : public Callback {
   void on_start(Run& run) override {
     saved_ = run.position();
     has_lock_ = ends_within_epoch_ = false;
-    sites_found_in_.reset();
-    may_hold_partial_best_ = best_ && !is_newcomer(run);
-    if (is_newcomer(run)) return;
+    in_swarm_.forget_election();
+    may_hold_partial_best_ = best_ && !run.world().is_newcomer();
+    if (run.world().is_newcomer()) return;
     if (best_) best_->forget();
     detail::Packet record =
-        !run.world().swarm() || keeps_in_swarm(run) ? start_folders(run) : detail::Packet();
+        !run.world().swarm() || in_swarm_.keeps(run.world()) ? start_folders(run) : detail::Packet();
     if (run.world().swarm()) record = detail::broadcast_packet(run.world(), "save", record);
     if (record.exhausted() || !best_) return;
     best_->visit_state(
@@ -170,10 +170,11 @@ class Checkpoints : public Callback {
 
   /// Within a `fit`: whether this is the first of the ranks that share its folder.
   [[nodiscard]] bool is_keeper() const {
-    return sites_found_in_ ? keeps_in_swarm_ && has_claimed_ : background_ && background_->sites().keeps();
+    return in_swarm_.has_held_election() ? in_swarm_.is_in_charge()
+                                         : background_ && background_->sites().keeps();
   }
   /// Whether this is a newcomer to a swarm whose folder was not the run's until its first save.
-  [[nodiscard]] bool has_found_other_run() const { return has_found_other_run_; }
+  [[nodiscard]] bool has_found_other_run() const { return in_swarm_.has_found_other_run(); }
 
  private:
   static bool is_due(std::int64_t number, std::int64_t every) { return every > 0 && number % every == 0; }
@@ -183,52 +184,16 @@ class Checkpoints : public Callback {
     return {.step = step, .prunes = replica.parameters.status().failed_steps == 0};
   }
 
-  static bool is_newcomer(const detail::Replica& replica) {
-    return replica.world.swarm() && replica.world.swarm()->is_newcomer();
-  }
-
-  /// It costs flights only when the members have changed.
-  [[nodiscard]] bool keeps_in_swarm(const detail::Replica& replica) const {
-    if (sites_found_in_ != replica.world.swarm()->number())
-      keeps_in_swarm_ = detail::keeps_for_swarm(replica.world, [this] { return keeper_.place_of_probe(); });
-    sites_found_in_ = replica.world.swarm()->number();
-    return keeps_in_swarm_;
-  }
-
-  /// Whether this rank has a part in a save. In a swarm, a keeper that was cut off may still hold the
-  /// folder's lock, and one that has gone must not replace what the others have saved since.
+  /// Whether this rank has a part in a save.
   [[nodiscard]] bool takes_part(const detail::Replica& replica, const detail::SaveOrder& order) const {
     if (!replica.world.swarm()) return true;
-    detail::ChangingWorld& swarm = *replica.world.swarm();
-    if (!keeps_in_swarm(replica)) {
+    if (!in_swarm_.keeps(replica.world)) {
       if (background_) background_->join();
       keeper_.unlock();
       return has_lock_ = false;
     }
-    const bool is_member = swarm.number() != 0, is_runs = keeper_.is_marked(swarm.run_id());
-    if (!is_member && is_runs && !keeper_.store().later_than(order.step.value_or(-1)).empty()) return false;
-    try {
-      keeper_.lock(swarm.channel(), has_lock_ || (is_member && is_runs));
-    } catch (const Error&) {
-      if (is_member)
-        swarm.channel().warn("a checkpoint is left out, because " +
-                             detail::cause_of(std::current_exception()));
-      return false;
-    }
-    if (!std::exchange(has_lock_, true)) claim_folder(swarm);
-    return true;
-  }
-
-  /// A founder has chosen what to resume. A newcomer has not, so its folder may hold any other run.
-  void claim_folder(detail::ChangingWorld& swarm) const {
-    has_claimed_ = true;
-    if (keeper_.is_marked(swarm.run_id())) return;
-    if (swarm.has_joined_late()) {
-      std::optional<BestSoFar> none;
-      keeper_.start_run(swarm.channel(), 0, none);
-      has_found_other_run_ = true;
-    }
-    keeper_.mark(swarm.run_id());
+    if (!in_swarm_.lock(*replica.world.swarm(), order.step, has_lock_)) return false;
+    return has_lock_ = true;
   }
 
   /// Returns the record of the best epoch that a keeper has found, if any.
@@ -242,7 +207,7 @@ class Checkpoints : public Callback {
         std::optional<BestSoFar> found = best_;
         if (keeper_.start_run(run.world().channel(), saved_.step, found))
           found->visit_state([&](const State& state) { record.put_all(state.values.bytes()); });
-        if (run.world().swarm()) claim_folder(*run.world().swarm());
+        if (run.world().swarm()) in_swarm_.claim(*run.world().swarm());
       });
     }
     std::vector<detail::Packet> records = io.share(std::move(record));
@@ -364,12 +329,10 @@ class Checkpoints : public Callback {
   }
 
   detail::CheckpointKeeper keeper_;
+  mutable detail::SwarmKeeper in_swarm_;
   CheckpointOptions options_;
   UserState user_;
   mutable bool has_lock_ = false;  ///< Is true on all ranks once their keepers have got their locks.
-  mutable std::optional<std::uint32_t>
-      sites_found_in_;  ///< The membership of a swarm for which the next holds.
-  mutable bool keeps_in_swarm_ = false, has_claimed_ = false, has_found_other_run_ = false;
   std::optional<BestSoFar> best_;  ///< The record of the whole epochs.
   bool ends_within_epoch_ = false, may_hold_partial_best_ = false;
   Position saved_;

@@ -239,7 +239,7 @@ GRADWIRE_COLD inline void load_settled(JointIo& io, const Path& path, const Repl
 
 GRADWIRE_COLD inline void load_from(int leader, const Path& path, const Replica& replica,
                                     const UserState& user) {
-  if (replica.world.swarm() && replica.world.swarm()->is_newcomer()) return;
+  if (replica.world.is_newcomer()) return;
   replica.parameters.status().for_saves(&PendingSaves::finish);
   // A `Trainer` stays settled until its next step, so that its tensors hold the model that was saved.
   if (replica->is_trainer()) replica->settle();

@@ -1,14 +1,14 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <exception>
 #include <filesystem>
 #include <memory>
-#include <span>
 #include <utility>
 
 #include "gradwire/io/joint_io.hpp"
 #include "gradwire/io/path_lock.hpp"
+#include "gradwire/io/run_mark.hpp"
 #include "gradwire/train/callback.hpp"
 
 namespace gradwire {
@@ -40,11 +40,15 @@ class Log : public Callback {
     mark_ = {step, step == 0 ? 0 : mark_.lines};
     if (step > 0 && !known) mark_.lines = Mark::all_lines;
     if (before_partial_.step > step) before_partial_ = {};
+    failure_ = nullptr;
+    open_ = false;
     detail::on_rank_0(run.world(), "log", [&, this] {
+      if (run.world().is_newcomer()) return;
       if (const auto warning = lock_ ? lock_->acquire() : std::nullopt) run.world().channel().warn(*warning);
       open(mark_);
+      open_ = true;
+      if (lock_ && run.world().swarm()) run_mark().set(run.world().swarm()->run_id());
     });
-    open_ = run.world().rank() == 0;
     has_lock_ = true;
     drops_partial_ = before_partial_.step >= 0;
   }
@@ -53,34 +57,47 @@ class Log : public Callback {
     return every_steps_ > 0 && step % every_steps_ == 0;
   }
 
+  /// No rank waits to hear whether the record could be written. If not, the run stops, and `fit` throws.
   void on_step(Run& run, const StepReport& report) final {
     if (!talks_at(report.step)) return;
-    const Totals totals = run.totals();
-    const auto count = static_cast<double>(report.count);
-    std::array<double, 4> sums{};
-    run.world().jointly([&] {
-      sums = {report.loss * count, totals.bytes_sent, count, count > 0 ? report.result.grad_norm * count : 0};
-      run.world().all_reduce(sums);
-    });
+    const detail::StepMeans& means = run.means_of(report);
+    if (run.world().rank() != 0) return follow(report.step);
+    if (failure_) return;
     LogRecord record{report.epoch,
                      report.step,
-                     {{"step/loss", sums[0] / sums[2]},
+                     {{"step/loss", means.loss},
                       {"step/lr", report.lr},
-                      {"step/grad_norm", sums[3] / sums[2]},
+                      {"step/grad_norm", means.grad_norm},
                       {"step/loss_scale", report.loss_scale},
-                      {"step/total_seconds", totals.seconds},
-                      {"step/total_bytes_sent", sums[1] / run.world().size()}}};
+                      {"step/total_seconds", run.totals().seconds},
+                      {"step/total_bytes_sent", means.bytes_sent}}};
     if (run.world().swarm()) record.values["step/members"] = run.world().size();
-    write_for_all(run, record);
+    try {
+      take_over(run);
+      write(record);
+    } catch (const std::exception&) {
+      if (run.world().swarm()) throw;  // The next member takes its place.
+      failure_ = std::current_exception();
+      run.stop();
+    }
   }
 
   void on_epoch(Run& run, const EpochReport& report) final {
-    write_for_all(run, {report.epoch, report.step, report.values()}, report.whole);
+    detail::on_rank_0(run.world(), "log", [&, this] {
+      if (failure_) std::rethrow_exception(failure_);
+      const LogRecord record{report.epoch, report.step, report.values()};
+      take_over(run);
+      report.whole ? write(record) : write_partial(record);
+    });
+    if (run.world().rank() != 0) follow(report.step);
   }
 
-  void on_end(Run& /*run*/) override {
+  void on_end(Run& run) override {
     has_lock_ = drops_partial_ = false;
     if (lock_) lock_->release();
+    detail::on_rank_0(run.world(), "log", [this] {
+      if (failure_) std::rethrow_exception(failure_);
+    });
   }
 
   void visit_state(StateVisitor visit) final {
@@ -120,19 +137,33 @@ class Log : public Callback {
     drop_partial(mark_);
   }
 
-  void write_for_all(Run& run, const LogRecord& record, bool whole = true) {
-    detail::on_rank_0(run.world(), "log", [&, this] {
-      if (whole) return write(record);
-      prepare();
-      mark_.step = record.step;
-      before_partial_ = mark_;
-      append_partial(record, mark_);
-    });
-    if (run.world().rank() == 0) return;
-    // If rank 0 is lost, another rank continues its log.
-    mark_ = {record.step, Mark::all_lines};
+  void write_partial(const LogRecord& record) {
+    prepare();
+    mark_.step = record.step;
+    before_partial_ = mark_;
+    append_partial(record, mark_);
+  }
+
+  /// On the other ranks, one of which continues the log if rank 0 is lost.
+  void follow(std::int64_t step) {
+    mark_ = {step, Mark::all_lines};
     before_partial_ = {};
     drops_partial_ = false;
+  }
+
+  [[nodiscard]] detail::RunMark run_mark() const {
+    return detail::RunMark(path_.parent_path(), "." + path_.filename().string());
+  }
+
+  /// A member of a swarm that has become its rank 0 may find another run's log, and then starts anew.
+  void take_over(const Run& run) {
+    const auto& swarm = run.world().swarm();
+    if (open_ || !lock_ || !swarm || run_mark().names(swarm->run_id())) return;
+    mark_ = {0, 0};
+    has_lock_ = drops_partial_ = false;
+    prepare();
+    has_lock_ = true;
+    run_mark().set(swarm->run_id());
   }
 
   /// Opens the log, and drops all that came after `mark`.
@@ -148,7 +179,8 @@ class Log : public Callback {
   Count every_steps_;
   std::shared_ptr<detail::PathLock> lock_;
   Mark mark_;
-  Mark before_partial_;  ///< The step is -1 unless the log ends with the report of a partial epoch.
+  Mark before_partial_;         ///< The step is -1 unless the log ends with the report of a partial epoch.
+  std::exception_ptr failure_;  ///< Of a step's record, on rank 0.
   bool open_ = false;
   bool has_lock_ = false;  ///< Is true within a `fit` whose rank 0 has got the lock.
   /// Is true from the start of a `fit` that goes on with a partial epoch.

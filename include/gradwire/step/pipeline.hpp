@@ -164,16 +164,8 @@ class Pipeline {
       }
       reducer_.run("step", [&, this] { decide(weighed, optimizer, follow); });
     };
-    const auto attempt_in_swarm = [&, this] {
-      try {
-        attempt();
-      } catch (...) {
-        undecided_ = has_exchanged = false;
-        throw;
-      }
-    };
     try {
-      seat_ ? seat_->run(trainee, attempt_in_swarm) : attempt();
+      seat_ ? seat_->run(trainee, attempt, [&, this] { undecided_ = has_exchanged = false; }) : attempt();
     } catch (const LeftBehind&) {
       drops_step_ = had_begun;
       throw;

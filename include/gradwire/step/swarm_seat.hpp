@@ -107,12 +107,14 @@ class SwarmSeat {
   }
 
   /// Runs `attempt` until it has come to its `commit`, which it may call itself before it changes anything.
-  void run(Trainee* trainee, FunctionRef<void()> attempt) {
+  /// After one that has failed, it calls `forget`.
+  void run(Trainee* trainee, FunctionRef<void()> attempt, FunctionRef<void()> forget) {
     for (;;) {
       if (!is_open_) open(trainee);
       try {
         return attempt();
       } catch (...) {
+        forget();
         if (!std::exchange(is_open_, false)) throw;
         for (const std::size_t slot : copied_) step_->device.copy(copy_of(slot), gradient_of(slot));
         swarm_->recover();

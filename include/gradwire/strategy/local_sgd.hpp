@@ -182,7 +182,7 @@ class LocalSgd {
 
   /// Makes the weights in rank 0's tensors the anchor and every rank's own, and copies its buffers.
   GRADWIRE_COLD void broadcast_weights() {
-    if (swarm() == nullptr || !swarm()->is_newcomer()) broadcast(false);
+    if (!world_->is_newcomer()) broadcast(false);
   }
 
   /// Calls `visit(const State&)` on each piece of this rank's state. It waits for an average that is under

@@ -24,11 +24,18 @@ namespace gradwire::detail {
 /// Each membership has so many channels of the mesh.
 inline constexpr std::uint32_t channels_per_membership = 3;
 
+/// What a member has to add to the log's record of a step.
+struct StepFigures {
+  std::int64_t step;
+  std::vector<double> values;
+};
+
 /// Another process, as a node knows it.
 struct Contact {
   Courier courier;
   std::deque<Letter> letters{};
   bool has_lost_letters = false;
+  std::deque<StepFigures> figures{};
   Card card{};
   std::vector<MemberId> neighbours{};
   Seconds spoke_at{}, carried_at{};
@@ -118,12 +125,21 @@ class Node final : public MeshWarden {
     contacts_.erase(id);
   }
 
+  void send(MemberId to, const StepFigures& figures) {
+    start_message(Topic::figures);
+    outbox_.put(figures.step);
+    outbox_.put_all(figures.values);
+    post(to);
+  }
+
   void receive(int from, std::span<const std::byte> control) override {
     inbox_.assign(control);
     Contact& contact = contact_of(from);
     const auto topic = inbox_.take<Topic>();
     if (topic == Topic::cards) return take_cards(from);
     if (topic == Topic::presence) return take_presence(contact);
+    if (topic == Topic::figures)
+      return contact.figures.push_back({inbox_.take<std::int64_t>(), inbox_.take_all<std::vector<double>>()});
     const auto head = inbox_.take<MembershipMessage::Head>();
     protocol_.receive(from, {head, take_membership()});
     follow_protocol();
@@ -161,7 +177,7 @@ class Node final : public MeshWarden {
   }
 
  private:
-  enum class Topic : std::uint8_t { membership, presence, cards };
+  enum class Topic : std::uint8_t { membership, presence, cards, figures };
 
   struct NamedCard {
     std::int64_t id;

@@ -6,6 +6,7 @@
 
 #include "gradwire/strategy/replica.hpp"
 #include "gradwire/train/run_plan.hpp"
+#include "gradwire/train/step_means.hpp"
 
 namespace gradwire {
 
@@ -40,6 +41,9 @@ class Run {
 
   /// Calls `use` while the tensors hold the current common weights, unless that would need other ranks.
   virtual void peek(detail::FunctionRef<void()> use) = 0;
+  /// Within `on_step`: the `means_on_rank_0` of that step. Only the first callback that asks causes a
+  /// message.
+  virtual const detail::StepMeans& means_of(const StepReport& report) = 0;
   /// Visits the state whose length varies, which `visit_state` leaves out.
   virtual void visit_records(StateVisitor visit) = 0;
   /// Tells the run the keys of a loaded checkpoint that nobody has asked for.

@@ -24,8 +24,8 @@ struct Lot {
 /// message.
 ///
 /// A step has a lot for each seat. Lots count as done once an average, or a synchronous step, has shared what
-/// was learnt from them. Those of a member that dies before that, or that a slow member has not come to in a
-/// round that ends by the clock, are dealt again before any new ones.
+/// was learnt from them. Those of a member that dies or leaves before that, or that a slow member has not
+/// come to in a round that ends by the clock, are dealt again before any new ones.
 class Dealer {
  public:
   /// The number of samples, and how they are cut into lots.
@@ -79,12 +79,12 @@ class Dealer {
 
   [[nodiscard]] bool has_settled(const Attendance& attendance) const { return attendance.serial == settled_; }
 
-  /// After an average or a synchronous step. One who leaves in order hands over what it has not shared.
+  /// After an average or a synchronous step.
   void settle(const Attendance& attendance, std::span<const MemberId> members) {
     settled_ = attendance.serial;
     for (const Attendance::Entry& entry : attendance.entries) {
       std::erase_if(unshared_, [&](const Dealt& dealt) {
-        return dealt.member == entry.member && (entry.leaves != 0 || dealt.step <= entry.progress);
+        return dealt.member == entry.member && dealt.step <= entry.progress;
       });
       if (entry.leaves != 0 && std::erase(seats_, entry.member) > 0) retired_.push_back(entry.member);
     }
@@ -146,13 +146,16 @@ class Dealer {
     return {pass, {cursor.fresh - length, cursor.fresh}};
   }
 
+  /// It takes back the unshared lots of all who have no seat then.
   void unseat_all_but(std::span<const MemberId> members) {
-    const auto is_gone = [&](std::int64_t member) { return !is_in(members, static_cast<MemberId>(member)); };
+    std::erase_if(seats_, [&](MemberId member) { return !is_in(members, member); });
+    const auto is_orphan = [this](const Dealt& dealt) {
+      return !is_in(seats_, static_cast<MemberId>(dealt.member));
+    };
     for (const Dealt& dealt : unshared_) {
-      if (is_gone(dealt.member)) returned_.push_back(dealt.lot);
+      if (is_orphan(dealt)) returned_.push_back(dealt.lot);
     }
-    std::erase_if(unshared_, [&](const Dealt& dealt) { return is_gone(dealt.member); });
-    std::erase_if(seats_, is_gone);
+    std::erase_if(unshared_, is_orphan);
   }
 
   std::int64_t booked_ = 0;

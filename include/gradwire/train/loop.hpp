@@ -7,13 +7,12 @@
 #include <memory>
 #include <numeric>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "gradwire/train/assigned_pass.hpp"
-#include "gradwire/train/callback.hpp"
+#include "gradwire/train/callback_list.hpp"
 #include "gradwire/train/run_checks.hpp"
 #include "gradwire/train/scorer.hpp"
 #include "gradwire/train/stop_check.hpp"
@@ -25,13 +24,7 @@ namespace gradwire::detail {
 class TrainingLoop : public Run {
  public:
   /// `callback` must outlive the trainer. Throws if a checkpoint that was already loaded had state for it.
-  void add(Callback& callback) {
-    if (!unused_state_.empty())
-      callback.visit_state([&, this](const State& state) { require_not_missed(state); });
-    const auto last = [](const Callback* other) { return other->goes_last(); };
-    callbacks_.insert(callback.goes_last() ? callbacks_.end() : std::ranges::find_if(callbacks_, last),
-                      &callback);
-  }
+  void add(Callback& callback) { callbacks_.add(callback); }
 
   [[nodiscard]] AnyBackend& world() const final { return replica_.world; }
   [[nodiscard]] const Position& position() const final { return at_; }
@@ -56,13 +49,18 @@ class TrainingLoop : public Run {
 
   void peek(FunctionRef<void()> use) final { strategy().peek(use); }
 
+  const StepMeans& means_of(const StepReport& report) final {
+    if (!means_) means_ = means_on_rank_0(world(), report, totals());
+    return *means_;
+  }
+
   void visit_records(StateVisitor visit) final {
     stats_.visit_records(visit, world().fixed_ranks());
     if (world().swarm()) dealer_.visit_state(visit);
   }
 
   void note_load(const std::vector<std::string>& unused) final {
-    unused_state_ = {unused.begin(), unused.end()};
+    callbacks_.note_load(unused);
     ending_bytes_ = 0;
   }
 
@@ -149,17 +147,13 @@ class TrainingLoop : public Run {
         loose_state("failed_steps", std::span(&replica_.parameters.status().failed_steps, 1), results)));
     finished_ = finished_ && at_ == before;
 
-    NamedValues seen;  // Two callbacks of one kind get different keys.
-    const auto attached = [&](State state) {
-      const double number = ++seen[text(state.name, "/", state.tensor)];
-      state.optional = true;
-      visit_as(text("trainer/", state.name, number > 1 ? text(" ", number) : ""), state, visit);
+    const auto loss_scale = [&, this](StateVisitor keyed) {
+      stepper_.loss_scale().visit_state([&](State state) {
+        state.spread = results;
+        keyed(state);
+      });
     };
-    stepper_.loss_scale().visit_state([&](State state) {
-      state.spread = results;
-      attached(state);
-    });
-    for (Callback* callback : callbacks_) callback->visit_state(attached);
+    callbacks_.visit_state(loss_scale, visit);
   }
 
   /// What a newcomer to a swarm needs beside the strategy's state, whose settings may be those of a schedule.
@@ -169,7 +163,7 @@ class TrainingLoop : public Run {
     visit(loose_state("last_step", std::span(&last_step_, 1)));
     Knobs knobs = stepper_.plain_knobs();
     visit(state_of_fields<std::byte>("knobs", knobs, Spread::same));
-    if (world().swarm()->is_newcomer()) strategy().set_knobs(knobs);
+    if (world().is_newcomer()) strategy().set_knobs(knobs);
   }
 
   Metrics score(BatchSource& data) {
@@ -194,13 +188,6 @@ class TrainingLoop : public Run {
     Stepper::report_divergence(on_any_rank(world(), "Trainer", failed)
                                    ? "the gradients of the run's last steps were not finite"
                                    : "the run has ended with weights that are not finite");
-  }
-
-  GRADWIRE_COLD void require_not_missed(const State& state) const {
-    const std::string key = text("trainer/", state.name, state.tensor.empty() ? "" : "/", state.tensor);
-    if (unused_state_.contains(key))
-      throw InvalidArgument(text("a callback was added after the checkpoint was loaded that has its state ",
-                                 in_quotes(key), ". Add callbacks first."));
   }
 
   static void visit_as(const std::string& name, State state, StateVisitor visit) {
@@ -234,7 +221,7 @@ class TrainingLoop : public Run {
   }
 
   [[nodiscard]] Agreement agreement_on(const BatchSource& data) const {
-    return agreement_on_run(options_, data.size(), std::ranges::count_if(callbacks_, &Callback::goes_last));
+    return agreement_on_run(options_, data.size(), callbacks_.savers());
   }
   void agree_on(const BatchSource& data) const { require_same_run(world(), agreement_on(data), at_.step); }
 
@@ -405,10 +392,10 @@ class TrainingLoop : public Run {
   /// Once the position is past the step.
   void announce(const StepReport& report) {
     Stopwatch watch;
-    const auto talks = [&](const Callback* callback) { return callback->talks_at(report.step); };
     if (RemoteConnection* servers = strategy().servers();
-        servers != nullptr && std::ranges::any_of(callbacks_, talks))
+        servers != nullptr && callbacks_.any_talks_at(report.step))
       servers->barrier(at_.step);
+    means_.reset();
     if (options_.on_step) options_.on_step(report);
     for (Callback* callback : callbacks_) callback->on_step(*this, report);
     stats_.add_seconds(watch.lap());
@@ -439,7 +426,7 @@ class TrainingLoop : public Run {
   std::unique_ptr<Learner> learner_;
   Replica replica_;
   TrainerOptions options_;
-  std::vector<Callback*> callbacks_;
+  CallbackList callbacks_;
   Stepper stepper_;
   Scorer scorer_;
   StopCheck stop_check_;
@@ -449,7 +436,7 @@ class TrainingLoop : public Run {
   EpochStats stats_;
   /// The bytes sent to share an unfinished period for scoring. They count only if no further step follows.
   std::uint64_t ending_bytes_ = 0;
-  std::set<std::string> unused_state_;  ///< The keys of the last checkpoint that nobody has asked for.
+  std::optional<StepMeans> means_;  ///< Of the latest step, once a callback has asked.
   std::int64_t last_step_ = -1;
   /// The assignments that this worker has computed, which is how far it has read its stream.
   std::int64_t assignments_in_pass_ = 0;

@@ -62,6 +62,7 @@ class SwarmRounds {
                        counted = std::min(in_round, std::max<std::int64_t>(steps_per_round_ - 1, 0));
     Turn turn{dealer_->lot_of(self, ahead_, deck(plan, at), at), at,
               dealer_->seat_of(self) + static_cast<int>(in_round - counted) * (dealer_->seats() + 1)};
+    if (has_made_last_step_) turn.lot.samples = {};
     turn.at.step += counted;
     turn.at.steps_in_epoch += counted;
     if (steps_per_round > 0 && turn.lot.pass == at.pass)
@@ -73,6 +74,7 @@ class SwarmRounds {
   /// Moves the position's samples on, and returns by how many steps the run advances.
   std::int64_t end_step(const RunPlan& plan, Position& at) {
     swarm_->set_progress(-1, false);
+    has_made_last_step_ = has_made_last_step_ || (leaves_ && swarm_->has_announced_leave());
     const Attendance& attendance = swarm_->attendance();
     const bool has_landed = !dealer_->has_settled(attendance), is_timed = steps_per_round_ > 0;
     const auto entry_of = [&](MemberId member) {
@@ -121,6 +123,9 @@ class SwarmRounds {
   std::int64_t steps_per_round_ = 0;
   std::int64_t ahead_ = 0;  ///< This member's steps that are not booked yet.
   bool starts_round_ = true, leaves_ = false, has_said_goodbye_ = false;
+  /// Its last average is under way. No checkpoint would hold what it learnt now, so it leaves its lots to
+  /// others.
+  bool has_made_last_step_ = false;
 };
 
 }  // namespace gradwire::detail

@@ -1,12 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <limits>
-#include <map>
 #include <memory>
 #include <set>
 #include <span>
@@ -14,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/comm/transport/tcp/peer.hpp"
+#include "gradwire/comm/transport/tcp/frame_sender.hpp"
 #include "gradwire/comm/transport/tcp/rendezvous.hpp"
 #include "gradwire/core/copy.hpp"
 
@@ -55,7 +53,7 @@ class Mesh {
       for (std::unique_ptr<TcpStream>& stream : streams) {
         stream->socket().keep_alive(timeout);
         // A connection then takes only what it can soon send, and the others get the rest.
-        if (streams.size() > 1) stream->socket().limit_unsent(2 * stripe);
+        if (streams.size() > 1) stream->socket().limit_unsent(2 * FrameSender::stripe);
         peer(rank).connections.push_back({std::move(stream)});
       }
       if (peer(rank).is_relayed()) peer(rank).via = 0;
@@ -82,17 +80,12 @@ class Mesh {
   [[nodiscard]] Poller& poller() const { return *poller_; }
   WaitTable& waits() { return waits_; }
 
-  Peer& peer(int rank) {
-    const auto [entry, is_new] = peers_.try_emplace(rank);
-    if (is_new) entry->second.via = rank;
-    if (is_new) entry->second.sending.reserve(16);
-    return entry->second;
-  }
+  Peer& peer(int rank) { return peers_[rank]; }
 
   /// It takes the place of an earlier connection.
   GRADWIRE_COLD void connect(int rank, std::unique_ptr<TcpStream> stream) {
     disconnect(rank);
-    stream->socket().limit_unsent(2 * stripe);  // So a notice does not wait behind much data.
+    stream->socket().limit_unsent(2 * FrameSender::stripe);  // So a notice does not wait behind much data.
     round_trip_ = std::max(round_trip_, stream->socket().round_trip());
     peer(rank).connections.clear();
     peer(rank).connections.push_back({std::move(stream)});
@@ -104,21 +97,12 @@ class Mesh {
   }
 
   /// From now on the frames for `rank` go to `via`.
-  GRADWIRE_COLD void route(int rank, int via) {
-    auto &from = next_hop(rank).sending, &to = peer(peer(rank).via = via).sending;
-    if (&from == &to) return;
-    const auto is_for_it = [&](const auto& flow) { return flow.first->lanes[0].header.to == rank; };
-    std::ranges::copy_if(from, std::back_inserter(to), is_for_it);
-    std::erase_if(from, is_for_it);
-    has_work_ = true;
-  }
+  void route(int rank, int via) { has_work_ |= peers_.route(rank, via); }
 
   /// No live channel may have it as a peer.
   GRADWIRE_COLD void forget(int rank) {
     disconnect(rank);
-    for (auto& [other, each] : peers_) {
-      if (each.via == rank || other == rank) route(other, other);
-    }
+    has_work_ = true;
     peers_.erase(rank);
   }
 
@@ -161,7 +145,7 @@ class Mesh {
 
   /// Call `flush` after these two.
   void send(Conversation& with, Lane lane, std::span<const std::byte> bytes, Ticket ticket) {
-    if (with[lane].out.is_empty()) next_hop(with[lane].header.to).sending.emplace_back(&with, lane);
+    if (with[lane].out.is_empty()) peers_.next_hop(with[lane].header.to).sending.emplace_back(&with, lane);
     with[lane].out.add(bytes, ticket);
   }
 
@@ -182,7 +166,7 @@ class Mesh {
   void notify(Frame frame, std::span<const std::byte> body = {}) {
     has_work_ = true;
     frame.length = static_cast<std::uint32_t>(body.size());
-    if (Peer& hop = next_hop(frame.to); hop.is_connected()) hop.notices.push(frame, body);
+    if (Peer& hop = peers_.next_hop(frame.to); hop.is_connected()) hop.notices.push(frame, body);
   }
 
   /// Sends and receives all that the sockets take and have.
@@ -198,17 +182,11 @@ class Mesh {
       has_work_ = held_back_;
     }
     if (warden != nullptr) warden->tend(any_news);
-    if (round_trip_ > Seconds(2e-3)) send_heartbeats();
+    if (round_trip_ > Seconds(2e-3)) sender_.send_heartbeats(rank_);
   }
 
   /// Sends all that the sockets take, and returns whether that was anything.
-  bool flush() {
-    bool sent = false;
-    for (auto& [rank, hop] : peers_) {
-      while (send_frame(hop)) sent = true;
-    }
-    return sent;
-  }
+  bool flush() { return sender_.flush(); }
 
   /// A rank that the end of this one would still rob of data or of its relay, if any.
   GRADWIRE_COLD std::optional<int> first_dependent() {
@@ -222,85 +200,14 @@ class Mesh {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   static constexpr int any_rank = std::numeric_limits<int>::max();
   static constexpr std::string_view not_a_frame = "it sent something that no rank sends.";
   /// A peer may be so many channels ahead of this rank.
   static constexpr std::size_t most_early_channels = 64;
-  /// Several connections take turns with so many bytes.
-  static constexpr std::size_t stripe = 64 << 10;
   /// A relay stops reading for a rank to which it has this much to send.
   static constexpr std::size_t most_forwarded = 2 << 20;
 
   [[nodiscard]] bool ranks_change() const { return highest_rank_ == any_rank; }
-  Peer& next_hop(int rank) { return peer(peer(rank).via); }
-
-  // Sending.
-
-  static bool takes_frame(const Connection& connection) {
-    return connection.stream && connection.stream->flush();
-  }
-
-  bool send_frame(Peer& hop) {
-    if (hop.notices.size() > 0 && !hop.is_relayed() && takes_frame(hop.connections[0])) {
-      hop.notices.pop_to(*hop.connections[0].stream);
-      return true;
-    }
-    for (std::size_t tries = 0; tries < hop.connections.size(); ++tries) {
-      const std::size_t number = (hop.next_connection + tries) % hop.connections.size();
-      Connection& connection = hop.connections[number];
-      if (!takes_frame(connection) || !send_data(hop, *connection.stream)) continue;
-      connection.last_data = connection.last_sent = Clock::now();
-      hop.next_connection = number + 1;
-      return true;
-    }
-    return false;
-  }
-
-  bool send_data(Peer& hop, TcpStream& stream) {
-    if (hop.forwarded.size() > 0) {
-      hop.forwarded.pop_to(stream);
-      return true;
-    }
-    for (auto turn = hop.sending.begin(); turn != hop.sending.end(); ++turn) {
-      Conversation& with = *turn->first;
-      Conversation::Flow& flow = with[turn->second];
-      const std::span<const std::byte> bytes =
-          flow.out.next(hop.connections.size() > 1 ? stripe : TcpStream::longest_body);
-      if (bytes.empty()) continue;
-      flow.header.offset = flow.out.sent();
-      flow.header.length = static_cast<std::uint32_t>(bytes.size());
-      stream.write(std::as_bytes(std::span(&flow.header, 1)), bytes);
-      flow.out.advance(bytes.size());
-      with.moved += bytes.size();
-      peer(flow.header.to).sent += bytes.size();
-      std::rotate(turn, turn + 1, hop.sending.end());
-      if (flow.out.is_empty()) hop.sending.pop_back();
-      return true;
-    }
-    return false;
-  }
-
-  /// Linux starts a connection slowly again once it has been idle for a retransmission timeout, which is at
-  /// least 0.2 s. Every step would then take several round trips more.
-  void send_heartbeats() {
-    const Clock::time_point now = Clock::now();
-    if (now < next_heartbeats_) return;
-    next_heartbeats_ = now + std::chrono::milliseconds(10);
-    for (auto& [rank, each] : peers_) {
-      for (Connection& connection : each.connections) {
-        if (now - connection.last_sent < Seconds(0.15) || now - connection.last_data > Seconds(60)) continue;
-        connection.last_sent = now;
-        if (!takes_frame(connection) || !connection.stream->socket().has_window_to_lose()) continue;
-        const Frame frame = frame_to(rank, Frame::Kind::heartbeat);
-        connection.stream->socket().send_holding_window(
-            [&] { connection.stream->write(std::as_bytes(std::span(&frame, 1)), {}); });
-      }
-    }
-  }
-
-  // Receiving.
 
   void receive_on(int rank, Connection& connection) try {
     while (connection.stream && receive_piece(rank, connection)) {
@@ -455,14 +362,14 @@ class Mesh {
 
   std::unique_ptr<Poller> poller_;
   int rank_, highest_rank_;
-  std::map<int, Peer> peers_;
+  PeerTable peers_;
+  FrameSender sender_{peers_};
   std::vector<std::pair<int, int>> relayed_;
   std::size_t allowance_;
   Seconds round_trip_{};
   std::set<std::uint32_t> open_;
   std::uint32_t unused_channel_ = 0;
   WaitTable waits_;
-  Clock::time_point next_heartbeats_;
   bool has_work_ = true;    ///< Even if no socket has news.
   bool held_back_ = false;  ///< A frame waits for room in a queue of the relay.
 };
