@@ -1,6 +1,7 @@
-"""The manual's links lead somewhere, and its reference lists every public name."""
+"""The manual's links lead somewhere, its reference lists every public name, and its tutorial quotes a real program."""
 
 import re
+import textwrap
 import unittest
 from pathlib import Path
 
@@ -34,6 +35,14 @@ class Manual(unittest.TestCase):
             for path, anchor in re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", prose(page)):
                 target = page.parent / path if path else page
                 self.assertTrue(target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}")
+
+    def test_the_readme_leads_to_every_page(self):
+        linked = set(re.findall(r"\]\(docs/([^#)]*)", prose(ROOT / "README.md")))
+        self.assertEqual({page.name for page in ROOT.glob("docs/*.md")} - linked, set())
+
+    def test_the_tutorial_quotes_its_program(self):
+        quoted = re.search(r"(?ms)^```cpp\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"))[1]
+        self.assertIn(textwrap.indent(quoted, "  "), (ROOT / "examples/tutorial.cpp").read_text(encoding="utf-8"))
 
     def test_the_reference_is_whole(self):
         public = {name for header in ROOT.glob("include/**/*.*") for name in public_names(header)}
