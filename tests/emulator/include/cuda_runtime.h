@@ -1,6 +1,6 @@
 #pragma once
 
-// The part of the CUDA runtime that gradwire uses, on the CPU. docs/cuda.md says what it can and cannot show.
+// The part of the CUDA runtime that gradwire uses, on the CPU. docs/testing.md says what it can show.
 
 #include <bit>
 #include <cstddef>
