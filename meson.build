@@ -4,6 +4,10 @@ project('gradwire', 'cpp',
   default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=3', 'pkgconfig.relocatable=true'])
 
 cpp = meson.get_compiler('cpp')
+warnings = ['-Wshadow', '-Wconversion', '-Wsign-conversion', '-Wold-style-cast', '-Woverloaded-virtual']
+if not meson.is_subproject()
+  add_project_arguments(warnings, language: 'cpp')
+endif
 
 gradwire_dep = declare_dependency(include_directories: 'include', dependencies: dependency('threads'))
 
@@ -33,22 +37,23 @@ gradwire_io_dep = json_dep.found() ? declare_dependency(dependencies: [gradwire_
 cuda_dep = dependency('', required: false)
 nccl_dep = cuda_dep
 cudnn_dep = cuda_dep
+cublas_dep = cuda_dep
 want_cuda = get_option('cuda').disable_auto_if(meson.is_cross_build() or get_option('b_sanitize') != 'none')
 nvcc_program = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: want_cuda)
 if nvcc_program.found()
   subdir('tools/nvcc')
 endif
 
+subdir('tools/c')
+
 foreach name, part : {'': gradwire_dep, '-mpi': gradwire_mpi_dep, '-tcp': gradwire_tcp_dep, '-io': gradwire_io_dep, '-muon': gradwire_muon_dep,
-  '-cuda': cuda_dep, '-nccl': nccl_dep}
+  '-cuda': cuda_dep, '-nccl': nccl_dep, '-c': gradwire_c_dep}
   meson.override_dependency('gradwire' + name, part)
 endforeach
 if meson.is_subproject()
   subdir_done()
 endif
 
-warnings = ['-Wshadow', '-Wconversion', '-Wsign-conversion', '-Wold-style-cast', '-Woverloaded-virtual']
-add_project_arguments(warnings, language: 'cpp')
 # The folder itself goes to the linker, since it may hold the newer libstdc++ that LibTorch needs.
 torch = get_option('torch')
 torch_dep = dependency('', required: false)
@@ -59,7 +64,9 @@ if torch != ''
 endif
 
 native_args = meson.is_cross_build() ? [] : cpp.get_supported_arguments('-march=native')
-summary({'TCP': openssl_dep.found(), 'MPI': mpi_dep.found(), 'BLAS': blas_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found(), 'LibTorch': torch_dep.found()}, bool_yn: true)
+have_c = not meson.is_cross_build() and add_languages('c', native: false, required: false)
+c99 = ['-std=c99', '-Wshadow', '-Wconversion', '-Wstrict-prototypes']
+summary({'C interface': gradwire_c_dep.found(), 'TCP': openssl_dep.found(), 'MPI': mpi_dep.found(), 'BLAS': blas_dep.found(), 'CUDA': cuda_dep.found(), 'NCCL': nccl_dep.found(), 'cuDNN': cudnn_dep.found(), 'LibTorch': torch_dep.found()}, bool_yn: true)
 
 subdir('cmake')
 subdir('examples')

@@ -25,6 +25,16 @@ endif
 if mpi_dep.found()
   packages += {'gradwire-mpi': {'description': 'The MPI backend', 'requires': ['gradwire', mpi_package], 'extra_cflags': mpi_args}}
 endif
+if gradwire_c_dep.found()
+  # A C compiler adds neither of the last two libraries by itself.
+  cpp_runtime = cpp.get_define('_LIBCPP_VERSION', prefix: '#include <version>') == '' ? '-lstdc++' : '-lc++'
+  c_requires = ['gradwire']
+  foreach part : c_parts
+    c_requires += part == 'double' ? [] : 'gradwire-' + part
+  endforeach
+  packages += {'gradwire-c': {'description': 'The C interface, with the parts: ' + ' '.join(c_parts), 'requires': c_requires,
+    'libraries': ['-L${libdir}', '-lgradwire-c', c_on_gpu and 'muon' in c_parts ? '-lcublas' : [], cpp_runtime, '-lm']}}
+endif
 foreach name, fields : packages
   import('pkgconfig').generate(name: name, install_dir: get_option('datadir') / 'pkgconfig', kwargs: fields)
 endforeach

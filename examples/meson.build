@@ -4,12 +4,21 @@ foreach name : ['plain_trainer', 'own_codec', 'own_optimizer', 'own_backend']
   short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep, build_by_default: by_default)
 endforeach
 short_examples += executable('apex', 'apex/main.cpp', dependencies: gradwire_dep, override_options: ['optimization=3'], build_by_default: by_default)
-if mpi_dep.found() and add_languages('c', native: false, required: false)
-  short_examples += executable('c_trainer', 'c_trainer/trainer.c', 'c_trainer/parallel.cpp', dependencies: gradwire_mpi_dep,
-    override_options: ['optimization=0'], build_by_default: by_default)
+
+# The tests cannot wait for gradwire-c to be optimized, so they and the example share a build of their own.
+quick_c_dep = dependency('', required: false)
+if have_c and openssl_dep.found() and json_dep.found()
+  quick_c_parts = [gradwire_tcp_dep, gradwire_io_dep]
+  quick_c_dep = declare_dependency(dependencies: quick_c_parts, link_with: static_library('quick_c', c_source,
+    cpp_args: ['-DGRADWIRE_WITH_TCP', '-DGRADWIRE_WITH_IO'], dependencies: quick_c_parts, override_options: ['optimization=0'], build_by_default: false))
+  c_model = static_library('c_model', 'c_trainer/model.c', c_args: c99, build_by_default: false)
+  c_examples = [
+    executable('c_single', 'c_trainer/single.c', c_args: c99, link_with: c_model, build_by_default: by_default),
+    executable('c_trainer', 'c_trainer/trainer.c', c_args: c99, link_with: c_model, dependencies: quick_c_dep, build_by_default: by_default)]
 endif
+
 if nccl_dep.found()
-  cuda17_trainer = executable('cuda17_trainer', nvcc17.process('cuda17_trainer/trainer.cu'), nvcc.process('cuda17_trainer/parallel.cu'),
+  cuda17_trainer = executable('cuda17_trainer', nvcc17.process('cuda17_trainer/trainer.cu'), nvcc.process(c_cuda_source, extra_args: '-DGRADWIRE_WITH_NCCL'),
     dependencies: nccl_dep, link_language: 'cpp', build_by_default: false)
   cuda_trainer = executable('cuda_trainer', nvcc.process('cuda_trainer.cu', extra_args: '-O2'), dependencies: nccl_dep, link_language: 'cpp',
     build_by_default: by_default)

@@ -1,42 +1,38 @@
-/* Fits y = 2 x - 3, with each rank on its own share of the points: mpiexec -n 2 c_trainer [CODEC] */
+/* single.c trains in one process. trainer.c is the same with DiLoCo over TCP, and with checkpoints. */
 
+#include <gradwire/gradwire.h>
 #include <stdio.h>
+#include <stdlib.h>
 
-#include "parallel.h"
+#include "model.h"
 
-enum { points = 101, steps = 400 };
-
-/* Returns the number of points that it used. */
-static int backward(const float* weights, float* gradient, int first, int stride) {
-  int used = 0;
-  gradient[0] = gradient[1] = 0;
-  for (int i = first; i < points; i += stride, ++used) {
-    const float x = (float)i / 50 - 1, error = weights[0] * x + weights[1] - (2 * x - 3);
-    gradient[0] += error * x;
-    gradient[1] += error;
-  }
-  for (int i = 0; i < 2 && used > 0; ++i) gradient[i] /= (float)used;
-  return used;
+static int fail(const char* message) {
+  fprintf(stderr, "%s\n", message);
+  return 1;
 }
 
 int main(int argc, char** argv) {
-  float weights[2] = {0}, gradient[2] = {0};
-  struct Parallel* parallel = NULL;
-  enum ParallelStatus status = parallel_start(&parallel, weights, gradient, 2, argc > 1 ? argv[1] : "none");
+  static struct Model net, grad;
+  char* rest = "";
+  const long steps = argc > 1 ? strtol(argv[1], &rest, 10) : 600;
+  if (argc > 2 || *rest != '\0' || steps < 1) return fail("Give it a number of steps, or nothing.");
 
-  for (int step = 0; step < steps && status <= parallel_skipped; ++step) {
-    const int samples = backward(weights, gradient, parallel_rank(parallel), parallel_size(parallel));
-    status = parallel_average(parallel, samples);
-    for (int i = 0; i < 2 && status == parallel_ok; ++i) weights[i] -= 0.1f * gradient[i];
+  gradwire_error error = {0};
+  gradwire_world* world = gradwire_tcp(NULL, &error);
+  gradwire_parameters* params = gradwire_host_parameters(world, GRADWIRE_F32, &error);
+  gradwire_add(params, &(gradwire_tensor){"weight", net.weight, grad.weight, .shape = {rows, cols}}, &error);
+  gradwire_add(params, &(gradwire_tensor){"bias", net.bias, grad.bias, .shape = {rows}}, &error);
+  gradwire_strategy* diloco = gradwire_diloco(world, params, "adamw:lr=0.01", "period=30", &error);
+  gradwire_checkpoints* checkpoints = gradwire_checkpoints_in(diloco, "checkpoints", NULL, &error);
+  gradwire_resume(checkpoints, NULL, &error);
+  for (long step = gradwire_steps(diloco); step < steps && !error.code; ++step) {
+    backward(&net, &grad, step, gradwire_rank(world));
+    gradwire_step(diloco, batch, NULL, NULL, &error);
+    if (step % 100 == 99) gradwire_start_save(checkpoints, step + 1, &error);
   }
+  gradwire_flush(diloco, NULL, &error);
+  if (gradwire_close(world, &error)) return fail(error.message);
 
-  if (status > parallel_skipped) {
-    fprintf(stderr, "%s\n", parallel_error(parallel));
-  } else if (status == parallel_skipped) {
-    fprintf(stderr, "training has diverged.\n");
-  } else if (parallel_rank(parallel) == 0) {
-    printf("weights = %.3f %.3f\n", weights[0], weights[1]);
-  }
-  parallel_end(parallel);
-  return status != parallel_ok;
+  print_model(&net);
+  return 0;
 }

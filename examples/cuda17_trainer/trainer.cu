@@ -1,12 +1,15 @@
 // A C++17 trainer with its own stream, kernels and NCCL communicator. Each GPU gets a thread.
+// The one file that needs C++20 is gradwire/c/gradwire.cu, with -DGRADWIRE_WITH_NCCL.
+
+#include <cuda_runtime.h>
+#include <gradwire/gradwire.h>
+#include <nccl.h>
 
 #include <future>
 #include <iomanip>
 #include <iostream>
 #include <stdexcept>
 #include <vector>
-
-#include "parallel.hpp"
 
 namespace {
 
@@ -56,16 +59,24 @@ float train(int rank, int ranks, ncclUniqueId id) {
   auto* weights = static_cast<float*>(memory);
   const Arrays model{weights, weights + weight_count, static_cast<float>(3 + 2 * rank + 1 - ranks)};
 
-  {
-    Parallel parallel(comm, stream, model.weights, model.gradient, weight_count);
-    bool applied = false;
-    for (int step = 0; step < 20; ++step) {
-      launch(backward, model, stream);
-      applied = parallel.average();
-      if (applied) launch(update, model, stream);
-    }
-    if (!applied) throw std::runtime_error("training has diverged.");
+  gradwire_error error{};
+  gradwire_world* world = gradwire_nccl_from_comm(comm, stream, nullptr, &error);
+  gradwire_parameters* params = gradwire_gpu_parameters(world, GRADWIRE_F32, stream, &error);
+  gradwire_tensor tensor{};
+  tensor.name = "weights";
+  tensor.weights = model.weights;
+  tensor.gradient = model.gradient;
+  tensor.shape[0] = weight_count;
+  gradwire_add(params, &tensor, &error);
+  gradwire_strategy* sync = gradwire_gradient_sync(world, params, "fp16", nullptr, &error);
+  gradwire_step_result result{};
+  for (int step = 0; step < 20; ++step) {
+    launch(backward, model, stream);
+    gradwire_average(sync, 1, nullptr, &result, &error);
+    if (result.applied) launch(update, model, stream);
   }
+  if (gradwire_close(world, &error) != GRADWIRE_OK) throw std::runtime_error(error.message);
+  if (!result.applied) throw std::runtime_error("training has diverged.");
 
   float first = 0;
   check(cudaMemcpyAsync(&first, weights, sizeof first, cudaMemcpyDefault, stream));

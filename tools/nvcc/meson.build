@@ -26,8 +26,11 @@ cuda_dep = declare_dependency(dependencies: [gradwire_dep, found['cudart']])
 if 'nccl' in found
   nccl_dep = declare_dependency(dependencies: [cuda_dep, found['nccl']])
 endif
+if 'cublas' in found
+  cublas_dep = declare_dependency(dependencies: [cuda_dep, found['cublas']])
+endif
 if 'cudnn' in found and 'cublas' in found
-  cudnn_dep = declare_dependency(dependencies: [cuda_dep, found['cudnn'], found['cublas']])
+  cudnn_dep = declare_dependency(dependencies: [cublas_dep, found['cudnn']])
 endif
 
 nvcc_args = ['-Xcompiler=-fPIC,-Wall,-Wextra', '-I' + meson.project_source_root() / 'include']
