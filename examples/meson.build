@@ -59,6 +59,13 @@ train_dep = declare_dependency(dependencies: [network_dep, common_dep], link_who
   static_library('train_flags', 'train/settings.cpp', cpp_args: data_args,
     dependencies: train_deps, override_options: ['optimization=0'])])
 
+# Debian's dlib-1.pc also names image and database libraries, which this needs none of.
+dlib_dep = cpp.find_library('dlib', has_headers: 'dlib/dnn.h', required: false)
+if dlib_dep.found()
+  dlib_trainer = executable('dlib_trainer', 'dlib/main.cpp', include_directories: 'train', cpp_args: data_args, link_with: images,
+    dependencies: [dlib_dep, gradwire_dep, train_deps], override_options: ['optimization=1'], build_by_default: false)
+endif
+
 # Each takes a minute to compile, so they are built only by name.
 if torch_dep.found() and mpi_dep.found()
   torch_examples = []

@@ -162,9 +162,9 @@ subdir('emulator')
 # Building this is the test that the manual's code compiles.
 to_cpp = [python, files('programs/manual_to_cpp.py'), '@OUTPUT@', '@INPUT@']
 manual_args = ['-Wno-shadow', '-Wno-unused-variable', '-Wno-unused-but-set-variable']
-manual = custom_target('manual', output: 'manual.cpp',
-  input: ['../README.md', '../docs/guide.md', '../docs/strategies.md', '../docs/optimizers.md', '../docs/trainer.md', '../docs/checkpoints.md', '../docs/weights.md',
-    '../docs/logs.md', '../docs/backends.md', '../docs/hosts.md', '../docs/swarm.md', '../docs/codecs.md', '../docs/policies.md', '../docs/cuda.md', '../docs/errors.md'], command: to_cpp)
+# docs/torch.md has a check of its own. Meson does not notice a new page until it configures again.
+manual_pages = files(run_command('sh', '-c', 'ls ../README.md ../docs/*.md | grep -v /torch.md', check: true).stdout().split())
+manual = custom_target('manual', output: 'manual.cpp', input: manual_pages, command: to_cpp)
 compiled_manual = static_library('manual', manual, dependencies: [emulator_headers, json_dep, openssl_dep, blas_dep], cpp_args: manual_args, override_options: ['optimization=0'])
 test('manual', python, args: files('programs/manual_test.py'), depends: compiled_manual, suite: 'programs')
 
@@ -207,6 +207,7 @@ else
   test('mpi', python, args: skip + 'no MPI was found', suite: 'mpi')
 endif
 
+subdir('c')
 subdir('cuda')
 subdir('torch')
 
@@ -229,7 +230,7 @@ test('scripts', python, args: files('packaging/scripts_test.py'), suite: 'script
 programs.set('CXX', cpp.cmd_array()[-1])
 test('skipped steps', python, args: files('programs/skipped_steps_test.py'), env: programs, suite: 'compilers', timeout: long)
 test('misfits', python, args: files('packaging/misfits_test.py'), env: {'CXX': cpp.cmd_array()[-1]}, suite: 'long', timeout: long)
-test('packaging', python, args: mpi_dep.found() ? files('packaging/packaging_test.py') : skip + 'no MPI was found', suite: 'long', timeout: long)
+test('packaging', python, args: mpi_dep.found() ? files('packaging/packaging_test.py') : skip + 'no MPI was found', env: {'TORCH': torch}, suite: 'long', timeout: 3 * long)
 
 if have_tools
   programs.set('PERF', gradwire_perf.full_path())
@@ -257,6 +258,8 @@ if have_train
   test('gradwire-train, swarm', python, args: files('programs/swarm_test.py'), env: programs, depends: gradwire_train, suite: 'programs', timeout: long)
   test('restart', python, args: [files('programs/restart_test.py'), 'Recipe'], env: programs, depends: gradwire_train, suite: ['long', 'launcher'], timeout: long)
   test('soak-kills', python, args: [files('programs/restart_test.py'), 'Kills'], env: programs, depends: gradwire_train, suite: 'soak', timeout: 3 * long)
+  test('dlib', python, args: dlib_dep.found() ? files('programs/dlib_test.py') : skip + 'dlib was not found', env: programs,
+    depends: dlib_dep.found() ? dlib_trainer : [], suite: 'long', timeout: long)
   test('accuracy', python, args: files('programs/accuracy_test.py'), env: programs, depends: [gradwire_train, short_examples], suite: 'long', timeout: 3 * long)
 else
   test('gradwire-train', python, args: skip + 'OpenSSL, OpenBLAS, zlib, CLI11, nlohmann/json or Eigen is missing', suite: 'programs')

@@ -46,12 +46,6 @@ if have_tools
   test('gradwire-perf, emulated', python, args: [files('../programs/perf_test.py'), 'OnTheEmulator'], env: programs, depends: emulated_perf, suite: 'emulated-long', timeout: long)
 endif
 
-# The emulator's own headers need C++20, so nvcc alone shows that the trainer does not.
-emulated_cuda17 = executable('cuda17_trainer', 'emulated/cuda17_trainer.cpp', dependencies: emulator_dep,
-  override_options: ['optimization=0'], build_by_default: false)
-test('C++17 CUDA trainer', python, args: [files('../programs/gpu_programs_test.py'), 'InCpp17'], env: programs,
-  depends: [emulated_cuda17, nccl_dep.found() ? cuda17_trainer : []], suite: 'long', timeout: long)
-
 if not have_train
   subdir_done()
 endif

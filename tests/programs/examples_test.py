@@ -3,25 +3,18 @@
 import re
 import unittest
 
-from support import EXAMPLES, needs_mpi, run
+from support import EXAMPLES, run
 
 
 class ShortExamples(unittest.TestCase):
-    def prints(self, name, expected, *arguments, processes=None):
-        status, output = run(EXAMPLES / name, *arguments, processes=processes)
+    def prints(self, name, expected):
+        status, output = run(EXAMPLES / name)
         self.assertEqual(status, 0, output)
         numbers = re.findall(r"-?[\d.]+", output.split("=")[-1])
         self.assertEqual([round(float(number), 2) for number in numbers], expected)
 
     def test_plain_trainer(self):
         self.prints("plain_trainer", [2, -3])
-
-    @needs_mpi
-    def test_the_c_trainer_learns_and_gets_errors_as_codes(self):
-        self.prints("c_trainer", [2, -3], "fp16", processes=3)
-        status, output = run(EXAMPLES / "c_trainer", "zip")
-        self.assertEqual(status, 1)
-        self.assertIn('"zip"', output)
 
     def test_own_codec(self):
         self.prints("own_codec", [1, 2, 3])

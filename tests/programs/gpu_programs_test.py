@@ -64,7 +64,7 @@ class OnTheEmulator(TrainCase):
 
 class InCpp17(unittest.TestCase):
     def test_the_trainer_with_its_own_communicator_learns_on_each_emulated_gpu(self):
-        self.assertEqual(run(EMULATED / "cuda17_trainer"), (0, 8 * "w = 3\n"))
+        self.assertEqual(run(EXAMPLES.parent / "tests/c/cuda17_trainer"), (0, 8 * "w = 3\n"))
 
 
 class WithNoGpu(unittest.TestCase):

@@ -1,7 +1,7 @@
 """Turns the C++ blocks of Markdown pages into one source file: manual_to_cpp.py OUTPUT PAGE...
 
-A block becomes the body of a function that has the names below, unless it says that it is at namespace scope.
-An OUTPUT with "torch" in its name includes every header.
+A block becomes the body of a function that has the names below, unless it says that it is at namespace or file scope.
+An OUTPUT with "torch" in its name includes every header. One that ends with ".c" takes the blocks of C instead.
 """
 
 import re
@@ -33,14 +33,28 @@ extern torch::nn::Sequential net;
 extern torch::Tensor images, labels;
 """
 
+IN_C = """#include <gradwire/gradwire.h>
+#include <stdio.h>
+extern gradwire_error error;
+extern gradwire_world* world;
+extern gradwire_parameters* params;
+extern gradwire_strategy* strategy;
+extern float *weights, *grads;
+extern void *stream, *d_weights, *d_grads;
+void backward(void);
+void update_weights(void);
+"""
+
+output = Path(sys.argv[1])
+language, opening = ("c", "void block_{}(void)") if output.suffix == ".c" else ("cpp", "inline void block_{}()")
 blocks = []
 for page in sys.argv[2:]:
     text = Path(page).read_text(encoding="utf-8")
-    for found in re.finditer(r"^```cpp\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+    for found in re.finditer(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         line = text.count("\n", 0, found.start(1)) + 1
         code = f'#line {line} "{page}"\n{found[1]}'
-        blocks.append(code if "At namespace scope" in code else f"inline void block_{len(blocks)}() {{\n{code}}}\n")
+        blocks.append(code if re.search("At (namespace|file) scope", code) else f"{opening.format(len(blocks))} {{\n{code}}}\n")
 if not blocks:
-    sys.exit("the pages have no C++ blocks")
-preamble = (WITH_TORCH if "torch" in Path(sys.argv[1]).name else "") + PREAMBLE
-Path(sys.argv[1]).write_text(preamble + "".join(blocks), encoding="utf-8")
+    sys.exit(f"the pages have no blocks of {language}")
+preamble = IN_C if language == "c" else (WITH_TORCH if "torch" in output.name else "") + PREAMBLE
+output.write_text(preamble + "".join(blocks), encoding="utf-8")

@@ -1,10 +1,10 @@
-# Defines `gradwire_c_dep`: the implementation of gradwire.h as a static library, with the parts of the option c_parts.
+# Defines `gradwire_c_dep`: the implementation of gradwire.h as a static library, with what the option parts names.
 
 c_source = files('../../include/gradwire/c/gradwire.cpp')
 c_cuda_source = files('../../include/gradwire/c/gradwire.cu')
 gradwire_c_dep = dependency('', required: false)
 
-c_parts = get_option('c_parts')
+c_parts = get_option('parts')
 c_on_gpu = 'cuda' in c_parts or 'nccl' in c_parts
 c_needs = {'tcp': openssl_dep, 'mpi': mpi_dep, 'io': json_dep, 'muon': blas_dep, 'double': gradwire_dep, 'cuda': cuda_dep, 'nccl': nccl_dep}
 c_args = mpi_args
@@ -18,7 +18,7 @@ foreach part : c_parts
   endforeach
 endforeach
 
-c_lack = 'the libraries of these c_parts were not found: ' + ', '.join(c_lacks)
+c_lack = 'the libraries of these parts were not found: ' + ', '.join(c_lacks)
 if not get_option('c').require(c_lacks == [], error_message: c_lack).allowed()
   message('There is no gradwire-c, since ' + (get_option('c').disabled() ? 'the option c is disabled' : c_lack))
   subdir_done()
