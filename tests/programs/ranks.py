@@ -17,7 +17,7 @@ class RanksCase(unittest.TestCase):
     def start(self, ranks, folder, *command):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]),
-                   "GRADWIRE_TIMEOUT_S": "60"}
+                   "GRADWIRE_TIMEOUT_S": "60", "OMP_NUM_THREADS": "1"}
         processes = [subprocess.Popen([str(word) for word in command], cwd=folder, env={**os.environ, **job, "RANK": str(rank)},
                                       stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
                      for rank in range(ranks)]
