@@ -14,6 +14,7 @@
 
 #include "gradwire/c/errors.hpp"
 #include "gradwire/c/parts.hpp"
+#include "gradwire/core/user_state.hpp"
 
 namespace gradwire::detail::c {
 
