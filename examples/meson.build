@@ -4,6 +4,9 @@ foreach name : ['plain_trainer', 'own_codec', 'own_optimizer', 'own_backend']
   short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep, build_by_default: by_default)
 endforeach
 short_examples += executable('apex', 'apex/main.cpp', dependencies: gradwire_dep, override_options: ['optimization=3'], build_by_default: by_default)
+if openssl_dep.found()
+  executable('tutorial', 'tutorial.cpp', dependencies: gradwire_tcp_dep, build_by_default: by_default)
+endif
 
 # The tests cannot wait for gradwire-c to be optimized, so they and the example share a build of their own.
 quick_c_dep = dependency('', required: false)

@@ -129,8 +129,11 @@ class StrategyFactory {
     return erased(LocalSgd(world_, parameters_, codec, optimizer_of(optimizer), outer, local, sync_));
   }
 
-  static Made erased(BasicAnyStrategy<T, D> strategy) {
-    return std::make_unique<StrategyHandle<BasicAnyStrategy<T, D>>>(std::move(strategy));
+  /// A template, since nvcc fails on an implicit conversion from a class whose arguments are deduced.
+  template <Strategy S>
+  static Made erased(S strategy) {
+    using Any = BasicAnyStrategy<T, D>;
+    return std::make_unique<StrategyHandle<Any>>(Any(std::move(strategy)));
   }
 
   const Entry& call_;
