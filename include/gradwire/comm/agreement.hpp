@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "gradwire/comm/channel.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/random.hpp"
 
 namespace gradwire::detail {
@@ -27,7 +28,7 @@ class Agreement {
   void add(const Agreement& more) { facts_ += more.facts_; }
 
   [[nodiscard]] const std::string& facts() const { return facts_; }
-  [[nodiscard]] std::uint64_t hash() const { return hash_bytes(std::as_bytes(std::span(facts_))); }
+  [[nodiscard]] std::uint64_t hash() const { return hash_bytes(array_bytes(facts_)); }
 
   /// Part of an operation of `channel`.
   GRADWIRE_COLD void require(Channel& channel, std::string_view advice) const {
@@ -47,8 +48,8 @@ class Agreement {
   /// Such as "the codec: rank 0 has this, rank 1 has that", of the first fact that differs.
   GRADWIRE_COLD [[nodiscard]] std::string difference(std::string_view whose, const Agreement& other,
                                                      std::string_view whose_other) const {
-    const auto same =
-        static_cast<std::size_t>(std::ranges::mismatch(facts_, other.facts_).in1 - facts_.begin());
+    std::size_t same = 0;
+    while (same < std::min(facts_.size(), other.facts_.size()) && facts_[same] == other.facts_[same]) ++same;
     const std::size_t start = same == 0 ? 0 : facts_.rfind('\n', same - 1) + 1;
     const Fact a = fact_at(facts_, start), b = fact_at(other.facts_, start);
     return text(a.label.empty() ? b.label : a.label, ": ", whose, " has ", a.value, ", ", whose_other,
@@ -66,7 +67,7 @@ class Agreement {
   GRADWIRE_COLD std::string facts_of(Channel& channel, int rank) const {
     std::string facts = facts_;
     facts.resize(channel.note_of<Summary>(rank).length);
-    channel.host().broadcast(std::as_writable_bytes(std::span(facts)), rank);
+    channel.host().broadcast(array_bytes(facts), rank);
     return facts;
   }
 

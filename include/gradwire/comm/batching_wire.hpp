@@ -9,6 +9,7 @@
 
 #include "gradwire/comm/link.hpp"
 #include "gradwire/comm/memory.hpp"
+#include "gradwire/core/algorithms.hpp"
 
 namespace gradwire::detail {
 
@@ -76,8 +77,9 @@ class BatchingWire final : public Wire {
     }
 
     void join(const Memory& memory) {
-      std::ranges::sort(noted, {},
-                        [](const Noted& each) { return std::pair(each.message.peer, each.number); });
+      heap_sort(noted, [](const Noted& a, const Noted& b) {
+        return a.message.peer != b.message.peer ? a.message.peer < b.message.peer : a.number < b.number;
+      });
       const auto shares_peer = [&](std::size_t i, std::size_t other) {
         return other < noted.size() && noted[other].message.peer == noted[i].message.peer;
       };

@@ -14,6 +14,8 @@
 #include "gradwire/comm/accelerator.hpp"
 #include "gradwire/comm/call.hpp"
 #include "gradwire/comm/collectives.hpp"
+#include "gradwire/core/algorithms.hpp"
+#include "gradwire/core/copy.hpp"
 
 namespace gradwire::detail {
 
@@ -122,7 +124,7 @@ class Channel {
 
   [[nodiscard]] bool spans_hosts() const {
     const auto far = [&](int member) { return link_->host_of(member) != link_->host_of(link_->rank()); };
-    return std::ranges::any_of(group().members(), far);
+    return any_of(group().members(), far);
   }
 
   void require_fixed_ranks(std::string_view operation) const {
@@ -146,7 +148,7 @@ class Channel {
   /// that is late is known by name.
   template <Note N = std::byte>
   void meet(const Call& call, const N& note = {}) {
-    host_.group().finish(send_envelope(envelopes_, call, std::as_bytes(std::span(&note, 1))));
+    host_.group().finish(send_envelope(envelopes_, call, object_bytes(note)));
     require_same_call();
   }
 
@@ -155,7 +157,7 @@ class Channel {
   template <Note N>
   void start_meeting(const Call& call, const N& note) {
     host_.group().finish(early_ticket_);
-    early_ticket_ = send_envelope(early_envelopes_, call, std::as_bytes(std::span(&note, 1)));
+    early_ticket_ = send_envelope(early_envelopes_, call, object_bytes(note));
   }
   void finish_meeting() {
     host_.group().finish(early_ticket_);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -12,6 +13,7 @@
 #include "gradwire/comm/options.hpp"
 #include "gradwire/comm/running_clock.hpp"
 #include "gradwire/comm/waits.hpp"
+#include "gradwire/core/algorithms.hpp"
 
 namespace gradwire {
 namespace detail {
@@ -133,7 +135,7 @@ class Deadline {
     if (peer < 0) return {};
     std::vector<int> ranks{peer};
     if (roll_ != nullptr) roll_->add_absent(ranks);
-    std::ranges::sort(ranks);
+    detail::heap_sort(ranks, std::less());
     ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
     return ranks;
   }

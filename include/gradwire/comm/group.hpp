@@ -92,14 +92,14 @@ class Group {
     if (!bytes.empty()) receives_.push_back({world_rank(from), bytes});
   }
 
-  void transfer(Lane lane = Lane::collective) {
+  [[gnu::noinline]] void transfer(Lane lane = Lane::collective) {
     begin_round();
     if (!sends_.empty() || !receives_.empty()) wire_->transfer(lane, sends_, receives_, *deadline_);
     clear();
   }
 
   /// See `Wire::start`.
-  Ticket start() {
+  [[gnu::noinline]] Ticket start() {
     begin_round();
     const Ticket ticket = wire_->start(sends_, receives_, *deadline_);
     clear();

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
 #include <numeric>
 #include <vector>
 
 #include "gradwire/comm/channel.hpp"
+#include "gradwire/core/algorithms.hpp"
 
 namespace gradwire::detail {
 
@@ -20,15 +20,19 @@ struct HostGroups {
 
   GRADWIRE_COLD explicit HostGroups(const Channel& channel) {
     struct Host {
-      int ranks = 0, placed = 0, group = 0;
+      int id = 0, ranks = 0, placed = 0, group = 0;
     };
-    std::map<int, Host> hosts;
+    std::vector<Host> hosts(static_cast<std::size_t>(channel.size()));  // Those without ranks are unused.
     const auto host_of = [&](int rank) -> Host& {
-      return hosts[channel.link().host_of(channel.group().world_rank(rank))];
+      const int id = channel.link().host_of(channel.group().world_rank(rank));
+      Host& host =
+          hosts[find_index(hosts, [&](const Host& each) { return each.ranks == 0 || each.id == id; })];
+      host.id = id;
+      return host;
     };
     for (int rank = 0; rank < channel.size(); ++rank) ++host_of(rank).ranks;
     int length = 0;
-    for (const auto& each : hosts) length = std::gcd(length, each.second.ranks);
+    for (const Host& host : hosts) length = std::gcd(length, host.ranks);
     std::vector<int> groups;
     for (int rank = 0; rank < channel.size(); ++rank) {
       Host& host = host_of(rank);

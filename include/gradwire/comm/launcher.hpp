@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <charconv>
 #include <fstream>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "gradwire/comm/options.hpp"
+#include "gradwire/core/algorithms.hpp"
 
 namespace gradwire {
 
@@ -67,7 +67,7 @@ struct LauncherKind {
   /// Whether a process whose /proc/PID/environ reads `block` had this process's values already.
   GRADWIRE_COLD [[nodiscard]] bool is_set_in(const std::string& block) const {
     const std::string nul(1, '\0');
-    return std::ranges::all_of(std::array{proof, rank, size}, [&](const char* variable) {
+    return all_of(std::array{proof, rank, size}, [&](const char* variable) {
       const auto value = environment(variable);
       return !value || (nul + block).find(text(nul, variable, "=", *value, nul)) != std::string::npos;
     });
@@ -98,12 +98,12 @@ GRADWIRE_COLD inline std::vector<LauncherKind> launchers_present() {
   // Job scripts export half of the pair, or copy it from their launcher, and RANK alone may mean anything.
   const bool one_process = count_in("WORLD_SIZE").value_or(has_size ? 0 : 1) == 1 &&
                            count_in("RANK").value_or(has_rank ? 1 : 0) == 0;
-  const bool copied = std::ranges::any_of(present, [](const LauncherKind& kind) {
+  const bool copied = any_of(present, [](const LauncherKind& kind) {
     return count_in(kind.rank) == count_in("RANK") && count_in(kind.size) == count_in("WORLD_SIZE");
   });
   const bool meant = (has_rank && has_size) || (present.empty() && (has_size || environment("MASTER_ADDR")));
   if (meant && !one_process && !copied)
-    present.insert(std::ranges::find(present, "srun", &LauncherKind::name), plain);
+    present.insert(present.end() - (!present.empty() && present.back().name == "srun" ? 1 : 0), plain);
   return present;
 }
 
@@ -139,7 +139,8 @@ GRADWIRE_COLD inline LauncherKind innermost_of(const std::vector<LauncherKind>& 
 /// The id of the nearest ancestor that lacks the launcher's variables, which its ranks on this host share.
 GRADWIRE_COLD inline std::string launcher_process(const Launcher& launcher) {
   const std::vector<LauncherKind> present = launchers_present();
-  const LauncherKind& kind = *std::ranges::find(present, launcher.name, &LauncherKind::name);
+  const LauncherKind& kind =
+      present[find_index(present, [&](const LauncherKind& each) { return each.name == launcher.name; })];
   std::string process = parent_of("self");
   while (kind.is_set_in(process_file(process, "environ"))) process = parent_of(process);
   return process;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "gradwire/comm/backend.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/packet.hpp"
 
 namespace gradwire::detail {
@@ -24,7 +25,7 @@ GRADWIRE_COLD inline std::vector<Packet> gather_packets(AnyBackend& world, std::
     channel.meet(Call(operation), std::uint64_t{own.bytes().size()});
     for (int rank = 0; rank < channel.size() && channel.rank() == 0; ++rank)
       packets.emplace_back(std::string(channel.note_of<std::uint64_t>(rank), '\0'));
-    const auto bytes_of = [](Packet& packet) { return std::as_writable_bytes(std::span(packet.bytes())); };
+    const auto bytes_of = [](Packet& packet) { return array_bytes(packet.bytes()); };
     channel.host().all_to_all([&](int to) { return to == 0 ? bytes_of(own) : std::span<std::byte>(); },
                               [&](int from) {
                                 return packets.empty() ? std::span<std::byte>()
@@ -39,7 +40,7 @@ GRADWIRE_COLD inline std::vector<Packet> gather_packets(AnyBackend& world, std::
 GRADWIRE_COLD inline Packet broadcast_packet(Channel& channel, std::string_view operation, Packet packet) {
   channel.meet(Call(operation), std::uint64_t{packet.bytes().size()});
   packet.bytes().resize(channel.note_of<std::uint64_t>(0));
-  channel.host().broadcast(std::as_writable_bytes(std::span(packet.bytes())), 0);
+  channel.host().broadcast(array_bytes(packet.bytes()), 0);
   return packet;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "gradwire/comm/channel.hpp"
+#include "gradwire/core/copy.hpp"
 
 namespace gradwire::detail {
 
@@ -30,7 +31,7 @@ struct Message {
 inline void send_message(Channel& channel, int to, DType type, std::span<const std::byte> data) {
   const Message message = Message::of(channel, type, data);
   Group& group = channel.host().group();
-  group.send(to, std::as_bytes(std::span(&message.call, 1)));
+  group.send(to, object_bytes(message.call));
   group.transfer(Lane::direct);
   std::byte go{};
   group.receive(to, {&go, message.go_ahead_bytes});
@@ -43,7 +44,7 @@ inline void receive_message(Channel& channel, int from, DType type, std::span<st
   const Message message = Message::of(channel, type, data);
   Group& group = channel.host().group();
   Call heard;
-  group.receive(from, std::as_writable_bytes(std::span(&heard, 1)));
+  group.receive(from, object_bytes(heard));
   group.transfer(Lane::direct);
   if (heard != message.call) {
     throw Mismatch(text("rank ", group.world_rank(from), " sent ", heard.describe(), ", but rank ",

@@ -80,9 +80,9 @@ template <Real T, Op Kind, Floating A, Floating B, Floating Out>
 void fold_pair(std::span<const A> a, std::span<const B> b, std::span<Out> out,
                [[maybe_unused]] WeightedSum<T> sum) {
   if constexpr (Kind == Op::min || Kind == Op::max) {
-    Host().for_each<T>(Extreme<T, Kind>{}, a, b, out);
+    map<T>(best_isa(), Extreme<T, Kind>{}, out.size(), a, b, out);
   } else {
-    Host().for_each<T>(sum, a, b, out);
+    map<T>(best_isa(), sum, out.size(), a, b, out);
   }
 }
 
@@ -105,7 +105,7 @@ void fold_floats(std::span<const Term> terms, int ranks, std::span<std::byte> ou
   std::array<T, 2048> room;
   for (std::size_t i = 0; i * room.size() < results.size(); ++i) {
     const Range range = all.chunk(i, room.size());
-    const std::span<T> partial = std::span(room).first(range.size());
+    const std::span<T> partial(room.data(), range.size());
     const std::span<const T> so_far = partial;
     fold_pair<T, Kind>(input(0, range), input(1, range), partial, {weight(0), weight(1), 1});
     for (std::size_t term = 2; term < last; ++term) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradwire/comm/group.hpp"
+#include "gradwire/core/algorithms.hpp"
 
 namespace gradwire::detail {
 
@@ -92,8 +93,7 @@ class Scheduler {
 
   /// Rooms only grow, and the first free one is taken, so a step that repeats the last allocates nothing.
   std::size_t take_room(std::size_t bytes) {
-    const auto index =
-        static_cast<std::size_t>(std::ranges::find(rooms_, false, &Room::taken) - rooms_.begin());
+    const std::size_t index = find_index(rooms_, [](const Room& each) { return !each.taken; });
     Room& room = index < rooms_.size() ? rooms_[index] : rooms_.emplace_back();
     if (room.memory.size() < bytes) {
       room.memory = {};  // Frees the old memory first.

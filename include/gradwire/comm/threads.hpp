@@ -2,9 +2,9 @@
 
 #include <concepts>
 #include <exception>
-#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -79,20 +79,22 @@ GRADWIRE_COLD inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body,
   const WaitPolicy wait_policy(options);
   warn_if_launched(wait_policy);
   const auto hub = std::make_shared<Hub>(ranks);
-  std::vector<Threads> worlds;
-  worlds.reserve(static_cast<std::size_t>(ranks));
+  struct Rank {
+    std::optional<Threads> world;
+    std::thread thread;
+  };
+  std::vector<Rank> all(static_cast<std::size_t>(ranks));
   for (int rank = 0; rank < ranks; ++rank) {
-    worlds.emplace_back(
+    all[static_cast<std::size_t>(rank)].world.emplace(
         Channel::of_world(std::make_shared<ThreadLink>(hub, rank), std::make_unique<Route>(), wait_policy));
   }
 
   FirstError first;
-  std::vector<std::thread> threads;
-  threads.reserve(worlds.size());
-  for (Threads& world : worlds) {
+  for (Rank& each : all) {
+    Threads& world = *each.world;
     Notice& ending = hub->ending(world.rank());
     try {
-      threads.emplace_back(run_rank, std::ref(world), body, std::ref(ending), std::ref(first));
+      each.thread = std::thread([&world, body, &ending, &first] { run_rank(world, body, ending, first); });
     } catch (const std::exception& refusal) {
       const std::string cause =
           text("the thread of rank ", world.rank(), " could not start: ", refusal.what());
@@ -100,7 +102,9 @@ GRADWIRE_COLD inline void run_ranks(int ranks, FunctionRef<void(Threads&)> body,
       ending.post(cause);
     }
   }
-  for (std::thread& thread : threads) thread.join();
+  for (Rank& each : all) {
+    if (each.thread.joinable()) each.thread.join();
+  }
   first.rethrow();
 }
 

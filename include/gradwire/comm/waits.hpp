@@ -8,7 +8,6 @@
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -17,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/text.hpp"
 
 namespace gradwire::detail {
@@ -68,21 +68,21 @@ class WaitTable {
  public:
   GRADWIRE_COLD void update(const Wait& wait) {
     const std::scoped_lock lock(mutex_);
-    waits_.erase({wait.rank, wait.channel});
-    if (wait.awaited.any()) waits_.emplace(std::pair(wait.rank, wait.channel), wait);
+    const auto key = [](const Wait& each) { return std::pair(each.rank, each.channel); };
+    std::erase_if(waits_, [&](const Wait& each) { return key(each) == key(wait); });
+    const std::size_t place =
+        partition_index(waits_, [&](const Wait& each) { return key(each) < key(wait); });
+    if (wait.awaited.any()) waits_.insert(waits_.begin() + static_cast<std::ptrdiff_t>(place), wait);
   }
 
   GRADWIRE_COLD [[nodiscard]] std::vector<Wait> all() {
     const std::scoped_lock lock(mutex_);
-    std::vector<Wait> waits;
-    waits.reserve(waits_.size());
-    for (const auto& entry : waits_) waits.push_back(entry.second);
-    return waits;
+    return waits_;
   }
 
  private:
   std::mutex mutex_;
-  std::map<std::pair<int, int>, Wait> waits_;
+  std::vector<Wait> waits_;  ///< In the order of rank and channel.
 };
 
 /// Carries waits to all ranks of the world, apart from every channel. Neither call waits.
@@ -128,7 +128,7 @@ class WaitMonitor {
     const std::optional<std::vector<Wait>> all = exchange_->announced();
     if (!all) return Finding::cannot_know;
     const std::vector<Wait> blocked = blocked_among(*all);
-    const bool deadlock = std::ranges::find(blocked, own_) != blocked.end();
+    const bool deadlock = contains(blocked, own_);
     if (deadlock || !saw_deadlock_) others_ = describe_awaited(deadlock ? blocked : *all);
     saw_deadlock_ = saw_deadlock_ || deadlock;
     return deadlock ? Finding::deadlock : Finding::nothing;
@@ -153,15 +153,22 @@ class WaitMonitor {
 
   GRADWIRE_COLD [[nodiscard]] std::string describe_awaited(const std::vector<Wait>& waits) const {
     constexpr std::size_t most = 3;
-    std::map<std::string, std::vector<int>> ranks_by_wait;
-    for (const Wait& wait : waits) {
-      if (own_.awaits(wait.rank)) ranks_by_wait[wait.describe()].push_back(wait.rank);
-    }
-    std::string words;
-    std::size_t count = 0;
-    for (const auto& [wait, ranks] : ranks_by_wait) {
-      if (++count > most) break;
-      words += text(count == 1 ? meanwhile : "; ", list_of_ranks(ranks), " waited ", wait);
+    std::string words, last;
+    // Each round takes the next description in alphabetical order, with all ranks that it fits.
+    for (std::size_t round = 0; round < most; ++round) {
+      std::string next;
+      std::vector<int> ranks;
+      for (const Wait& wait : waits) {
+        if (!own_.awaits(wait.rank)) continue;
+        const std::string described = wait.describe();
+        if (described <= last || (!ranks.empty() && described > next)) continue;
+        if (described != next) ranks.clear();
+        next = described;
+        ranks.push_back(wait.rank);
+      }
+      if (ranks.empty()) break;
+      words += text(round == 0 ? meanwhile : "; ", list_of_ranks(ranks), " waited ", next);
+      last = next;
     }
     return words.empty() ? words : words + ".";
   }

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 #include "gradwire/compress/chain.hpp"
+#include "gradwire/core/algorithms.hpp"
 
 namespace gradwire::detail {
 
@@ -61,7 +61,7 @@ class SparseSum {
   void for_entries(Range range, const Use& use) const {
     for (const Range list : lists_) {
       const std::span<const std::uint32_t> indices = list.of(indices_.span());
-      auto i = static_cast<std::size_t>(std::ranges::lower_bound(indices, range.begin) - indices.begin());
+      std::size_t i = partition_index(indices, [&](std::uint32_t index) { return index < range.begin; });
       for (; i < indices.size() && indices[i] < range.end; ++i)
         use(indices[i] - range.begin, values_[list.begin + i]);
     }

@@ -46,7 +46,7 @@ namespace detail {
 
 inline constexpr std::size_t cache_line = 64;
 
-inline std::size_t checked_bytes(std::size_t count, std::size_t element_size) {
+GRADWIRE_COLD inline std::size_t checked_bytes(std::size_t count, std::size_t element_size) {
   if (count > std::numeric_limits<std::size_t>::max() / 2 / element_size) {
     throw InvalidArgument(text("cannot allocate ", count, " elements of ", element_size, " bytes."));
   }

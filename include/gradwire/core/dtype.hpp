@@ -10,6 +10,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/error.hpp"
 #include "gradwire/core/half.hpp"
 
@@ -68,10 +69,10 @@ consteval DType dtype_of() {
   }
 }
 
-constexpr std::size_t size_of(DType type) {
-  constexpr std::array<std::size_t, 12> sizes{1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8};
-  return sizes.at(static_cast<std::size_t>(type));
-}
+/// Inside `size_of`, g++ would build this table anew at each call.
+inline constexpr std::array<std::size_t, 12> dtype_sizes{1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8};
+
+constexpr std::size_t size_of(DType type) { return dtype_sizes.at(static_cast<std::size_t>(type)); }
 
 constexpr std::string_view name_of(DType type) {
   constexpr std::array<std::string_view, 12> names{"uint8", "uint16", "uint32", "uint64", "int8",  "int16",
@@ -96,7 +97,7 @@ class View {
   template <WritableElements R>
     requires std::ranges::borrowed_range<R>
   View(R&& elements)
-      : bytes_(std::as_writable_bytes(std::span(std::ranges::data(elements), std::ranges::size(elements)))),
+      : bytes_(detail::bytes_at(std::ranges::data(elements), std::ranges::size(elements))),
         type_(detail::dtype_of<std::ranges::range_value_t<R>>()) {}
 
   /// `bytes` start on a multiple of the type's size.
@@ -120,14 +121,16 @@ class View {
 
   template <Element T>
   [[nodiscard]] std::span<T> as() const {
-    if (!holds<T>()) {
-      throw InvalidArgument(detail::text("a view of ", detail::name_of(type_), " cannot be read as ",
-                                         detail::name_of(detail::dtype_of<T>()), "."));
-    }
+    if (!holds<T>()) refuse_as(detail::dtype_of<T>());
     return detail::elements_in<T>(bytes_);
   }
 
  private:
+  GRADWIRE_COLD [[noreturn]] void refuse_as(DType wanted) const {
+    throw InvalidArgument(detail::text("a view of ", detail::name_of(type_), " cannot be read as ",
+                                       detail::name_of(wanted), "."));
+  }
+
   std::span<std::byte> bytes_;
   DType type_ = DType::f32;
 };

@@ -11,7 +11,8 @@
 /// The same for code that only ever runs on the host.
 #define GRADWIRE_HOST_INLINE __attribute__((always_inline)) inline
 
-/// Marks set-up and error paths. They are compiled once and for size, which keeps users' builds short.
+/// Marks set-up and error paths. They are compiled once and for size, which keeps users' builds short. For
+/// the same reason, a few functions that a step calls from many places are `[[gnu::noinline]]`.
 #define GRADWIRE_COLD [[gnu::cold, gnu::noinline]]
 
 /// Unrolls the next loop, which -O2 alone does not. nvcc's pass for the host knows no such pragma.

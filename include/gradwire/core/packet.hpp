@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/error.hpp"
 
 namespace gradwire::detail {
@@ -28,9 +29,9 @@ class Packet {
     bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
   }
 
-  template <std::ranges::contiguous_range R>
+  template <Contiguous R>
   void put_all(const R& values) {
-    const auto bytes = std::as_bytes(std::span(values));
+    const auto bytes = array_bytes(values);
     put(std::uint64_t{bytes.size()});
     bytes_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   }
@@ -43,14 +44,14 @@ class Packet {
   }
 
   /// `R` is a string or a vector.
-  template <std::ranges::contiguous_range R = std::string>
+  template <Contiguous R = std::string>
   R take_all() {
     R values;
     take_all(values);
     return values;
   }
 
-  template <std::ranges::contiguous_range R>
+  template <Contiguous R>
   void take_all(R& values) {
     const std::span<const std::byte> bytes = take_bytes();
     values.resize(bytes.size() / sizeof values[0]);
@@ -61,14 +62,14 @@ class Packet {
   /// What `take_all` would copy. It lasts until the packet changes.
   std::span<const std::byte> take_bytes() {
     const std::string_view bytes = next(take<std::uint64_t>());
-    return std::as_bytes(std::span(bytes));
+    return array_bytes(bytes);
   }
 
   /// Makes room for what `take_bytes` will return, and gives it to the caller to fill.
   std::span<std::byte> put_room(std::size_t count) {
     put(std::uint64_t{count});
     bytes_.append(count, '\0');
-    return std::as_writable_bytes(std::span(bytes_).last(count));
+    return array_bytes(bytes_).last(count);
   }
 
   /// Starts anew with these bytes, in the memory that it has.

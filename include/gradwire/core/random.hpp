@@ -35,7 +35,7 @@ GRADWIRE_INLINE U draw(const U& counter) {
 }
 
 /// A hash that tells accidental differences apart. It is not cryptographic.
-inline std::uint64_t hash_bytes(std::span<const std::byte> bytes, std::uint64_t hash = 0) {
+[[gnu::noinline]] inline std::uint64_t hash_bytes(std::span<const std::byte> bytes, std::uint64_t hash = 0) {
   hash = derive(hash, bytes.size());
   for (std::size_t at = 0; at < bytes.size(); at += sizeof hash) {
     std::uint64_t word = 0;

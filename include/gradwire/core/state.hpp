@@ -7,6 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/dtype.hpp"
 #include "gradwire/core/function_ref.hpp"
 
@@ -82,7 +83,7 @@ inline State stored_as(Storage storage, State state) {
 
 /// State of varying length in host memory. A checkpoint that lacks it loads it as empty.
 inline State records_state(std::string_view name, std::string& records, Spread spread = Spread::own) {
-  State state = loose_state(name, std::as_writable_bytes(std::span(records)), spread);
+  State state = loose_state(name, array_bytes(records), spread);
   state.records = &records;
   return stored_as(Storage::records, state);
 }
@@ -95,7 +96,7 @@ struct ForeignState;
 template <Element E, class Fields>
   requires std::is_trivially_copyable_v<Fields>
 State state_of_fields(std::string_view name, Fields& fields, Spread spread) {
-  return loose_state(name, View(std::as_writable_bytes(std::span(&fields, 1)), dtype_of<E>()), spread);
+  return loose_state(name, View(object_bytes(fields), dtype_of<E>()), spread);
 }
 
 }  // namespace detail

@@ -8,6 +8,7 @@
 #include <string>
 #include <thread>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/random.hpp"
 
 namespace gradwire::detail {
@@ -33,8 +34,7 @@ struct Cores {
     std::istringstream(quota) >> time >> period;
     if (time > 0 && period > 0) count = std::min(count, static_cast<std::size_t>(time / period));
     const std::string name = machine + list;
-    return {std::max<std::size_t>(count, 1),
-            static_cast<std::uint32_t>(hash_bytes(std::as_bytes(std::span(name))))};
+    return {std::max<std::size_t>(count, 1), static_cast<std::uint32_t>(hash_bytes(array_bytes(name)))};
   }
 
   /// The standard library can learn this only from the files of Linux. Elsewhere it counts all cores.

@@ -169,7 +169,7 @@ class Host {
   /// A tile of zeros, which its user must leave as zeros. A few values are cleared faster than the whole
   /// tile.
   [[nodiscard]] std::span<float> zero_tile() {
-    if (zero_tile_.empty()) zero_tile_.resize(tile_length);
+    if (zero_tile_.empty()) zero_tile_ = std::vector<float>(tile_length);
     return zero_tile_;
   }
 
@@ -314,7 +314,9 @@ struct Host::Team {
 inline void Host::set_threads(std::size_t count) {
   threads_ = count;
   team_ = count > 1 ? std::make_shared<Team>() : nullptr;
-  if (team_) team_->workers.resize(count, Host(isa_));
+  if (!team_) return;
+  team_->workers = std::vector<Host>(count);
+  for (Host& worker : team_->workers) worker.isa_ = isa_;
 }
 
 inline void Host::on_threads(int count, detail::FunctionRef<void(Host&, int)> work) {

@@ -139,7 +139,7 @@ class PaddedTail {
 
 /// The tail runs through the very instructions that the rest does, so every element rounds alike.
 template <Real T, class F, class... E>
-double map(Isa isa, const F& formula, std::size_t count, std::span<E>... arrays) {
+[[gnu::noinline]] double map(Isa isa, const F& formula, std::size_t count, std::span<E>... arrays) {
   const std::size_t tail = count % most_lanes;
   const std::size_t whole = count - tail;
   const double total = run_kernel<MapKernel<T>>(isa, formula, whole, whole, arrays.data()...);

@@ -11,6 +11,7 @@
 #include <span>
 #include <type_traits>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/device/flush_to_zero.hpp"
 #include "gradwire/device/host_map.hpp"
@@ -173,10 +174,10 @@ inline Cutoff find_cutoff(std::span<const float> values, std::size_t k) {
   for (const float value : values) {
     if (key_of(value) - low <= high - low) counts[count++] = key_of(value);
   }
-  const std::span<std::uint32_t> keys = std::span(counts).first(count);
-  std::ranges::nth_element(keys, keys.begin() + static_cast<std::ptrdiff_t>(k - 1), std::greater());
-  const auto larger = std::ranges::count_if(keys, [&](std::uint32_t key) { return key > keys[k - 1]; });
-  return {keys[k - 1], static_cast<std::uint32_t>(k - static_cast<std::size_t>(larger))};
+  const std::span<std::uint32_t> keys(counts.data(), count);
+  std::nth_element(keys.data(), &keys[k - 1], keys.data() + count, std::greater());
+  const std::size_t larger = count_if(keys, [&](std::uint32_t key) { return key > keys[k - 1]; });
+  return {keys[k - 1], static_cast<std::uint32_t>(k - larger)};
 }
 
 /// Shrinks a selection to its k largest, ties to the lower index, and returns the least key among them.

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "gradwire/core/inline.hpp"
+
 namespace gradwire {
 
 /// The instruction sets that host loops are built for. `avx2` includes FMA and F16C.
@@ -12,7 +14,7 @@ enum class Isa : std::uint8_t { portable, avx2, neon };
 namespace detail {
 
 /// No lambda, which nvcc's --expt-relaxed-constexpr would compile for the GPU too.
-inline bool runs_avx2() {
+GRADWIRE_COLD inline bool runs_avx2() {
   // Not every compiler's __builtin_cpu_supports knows F16C, and <cpuid.h> defines unprefixed macros.
   std::uint32_t eax = 1, ecx = 0;
   __asm__("cpuid" : "+a"(eax), "+c"(ecx) : : "rbx", "rdx");

@@ -6,6 +6,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <type_traits>
 
@@ -14,12 +15,14 @@
 
 namespace gradwire::detail {
 
+GRADWIRE_COLD [[noreturn]] inline void refuse_lengths(std::initializer_list<std::size_t> lengths) {
+  throw InvalidArgument(
+      text("a loop got spans of different length: ", std::min(lengths), " and ", std::max(lengths), "."));
+}
+
 template <std::same_as<std::size_t>... Sizes>
 std::size_t common_length(std::size_t first, Sizes... others) {
-  if (((others != first) || ...)) {
-    throw InvalidArgument(text("a loop got spans of different length: ", std::min({first, others...}),
-                               " and ", std::max({first, others...}), "."));
-  }
+  if (((others != first) || ...)) refuse_lengths({first, others...});
   return first;
 }
 

@@ -40,16 +40,19 @@ class ScratchPool {
 
   template <Element T, class D>
   Lease<T> lease(const D& device, std::size_t count) {
-    if (depth_ == buffers_.size()) buffers_.emplace_back();
-    Buffer<std::byte>& buffer = buffers_[depth_];
-    if (buffer.size() < count * sizeof(T)) {
-      buffer = {};  // Frees the old memory first.
-      buffer = device.template allocate<std::byte>(count * sizeof(T));
-    }
-    return {elements_in<T>(buffer.span()).first(count), depth_, depth_ + 1};
+    if (depth_ == buffers_.size() || buffers_[depth_].size() < count * sizeof(T))
+      grow(device, count * sizeof(T));
+    return {elements_in<T>(buffers_[depth_].span()).first(count), depth_, depth_ + 1};
   }
 
  private:
+  template <class D>
+  GRADWIRE_COLD void grow(const D& device, std::size_t bytes) {
+    Buffer<std::byte>& buffer = depth_ < buffers_.size() ? buffers_[depth_] : buffers_.emplace_back();
+    buffer = {};  // Frees the old memory first.
+    if (bytes > 0) buffer = device.template allocate<std::byte>(bytes);
+  }
+
   std::vector<Buffer<std::byte>> buffers_;
   std::size_t depth_ = 0;
 };

@@ -5,6 +5,7 @@
 #include <array>
 #include <span>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/random.hpp"
 #include "gradwire/optim/update.hpp"
 
@@ -44,7 +45,7 @@ std::uint64_t fingerprint(const O& optimizer, Isa isa) {
   const std::array numbers{probe.squares[0], probe.squares[1], knobs_of(optimizer).momentum.value_or(0)};
   const Layout layout = updater(optimizer).layout();
   return hash_bytes(std::as_bytes(std::span(probe.rows).first(1 + layout.state_names.size())),
-                    hash_bytes(std::as_bytes(std::span(numbers)), layout.matrix_settings));
+                    hash_bytes(array_bytes(numbers), layout.matrix_settings));
 }
 
 /// Whether a gradient still moves the weights in the step after it. `told` is what `Step::has_momentum` says.

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/checks.hpp"
 #include "gradwire/core/integer.hpp"
 
@@ -88,7 +89,7 @@ struct MultiStep {
   double gamma = 0.1;
 
   double operator()(double at, double /*length*/) const {
-    return std::pow(gamma, std::ranges::count_if(milestones, [&](double mark) { return mark <= at; }));
+    return std::pow(gamma, detail::count_if(milestones, [&](double mark) { return mark <= at; }));
   }
 };
 

@@ -11,6 +11,7 @@
 #include <tuple>
 #include <utility>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/random.hpp"
 #include "gradwire/core/tensor_table.hpp"
 #include "gradwire/core/verdict.hpp"
@@ -129,7 +130,7 @@ template <class O>
 inline constexpr auto state_names = [] {
   static_assert(O::state.size() <= most_states, "an optimizer has at most 8 states");
   std::array<std::string_view, O::state.size()> all;
-  std::ranges::copy(O::state, all.begin());
+  std::copy(std::begin(O::state), std::end(O::state), all.begin());
   return all;
 }();
 
@@ -235,7 +236,7 @@ struct MatrixUpdater {
     layout.matrix_state_names = state_names<O>;
     const auto add = [&](auto... settings) {
       const std::array numbers{0.0, static_cast<double>(settings)...};
-      layout.matrix_settings = hash_bytes(std::as_bytes(std::span(numbers)), layout.matrix_settings);
+      layout.matrix_settings = hash_bytes(array_bytes(numbers), layout.matrix_settings);
     };
     const Knobs knobs = knobs_of(optimizer);
     add(knobs.lr, knobs.momentum.value_or(0), knobs.weight_decay.value_or(0));

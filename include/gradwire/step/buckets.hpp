@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <functional>
+#include <cstdint>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/function_ref.hpp"
 #include "gradwire/core/range.hpp"
@@ -36,12 +37,12 @@ struct Bucket {
   Range tiles{};
 
   /// The tensors that `range` reaches into.
-  [[nodiscard]] std::span<const Member> members_in(Range range) const {
-    const auto first =
-        std::ranges::upper_bound(members, range.begin, {}, [](const Member& each) { return each.range.end; });
-    auto end = first;
-    while (!range.empty() && end != members.end() && end->range.begin < range.end) ++end;
-    return {first, end};
+  [[nodiscard, gnu::noinline]] std::span<const Member> members_in(Range range) const {
+    const std::size_t first =
+        partition_index(members, [&](const Member& each) { return each.range.end <= range.begin; });
+    std::size_t end = first;
+    while (!range.empty() && end < members.size() && members[end].range.begin < range.end) ++end;
+    return {members.data() + first, end - first};
   }
 
   /// Calls `use(member, run)` on each of them, with the run that it shares with `range`.
@@ -74,10 +75,14 @@ GRADWIRE_COLD inline void insert_bucket(std::vector<Bucket>& buckets, Bucket buc
     bucket.count = member.range.end;
   }
   const auto first_slot = [](const Bucket& each) {
-    return std::ranges::min(each.members, {}, &Member::slot).slot;
+    std::size_t first = SIZE_MAX;
+    for (const Member& member : each.members) first = std::min(first, member.slot);
+    return first;
   };
-  const auto place = std::ranges::upper_bound(buckets, first_slot(bucket), std::greater(), first_slot);
-  buckets.insert(place, std::move(bucket));
+  const std::size_t own = first_slot(bucket);
+  const std::size_t place =
+      partition_index(buckets, [&](const Bucket& each) { return first_slot(each) >= own; });
+  buckets.insert(buckets.begin() + static_cast<std::ptrdiff_t>(place), std::move(bucket));
 }
 
 /// Gives each dense matrix, whole, to the rank that has the least work so far. A bucket has a share of about
@@ -89,7 +94,7 @@ class MatrixAssignment {
 
   GRADWIRE_COLD void add(std::size_t slot, std::vector<Bucket>& buckets) {
     const Tensor& tensor = tensors_[slot];
-    const auto owner = static_cast<std::size_t>(std::ranges::min_element(work_) - work_.begin());
+    const std::size_t owner = index_of_least(work_);
     const MatrixShape shape = matrix_of(tensor);
     // A product of the matrix with its transpose takes so many multiplications.
     work_[owner] += static_cast<double>(tensor.weights.size() * std::min(shape.rows, shape.columns));

@@ -17,8 +17,8 @@ class DenseExchange final : public Exchange<T, D> {
  public:
   GRADWIRE_COLD void attach(StepContext<T, D>& context) override {
     step = &context;
-    equal_weights_.assign(static_cast<std::size_t>(step->ranks()), 1.0 / step->ranks());
-    terms_.resize(step->plan.buckets().size());
+    equal_weights_ = std::vector<double>(static_cast<std::size_t>(step->ranks()), 1.0 / step->ranks());
+    terms_ = std::vector<View>(step->plan.buckets().size());
   }
 
   void submit(std::size_t index) override {

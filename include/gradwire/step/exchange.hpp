@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradwire/compress/feedback.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/state.hpp"
 #include "gradwire/device/stream_copy.hpp"
 #include "gradwire/step/feedback_lag.hpp"
@@ -291,7 +292,7 @@ struct StepContext {
       const Tile& own = tile(number);
       const auto room = worker.template scratch<T>(means[number].ready() ? 0 : own.range.size());
       const auto is_used = [this](const Member& member) { return agreement.used(member.slot); };
-      if (std::ranges::none_of(bucket(own.bucket).members_in(own.range), is_used)) return;
+      if (!any_of(bucket(own.bucket).members_in(own.range), is_used)) return;
       const std::span<T> mean = mean_of(worker, number, room.span());
       bucket(own.bucket).for_members(worker, own.range, [&](const Member& member, Range run) {
         if (is_used(member)) use(worker, number, member, run, run.within(own.range).of(mean));

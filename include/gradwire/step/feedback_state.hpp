@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "gradwire/core/state.hpp"
 #include "gradwire/step/exchange.hpp"
@@ -34,8 +35,10 @@ template <Real T, Device D>
 GRADWIRE_COLD void provide_feedback(StepContext<T, D>& step, const SyncOptions& options, bool compresses) {
   step.has_feedback = step.codec.correction || (compresses && options.feedback.value_or(step.codec.feedback));
   if (step.has_feedback) step.inflow_limit = InflowLimit(options.clip_norm);
-  for (const Bucket& bucket : step.plan.buckets()) {
-    Feedback& feedback = step.feedback.emplace_back();
+  step.feedback = std::vector<Feedback>(step.plan.buckets().size());
+  for (std::size_t index = 0; index < step.feedback.size(); ++index) {
+    const Bucket& bucket = step.bucket(index);
+    Feedback& feedback = step.feedback[index];
     feedback.correction = step.codec.correction.value_or(feedback.correction);
     feedback.residual_decay = options.residual_decay;
     if (bucket.compressed) step.note_lag(bucket, 0);

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -12,6 +11,8 @@
 #include <vector>
 
 #include "gradwire/comm/agreement.hpp"
+#include "gradwire/core/algorithms.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/optim/probe.hpp"
 #include "gradwire/optim/update.hpp"
 #include "gradwire/step/exchange.hpp"
@@ -49,10 +50,10 @@ class MatrixProbe {
   GRADWIRE_COLD std::span<const T> update(MatrixUpdate<T, D> run, bool with_gradient, bool has_momentum) {
     for (std::size_t i = 0; i < on_host_.size(); ++i)
       on_host_[i] = with_gradient ? static_cast<T>(static_cast<std::int16_t>(mix64(i + 1))) / 0x1p15f : 0;
-    device_->upload(std::as_bytes(std::span(on_host_)), std::as_writable_bytes(arrays_[1]));
+    device_->upload(array_bytes(on_host_), std::as_writable_bytes(arrays_[1]));
     device_->zero(std::as_writable_bytes(arrays_[0]));
     run(*device_, {shape_, arrays_[0], arrays_[1], std::span(arrays_).subspan(2), ++t_, {}, has_momentum});
-    device_->download(std::as_bytes(arrays_[0]), std::as_writable_bytes(std::span(on_host_)));
+    device_->download(std::as_bytes(arrays_[0]), array_bytes(on_host_));
     return on_host_;
   }
 
@@ -83,7 +84,7 @@ GRADWIRE_COLD std::uint64_t probe_matrix_update(StepContext<T, D>& step, const L
   if (step.codec.adds_momentum()) {
     MatrixProbe<T, D> probe(step.device, {2, 2}, states);
     probe.update(run, true, true);
-    if (std::ranges::any_of(probe.update(run, false, true), [](T weight) { return weight != 0; }))
+    if (any_of(probe.update(run, false, true), [](T weight) { return weight != 0; }))
       refuse_second_momentum("Dgc", layout.name());
   }
   std::set<std::pair<std::size_t, std::size_t>> shapes;

@@ -2,13 +2,14 @@
 
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/packet.hpp"
 #include "gradwire/step/exchange.hpp"
 
@@ -32,8 +33,7 @@ GRADWIRE_COLD void record_tile(StepContext<T, D>& step, std::size_t number, Pack
   }
   std::vector<T> values(range.size()), kept;
   const auto room = step.device.template scratch<T>(range.size());
-  step.device.download(std::as_bytes(step.mean_of(step.device, number, room.span())),
-                       std::as_writable_bytes(std::span(values)));
+  step.device.download(std::as_bytes(step.mean_of(step.device, number, room.span())), array_bytes(values));
   step.release_mean(step.device, number);
   std::vector<std::uint32_t> indices;
   for (std::uint32_t i = 0; i < values.size() && indices.size() < values.size() / 2; ++i) {
@@ -57,8 +57,7 @@ GRADWIRE_COLD void record_mean(StepContext<T, D>& step, Packet& record) {
   for (const Bucket& bucket : step.plan.buckets()) {
     const auto is_used = [&](const Member& member) { return step.agreement.used(member.slot); };
     for (std::size_t number = bucket.tiles.begin; number < bucket.tiles.end; ++number) {
-      if (std::ranges::any_of(bucket.members_in(step.tile(number).range), is_used))
-        record_tile(step, number, record);
+      if (any_of(bucket.members_in(step.tile(number).range), is_used)) record_tile(step, number, record);
     }
     record.put(RecordedTile{});
   }
@@ -82,7 +81,7 @@ GRADWIRE_COLD void replay_tile(StepContext<T, D>& step, RecordedTile::Form form,
     for (std::size_t i = 0; i < indices.size(); ++i) values.at(indices[i]) = kept.at(i);
   }
   values.resize(mean.size());
-  step.device.upload(std::as_bytes(std::span(values)), std::as_writable_bytes(mean));
+  step.device.upload(array_bytes(values), std::as_writable_bytes(mean));
 }
 
 /// Leaves `step` as the exchange of the recorded step would have.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "gradwire/compress/sparse_sum.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/step/packing.hpp"
 #include "gradwire/step/plan.hpp"
 
@@ -58,7 +59,7 @@ class Means {
       return !gradient.empty() && gradient.type() == type &&
              address_of(gradient.bytes().data()) == address_of(first) + member.range.begin * size_of(type);
     };
-    if (!std::same_as<D, Host> || !std::ranges::all_of(bucket.members, is_in_line)) return {};
+    if (!std::same_as<D, Host> || !all_of(bucket.members, is_in_line)) return {};
     return {{first, bucket.count * size_of(type)}, type};
   }
 

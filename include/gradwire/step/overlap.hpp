@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "gradwire/comm/channel.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/step/buckets.hpp"
 
 namespace gradwire::detail {
@@ -53,7 +54,7 @@ class Overlap {
 
   void begin() {
     change([&] {
-      std::ranges::fill(ready_, char{0});
+      fill_with(ready_, char{0});
       for (std::size_t i = 0; i < buckets_.size(); ++i) missing_[i] = buckets_[i].members.size();
       running_ = true;
       any_ready_ = false;

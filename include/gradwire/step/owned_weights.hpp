@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/optim/update.hpp"
 #include "gradwire/step/full_weights.hpp"
 #include "gradwire/step/matrix_probe.hpp"
@@ -176,7 +177,7 @@ class OwnedWeights {
   /// A swarm's tiles change with its members.
   void follow_plan() {
     if (ranges_.size() == step_->plan.parts()) return;
-    ranges_.resize(step_->plan.parts());
+    ranges_ = std::vector<UpdateRange<T>>(step_->plan.parts());
     squares_ = {};
   }
 
@@ -355,8 +356,8 @@ class OwnedWeights {
         return !whole.pieces_[member.slot].full.master().empty();
       };
       const Buffer<T> packed = zeros<T>(step_->device, bucket.count);
-      for (std::size_t array = 0;
-           array < states_.size() + (std::ranges::any_of(bucket.members, has_master) ? 1 : 0); ++array) {
+      for (std::size_t array = 0; array < states_.size() + (any_of(bucket.members, has_master) ? 1 : 0);
+           ++array) {
         for (const Member& member : bucket.members) {
           const Piece& piece = pieces_[member.slot];
           convert<T>(step_->device, array_of(piece, array),

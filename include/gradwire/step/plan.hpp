@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <type_traits>
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "gradwire/compress/codec.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/step/buckets.hpp"
 
 namespace gradwire::detail {
@@ -118,11 +118,10 @@ class Plan {
 
  private:
   /// Those of `tiles` whose `place`, which rises, lies in `range`.
-  [[nodiscard]] Range find(Range tiles, Range range, std::size_t (*place)(const Tile&)) const {
-    const std::span<const Tile> among = tiles.of(std::span(tiles_));
+  [[nodiscard, gnu::noinline]] Range find(Range tiles, Range range, std::size_t (*place)(const Tile&)) const {
+    const std::span<const Tile> among = tiles.of(this->tiles());
     const auto first_from = [&](std::size_t at) {
-      return tiles.begin +
-             static_cast<std::size_t>(std::ranges::lower_bound(among, at, {}, place) - among.begin());
+      return tiles.begin + partition_index(among, [&](const Tile& tile) { return place(tile) < at; });
     };
     return {first_from(range.begin), first_from(range.end)};
   }

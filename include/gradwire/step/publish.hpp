@@ -1,10 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <span>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/device/stream_copy.hpp"
 #include "gradwire/step/exchange.hpp"
 
@@ -55,7 +55,7 @@ class ShardGather {
  private:
   [[nodiscard]] View first_used(const Bucket& bucket) const {
     const auto is_used = [this](const Member& member) { return step_.agreement.used(member.slot); };
-    return tensor_of_(std::ranges::find_if(bucket.members, is_used)->slot);
+    return tensor_of_(bucket.members[find_index(bucket.members, is_used)].slot);
   }
 
   StepContext<T, D>& step_;

@@ -9,6 +9,7 @@
 
 #include "gradwire/comm/agreement.hpp"
 #include "gradwire/comm/byte_stream.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/step/any_parameters.hpp"
 
@@ -144,7 +145,7 @@ GRADWIRE_COLD inline void broadcast_through_host(Channel& channel, const AnyPara
         : parameters.store(tensor.weights, room.span(), [&](View to) { stream.read(to.bytes()); });
   });
   parameters.status().restored_best = false;
-  std::ranges::fill(parameters.status().replaced, std::uint8_t{0});
+  fill_with(parameters.status().replaced, std::uint8_t{0});
   parameters.table().note_rewrite();
 }
 

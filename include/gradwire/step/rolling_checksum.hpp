@@ -9,6 +9,8 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/step/buckets.hpp"
 #include "gradwire/step/replica_check.hpp"
 #include "gradwire/step/tensor_runs.hpp"
@@ -73,12 +75,11 @@ class RollingChecksum {
   /// because a GPU has by now gathered the ranks' shards over the weights.
   GRADWIRE_COLD void report(Channel& channel, const D& device, std::span<const Tensor> tensors) const {
     std::vector<double> hashes(hashes_.size());
-    device.download(std::as_bytes(hashes_.span()), std::as_writable_bytes(std::span(hashes)));
+    device.download(std::as_bytes(hashes_.span()), array_bytes(hashes));
     auto next = hashes.begin();
     require_same_hashes(channel, tensors, [&, this](const Tensor& tensor) {
       std::uint64_t sum = 0;
-      if (!std::ranges::binary_search(runs_.wanted(), static_cast<std::size_t>(&tensor - tensors.data())))
-        return sum;
+      if (!contains(runs_.wanted(), static_cast<std::size_t>(&tensor - tensors.data()))) return sum;
       for (std::size_t at = 0; at < tensor.weights.bytes().size(); at += run_bytes_)
         sum += static_cast<std::uint64_t>(*next++);
       return sum;

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/step/exchange.hpp"
 #include "gradwire/step/owner_sum.hpp"
 
@@ -61,7 +63,7 @@ class SparseExchange final : public Exchange<T, D> {
     State& state = states_[index];
     const std::size_t count = step->bucket(index).count, bound = codec().max_bytes(count);
     const std::size_t last_bytes = std::ranges::max(state.sizes, {}, &Size::bytes).bytes;
-    std::ranges::fill(state.sizes, Size{bound, most_kept(codec(), count)});
+    fill_with(state.sizes, Size{bound, most_kept(codec(), count)});
     // A codec whose messages can grow long may change routes, and that step should not allocate.
     state.may_sum =
         !step->mean_over_senders && (!gathering_sends_less(state, count) ||
@@ -141,7 +143,7 @@ class SparseExchange final : public Exchange<T, D> {
   bool announce(Task& task) {
     State& state = states_[task.item];
     if (!task.resumed()) state.size_of(step->rank()) = encode(task.item, state.outbox.of(task.room));
-    const auto note = [&](int rank) { return std::as_writable_bytes(std::span(&state.size_of(rank), 1)); };
+    const auto note = [&](int rank) { return object_bytes(state.size_of(rank)); };
     const auto own_note = [&](int /*to*/) { return note(step->rank()); };
     if (!step->codec.exact && !step->channel->host().all_to_all(task, own_note, note)) return false;
     require_within_bound(state);

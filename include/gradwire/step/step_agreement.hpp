@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "gradwire/comm/channel.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/checks.hpp"
 #include "gradwire/step/buckets.hpp"
 #include "gradwire/step/options.hpp"
@@ -65,7 +65,7 @@ class StepAgreement {
   /// these.
   GRADWIRE_COLD void weigh_equally() {
     own_samples_ = 1;
-    std::ranges::fill(weights_, 1 / static_cast<double>(weights_.size()));
+    fill_with(weights_, 1 / static_cast<double>(weights_.size()));
   }
   void set_used(std::size_t slot, bool used) { used_[slot] = used ? std::byte{1} : std::byte{0}; }
 
@@ -166,7 +166,7 @@ class StepAgreement {
   }
   [[nodiscard]] bool used(std::size_t slot) const { return used_[slot] != std::byte{0}; }
   [[nodiscard]] bool uses_any(const Bucket& bucket) const {
-    return std::ranges::any_of(bucket.members, [&, this](const Member& member) { return used(member.slot); });
+    return any_of(bucket.members, [&, this](const Member& member) { return used(member.slot); });
   }
 
  private:

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <span>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/tensor_table.hpp"
 
@@ -80,8 +80,10 @@ class TableGuard {
         if (!view.empty()) regions_.push_back({view.bytes(), &tensor});
       }
     }
-    std::sort(regions_.begin(), regions_.end(),
-              [](const Region& a, const Region& b) { return std::less{}(a.bytes.data(), b.bytes.data()); });
+    heap_sort(regions_, [](const Region& a, const Region& b) {
+      return a.bytes.data() == b.bytes.data() ? a.tensor < b.tensor
+                                              : std::less{}(a.bytes.data(), b.bytes.data());
+    });
     for (std::size_t i = 1; i < regions_.size(); ++i) {
       if (!overlap(regions_[i - 1].bytes, regions_[i].bytes)) continue;
       throw InvalidArgument(text("tensor ", in_quotes(regions_[i - 1].tensor->name), " shares memory with ",

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/tensor_table.hpp"
 
@@ -34,7 +35,10 @@ class TensorRuns {
   }
 
   [[nodiscard]] bool have_moved(std::span<const Tensor> tensors) const {
-    return !std::ranges::equal(tensors.first(places_.size()), places_, {}, place_of);
+    for (std::size_t index = 0; index < places_.size(); ++index) {
+      if (place_of(tensors[index]) != places_[index]) return true;
+    }
+    return false;
   }
 
   /// The table for the tensors where they lie now. It waits for a GPU only if one has moved.
@@ -57,7 +61,7 @@ class TensorRuns {
   static const std::byte* place_of(const Tensor& tensor) { return tensor.weights.bytes().data(); }
 
   void cut(std::span<const Tensor> tensors) {
-    std::ranges::transform(tensors, places_.begin(), place_of);
+    for (std::size_t index = 0; index < tensors.size(); ++index) places_[index] = place_of(tensors[index]);
     runs_.clear();
     for (const std::size_t index : wanted_) {
       const Tensor& tensor = tensors[index];
@@ -68,7 +72,7 @@ class TensorRuns {
   }
 
   void upload(const D& device) const {
-    if (!runs_.empty()) device.upload(std::as_bytes(std::span(runs_)), table_.span());
+    if (!runs_.empty()) device.upload(array_bytes(runs_), table_.span());
   }
 
   std::size_t run_bytes_;

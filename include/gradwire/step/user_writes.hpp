@@ -6,6 +6,7 @@
 
 #include <span>
 
+#include "gradwire/core/copy.hpp"
 #include "gradwire/device/arithmetic.hpp"
 
 namespace gradwire::detail {
@@ -88,7 +89,7 @@ inline constexpr std::byte unwritten_byte{0xfe};
 template <Real T>
 T unwritten_value() {
   T value = 0;
-  Host::fill(std::as_writable_bytes(std::span(&value, 1)), unwritten_byte);
+  Host::fill(object_bytes(value), unwritten_byte);
   return value;
 }
 

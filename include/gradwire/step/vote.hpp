@@ -7,6 +7,7 @@
 #include <span>
 
 #include "gradwire/comm/channel.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/device.hpp"
 #include "gradwire/core/verdict.hpp"
 #include "gradwire/step/inflow.hpp"
@@ -154,7 +155,7 @@ class VoteCounter {
 
   /// Takes the verdict that other ranks have come to.
   GRADWIRE_COLD void adopt(const D& device, const Verdict& theirs) {
-    device.upload(std::as_bytes(std::span(&theirs, 1)), verdict_.span());
+    device.upload(object_bytes(theirs), verdict_.span());
     readback_.request(verdict());
   }
 

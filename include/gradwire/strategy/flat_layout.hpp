@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <functional>
-#include <map>
+#include <numeric>
 #include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/core/state.hpp"
@@ -50,20 +50,26 @@ struct FlatLayout {
   GRADWIRE_COLD [[nodiscard]] FlatLayout in_fragments(std::size_t most) const {
     FlatLayout layout = *this;
     layout.fragments = std::max<std::size_t>(1, std::min(most, tensors.size()));
-    std::multimap<std::size_t, FlatTensor*, std::greater<>> by_size;
-    for (FlatTensor& tensor : layout.tensors) by_size.emplace(tensor.range.size(), &tensor);
+    std::vector<std::size_t> by_size(tensors.size());
+    std::iota(by_size.begin(), by_size.end(), std::size_t{0});
+    const auto size_at = [this](std::size_t index) { return tensors[index].range.size(); };
+    heap_sort(by_size, [&](std::size_t a, std::size_t b) {
+      return size_at(a) != size_at(b) ? size_at(a) > size_at(b) : a < b;
+    });
     std::vector<std::size_t> lengths(layout.fragments);
-    for (const auto& [size, tensor] : by_size) {
-      tensor->fragment = static_cast<std::size_t>(std::ranges::min_element(lengths) - lengths.begin());
-      lengths[tensor->fragment] += size;
+    for (const std::size_t index : by_size) {
+      const std::size_t shortest = layout.tensors[index].fragment = index_of_least(lengths);
+      lengths[shortest] += size_at(index);
     }
     return layout;
   }
 
   GRADWIRE_COLD [[nodiscard]] std::size_t longest_fragment() const {
     std::vector<std::size_t> lengths(fragments);
-    for (const FlatTensor& tensor : tensors) lengths[tensor.fragment] += tensor.range.size();
-    return std::ranges::max(lengths);
+    std::size_t longest = 0;
+    for (const FlatTensor& tensor : tensors)
+      longest = std::max(longest, lengths[tensor.fragment] += tensor.range.size());
+    return longest;
   }
 };
 

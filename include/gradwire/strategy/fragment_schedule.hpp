@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/state.hpp"
 #include "gradwire/strategy/flat_layout.hpp"
 
@@ -35,7 +36,7 @@ class FragmentSchedule {
     counts_.warm_up_steps = std::numeric_limits<std::int64_t>::max();
     samples_ += samples;
     steps_to_landing_ = std::max<std::int64_t>(0, steps_to_landing_ - 1);
-    std::ranges::fill(moved_, std::uint8_t{1});
+    fill_with(moved_, std::uint8_t{1});
   }
 
   /// Moves a step on in the period, and returns the fragment whose turn it is now, if any.
@@ -74,7 +75,7 @@ class FragmentSchedule {
   }
   void forget_samples() {
     samples_ = 0;
-    std::ranges::fill(earlier_samples_, 0);
+    fill_with(earlier_samples_, 0);
   }
 
   [[nodiscard]] bool is_time_to_land() const { return steps_to_landing_ == 0; }
@@ -86,7 +87,7 @@ class FragmentSchedule {
     }
     return false;
   }
-  [[nodiscard]] bool any_has_moved() const { return std::ranges::count(moved_, 1) > 0; }
+  [[nodiscard]] bool any_has_moved() const { return contains(moved_, 1); }
 
   /// Returns how many averages have failed since all fragments last succeeded in a row.
   std::int64_t count_average(bool failed) {
@@ -104,7 +105,7 @@ class FragmentSchedule {
     show_optional(state_of_fields<std::int64_t>("streak", streak_, Spread::same));
     show_optional(loose_state("moved", moved_));
     // A checkpoint of format 1 has one fragment, and does not say that it has moved.
-    if (counts_.steps_in_period > 0 && !any_has_moved()) std::ranges::fill(moved_, std::uint8_t{1});
+    if (counts_.steps_in_period > 0 && !any_has_moved()) fill_with(moved_, std::uint8_t{1});
   }
 
  private:

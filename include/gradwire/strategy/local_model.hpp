@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "gradwire/comm/packets.hpp"
+#include "gradwire/core/algorithms.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/strategy/data_parallel.hpp"
 #include "gradwire/strategy/flat_layout.hpp"
 #include "gradwire/strategy/pending_writes.hpp"
@@ -116,7 +118,7 @@ class LocalModel {
 
   /// After `weights` have been replaced with the common ones, whatever the tensors held.
   void start_anew() {
-    std::ranges::fill(parameters_.table()->status().replaced, std::uint8_t{0});
+    fill_with(parameters_.table()->status().replaced, std::uint8_t{0});
     settled_ = false;
     start_period();
   }
@@ -228,7 +230,7 @@ class LocalModel {
       ShownTensor<T>{parameters_[{tensor.slot}].weights, tensor.range.of(shown())}.count_writes(
           device(), write_counts_.data() + i);
     });
-    device().download(std::as_bytes(write_counts_.span()), std::as_writable_bytes(std::span(written_)));
+    device().download(std::as_bytes(write_counts_.span()), array_bytes(written_));
   }
 
   void show(std::span<T> flat) const {

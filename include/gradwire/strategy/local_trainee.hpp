@@ -1,9 +1,9 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <string_view>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/step/trainee.hpp"
 
 namespace gradwire::detail {
@@ -27,7 +27,7 @@ class LocalTrainee final : public Trainee {
     const bool in_step = local_->is_warming_up();
     visit(loose_state("warm_up_step", std::span(&local_->together_->context().applied_steps, 1)));
     local_->visit_state([&](State state) {
-      if (is_feedback(state) || std::ranges::count(of_own_steps, state.name) > 0) return;
+      if (is_feedback(state) || contains(of_own_steps, state.name)) return;
       if (in_step) state.spread = Spread::same;
       visit(state);
     });

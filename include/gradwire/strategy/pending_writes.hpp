@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "gradwire/comm/packets.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/state.hpp"
 #include "gradwire/step/replica_check.hpp"
 #include "gradwire/step/user_writes.hpp"
@@ -79,8 +80,7 @@ class PendingWrites {
         hashes.push_back(has_writes ? hash_of(tensor.range) : 0);
         hashes.push_back(~hashes.back());
       }
-      ranks.host().all_reduce(std::as_writable_bytes(std::span(hashes)),
-                              reduction_of<std::uint64_t, Op::max>());
+      ranks.host().all_reduce(array_bytes(hashes), reduction_of<std::uint64_t, Op::max>());
     });
     for (std::size_t i = 0; i < layout.tensors.size(); ++i) {
       const FlatTensor& tensor = layout.tensors[i];

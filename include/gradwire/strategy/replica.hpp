@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -9,7 +8,9 @@
 #include <vector>
 
 #include "gradwire/comm/packets.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/convert.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/step/replica_check.hpp"
 #include "gradwire/strategy/strategy.hpp"
 
@@ -130,7 +131,7 @@ GRADWIRE_COLD inline void share_mean_buffers(const Replica& replica, bool contri
   int contributors = 0;
   run_jointly(replica.world.channel(), "average_buffers", [&](Channel& channel) {
     contributors = 0;
-    std::ranges::fill(sums, 0);
+    fill_with(sums, 0);
     channel.meet(Call("average_buffers", DType::f64, sums.size()), contribute);
     for (int rank = 0; rank < channel.size(); ++rank) contributors += channel.note_of<bool>(rank) ? 1 : 0;
     if (contributors == 0 && all_if_none) contributors = channel.size();
@@ -139,7 +140,7 @@ GRADWIRE_COLD inline void share_mean_buffers(const Replica& replica, bool contri
         to_doubles(replica.parameters.fetch(values, room.span()), range.of(std::span(sums)));
       });
     }
-    channel.host().all_reduce(std::as_writable_bytes(std::span(sums)), reduction_of<double, Op::sum>());
+    channel.host().all_reduce(array_bytes(sums), reduction_of<double, Op::sum>());
   });
   if (contributors == 0) return;
   for (double& sum : sums) sum /= contributors;

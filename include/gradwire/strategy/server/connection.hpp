@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "gradwire/comm/backend.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/strategy/server/protocol.hpp"
 
 namespace gradwire::detail {
@@ -161,7 +162,8 @@ class RemoteConnection final : public ServerConnection {
       do call("a meeting of the workers");
       while (rpcs_[0].reply.again);
       const std::span<const std::byte> came = rpcs_[0].payload(members_.size());
-      if (std::ranges::count(came, std::byte{1}) == workers_->size()) return;
+      const std::size_t count = count_if(came, [](std::byte flag) { return flag == std::byte{1}; });
+      if (static_cast<int>(count) == workers_->size()) return;
       std::vector<int> members;
       for (std::size_t i = 0; i < came.size(); ++i) {
         if (came[i] == std::byte{1}) members.push_back(members_[i]);

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/step/user_writes.hpp"
 #include "gradwire/strategy/replica.hpp"
 #include "gradwire/strategy/server/shard_format.hpp"
@@ -75,7 +75,7 @@ class HostStaging {
       clear_patch(host, more.of(values.span()));
       shown.copy_writes(host, flat.range.of(values.span()));
     }
-    std::ranges::fill(parameters.status().replaced, std::uint8_t{0});
+    fill_with(parameters.status().replaced, std::uint8_t{0});
     apply_patch(host, all.of(values.span()), all.of(shown_));
     return all;
   }

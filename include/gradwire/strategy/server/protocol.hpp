@@ -9,6 +9,7 @@
 #include <span>
 
 #include "gradwire/comm/group.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/range.hpp"
 #include "gradwire/optim/knobs.hpp"
 #include "gradwire/step/step_agreement.hpp"
@@ -120,7 +121,7 @@ struct Rpc {
 template <class Header>
 void send_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*header) {
   int to = first_peer;
-  for (Rpc& rpc : rpcs) group.send(to++, std::as_bytes(std::span(&(rpc.*header), 1)));
+  for (Rpc& rpc : rpcs) group.send(to++, object_bytes(rpc.*header));
   group.transfer(Lane::direct);
   to = first_peer;
   for (Rpc& rpc : rpcs) group.send(to++, rpc.payload((rpc.*header).bytes));
@@ -130,7 +131,7 @@ void send_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*h
 template <class Header>
 void receive_rpcs(Group& group, int first_peer, std::span<Rpc> rpcs, Header Rpc::*header) {
   int from = first_peer;
-  for (Rpc& rpc : rpcs) group.receive(from++, std::as_writable_bytes(std::span(&(rpc.*header), 1)));
+  for (Rpc& rpc : rpcs) group.receive(from++, object_bytes(rpc.*header));
   group.transfer(Lane::direct);
   from = first_peer;
   for (Rpc& rpc : rpcs) group.receive(from++, rpc.payload((rpc.*header).bytes));

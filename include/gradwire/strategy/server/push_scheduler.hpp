@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/strategy/server/config.hpp"
 #include "gradwire/strategy/server/protocol.hpp"
 
@@ -57,7 +58,7 @@ class PushScheduler {
   [[nodiscard]] bool over() const { return count(Status::gone) == worker_count(); }
   /// Whether some worker is waiting for those that are still computing.
   [[nodiscard]] bool awaits_workers() const {
-    return count(Status::in_round) > 0 || std::ranges::any_of(workers_, &Worker::waits);
+    return count(Status::in_round) > 0 || any_of(workers_, [](const Worker& each) { return each.waits; });
   }
   [[nodiscard]] std::int64_t version() const { return version_; }
 
@@ -92,7 +93,7 @@ class PushScheduler {
   Worker& at(int worker) { return workers_[static_cast<std::size_t>(worker)]; }
   [[nodiscard]] Rpc& rpc(int worker) const { return rpcs_[static_cast<std::size_t>(worker)]; }
   [[nodiscard]] int count(Status status) const {
-    return static_cast<int>(std::ranges::count(workers_, status, &Worker::status));
+    return static_cast<int>(count_if(workers_, [&](const Worker& each) { return each.status == status; }));
   }
 
   void for_each(Status status, FunctionRef<void(int)> use) const {
@@ -201,9 +202,7 @@ class PushScheduler {
   void close_round() {
     ++version_;
     for_each(Status::in_round, [&](int worker) { decision_.counted.push_back(worker); });
-    if (!std::ranges::all_of(decision_.counted,
-                             [&, this](int worker) { return rpc(worker).request.exhausted; }))
-      ++block_;
+    if (!all_of(decision_.counted, [&, this](int worker) { return rpc(worker).request.exhausted; })) ++block_;
     for (const int worker : decision_.counted) release(worker);
   }
 

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/copy.hpp"
 #include "gradwire/step/feedback_lag.hpp"
 #include "gradwire/step/inflow.hpp"
@@ -152,7 +153,7 @@ class Server {
   /// Applies the mean of the workers' pushes. As under `DataParallel`, one skip or fault cancels the update.
   void update(std::span<const int> workers, SumOverServers sum) {
     const auto any = [&, this](bool Request::*flag) {
-      return std::ranges::any_of(workers, [&, this](int worker) { return rpc(worker).request.*flag; });
+      return any_of(workers, [&, this](int worker) { return rpc(worker).request.*flag; });
     };
     std::int64_t samples = 0;
     for (const int worker : workers) samples += rpc(worker).request.samples;
@@ -204,7 +205,7 @@ class Server {
 
   /// Writes the weighted mean of the pushes to `mean`, and notes their `used_` and their `lag_`.
   void take_mean(std::span<const int> workers, std::int64_t samples, std::span<T> mean) {
-    std::ranges::fill(used_, std::uint8_t{0});
+    fill_with(used_, std::uint8_t{0});
     Host::zero(std::as_writable_bytes(mean));
     std::size_t kept = 0, count = 0;
     for (const int worker : workers) {

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/optim/probe.hpp"
 #include "gradwire/optim/update.hpp"
 #include "gradwire/strategy/server/protocol.hpp"
@@ -88,7 +90,7 @@ class Shard {
 
   /// Returns this server's part of the range that a request reads or writes.
   std::span<std::byte> bytes_of(const Request& request) {
-    if (request.array == counts_array) return std::as_writable_bytes(std::span(counts_));
+    if (request.array == counts_array) return array_bytes(counts_);
     return std::as_writable_bytes(within(request.range).of(array(request.array)));
   }
 
@@ -116,7 +118,7 @@ class Shard {
     update.optimizer.scale_rate(update.rate_factor);
     const bool has_momentum = config_->workers_keep_momentum();
     if (layout.layerwise) {
-      std::ranges::fill(squares_, 0);
+      fill_with(squares_, 0);
       update.optimizer.update(host, {ranges_, states_, &update.verdict, has_momentum, true});
       sum(squares_);
     }

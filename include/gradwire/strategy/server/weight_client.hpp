@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -9,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/optim/update.hpp"
 #include "gradwire/step/options.hpp"
 #include "gradwire/strategy/server/connection.hpp"
@@ -77,7 +77,7 @@ class WeightClient {
     const auto is_narrow = [&](const FlatTensor& flat) {
       return !staging_->tensor(flat).weights.template holds<T>();
     };
-    const bool narrow = std::ranges::any_of(staging_->config.layout.tensors, is_narrow);
+    const bool narrow = any_of(staging_->config.layout.tensors, is_narrow);
     if (narrow) read_precise ? (*read_precise)(weights()) : read_exact(weights());
     staging_->read_weights(weights(), narrow);
     transfer({.type = RequestType::write, .exact = true, .range{0, copy_.size()}}, weights());

@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/strategy/server/push_scheduler.hpp"
 #include "gradwire/strategy/server/shard_format.hpp"
 
@@ -91,7 +92,7 @@ class WorkerCopies {
     format_->take_probe(weights_, server_probe_);
     reply.to_centre = squares_to(server_probe_, 1);
 
-    std::ranges::fill(server_probe_, 0.0f);
+    fill_with(server_probe_, 0.0f);
     double present = 0;
     for (int other = 0; other < std::ssize(copies_); ++other) {
       if (!scheduler.present(other)) continue;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gradwire/comm/transport/shm/board.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/device/host.hpp"
 #include "gradwire/device/stream_copy.hpp"
 
@@ -159,7 +160,7 @@ class BoardWire : public Wire {
         if (message.data() != on_loan.data() || message.size() != on_loan.size())
           loan = lend(message, loans++);
         on_loan = message;
-        message = std::as_bytes(std::span(&loan, 1));
+        message = object_bytes(loan);
       }
       const Mailbox out = outbox(lane, send.peer);
       await([&] { return out.has_room(message.size()); }, send.peer, deadline);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "gradwire/comm/transport/shm/board_wire.hpp"
+#include "gradwire/core/algorithms.hpp"
 
 namespace gradwire::detail {
 
@@ -69,7 +70,7 @@ class ThreadWire final : private HubMember, public BoardWire {
 
   int probe(Lane lane, std::span<const int> peers, Deadline& deadline) override {
     for (;; deadline.wait_for(Deadline::any_rank)) {
-      const bool all_ended = std::ranges::all_of(peers, [&](int peer) { return hub->ending(peer).posted(); });
+      const bool all_ended = all_of(peers, [&](int peer) { return hub->ending(peer).posted(); });
       for (const int peer : peers) {
         if (has_mail(lane, peer)) return peer;
       }
