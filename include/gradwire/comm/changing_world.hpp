@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "gradwire/comm/member_id.hpp"
 #include "gradwire/core/packet.hpp"
 #include "gradwire/core/state.hpp"
 

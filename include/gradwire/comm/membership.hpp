@@ -21,16 +21,11 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/member_id.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/function_ref.hpp"
 
 namespace gradwire::detail {
-
-/// A process draws one above 0 each time that it joins. 0 is nobody.
-using MemberId = int;
-
-inline bool is_in(std::span<const MemberId> members, MemberId member) {
-  return std::ranges::find(members, member) != members.end();
-}
 
 struct Membership {
   std::uint32_t number = 0;         ///< The founder's first is 1.
@@ -42,7 +37,7 @@ struct Membership {
 
   /// More than half of the members, or half of them with the oldest. Any two quorums share a member.
   [[nodiscard]] bool is_quorum(FunctionRef<bool(MemberId)> counts) const {
-    const auto twice = 2 * static_cast<std::size_t>(std::ranges::count_if(members, counts));
+    const std::size_t twice = 2 * count_if(members, counts);
     return twice > members.size() || (twice == members.size() && counts(members.front()));
   }
 };
@@ -102,7 +97,7 @@ class MembershipProtocol {
     const auto depends = [this](MemberId member) {
       return member != self_ && reaches(member) && !informed_.contains(member);
     };
-    return std::ranges::none_of(membership_.members, depends);
+    return !any_of(membership_.members, depends);
   }
 
   void set_present(bool present) { own_.present = present; }
@@ -132,7 +127,7 @@ class MembershipProtocol {
     const auto is_lost = [&, this](MemberId member) {
       return member != self_ && reaches(member) && !is_in(reachable, member);
     };
-    const bool any_lost = std::ranges::any_of(membership_.members, is_lost);
+    const bool any_lost = any_of(membership_.members, is_lost);
     reachable_.assign(reachable.begin(), reachable.end());
     if (any_lost) freeze();
     react();
@@ -144,8 +139,7 @@ class MembershipProtocol {
       if (phase_ == Phase::left && !informed_.contains(member)) send(member, Kind::decision, membership_);
     }
     if (phase_ != Phase::member) return;
-    if (!std::ranges::all_of(membership_.members, [this](MemberId member) { return reaches(member); }))
-      freeze();
+    if (!all_of(membership_.members, [this](MemberId member) { return reaches(member); })) freeze();
     waited_ += own_.frozen ? 1 : 0;
     proposal_ ? repeat_proposal() : broadcast(Kind::status);
     react();
@@ -293,7 +287,7 @@ class MembershipProtocol {
     const auto has_promised = [&](MemberId member) { return proposal.promises.contains(member); };
     const auto is_awaited = [&, this](MemberId member) { return reaches(member) && !has_promised(member); };
     if (!membership_.is_quorum(has_promised) ||
-        (waited_ <= patience_ && std::ranges::any_of(membership_.members, is_awaited)))
+        (waited_ <= patience_ && any_of(membership_.members, is_awaited)))
       return;
     if (!proposal.value) proposal.value = successor(proposal.promises);
     proposal.proposed = true;
@@ -310,7 +304,7 @@ class MembershipProtocol {
       return promises.contains(member) && (promises.at(member).present || promises.at(member).leaving);
     };
     const bool drops_absent =
-        std::ranges::any_of(promises, [](const auto& promise) { return promise.second.impatient; }) &&
+        any_of(promises, [](const auto& promise) { return promise.second.impatient; }) &&
         membership_.is_quorum(is_there);
     Membership next{membership_.number + 1, UINT64_MAX};
     for (const MemberId member : membership_.members) {
@@ -324,7 +318,7 @@ class MembershipProtocol {
     const auto admits = [&](MemberId member) {
       return promises.at(member).voted == next.committed && promises.at(member).joiner == joiner;
     };
-    if (joiner != 0 && std::ranges::all_of(next.members, admits)) next.members.push_back(joiner);
+    if (joiner != 0 && all_of(next.members, admits)) next.members.push_back(joiner);
     return next;
   }
 

@@ -9,7 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/step/compression.hpp"
+#include "gradwire/comm/host_groups.hpp"
+#include "gradwire/core/copy.hpp"
+#include "gradwire/step/codec_plan.hpp"
+#include "gradwire/step/outer_stage.hpp"
 #include "gradwire/step/publish.hpp"
 #include "gradwire/step/stage.hpp"
 
@@ -19,11 +22,30 @@ namespace gradwire::detail {
 /// of some tensors. It exchanges those through the codec with the ranks that have the same seat on the other
 /// hosts, and puts the mean in their place. All that follows sees a dense step of the host's ranks.
 template <Real T, Device D>
-class AcrossHosts {
+class AcrossHosts final : public OuterStage<T, D> {
  public:
+  /// Narrows the context of all ranks to those of this rank's host, and takes the codec's exchange out of
+  /// `compression`. It is part of an operation of all ranks.
+  GRADWIRE_COLD static std::unique_ptr<OuterStage<T, D>> open_among(std::string_view name,
+                                                                    const HostGroups& hosts,
+                                                                    StepContext<T, D>& step,
+                                                                    CodecPlan<T, D>& compression,
+                                                                    const SyncOptions& options) {
+    Channel& world = *step.world;
+    step.agreement = StepAgreement(step.table, step.plan.buckets(), world.size());
+    step.agreement.weigh_among(hosts.members, hosts.count);
+    step.host_part = HostPart{hosts.own, hosts.count};
+    step.channel = world.open_for_data(name, hosts.own, 0);
+    const std::shared_ptr<Channel> outer = world.open_for_data(name, hosts.seat, hosts.own);
+    std::unique_ptr<OuterStage<T, D>> across;
+    step.channel->run(name,
+                      [&] { across = std::make_unique<AcrossHosts>(step, outer, compression, options); });
+    return across;
+  }
+
   /// `host` is the context of that dense sum, and `channel` has a rank of each host.
   GRADWIRE_COLD AcrossHosts(StepContext<T, D>& host, std::shared_ptr<Channel> channel,
-                            Compression<T, D>& compression, const SyncOptions& options)
+                            CodecPlan<T, D>& compression, const SyncOptions& options)
       : host_(&host),
         slices_(cut_slices(compression, options)),
         stage_(table_, host.device, compression.traits,
@@ -45,14 +67,13 @@ class AcrossHosts {
     share_lags();
   }
 
-  void open() {
+  void open() override {
     context().votes.open(context().device);
     context().applied_steps = host_->applied_steps;
     summed_ = submitted_ = 0;
   }
 
-  /// The host's first `buckets` have been summed. It sends all of its own that are now complete.
-  void forward(std::size_t buckets, bool overlapped) {
+  void forward(std::size_t buckets, bool overlapped) override {
     const std::size_t first = std::exchange(summed_, buckets);
     host_->device.side_by_side(buckets - first,
                                [&, this](std::size_t i) { take_sums(host_->bucket(first + i)); });
@@ -60,19 +81,17 @@ class AcrossHosts {
       stage_.submit(submitted_++, overlapped);
   }
 
-  void drain() const { stage_.drain(); }
+  void drain() const override { stage_.drain(); }
 
-  /// As `Stage::vote`, and the verdict is the host's. Each seat votes on its share across the hosts, and then
-  /// the seats of a host add up what they have found.
-  bool vote(FunctionRef<void(double*)> hash_weights, FunctionRef<bool()> goes_on) {
+  /// Each seat votes on its share across the hosts, and then the seats of a host add up what they have found.
+  bool vote(FunctionRef<void(double*)> hash_weights, FunctionRef<bool()> goes_on) override {
     if (!stage_.vote(hash_weights, goes_on, 0)) return false;
     host_->votes.relay(*host_->channel, host_->device, context().votes);
     host_->votes.decide(*host_->channel, host_->device, context().inflow_limit.ceiling());
     return true;
   }
 
-  /// Makes the mean that of the host's context: of this rank's share if it shards, and else of all.
-  void deliver() {
+  void deliver() override {
     StepContext<T, D>& step = context();
     step.for_each_mean(
         {0, step.plan.tiles().size()},
@@ -94,8 +113,8 @@ class AcrossHosts {
     if (step.codec.selects && !step.codec.exact) share_lags();
   }
 
-  /// Adds values that are for a `part` of a tensor to the residual, as far as this rank has it.
-  void add_to_residual(const D& worker, std::size_t slot, Range part, std::span<const float> values) const {
+  void add_to_residual(const D& worker, std::size_t slot, Range part,
+                       std::span<const float> values) override {
     const Slice& slice = slices_[slot];
     const Range common = slice.range.intersect(part);
     if (!common.empty())
@@ -104,7 +123,7 @@ class AcrossHosts {
   }
 
   /// Each host has its own residual and velocity, and all have the same basis.
-  GRADWIRE_COLD void visit_state(StateVisitor visit) {
+  GRADWIRE_COLD void visit_state(StateVisitor visit) override {
     std::map<std::string_view, std::size_t> slots;
     for (const Tensor& tensor : table_.parameters()) slots.emplace(tensor.name, slots.size());
     visit_feedback(context(), [&, this](State state) {
@@ -117,8 +136,7 @@ class AcrossHosts {
     });
   }
 
-  [[nodiscard]] StepContext<T, D>& context() { return stage_.context(); }
-  [[nodiscard]] const StepContext<T, D>& context() const { return stage_.context(); }
+  [[nodiscard]] StepContext<T, D>& context() override { return stage_.context(); }
 
  private:
   /// What this rank has of one tensor, which may be nothing.
@@ -136,7 +154,7 @@ class AcrossHosts {
   }
 
   /// Also fills the table, whose slots are the model's. Only the type and the length of its weights count.
-  GRADWIRE_COLD std::vector<Slice> cut_slices(const Compression<T, D>& compression,
+  GRADWIRE_COLD std::vector<Slice> cut_slices(const CodecPlan<T, D>& compression,
                                               const SyncOptions& options) {
     std::vector<Slice> slices(host_->table.parameters().size());
     for (std::size_t index = 0; index < host_->plan.buckets().size(); ++index) {
@@ -184,9 +202,8 @@ class AcrossHosts {
 
   /// Seats that update the same tensor must do so alike.
   void share_lags() {
-    std::ranges::copy(context().lags, host_->lags.begin());
-    host_->channel->host().all_reduce(std::as_writable_bytes(std::span(host_->lags)),
-                                      reduction_of<float, Op::max>());
+    copy_into(context().lags, host_->lags);
+    host_->channel->host().all_reduce(array_bytes(host_->lags), reduction_of<float, Op::max>());
   }
 
   StepContext<T, D>* host_;

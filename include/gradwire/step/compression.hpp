@@ -1,16 +1,14 @@
 #pragma once
 
-#include <algorithm>
 #include <concepts>
-#include <cstddef>
 #include <memory>
-#include <vector>
+#include <string_view>
 
 #include "gradwire/compress/any_codec.hpp"
+#include "gradwire/step/across_hosts.hpp"
 #include "gradwire/step/block_exchange.hpp"
 #include "gradwire/step/matrix_exchange.hpp"
 #include "gradwire/step/owner_exchange.hpp"
-#include "gradwire/step/setup.hpp"
 #include "gradwire/step/sparse_exchange.hpp"
 
 namespace gradwire::detail {
@@ -18,16 +16,26 @@ namespace gradwire::detail {
 template <class C>
 concept ChainMayGoByOwner = MaySelectByOwner<decltype(C::selector)>;
 
-/// A checked codec and the exchange that suits it, compiled for that codec. No other exchange is compiled.
+/// A checked codec and the parts of a step that it needs. A program compiles no other exchange, and with
+/// `Dense` alone nothing that the two functions here lead to.
 template <Real T, Device D>
-struct Compression {
-  CodecTraits traits;
-  std::size_t sample_bytes;
-  std::unique_ptr<Exchange<T, D>> exchange;  ///< None for `Dense`.
+struct Compression : CodecPlan<T, D> {
+  using CodecPlan<T, D>::traits;
+  using CodecPlan<T, D>::exchange;
+
+  /// `AcrossHosts::open_among`, and `commit_feedback`. Both are null for `Dense`.
+  std::unique_ptr<OuterStage<T, D>> (*open_across_hosts)(std::string_view, const HostGroups&,
+                                                         StepContext<T, D>&, CodecPlan<T, D>&,
+                                                         const SyncOptions&) = nullptr;
+  void (*commit)(StepContext<T, D>&, const Verdict&) = nullptr;
 
   template <Codec<D> C>
   GRADWIRE_COLD explicit Compression(const C& codec)
-      : traits(traits_of(as_codec(codec))), sample_bytes(codec.max_bytes(1 << 20)) {
+      : CodecPlan<T, D>{traits_of(as_codec(codec)), codec.max_bytes(1 << 20)} {
+    if constexpr (!std::same_as<C, Dense>) {
+      open_across_hosts = &AcrossHosts<T, D>::open_among;
+      commit = &commit_feedback<T, D>;
+    }
     if constexpr (std::same_as<C, BasicAnyCodec<D>>) {
       if (traits.rounds > 0) {
         exchange = std::make_unique<MatrixExchange<C, T, D>>(codec);
@@ -54,43 +62,6 @@ struct Compression {
       traits.block = 0;  // A codec that derives from `Dense` inherits one.
       exchange = std::make_unique<SparseExchange<decltype(as_codec(codec)), T, D>>(as_codec(codec));
     }
-  }
-
-  GRADWIRE_COLD [[nodiscard]] bool compresses(const Tensor& tensor, const SyncOptions& options) const {
-    return exchange && tensor.options.compress && !tensor.options.frozen && !tensor.weights.empty() &&
-           tensor.weights.size() >= static_cast<std::size_t>(options.dense_below) &&
-           (traits.rounds == 0 || exchange->factor_length(tensor, 0) > 0);
-  }
-
-  GRADWIRE_COLD [[nodiscard]] bool compresses_any(const TensorTable& table,
-                                                  const SyncOptions& options) const {
-    return std::ranges::any_of(table.parameters(),
-                               [&, this](const Tensor& tensor) { return compresses(tensor, options); });
-  }
-
-  /// `whole_matrices` is for a `MatrixOptimizer`. With `per_host`, it is the plan of the dense sum among the
-  /// `ranks` of one host, whose shares have whole matrices for a `MatrixCodec` too.
-  GRADWIRE_COLD [[nodiscard]] Plan plan(const TensorTable& table, const SyncOptions& options, int ranks,
-                                        bool whole_matrices, bool per_host) const {
-    validate(options, traits);
-    // On the host it pays to pack only short dense tensors, and no more together than stay in the cache.
-    constexpr bool on_host = std::same_as<D, Host>;
-    const std::size_t most = bucket_bytes_on<D>(options) / sizeof(T);
-    const BucketLimits limits = on_host
-                                    ? BucketLimits{most, std::min(most, (512 << 10) / sizeof(T)), most / 16}
-                                    : BucketLimits{most, most, most};
-    const auto is_compressed = [&, this](const Tensor& tensor) {
-      return !per_host && compresses(tensor, options);
-    };
-    const auto stays_whole = [&, this](const Tensor& tensor) {
-      return (whole_matrices && is_hidden_matrix(tensor)) ||
-             (traits.rounds > 0 && compresses(tensor, options));
-    };
-    return {plan_buckets(table.parameters(), limits, is_compressed, ranks, stays_whole),
-            table.parameters(),
-            per_host ? Dense::traits() : traits,
-            ranks,
-            {D::tile_length, cache_line / sizeof(T), !on_host}};
   }
 };
 

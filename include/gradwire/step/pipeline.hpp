@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "gradwire/comm/backend.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/core/parameters.hpp"
 #include "gradwire/step/buffer_backup.hpp"
 #include "gradwire/step/overlap.hpp"
@@ -33,24 +34,16 @@ template <Real T, Device D>
 class Pipeline {
  public:
   /// See `Reducer`.
-  GRADWIRE_COLD Pipeline(std::string_view name, AnyBackend& world, const Parameters<T, D>& parameters,
+  template <Backend B>
+  GRADWIRE_COLD Pipeline(std::string_view name, B& world, const Parameters<T, D>& parameters,
                          Compression<T, D> compression, Ownership ownership, const SyncOptions& options,
                          bool whole_matrices = false)
-      : parameters_(parameters),
-        table_(parameters.table()),
-        guard_(*table_, parameters.device()),
-        reducer_(name, world.fixed_ranks(), parameters, std::move(compression),
-                 ownership_in(world, ownership, options), options, whole_matrices),
-        step_(reducer_.context()),
-        traces_(parameters),
-        local_clip_norm_(options.local_clip_norm),
-        check_every_(options.check_every) {
-    may_stop_sharding_ = !options.shard && !whole_matrices && step_.channel->spans_hosts();
-    table_->status().checked = options.check_weights;
-    if (world.swarm()) seat_.emplace(world.swarm(), name, reducer_);
-    if (!options.check_weights || (world.size() == 1 && !seat_)) return;
-    checksum_.emplace(device(), tensors());
-    if (step_.sharded()) shard_checksum_ = checksum_of_shards(device(), tensors(), step_.plan.buckets());
+      : Pipeline(world, name, parameters, std::move(compression), ownership, options, whole_matrices) {
+    if constexpr (MayBeSwarm<B>) {
+      if (world.swarm()) seat_ = std::make_unique<SwarmSeat<T, D>>(world.swarm(), name, reducer_);
+    } else if (world.swarm()) {
+      throw InvalidArgument(text(name, " got a Swarm in a class that hides it. Pass it as an AnyBackend."));
+    }
   }
 
   Pipeline(const Pipeline&) = delete;
@@ -253,9 +246,30 @@ class Pipeline {
   /// One that outlives all steps, for their threads.
   [[nodiscard]] Channel& lasting_channel() const { return seat_ ? seat_->home() : channel(); }
   [[nodiscard]] const Reducer<T, D>& reducer() const { return reducer_; }
-  [[nodiscard]] SwarmSeat<T, D>& seat() { return seat_.value(); }
+  /// Only in a swarm.
+  [[nodiscard]] SwarmSeat<T, D>& seat() { return static_cast<SwarmSeat<T, D>&>(*seat_); }
 
  private:
+  /// All but the seat, compiled once for all backends.
+  GRADWIRE_COLD Pipeline(AnyBackend& world, std::string_view name, const Parameters<T, D>& parameters,
+                         Compression<T, D> compression, Ownership ownership, const SyncOptions& options,
+                         bool whole_matrices)
+      : parameters_(parameters),
+        table_(parameters.table()),
+        guard_(*table_, parameters.device()),
+        reducer_(name, world.fixed_ranks(), parameters, std::move(compression),
+                 ownership_in(world, ownership, options), options, whole_matrices),
+        step_(reducer_.context()),
+        traces_(parameters),
+        local_clip_norm_(options.local_clip_norm),
+        check_every_(options.check_every) {
+    may_stop_sharding_ = !options.shard && !whole_matrices && step_.channel->spans_hosts();
+    table_->status().checked = options.check_weights;
+    if (!options.check_weights || (world.size() == 1 && !world.swarm())) return;
+    checksum_.emplace(device(), tensors());
+    if (step_.sharded()) shard_checksum_ = checksum_of_shards(device(), tensors(), step_.plan.buckets());
+  }
+
   /// What only one member held would die with it.
   static Ownership ownership_in(const AnyBackend& world, Ownership wish, const SyncOptions& options) {
     if (!world.swarm()) return wish;
@@ -380,7 +394,7 @@ class Pipeline {
       if (!tensor.options.frozen) accumulate_squares<T>(device(), total.span().data(), tensor.gradient);
     });
     double squares = 0;
-    device().download(std::as_bytes(total.span()), std::as_writable_bytes(std::span(&squares, 1)));
+    device().download(std::as_bytes(total.span()), object_bytes(squares));
     return is_finite(squares) ? clip_factor(std::sqrt(squares) / loss_scale, local_clip_norm_) : 1;
   }
 
@@ -419,7 +433,7 @@ class Pipeline {
   TableGuard guard_;
   Reducer<T, D> reducer_;
   StepContext<T, D>& step_;  ///< The reducer's.
-  std::optional<SwarmSeat<T, D>> seat_;
+  std::unique_ptr<Seat> seat_;
   StepTraces traces_;
   bool may_stop_sharding_ = false;
   double local_clip_norm_;

@@ -12,7 +12,7 @@
 
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/comm/host_groups.hpp"
-#include "gradwire/step/across_hosts.hpp"
+#include "gradwire/step/compression.hpp"
 
 namespace gradwire::detail {
 
@@ -35,7 +35,8 @@ class Reducer {
         stage_(*parameters.table(), parameters.device().for_one_sync(), compression.traits,
                compression.plan(*parameters.table(), options, hosts_ ? hosts_->size() : world.size(),
                                 whole_matrices, hosts_.has_value()),
-               hosts_ ? hosts_->size() : world.size(), ownership, options) {
+               hosts_ ? hosts_->size() : world.size(), ownership, options),
+        commit_feedback_(compression.commit) {
     StepContext<T, D>& step = context();
     auto accelerator = AcceleratorFor<D>::make(step.device, world.channel().accelerator());
     step.world = step.channel = world.channel().open(name, 0, 0);
@@ -43,7 +44,7 @@ class Reducer {
     channel().run(name, [&, this] {
       const bool same_weights = introduce(parameters, compression, options, whole_matrices);
       const bool compresses = compression.compresses_any(step.table, options);
-      if (hosts_) go_per_host(name, *hosts_, compression, options);
+      if (hosts_) across_ = compression.open_across_hosts(name, *hosts_, step, compression, options);
       stage_.attach(std::move(compression.exchange), options, compresses);
       if (options.broadcast) broadcast_tensors(channel(), *parameters.table(), same_weights);
     });
@@ -110,7 +111,7 @@ class Reducer {
 
   /// The step has been applied.
   void commit(const Verdict& verdict) {
-    commit_feedback(across_ ? across_->context() : context(), verdict);
+    if (commit_feedback_ != nullptr) commit_feedback_(across_ ? across_->context() : context(), verdict);
     ++context().applied_steps;
   }
 
@@ -140,9 +141,7 @@ class Reducer {
   /// Of all ranks.
   [[nodiscard]] Channel& channel() const { return *context().world; }
   /// The one on which the codec's messages travel.
-  [[nodiscard]] Channel& outer_channel() const {
-    return across_ ? *std::as_const(*across_).context().channel : channel();
-  }
+  [[nodiscard]] Channel& outer_channel() const { return across_ ? *across_->context().channel : channel(); }
 
  private:
   GRADWIRE_COLD static std::optional<HostGroups> hosts_for(const Channel& world, const TensorTable& table,
@@ -175,23 +174,10 @@ class Reducer {
     return others.same_weights;
   }
 
-  /// It takes the codec's exchange out of `compression`.
-  GRADWIRE_COLD void go_per_host(std::string_view name, const HostGroups& hosts,
-                                 Compression<T, D>& compression, const SyncOptions& options) {
-    StepContext<T, D>& step = context();
-    step.agreement = StepAgreement(step.table, step.plan.buckets(), channel().size());
-    step.agreement.weigh_among(hosts.members, hosts.count);
-    step.host_part = HostPart{hosts.own, hosts.count};
-    step.channel = channel().open_for_data(name, hosts.own, 0);
-    const std::shared_ptr<Channel> outer = channel().open_for_data(name, hosts.seat, hosts.own);
-    step.channel->run(name, [&, this] {
-      across_ = std::make_unique<AcrossHosts<T, D>>(step, outer, compression, options);
-    });
-  }
-
   std::optional<HostGroups> hosts_;  ///< If it compresses per host.
   Stage<T, D> stage_;
-  std::unique_ptr<AcrossHosts<T, D>> across_;
+  std::unique_ptr<OuterStage<T, D>> across_;
+  decltype(Compression<T, D>::commit) commit_feedback_;
   Agreement settings_;
   Traffic earlier_;  ///< What it has sent in all, less what its present channel has.
 };

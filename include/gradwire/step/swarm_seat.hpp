@@ -8,7 +8,7 @@
 
 #include "gradwire/comm/packets.hpp"
 #include "gradwire/step/reducer.hpp"
-#include "gradwire/step/trainee.hpp"
+#include "gradwire/step/seat.hpp"
 
 namespace gradwire::detail {
 
@@ -51,7 +51,7 @@ GRADWIRE_COLD inline void broadcast_in_swarm(ChangingWorld& swarm, const AnyPara
 /// membership to the next. An exchange overwrites the gradients, so it keeps a copy for a step that must be
 /// made again.
 template <Real T, Device D>
-class SwarmSeat {
+class SwarmSeat final : public Seat {
  public:
   /// All that a newcomer must have in common with the members. Strategies add to it.
   Agreement settings;
@@ -75,16 +75,15 @@ class SwarmSeat {
   SwarmSeat(const SwarmSeat&) = delete;
   SwarmSeat& operator=(const SwarmSeat&) = delete;
 
-  GRADWIRE_COLD ~SwarmSeat() try {
+  GRADWIRE_COLD ~SwarmSeat() override try {
     if (!home_->link().in_forked_child() && step_->has_feedback)
       swarm_->bequeath("feedback", [this] { return estate(); });
   } catch (const std::exception&) {  // The device has failed, so the residual is lost as in a death.
     return;
   }
 
-  [[nodiscard]] ChangingWorld& swarm() const { return *swarm_; }
-  /// The channel on which the pipeline was set up, of this rank alone.
-  [[nodiscard]] Channel& home() const { return *home_; }
+  [[nodiscard]] ChangingWorld& swarm() const override { return *swarm_; }
+  [[nodiscard]] Channel& home() const override { return *home_; }
 
   /// At the end of a strategy's constructor. Returns whether this is a founder, whose weights are still its
   /// own.
@@ -93,8 +92,7 @@ class SwarmSeat {
     return !swarm_->is_newcomer();
   }
 
-  /// Opens a step whose exchange another thread will run.
-  void open(Trainee* trainee) {
+  void open(Trainee* trainee) override {
     copied_.clear();
     while (!is_open_) {
       try {
@@ -106,9 +104,7 @@ class SwarmSeat {
     }
   }
 
-  /// Runs `attempt` until it has come to its `commit`, which it may call itself before it changes anything.
-  /// After one that has failed, it calls `forget`.
-  void run(Trainee* trainee, FunctionRef<void()> attempt, FunctionRef<void()> forget) {
+  void run(Trainee* trainee, FunctionRef<void()> attempt, FunctionRef<void()> forget) override {
     for (;;) {
       if (!is_open_) open(trainee);
       try {
@@ -122,16 +118,15 @@ class SwarmSeat {
     }
   }
 
-  [[nodiscard]] bool is_open() const { return is_open_; }
+  [[nodiscard]] bool is_open() const override { return is_open_; }
 
-  void commit() {
+  void commit() override {
     swarm_->commit();
     is_open_ = false;
     scaled_for_ = step_->ranks();
   }
 
-  /// Before a bucket is exchanged.
-  void keep_gradients(const Bucket& bucket) {
+  void keep_gradients(const Bucket& bucket) override {
     for (const Member& member : bucket.members) {
       const std::size_t bytes = gradient_of(member.slot).size();
       if (copies_[member.slot].size() < bytes)

@@ -46,10 +46,13 @@ class DataParallel {
             options.shard.value_or(true) ? detail::Ownership::sharded : detail::Ownership::gathered, options,
             detail::updater(optimizer_).layout().takes_matrices)),
         owned_(*pipeline_, detail::updater(optimizer_).layout(), options.master_weights) {
-    const std::uint64_t products = detail::probe_matrix_optimizer(pipeline_->context(), optimizer_);
-    if (swarm() != nullptr)
-      pipeline_->seat().settings.add(
-          detail::agreement_on_optimizer<T>("the optimizer", optimizer_, products));
+    [[maybe_unused]] const std::uint64_t products =
+        detail::probe_matrix_optimizer(pipeline_->context(), optimizer_);
+    if constexpr (detail::MayBeSwarm<B>) {
+      if (swarm() != nullptr)
+        pipeline_->seat().settings.add(
+            detail::agreement_on_optimizer<T>("the optimizer", optimizer_, products));
+    }
   }
 
   /// Optional, before backward: the exchange then runs on a thread, as `ready` releases the gradients. The

@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "gradwire/comm/channel.hpp"
+#include "gradwire/core/algorithms.hpp"
+#include "gradwire/core/copy.hpp"
 #include "gradwire/strategy/server/push_scheduler.hpp"
 
 namespace gradwire::detail {
@@ -20,13 +22,16 @@ namespace gradwire::detail {
 /// Carries requests to one server and its replies back. Each worker has a channel and a thread of its own
 /// here, so a slow or dead worker holds up no other. Server 0 orders the events, keeps the time, and
 /// broadcasts each event to the other servers.
+///
+/// `Pushes` is `PushScheduler`. As a template, this is compiled only by programs that serve.
+template <class Pushes>
 class Dispatcher {
  public:
   using Handle = FunctionRef<std::span<const int>(const ServerEvent&)>;
 
   /// The ranks of each connection are the servers and then one worker.
   GRADWIRE_COLD Dispatcher(Channel& servers, std::span<const std::unique_ptr<Channel>> connections,
-                           std::span<Rpc> rpcs, const PushScheduler& scheduler, Seconds silence)
+                           std::span<Rpc> rpcs, const Pushes& scheduler, Seconds silence)
       : servers_(&servers),
         scheduler_(&scheduler),
         silence_(silence),
@@ -79,7 +84,7 @@ class Dispatcher {
 
   void dispatch_next(Handle handle) {
     ServerEvent event = is_leader() ? next_event() : ServerEvent();
-    servers_->host().broadcast(std::as_writable_bytes(std::span(&event, 1)), 0);
+    servers_->host().broadcast(object_bytes(event), 0);
     // The lock makes what the worker's thread has written to its `Rpc` visible here.
     std::unique_lock lock(mutex_);
     const std::string loss_reason = event.kind == ServerEvent::loss ? at(event.worker).loss_reason : "";
@@ -130,7 +135,7 @@ class Dispatcher {
     for (int worker = 0; worker < std::ssize(workers_) && scheduler_->awaits_workers(); ++worker) {
       const bool silent = clock_.now() - std::max(awaited_since_, at(worker).heard) >= silence_;
       if (!silent || !scheduler_->working(worker) ||
-          std::ranges::count(events_, worker, &ServerEvent::worker) > 0)
+          any_of(events_, [&](const ServerEvent& each) { return each.worker == worker; }))
         continue;
       at(worker).loss_reason =
           text("rank ", rank_of(worker), " was dismissed, since others had waited ", silence_.count(),
@@ -210,7 +215,7 @@ class Dispatcher {
   }
 
   Channel* servers_;
-  const PushScheduler* scheduler_;
+  const Pushes* scheduler_;
   Seconds silence_;
   std::vector<Worker> workers_;
   RunningClock clock_;  ///< Gives all times in `Seconds`. Only the server's own thread reads it.
