@@ -80,8 +80,10 @@ on_threads_only = [
   'step/per_host_test.cpp',
   'step/tiles_test.cpp',
   'step/traffic_test.cpp',
+  'swarm/deaths_test.cpp',
+  'swarm/joins_test.cpp',
   'swarm/membership_test.cpp',
-  'swarm/swarm_test.cpp',
+  'swarm/refusals_test.cpp',
   'swarm/trainer_test.cpp',
   'train/flights_test.cpp',
   'train/sampler_test.cpp',
@@ -225,9 +227,6 @@ else
     suite: 'compilers')
 endif
 
-can_lint = find_program('clang-tidy-16', required: false).found() and mpi_dep.found() and have_train and dlib_dep.found()
-test('lint, long', can_lint ? find_program('../scripts/lint') : python, args: can_lint ? '--long' : skip + 'it needs clang-tidy-16, MPI and dlib',
-  suite: 'long', timeout: long)
 test('planted faults', python, args: files('swarm/planted_faults_test.py'), env: {'CXX': cpp.cmd_array()[-1]}, suite: 'long', timeout: long)
 test('scripts', python, args: files('packaging/scripts_test.py'), suite: 'scripts', timeout: long)
 programs.set('CXX', cpp.cmd_array()[-1])

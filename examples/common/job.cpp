@@ -234,10 +234,8 @@ bool Job::train(Training& training, const std::function<std::vector<gw::EpochRep
     std::cout << "left the swarm at step " << run.position().step << ".\n" << std::flush;
     return false;
   }
-  std::array signal{world.swarm() ? 0 : stop_signal.load()};
-  if (!world.swarm()) world.all_reduce(signal, gw::Op::max);
-  if (signal[0] != 0) {
-    stop_signal = signal[0];
+  if (const int signal = world.swarm() ? 0 : world.all_reduce(stop_signal.load(), gw::Op::max); signal != 0) {
+    stop_signal = signal;
     if (world.rank() == 0)
       std::cout << "stopped and saved at step " << run.position().step << ". Go on with --resume.\n"
                 << std::flush;
@@ -250,9 +248,8 @@ bool Job::train(Training& training, const std::function<std::vector<gw::EpochRep
   require_no_divergence(s, world, summary, gradients.finite());
   world.jointly([&] {
     summary.ranks = world.size();
-    summary.totals.bytes_sent = run.totals().bytes_sent + first_bytes;
+    summary.totals.bytes_sent = world.all_reduce(run.totals().bytes_sent + first_bytes, gw::Op::mean);
     summary.weights_hash.resize(static_cast<std::size_t>(world.size()));
-    world.all_reduce(std::span(&summary.totals.bytes_sent, 1), gw::Op::mean);
     world.all_gather(std::array{training.weights_hash()}, summary.weights_hash);
   });
   if (world.rank() == 0) write_summary(s, summary);

@@ -42,16 +42,14 @@ struct Batch {
 
 /// Each rank scores its share of the images.
 double accuracy(gw::Tcp& world, Net& net, const train::Images& data) {
-  const gw::Sampler sampler(
-      {.samples = data.size(), .batch_size = 100, .rank = world.rank(), .ranks = world.size()});
-  std::array<double, 1> right{};
+  const gw::Sampler sampler(world, {.samples = data.size(), .batch_size = 100});
+  double right = 0;
   for (std::int64_t step = 0; step < sampler.steps(); ++step) {
     const Batch batch(data, sampler.batch(step));
     const std::vector<unsigned long> guesses = net(batch.images);
-    for (std::size_t i = 0; i < guesses.size(); ++i) right[0] += guesses[i] == batch.labels[i] ? 1 : 0;
+    for (std::size_t i = 0; i < guesses.size(); ++i) right += guesses[i] == batch.labels[i] ? 1 : 0;
   }
-  world.all_reduce(right);
-  return right[0] / static_cast<double>(data.size());
+  return world.all_reduce(right) / static_cast<double>(data.size());
 }
 
 int count_in(std::string_view typed) {
@@ -78,8 +76,7 @@ int main(int argc, char** argv) try {
   gw::Tcp world;
   gw::Parameters params = parameters_of(net);
   gw::GradientSync sync(world, params, codec);
-  gw::Sampler sampler(
-      {.samples = training.size(), .batch_size = batch_size, .rank = world.rank(), .ranks = world.size()});
+  gw::Sampler sampler(world, {.samples = training.size(), .batch_size = batch_size});
 
   for (int epoch = 0; epoch < epochs; ++epoch) {
     sampler.start_epoch(epoch);

@@ -141,6 +141,8 @@ class Members {
     }
   }
 
+  bool have_said(std::string_view words) { return warnings().find(words) != std::string::npos; }
+
   std::string warnings() {
     const std::scoped_lock lock(mutex_);
     return warnings_;

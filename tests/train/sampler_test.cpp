@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <gradwire/comm/threads.hpp>
 #include <gradwire/train/sampler.hpp>
 
 #include "support/checks.hpp"
@@ -80,4 +81,14 @@ TEST_CASE("each pass deals the sequences in another order") {
   };
   CHECK(order_of(0) == order_of(0));
   CHECK(order_of(0) != order_of(1));
+}
+
+TEST_CASE("a Sampler takes its place from a world") {
+  gw::run_threads(3, [](gw::Threads& world) {
+    const gw::Sampler sampler(world, {.samples = 6, .batch_size = 2, .shuffle = false});
+    const std::size_t first = sampler.batch(0).front();
+    CHECK(first == 2 * world.rank());
+    CHECK(world.all_reduce(first) == 6);
+    CHECK(world.all_reduce(first, gw::Op::max) == 4);
+  });
 }

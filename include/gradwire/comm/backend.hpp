@@ -83,8 +83,7 @@ class AnyBackend {
   [[nodiscard]] bool is_newcomer() const { return swarm_ && swarm_->is_newcomer(); }
 
   void barrier() {
-    detail::run_jointly(channel(), "barrier",
-                        [](detail::Channel& members) { members.meet(detail::Call("barrier")); });
+    jointly([this] { channel().run("barrier", [&] { channel().meet(detail::Call("barrier")); }); });
   }
 
   /// Waits, up to the deadline, for this rank's calls on a GPU's memory, which return once they are queued.
@@ -100,6 +99,13 @@ class AnyBackend {
     const detail::Reduction reduction = detail::reduction_of<std::ranges::range_value_t<R>>(op);
     collective(call("all_reduce", data).with(op), detail::bytes_of(data),
                [&](detail::Collectives& on) { on.all_reduce(detail::bytes_of(data), reduction); });
+  }
+
+  /// Returns the result for one number.
+  template <Element T>
+  [[nodiscard]] T all_reduce(T value, Op op = Op::sum) {
+    all_reduce(std::span(&value, 1), op);
+    return value;
   }
 
   template <WritableElements R>

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "gradwire/comm/changing_world.hpp"
-#include "gradwire/comm/membership.hpp"
 #include "gradwire/train/run_plan.hpp"
 
 namespace gradwire::detail {

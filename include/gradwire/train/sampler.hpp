@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/backend.hpp"
 #include "gradwire/core/checks.hpp"
 #include "gradwire/core/integer.hpp"
 #include "gradwire/core/random.hpp"
@@ -48,6 +49,9 @@ class Sampler {
     start_epoch(0);
   }
 
+  /// Takes `rank` and `ranks` from a world, whose ranks must stay.
+  Sampler(const AnyBackend& world, const SamplerOptions& options) : Sampler(placed_in(world, options)) {}
+
   /// The order depends on the seed and the epoch alone.
   void start_epoch(std::int64_t epoch) {
     std::iota(order_.begin(), order_.end(), std::size_t{0});
@@ -82,6 +86,15 @@ class Sampler {
   [[nodiscard]] std::span<const std::size_t> order() const { return order_; }
 
  private:
+  static SamplerOptions placed_in(const AnyBackend& world, SamplerOptions options) {
+    if (world.swarm())
+      throw InvalidArgument(
+          "a Sampler cannot follow the changing ranks of a Swarm. A Trainer deals among those.");
+    options.rank = world.rank();
+    options.ranks = world.size();
+    return options;
+  }
+
   static const SamplerOptions& checked(const SamplerOptions& options) {
     detail::require_at_least("a Sampler's samples", options.samples, 0);
     detail::require_at_least("a Sampler's batch_size", options.batch_size, 1);
