@@ -48,8 +48,8 @@ class Agreement {
   /// Such as "the codec: rank 0 has this, rank 1 has that", of the first fact that differs.
   GRADWIRE_COLD [[nodiscard]] std::string difference(std::string_view whose, const Agreement& other,
                                                      std::string_view whose_other) const {
-    std::size_t same = 0;
-    while (same < std::min(facts_.size(), other.facts_.size()) && facts_[same] == other.facts_[same]) ++same;
+    const auto ends = std::mismatch(facts_.begin(), facts_.end(), other.facts_.begin(), other.facts_.end());
+    const auto same = static_cast<std::size_t>(ends.first - facts_.begin());
     const std::size_t start = same == 0 ? 0 : facts_.rfind('\n', same - 1) + 1;
     const Fact a = fact_at(facts_, start), b = fact_at(other.facts_, start);
     return text(a.label.empty() ? b.label : a.label, ": ", whose, " has ", a.value, ", ", whose_other,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <fstream>
@@ -102,8 +103,9 @@ GRADWIRE_COLD inline std::vector<LauncherKind> launchers_present() {
     return count_in(kind.rank) == count_in("RANK") && count_in(kind.size) == count_in("WORLD_SIZE");
   });
   const bool meant = (has_rank && has_size) || (present.empty() && (has_size || environment("MASTER_ADDR")));
+  const auto is_srun = [](const LauncherKind& kind) { return kind.name == "srun"; };
   if (meant && !one_process && !copied)
-    present.insert(present.end() - (!present.empty() && present.back().name == "srun" ? 1 : 0), plain);
+    present.insert(std::find_if(present.begin(), present.end(), is_srun), plain);
   return present;
 }
 

@@ -8,6 +8,7 @@
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -153,22 +154,15 @@ class WaitMonitor {
 
   GRADWIRE_COLD [[nodiscard]] std::string describe_awaited(const std::vector<Wait>& waits) const {
     constexpr std::size_t most = 3;
-    std::string words, last;
-    // Each round takes the next description in alphabetical order, with all ranks that it fits.
-    for (std::size_t round = 0; round < most; ++round) {
-      std::string next;
-      std::vector<int> ranks;
-      for (const Wait& wait : waits) {
-        if (!own_.awaits(wait.rank)) continue;
-        const std::string described = wait.describe();
-        if (described <= last || (!ranks.empty() && described > next)) continue;
-        if (described != next) ranks.clear();
-        next = described;
-        ranks.push_back(wait.rank);
-      }
-      if (ranks.empty()) break;
-      words += text(round == 0 ? meanwhile : "; ", list_of_ranks(ranks), " waited ", next);
-      last = next;
+    std::map<std::string, std::vector<int>> ranks_by_wait;
+    for (const Wait& wait : waits) {
+      if (own_.awaits(wait.rank)) ranks_by_wait[wait.describe()].push_back(wait.rank);
+    }
+    std::string words;
+    std::size_t count = 0;
+    for (const auto& [wait, ranks] : ranks_by_wait) {
+      if (++count > most) break;
+      words += text(count == 1 ? meanwhile : "; ", list_of_ranks(ranks), " waited ", wait);
     }
     return words.empty() ? words : words + ".";
   }

@@ -79,7 +79,8 @@ class RollingChecksum {
     auto next = hashes.begin();
     require_same_hashes(channel, tensors, [&, this](const Tensor& tensor) {
       std::uint64_t sum = 0;
-      if (!contains(runs_.wanted(), static_cast<std::size_t>(&tensor - tensors.data()))) return sum;
+      const auto slot = static_cast<std::size_t>(&tensor - tensors.data());
+      if (!std::binary_search(runs_.wanted().begin(), runs_.wanted().end(), slot)) return sum;
       for (std::size_t at = 0; at < tensor.weights.bytes().size(); at += run_bytes_)
         sum += static_cast<std::uint64_t>(*next++);
       return sum;
