@@ -1,7 +1,8 @@
 short_examples = []
 by_default = get_option('examples').allowed()
-foreach name : ['plain_trainer', 'own_codec', 'own_optimizer', 'own_backend']
-  short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep, build_by_default: by_default)
+short_examples += executable('plain_trainer', 'plain_trainer.cpp', dependencies: gradwire_dep, build_by_default: by_default)
+foreach name : ['own_codec', 'own_optimizer', 'own_backend']
+  short_examples += executable(name, name + '.cpp', dependencies: gradwire_dep, override_options: ['optimization=0'], build_by_default: by_default)
 endforeach
 short_examples += executable('apex', 'apex/main.cpp', dependencies: gradwire_dep, override_options: ['optimization=3'], build_by_default: by_default)
 if openssl_dep.found()

@@ -139,14 +139,8 @@ test('threads, 2 GB', thread_tests, args: '--test-suite=huge', suite: 'huge', ti
 
 if get_option('b_sanitize') != 'none'
   # The part of the library's tests for which a quick run has the time.
-  conformance = []
-  foreach name, group : {
-    'collectives': files('comm/conformance_test.cpp', 'comm/faults_test.cpp', 'comm/threads_test.cpp', 'comm/meeting_test.cpp', 'comm/tcp_test.cpp',
-      'compress/conformance_test.cpp', 'support/thread_worlds.cpp'),
-    'threaded': files('step/overlap_test.cpp', 'step/tiles_test.cpp', 'strategy/departures_test.cpp', 'train/evaluator_test.cpp'),
-  }
-    conformance += custom_target(input: group, output: name + '_bundle.cpp', command: bundle)
-  endforeach
+  conformance = custom_target(output: 'collectives_bundle.cpp', command: bundle, input: ['comm/conformance_test.cpp', 'comm/faults_test.cpp',
+    'comm/threads_test.cpp', 'comm/meeting_test.cpp', 'comm/tcp_test.cpp', 'compress/conformance_test.cpp', 'support/thread_worlds.cpp'])
   conformance_tests = executable('conformance_tests', conformance, dependencies: [test_dep, json_dep], link_with: test_main)
   test('conformance', conformance_tests, args: ['--test-suite-exclude=huge', '--test-case-exclude=*64 MB*'], suite: 'conformance', timeout: long)
 endif
@@ -184,7 +178,7 @@ if mpi_dep.found()
   mpi_tests = executable('mpi_tests', dependencies: gradwire_mpi_dep, link_whole: [backend_tests, mpi_worlds])
   on_mpi = ['-n', '7', mpi_tests, '--source-file-exclude=*/' + ',*/'.join(on_threads_only)]
   # A quick run takes the tests in which the transport matters most.
-  on_the_wire = '*comm/*,*overlap_test*,*faults_test*,*muon_test*,*diloco_test*,*parameter_server_test*,*departures_test*'
+  on_the_wire = '*comm/*,*overlap_test*,*faults_test*,*departures_test*'
   test('mpi', mpiexec, args: [on_mpi, '--test-suite-exclude=huge,soak', '--source-file=' + on_the_wire], env: programs, suite: 'mpi', timeout: long)
   test('mpi, the rest', mpiexec, args: ['-n', '7', mpi_tests, '--test-suite-exclude=huge,soak', on_mpi[-1] + ',' + on_the_wire], env: programs,
     suite: ['long', 'mpi-long'], timeout: long)

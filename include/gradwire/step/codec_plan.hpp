@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <memory>
+#include <utility>
 
 #include "gradwire/compress/dense.hpp"
 #include "gradwire/core/algorithms.hpp"
@@ -16,8 +17,10 @@ namespace gradwire::detail {
 template <Real T, Device D>
 struct CodecPlan {
   CodecTraits traits;
-  std::size_t sample_bytes;
-  std::unique_ptr<Exchange<T, D>> exchange{};  ///< None for `Dense`.
+  std::size_t sample_bytes;                  ///< Of a message of 2^20 values. Ranks compare it.
+  std::unique_ptr<Exchange<T, D>> exchange;  ///< None for `Dense`.
+
+  CodecPlan(CodecTraits of_codec, std::size_t bytes) : traits(std::move(of_codec)), sample_bytes(bytes) {}
 
   GRADWIRE_COLD [[nodiscard]] bool compresses(const Tensor& tensor, const SyncOptions& options) const {
     return exchange && tensor.options.compress && !tensor.options.frozen && !tensor.weights.empty() &&

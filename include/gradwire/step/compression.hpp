@@ -31,7 +31,7 @@ struct Compression : CodecPlan<T, D> {
 
   template <Codec<D> C>
   GRADWIRE_COLD explicit Compression(const C& codec)
-      : CodecPlan<T, D>{traits_of(as_codec(codec)), codec.max_bytes(1 << 20)} {
+      : CodecPlan<T, D>(traits_of(as_codec(codec)), codec.max_bytes(1 << 20)) {
     if constexpr (!std::same_as<C, Dense>) {
       open_across_hosts = &AcrossHosts<T, D>::open_among;
       commit = &commit_feedback<T, D>;
