@@ -30,7 +30,7 @@ FAULTS = (
     ("a promise is not kept", "if (head.promised < promised_) {", "if (false) {"),
     ("a decision needs no quorum", "if (membership_.is_quorum([&](MemberId member) { return proposal.accepts.contains(member); }))", "if (true)"),
     ("old votes count", "if (head.number < membership_.number) return send(", "if (head.number < membership_.number) send("),
-    ("a newcomer enters without all votes", "joiner != 0 && std::ranges::all_of(next.members, admits)", "joiner != 0"),
+    ("a newcomer enters without all votes", "joiner != 0 && all_of(next.members, admits)", "joiner != 0"),
     ("a lost message is not repeated", "proposal_ ? repeat_proposal() : broadcast(Kind::status);", ""),
 )
 
