@@ -209,9 +209,7 @@ int gradwire_local_size(const gradwire_world* world) {
   return read_or(world, -1, [](const gradwire_world& known) { return known.backend.local_size(); });
 }
 bool gradwire_is_newcomer(const gradwire_world* world) {
-  return read_or(world, false, [](const gradwire_world& known) {
-    return known.backend.swarm() && known.backend.swarm()->is_newcomer();
-  });
+  return read_or(world, false, [](const gradwire_world& known) { return known.backend.is_newcomer(); });
 }
 
 }  // extern "C"
