@@ -1,125 +1,13 @@
-#include "support/files.hpp"
-#include "swarm/courses.hpp"
+#include <numeric>
 
-namespace {
+#include "swarm/expedition.hpp"
 
+using test::Expedition;
 using test::Floats;
+using test::for_all_strategies;
 using test::Member;
 using test::Members;
 namespace fs = std::filesystem;
-
-/// A `Trainer`'s run, whose members note the samples of each step that has returned.
-struct Expedition {
-  std::optional<gw::LocalOptions> local{};
-  std::size_t samples = 3000;
-  std::int64_t epochs = 1;
-  bool resumes = false, shares_folder = false;
-  const test::Folder* root = nullptr;
-  std::optional<gw::Count> steps_per_epoch{};
-  std::atomic<std::int64_t> step = 0, step_of_second = 0;
-  std::atomic<double> lr = 0;
-  std::atomic<int> size = 0, to_leave = -1, to_die_scoring = -1;
-  std::atomic<bool> hurries = false;
-  std::mutex mutex{};
-  std::map<int, Floats> seen{};
-  test::Ledger ledger{};
-  Members members{};
-
-  struct Model : test::MeanModel {
-    std::function<void()> on_score;
-    [[nodiscard]] gw::Score evaluate_batch(const Floats& data, gw::Batch batch) const {
-      on_score();
-      return MeanModel::evaluate_batch(data, batch);
-    }
-  };
-
-  [[nodiscard]] fs::path folder_of(int number) const {
-    return *root / std::to_string(shares_folder ? 0 : number);
-  }
-
-  Members::Work work() {
-    return [this](gw::AnyBackend& world, Member& member) {
-      Model model;
-      model.on_score = [&, this] {
-        member.fate.is_cut = member.fate.is_cut || to_die_scoring == member.number;
-      };
-      const gw::AnyOptimizer optimizer = gw::Sgd{.lr = 0.1f, .momentum = 0.5f};
-      gw::AnyStrategy strategy =
-          local ? gw::AnyStrategy(test::AnyLocal(world, model.params, gw::Dense{}, optimizer, *local))
-                : gw::AnyStrategy(test::AnyStep(world, model.params, gw::Dense{}, optimizer));
-      const auto on_step = [&, this](const gw::StepReport& report) {
-        step = report.step;
-        if (member.number == 1) step_of_second = report.step;
-        lr = report.lr;
-        size = world.size();
-        if (!local) ledger.note(report.step, test::hash_of(model.w));
-      };
-      const auto leaves = [&, this] {
-        if (!hurries) test::sleep_ms(member.number == 1 ? 6 : 2);
-        return to_leave == member.number;
-      };
-      gw::Trainer trainer(model, strategy,
-                          {.epochs = epochs,
-                           .batch_size = 2,
-                           .schedule = gw::Cosine{},
-                           .steps_per_epoch = steps_per_epoch,
-                           .leave_when = leaves,
-                           .on_step = on_step});
-      std::optional<gw::Checkpoints> checkpoints;
-      std::optional<gw::CsvLog> log;
-      if (root != nullptr) {
-        trainer.add(checkpoints.emplace(folder_of(member.number),
-                                        gw::CheckpointOptions{.every_steps = 20, .best = gw::Watch{}}));
-        trainer.add(log.emplace(folder_of(member.number) / "log.csv", 10));
-        if (resumes) checkpoints->resume(trainer);
-      }
-      const std::shared_ptr<void> at_end(nullptr, [&, this](void* /*nothing*/) {
-        const std::scoped_lock lock(mutex);
-        seen[member.number] = model.seen;
-      });
-      const std::vector<gw::EpochReport> reports = trainer.fit(test::counting(samples), test::counting(50));
-      if (to_leave == member.number) return;
-      CHECK(trainer.position().epoch == epochs);
-      CHECK(reports.back().validation.samples == 50);
-      ledger.note(-1, test::hash_of(model.w));
-    };
-  }
-
-  void await_size(int count) {
-    test::wait_until([&, this] { return size == count; });
-    REQUIRE_MESSAGE(size == count, members.warnings());
-    test::wait_until([this, goal = step + 24] { return step >= goal; });
-  }
-
-  /// How often the members but one have trained on each sample.
-  std::vector<int> counts_without(int dead) {
-    std::vector<int> counts(samples);
-    for (const auto& [number, values] : seen) {
-      for (const float value : number == dead ? Floats() : values) ++counts[static_cast<std::size_t>(value)];
-    }
-    return counts;
-  }
-};
-
-const std::array<std::optional<gw::LocalOptions>, 5> strategies{
-    std::nullopt, gw::LocalOptions{.period = 6}, gw::LocalOptions{.period = 6, .delay = 2},
-    gw::LocalOptions{.period = 6, .delay = 3, .fragments = 2},
-    gw::LocalOptions{.period = 6, .delay = 1, .period_time = gw::Seconds(0.02)}};
-
-void for_all_strategies(const std::function<void(Expedition&)>& body) {
-  std::vector<std::future<void>> ends;
-  ends.reserve(strategies.size());
-  for (const auto& local : strategies) {
-    ends.push_back(std::async(std::launch::async, [&] {
-      INFO("strategy ", &local - strategies.data());
-      Expedition run{local};
-      body(run);
-    }));
-  }
-  for (std::future<void>& end : ends) end.get();
-}
-
-}  // namespace
 
 TEST_CASE("a Trainer deals each sample once while members join and leave") {
   for_all_strategies([](Expedition& run) {
@@ -241,13 +129,8 @@ TEST_CASE("a member without a majority saves what it has, when it is told to lea
       const std::string newest = gw::Checkpoints(run.folder_of(1)).list().at(0).filename();
       CHECK(newest >= gw::detail::CheckpointStore::name_of(reached));
 
-      fs::remove_all(run.folder_of(0));
-      fs::rename(run.folder_of(1), run.folder_of(0));
-      Expedition next{run.local, run.samples, 1, true, false, &root};
-      next.hurries = true;
-      next.members.found(1, next.work());
-      next.members.finish();
-      CHECK(next.seen[0].size() < run.samples);
+      const std::vector<int> counts = run.counts_when_resumed_by(1);
+      CHECK(std::reduce(counts.begin(), counts.end()) < std::ssize(counts));
     });
   }
 }
@@ -299,6 +182,45 @@ TEST_CASE("a member that takes over the log sets aside that of another run") {
   }
 }
 
+TEST_CASE("no step's record is lost with the oldest member, though the next average is far off") {
+  const test::Folder root;
+  Members members;
+  const auto work = [&](gw::AnyBackend& world, Member& member) {
+    test::MeanModel model;
+    gw::AnyStrategy strategy(test::AnyLocal(world, model.params, gw::Dense{}, gw::Sgd{}, {.period = 100}));
+    const auto on_step = [&](const gw::StepReport& report) {
+      if (member.number != 0 || report.step != 5) return;
+      member.fate.is_cut = true;
+      throw gw::Error("it has died");
+    };
+    gw::Trainer trainer(model, strategy, {.batch_size = 1, .steps = 20, .on_step = on_step});
+    gw::CsvLog log(root / "log.csv", 2);
+    trainer.add(log);
+    trainer.fit(test::counting(100));
+  };
+  members.found(3, work, {.timeout = 4, .silence = 1});
+  members.finish();
+  const std::string log = test::text_of(root / "log.csv");
+  for (int step = 2; step <= 20; step += 2) {
+    const std::string row = gw::detail::text("\n1,", step, ",\"step/members\",", step < 5 ? 3 : 2);
+    CHECK_MESSAGE((log.find(row) != std::string::npos && log.find(row) == log.rfind(row)), row);
+  }
+}
+
+TEST_CASE("a dead member's batch is dealt again unless every fragment has shared it") {
+  const gw::detail::Dealer::Deck deck{100, 1, false};
+  for (const int averages : {1, 2}) {
+    gw::detail::Dealer dealer;
+    gw::Position at;
+    const std::array both{1, 2};
+    dealer.start({}, both);
+    dealer.book([](int /*member*/) { return 1; }, deck, at);
+    for (int average = 0; average < averages; ++average) dealer.settle({1, {{1, 0, 1}, {2, 0, 1}}}, both, 2);
+    dealer.settle({2, {{1, 0, 1}}}, std::array{1}, 2);
+    CHECK(dealer.lot_of(1, 0, deck, at).samples.begin == (averages == 1 ? 1 : 2));
+  }
+}
+
 TEST_CASE("a step's record has the mean of all members, and costs them no transaction") {
   const test::Folder root;
   Members members;
@@ -339,14 +261,8 @@ TEST_CASE("a member that leaves trains on nothing that a checkpoint would lack")
   // The last average of each is that of a whole period, and the steps that it was under way for are empty.
   for (const int number : {0, 1}) CHECK(run.seen[number].size() % 80 == 0);
 
-  fs::remove_all(run.folder_of(0));
-  fs::rename(run.folder_of(1), run.folder_of(0));
-  Expedition next{run.local, run.samples, 1, true, false, &root};
-  next.hurries = true;
-  next.members.found(1, next.work());
-  next.members.finish();
   std::vector<int> counts = run.counts_without(-1);
-  std::ranges::transform(counts, next.counts_without(-1), counts.begin(), std::plus());
+  std::ranges::transform(counts, run.counts_when_resumed_by(1), counts.begin(), std::plus());
   CHECK(std::ranges::count(counts, 1) == run.samples);
 }
 

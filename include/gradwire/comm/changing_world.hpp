@@ -47,6 +47,14 @@ struct Attendance {
   std::vector<Entry> entries;
 };
 
+/// What `ChangingWorld::sum_over_members` has found.
+struct StepSum {
+  int members = 1;  ///< Those whose figures it has.
+  /// Whether this is the oldest member, apart from those that a majority has given up since the last
+  /// transaction.
+  bool is_oldest = true;
+};
+
 /// A world whose members come and go. All that they do together is one series of transactions, each of which
 /// counts on all members or on none. One that a change of members has broken off is made again by the rest.
 ///
@@ -137,9 +145,9 @@ class ChangingWorld {
   /// Whether the last step that was launched in the background says that this member leaves.
   [[nodiscard]] virtual bool has_announced_leave() const = 0;
   [[nodiscard]] virtual const Attendance& attendance() const = 0;
-  /// Adds to rank 0's `figures` those that the others give for the same `step`, and returns of how many
-  /// members they then are. It is no transaction, so it leaves out a member that is gone or seconds late.
-  virtual int sum_on_oldest(std::int64_t step, std::span<double> figures) = 0;
+  /// Adds to `figures` those that the others give for the same `step`. It is no transaction, so it leaves out
+  /// a member that is gone or seconds late.
+  virtual StepSum sum_over_members(std::int64_t step, std::span<double> figures) = 0;
 };
 
 }  // namespace detail

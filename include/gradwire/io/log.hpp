@@ -61,7 +61,7 @@ class Log : public Callback {
   void on_step(Run& run, const StepReport& report) final {
     if (!talks_at(report.step)) return;
     const detail::StepMeans& means = run.means_of(report);
-    if (run.world().rank() != 0) return follow(report.step);
+    if (!means.is_writer) return follow(report.step);
     if (failure_) return;
     LogRecord record{report.epoch,
                      report.step,
@@ -71,7 +71,7 @@ class Log : public Callback {
                       {"step/loss_scale", report.loss_scale},
                       {"step/total_seconds", run.totals().seconds},
                       {"step/total_bytes_sent", means.bytes_sent}}};
-    if (run.world().swarm()) record.values["step/members"] = run.world().size();
+    if (run.world().swarm()) record.values["step/members"] = means.ranks;
     try {
       take_over(run);
       write(record);

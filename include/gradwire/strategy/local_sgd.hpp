@@ -164,6 +164,9 @@ class LocalSgd {
     if (!round_clock_.is_set()) return std::nullopt;
     return is_warming_up() ? 0 : options_.period / options_.fragments;
   }
+  [[nodiscard]] std::int64_t fragments_in_use() const {
+    return is_warming_up() ? 1 : static_cast<std::int64_t>(layout_.fragments);
+  }
   [[nodiscard]] int compressing_hosts() const { return anchor_->compressing_hosts(); }
   void forget_stop() {
     wants_to_stop_ = false;

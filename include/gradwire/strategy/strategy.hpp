@@ -110,6 +110,8 @@ class StrategyInterface {
 
   /// If rounds end by the clock: what `steps` advances by at each average, or 0 in a warm-up.
   virtual std::optional<std::int64_t> steps_per_timed_round() = 0;
+  /// The averages in a row that share a step with all tensors.
+  virtual std::int64_t fragments() = 0;
   /// In the handler of a `LeftBehind`: joins the swarm again.
   virtual void rejoin() = 0;
 
@@ -247,6 +249,11 @@ class StrategyAdapter final : public StrategyInterface {
   std::optional<std::int64_t> steps_per_timed_round() override {
     std::optional<std::int64_t> result;
     if constexpr (requires(S& s) { s.steps_per_timed_round(); }) result = held_.steps_per_timed_round();
+    return result;
+  }
+  std::int64_t fragments() override {
+    std::int64_t result = 1;
+    if constexpr (requires(S& s) { s.fragments_in_use(); }) result = held_.fragments_in_use();
     return result;
   }
   void rejoin() override {

@@ -137,8 +137,8 @@ class SwarmMember : public ChangingWorld {
   [[nodiscard]] bool has_announced_leave() const override { return roll_call_.own(true).leaves != 0; }
   [[nodiscard]] const Attendance& attendance() const override { return roll_call_.shown(); }
 
-  int sum_on_oldest(std::int64_t step, std::span<double> figures) override {
-    return sum_step_figures(*node_, shown_.members, step, figures, settings_.silence);
+  StepSum sum_over_members(std::int64_t step, std::span<double> figures) override {
+    return sum_step_figures(*node_, shown_.members, step, figures, 2 * settings_.silence);
   }
 
  protected:

@@ -6,36 +6,50 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/comm/changing_world.hpp"
 #include "gradwire/swarm/node.hpp"
 
 namespace gradwire::detail {
 
-/// `ChangingWorld::sum_on_oldest` among `members`. Only the oldest waits, and for no longer than `patience`.
-inline int sum_step_figures(Node& node, std::span<const MemberId> members, std::int64_t step,
-                            std::span<double> figures, Seconds patience) {
-  int summed = 1;
-  if (members.empty()) return summed;
-  if (members.front() != node.id()) {
-    node.use([&] { node.send(members.front(), {step, {figures.begin(), figures.end()}}); });
-    return summed;
-  }
-  const auto is_done_with = [&](MemberId member) {
+/// `ChangingWorld::sum_over_members` among `members`. It waits for each until its figures have come or a
+/// majority has given it up, but no longer than `patience`, and not at all where no majority can be reached.
+inline StepSum sum_step_figures(Node& node, std::span<const MemberId> members, std::int64_t step,
+                                std::span<double> figures, Seconds patience) {
+  StepSum sum;
+  std::vector<MemberId> awaited(members.begin(), members.end()), present = awaited;
+  std::erase(awaited, node.id());
+  if (awaited.empty()) return sum;
+  node.use([&] {
+    for (const MemberId member : awaited) {
+      if (node.reaches(member)) node.send(member, {step, {figures.begin(), figures.end()}});
+    }
+  });
+  const auto has_come = [&](MemberId member) {
     const auto contact = node.contacts().find(member);
-    if (contact == node.contacts().end()) return true;
+    if (contact == node.contacts().end()) return false;
     auto& arrived = contact->second.figures;
     const auto found = std::ranges::find(arrived, step, &StepFigures::step);
-    if (found == arrived.end())
-      return !node.reaches(member) || !is_in(node.protocol().membership().members, member);
+    if (found == arrived.end()) return false;
     std::ranges::transform(figures, found->values, figures.begin(), std::plus());
-    ++summed;
     arrived.erase(arrived.begin(), found + 1);
     return true;
   };
-  std::vector<MemberId> awaited(members.begin() + 1, members.end());
+  bool has_quorum = true;
+  const auto poll = [&] {
+    const Membership& latest = node.protocol().membership();
+    sum.members += static_cast<int>(std::erase_if(awaited, has_come));
+    has_quorum = node.protocol().phase() == MembershipProtocol::Phase::member &&
+                 latest.is_quorum([&](MemberId member) { return node.reaches(member); });
+    const auto is_given_up = [&](MemberId member) { return has_quorum && !is_in(latest.members, member); };
+    std::erase_if(present, [&](MemberId member) { return is_in(awaited, member) && is_given_up(member); });
+    std::erase_if(awaited, is_given_up);
+  };
   for (RunningClock clock(patience);; node.engine()->pause()) {
-    node.use([&] { std::erase_if(awaited, is_done_with); });
-    if (awaited.empty() || clock.now() > patience) return summed;
+    node.use(poll);
+    if (awaited.empty() || !has_quorum || clock.now() > patience) break;
   }
+  sum.is_oldest = present.front() == node.id();
+  return sum;
 }
 
 }  // namespace gradwire::detail

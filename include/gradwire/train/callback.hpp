@@ -41,7 +41,7 @@ class Run {
 
   /// Calls `use` while the tensors hold the current common weights, unless that would need other ranks.
   virtual void peek(detail::FunctionRef<void()> use) = 0;
-  /// Within `on_step`: the `means_on_rank_0` of that step. Only the first callback that asks causes a
+  /// Within `on_step`: the `means_over_ranks` of that step. Only the first callback that asks causes a
   /// message.
   virtual const detail::StepMeans& means_of(const StepReport& report) = 0;
   /// Visits the state whose length varies, which `visit_state` leaves out.

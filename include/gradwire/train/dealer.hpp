@@ -78,15 +78,18 @@ class Dealer {
 
   [[nodiscard]] bool has_settled(const Attendance& attendance) const { return attendance.serial == settled_; }
 
-  /// After an average or a synchronous step.
-  void settle(const Attendance& attendance, std::span<const MemberId> members) {
+  /// After an average or a synchronous step. A lot is shared once each of the `fragments` has been averaged
+  /// after it. A member that leaves in order hands over those that have not.
+  void settle(const Attendance& attendance, std::span<const MemberId> members, std::int64_t fragments) {
     settled_ = attendance.serial;
     for (const Attendance::Entry& entry : attendance.entries) {
-      std::erase_if(unshared_, [&](const Dealt& dealt) {
-        return dealt.member == entry.member && dealt.step <= entry.progress;
-      });
+      for (Dealt& dealt : unshared_) {
+        if (dealt.member == entry.member && dealt.step <= entry.progress)
+          dealt.averages += entry.leaves != 0 ? fragments : 1;
+      }
       if (entry.leaves != 0 && std::erase(seats_, entry.member) > 0) retired_.push_back(entry.member);
     }
+    std::erase_if(unshared_, [&](const Dealt& dealt) { return dealt.averages >= fragments; });
     std::erase_if(retired_, [&](MemberId member) { return !is_in(members, member); });
     unseat_all_but(members);
   }
@@ -125,6 +128,7 @@ class Dealer {
   struct Dealt {
     std::int64_t member, step;
     Lot lot;
+    std::int64_t averages = 0;  ///< Those that have included it.
   };
 
   struct Cursor {

@@ -50,7 +50,7 @@ class TrainingLoop : public Run {
   void peek(FunctionRef<void()> use) final { strategy().peek(use); }
 
   const StepMeans& means_of(const StepReport& report) final {
-    if (!means_) means_ = means_on_rank_0(world(), report, totals());
+    if (!means_) means_ = means_over_ranks(world(), report, totals());
     return *means_;
   }
 
@@ -321,6 +321,7 @@ class TrainingLoop : public Run {
     train.open(plan, at_);
     const auto goes_on = [&, this, pass = at_.pass] { return at_.pass == pass && plan.has_step(at_); };
     while (goes_on()) {
+      const std::int64_t fragments = strategy().fragments();
       const SwarmRounds::Turn turn =
           rounds.begin_step(plan, at_, strategy().steps_per_timed_round().value_or(0));
       const auto fetch = [&] {
@@ -330,7 +331,7 @@ class TrainingLoop : public Run {
       StepReport report =
           take_step({plan, turn.at, turn.data_rank, last_step_}, train, fetch, results).value();
       note(report, results);
-      std::int64_t steps = rounds.end_step(plan, at_);
+      std::int64_t steps = rounds.end_step(plan, at_, fragments);
       if (rounds.has_said_goodbye()) world().swarm()->leave();
       for (; steps > 0 && goes_on(); --steps) {
         rounds.advance(plan, at_);

@@ -71,8 +71,9 @@ class SwarmRounds {
     return turn;
   }
 
-  /// Moves the position's samples on, and returns by how many steps the run advances.
-  std::int64_t end_step(const RunPlan& plan, Position& at) {
+  /// Moves the position's samples on, and returns by how many steps the run advances. See `Dealer::settle`
+  /// for `fragments`.
+  std::int64_t end_step(const RunPlan& plan, Position& at, std::int64_t fragments) {
     swarm_->set_progress(-1, false);
     has_made_last_step_ = has_made_last_step_ || (leaves_ && swarm_->has_announced_leave());
     const Attendance& attendance = swarm_->attendance();
@@ -97,7 +98,7 @@ class SwarmRounds {
       };
       dealer_->book(taken, deck(plan, at), at);
     }
-    dealer_->settle(attendance, swarm_->members());
+    dealer_->settle(attendance, swarm_->members(), fragments);
     has_said_goodbye_ = own != attendance.entries.end() && own->leaves != 0;
     forget_round();
     return std::max<std::int64_t>(steps_per_round_, 1);
