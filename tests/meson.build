@@ -82,6 +82,7 @@ on_threads_only = [
   'step/traffic_test.cpp',
   'swarm/deaths_test.cpp',
   'swarm/joins_test.cpp',
+  'swarm/keepers_test.cpp',
   'swarm/membership_test.cpp',
   'swarm/refusals_test.cpp',
   'swarm/trainer_test.cpp',

@@ -1,8 +1,10 @@
 """gradwire-train over TCP: under launchers, and on test hosts that are network namespaces made here."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import struct
 import subprocess
@@ -56,13 +58,21 @@ def free_ports(count):
     raise AssertionError("no port is free")
 
 
+def end_job(job):
+    """A launcher needs SIGTERM to end its ranks, and a job that a failed test has stopped needs more."""
+    with job:
+        job.terminate()
+        job.send_signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            job.wait(timeout=10)
+        job.kill()
+
+
 class TcpCase(FilesCase):
     def start(self, *command, **environment):
         job = subprocess.Popen([str(word) for word in command], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
                                env={**os.environ, "GRADWIRE_TIMEOUT_S": "60", **environment}, text=True)
-        self.addCleanup(job.stdout.close)
-        self.addCleanup(job.wait)
-        self.addCleanup(job.terminate)
+        self.addCleanup(end_job, job)
         return job
 
     def finish(self, *jobs):

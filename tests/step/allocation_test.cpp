@@ -114,6 +114,7 @@ TEST_CASE("nor does a step of a swarm") {
       const std::size_t made = test::allocations - before;
       if (step > 2) CHECK(made == 0);
     }
+    world.barrier();  // Or the first to end would leave within the other's last step.
   });
   members.finish();
 }

@@ -51,7 +51,7 @@ struct Attendance {
 struct StepSum {
   int members = 1;  ///< Those whose figures it has.
   /// Whether this is the oldest member, apart from those that a majority has given up since the last
-  /// transaction.
+  /// transaction. One that reaches no majority is not, since the others may have gone on.
   bool is_oldest = true;
 };
 

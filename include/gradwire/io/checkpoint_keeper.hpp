@@ -27,6 +27,7 @@ struct SaveOrder {
   bool prunes = true;
   /// If set, a partial epoch's "best" is withdrawn afterwards. It says whether a whole epoch has a record.
   std::optional<bool> withdraws{};
+  Tenure tenure{};
 
   [[nodiscard]] std::string first_name() const { return step ? CheckpointStore::name_of(*step) : best_name; }
 };
@@ -68,8 +69,12 @@ class CheckpointKeeper {
     const bool prunes = !io.share_any(!order.prunes);
     if (!order.step) return;
     on_keepers([&, this] {
-      set_aside(channel, store_.later_than(*order.step));
+      const std::vector<Path> later = store_.later_than(*order.step);
+      const std::vector<CheckpointFolder> interrupted = store_.with_drafts();
+      order.tenure.require();  // So neither list has anything of the next keeper's.
+      set_aside(channel, later);
       store_.prune(prunes ? keep_ : 0);
+      for (const CheckpointFolder& folder : interrupted) folder.drop_draft();
       if (order.withdraws) withdraw_partial_best(*order.withdraws);
     });
     io.share();

@@ -53,15 +53,21 @@ class CheckpointStore {
     return others;
   }
 
-  /// Keeps the newest `keep` checkpoints, or all if that is 0, and removes the remains of interrupted saves.
+  /// Keeps the newest `keep` checkpoints, or all if that is 0.
   void prune(std::size_t keep) const {
     std::size_t count = 0;
     for (const auto& [step, path] : by_step()) {
       if (keep > 0 && has_files(path) && ++count > keep) remove(path.filename());
     }
+  }
+
+  /// Lists the checkpoints that have a draft, such as the remains of an interrupted save.
+  [[nodiscard]] std::vector<CheckpointFolder> with_drafts() const {
+    std::vector<CheckpointFolder> folders;
     for (const Path& entry : entries_of(folder_)) {
-      if (entry.extension() == draft_suffix) CheckpointFolder(folder_, entry.stem()).drop_draft();
+      if (entry.extension() == draft_suffix) folders.emplace_back(folder_, entry.stem());
     }
+    return folders;
   }
 
   /// Removes a checkpoint. Its folder stays if the user has put files there.

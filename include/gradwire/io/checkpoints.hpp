@@ -57,20 +57,12 @@ class Checkpoints : public Callback {
   /// Saves as `gradwire::save` does, and then prunes. If it cannot save, it changes nothing. While gradients
   /// are not finite it does not prune, so the last checkpoints from before a divergence stay.
   GRADWIRE_COLD void save(const detail::Replica& replica, Count step) const {
-    const detail::SaveOrder order = order_for(replica, step);
     replica.parameters.status().for_saves(&detail::PendingSaves::finish);
-    replica.while_settled([&, this] {
-      replica.require_common_weights("save");
-      if (!takes_part(replica, order)) return;
-      detail::JointIo io(replica.world.fixed_ranks(), "save");
-      const detail::Sites sites(io, [this] { return keeper_.place_of_probe(); });
-      lock(io, sites);
-      const detail::Replica writer = replica.among_fixed_ranks();
-      detail::Contents contents(writer, user_, sites);
-      detail::Draft draft(
-          io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, true);
-      draft.write(contents);
-      keeper_.carry_out(order, draft, io, sites);
+    with_part_in(replica, order_for(replica, step), false, [&, this](const detail::SaveOrder& order) {
+      detail::ForegroundSave save(replica.among_fixed_ranks(), [this] { return keeper_.place_of_probe(); });
+      lock(save.io, save.sites);
+      const auto folder = [&, this] { return keeper_.folder_of(order.first_name()); };
+      keeper_.carry_out(order, save.write(user_, folder, order.tenure), save.io, save.sites);
     });
   }
 
@@ -184,16 +176,23 @@ class Checkpoints : public Callback {
     return {.step = step, .prunes = replica.parameters.status().failed_steps == 0};
   }
 
-  /// Whether this rank has a part in a save.
-  [[nodiscard]] bool takes_part(const detail::Replica& replica, const detail::SaveOrder& order) const {
-    if (!replica.world.swarm()) return true;
-    if (!in_swarm_.keeps(replica.world)) {
-      if (background_) background_->join();
-      keeper_.unlock();
-      return has_lock_ = false;
-    }
-    if (!in_swarm_.lock(*replica.world.swarm(), order.step, has_lock_)) return false;
-    return has_lock_ = true;
+  /// Settles, and calls `save` if this rank has a part in it. In a swarm, only keepers do.
+  GRADWIRE_COLD void with_part_in(const detail::Replica& replica, detail::SaveOrder order, bool in_background,
+                                  detail::FunctionRef<void(const detail::SaveOrder&)> save) const {
+    replica.while_settled([&, this] {
+      const auto& swarm = replica.world.swarm();
+      replica.require_common_weights("save", in_background && options_.copy_in_memory && !swarm);
+      if (!swarm) return save(order);
+      if (!in_swarm_.keeps(replica.world)) {
+        if (background_) background_->join();
+        keeper_.unlock();
+        has_lock_ = false;
+      } else if (in_swarm_.lock(*swarm, order.step, has_lock_)) {
+        has_lock_ = true;
+        order.tenure = in_swarm_.tenure();
+        order.tenure.exercise(swarm->channel(), [&] { save(order); });
+      }
+    });
   }
 
   /// Returns the record of the best epoch that a keeper has found, if any.
@@ -241,24 +240,24 @@ class Checkpoints : public Callback {
     return *background_;
   }
 
-  GRADWIRE_COLD void start(const detail::Replica& replica, const detail::SaveOrder& order, bool tells_steps) {
+  GRADWIRE_COLD void start(const detail::Replica& replica, const detail::SaveOrder& wish, bool tells_steps) {
     if (background_) background_->finish();
-    replica.while_settled([&, this] {
+    with_part_in(replica, wish, true, [&, this](const detail::SaveOrder& order) {
       const bool copies = options_.copy_in_memory;
-      replica.require_common_weights("save", copies && !replica.world.swarm());
-      if (!takes_part(replica, order)) return;
       const detail::Replica writer = replica.among_fixed_ranks();
       detail::BackgroundSaves& background = prepare(replica);
       detail::JointIo& io = background.io();
       const detail::Sites& sites = background.sites();
       const auto contents = std::make_shared<detail::Contents>(writer, user_, sites);
       const auto draft = std::make_shared<detail::Draft>(
-          io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, false);
+          io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, false, order.tenure);
       copies ? io.attempt([&] { contents->copy_to(background.room()); }) : draft->write(*contents);
       background.tells_steps = tells_steps;
       background.start([contents, draft, copies, order, keeper = keeper_, &io, &sites] {
-        if (copies) draft->write(*contents);
-        keeper.carry_out(order, *draft, io, sites);
+        order.tenure.exercise(io.world().channel(), [&] {
+          if (copies) draft->write(*contents);
+          keeper.carry_out(order, *draft, io, sites);
+        });
       });
     });
   }

@@ -14,6 +14,7 @@
 #include "gradwire/io/contents.hpp"
 #include "gradwire/io/folder.hpp"
 #include "gradwire/io/parcels.hpp"
+#include "gradwire/io/tenure.hpp"
 
 namespace gradwire::detail {
 
@@ -23,18 +24,21 @@ class Draft {
  public:
   /// `folder` returns where the checkpoint is to be, and is called only on a rank that can write. With
   /// `whole_on_rank_0`, that rank's folder gets a copy of all files.
-  Draft(JointIo& io, const Sites& sites, FunctionRef<CheckpointFolder()> folder, bool whole_on_rank_0)
-      : io_(&io), sites_(&sites), whole_on_rank_0_(whole_on_rank_0) {
+  Draft(JointIo& io, const Sites& sites, FunctionRef<CheckpointFolder()> folder, bool whole_on_rank_0,
+        Tenure tenure)
+      : io_(&io), sites_(&sites), whole_on_rank_0_(whole_on_rank_0), tenure_(std::move(tenure)) {
     if (sites.can_write(io.rank())) io.attempt([&, this] { folders_.push_back(folder()); });
   }
 
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
 
-  /// A draft stays if another site may have committed its own, since a load then needs both.
+  /// A draft stays if another site may have committed its own, since a load then needs both. After the
+  /// tenure, its name may be that of the next keeper's.
   GRADWIRE_COLD ~Draft() {
     if (!sites_->keeps() || durable_ || (sealed_ && !io_->in_touch())) return;
     try {
+      tenure_.require();
       for (const CheckpointFolder& folder : folders_) folder.drop_draft();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next save drops it
     }
@@ -70,7 +74,7 @@ class Draft {
     if (!sites_->keeps()) return;
     io_->attempt([&, this] {
       const CheckpointFolder& twin = folders_.emplace_back(folder());
-      twin.start_draft();
+      start_draft(twin);
       for (const Path& from : entries_of(folders_[0].draft())) {
         const Path to = twin.draft() / from.filename();
         io_->block_on(File::to_read(from).size(), [&] {
@@ -87,6 +91,7 @@ class Draft {
   /// Waits until all ranks' files are durable, or throws the error that one has met.
   void seal() {
     sealed_ = true;
+    io_->attempt([this] { tenure_.require(); });
     io_->share();
     durable_ = true;
   }
@@ -120,7 +125,7 @@ class Draft {
 
   /// Keepers make their folders, and ranks tell each other which files they have.
   void start(Contents& contents) {
-    if (sites_->keeps()) io_->attempt([this] { folders_[0].start_draft(); });
+    if (sites_->keeps()) io_->attempt([this] { start_draft(folders_[0]); });
     Packet own;
     for (const Part part : {Part::shard, Part::own}) own.put(!contents.listing(part).arrays.empty());
     if (io_->rank() == 0) {
@@ -231,6 +236,11 @@ class Draft {
     if (any) exchange(*io_, outgoing, incoming);
   }
 
+  void start_draft(const CheckpointFolder& folder) const {
+    tenure_.require();
+    folder.start_draft();
+  }
+
   static void sync_draft(const CheckpointFolder& folder) {
     for (const Path& each : {folder.draft(), folder.draft().parent_path()}) File::to_read(each).sync();
   }
@@ -238,6 +248,7 @@ class Draft {
   JointIo* io_;
   const Sites* sites_;
   bool whole_on_rank_0_;
+  Tenure tenure_;
   std::vector<CheckpointFolder> folders_;  ///< Is empty on a rank that cannot write.
   std::vector<RankFile> rank_files_;       ///< Of all ranks.
   std::list<Output> outputs_;

@@ -81,9 +81,10 @@ inline void rename_path(const Path& from, const Path& to) {
 class File {
  public:
   static File to_read(const Path& path) { return {path, O_RDONLY}; }
-  /// These three also create the file's folder.
+  /// These four also create the file's folder.
   static File to_write(const Path& path) { return {path, O_RDWR | O_CREAT | O_TRUNC}; }
   static File to_change(const Path& path) { return {path, O_RDWR | O_CREAT}; }
+  static File to_append(const Path& path) { return {path, O_RDWR | O_CREAT | O_APPEND}; }
 
   /// Returns nothing if the file is there already.
   static std::optional<File> to_create(const Path& path) {

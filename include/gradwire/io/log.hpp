@@ -148,12 +148,10 @@ class Log : public Callback {
   void follow(std::int64_t step) {
     mark_ = {step, Mark::all_lines};
     before_partial_ = {};
-    drops_partial_ = false;
+    open_ = drops_partial_ = false;
   }
 
-  [[nodiscard]] detail::RunMark run_mark() const {
-    return detail::RunMark(path_.parent_path(), "." + path_.filename().string());
-  }
+  [[nodiscard]] detail::RunMark run_mark() const { return detail::RunMark::beside(path_); }
 
   /// A member of a swarm that has become its rank 0 may find another run's log, and then starts anew.
   void take_over(const Run& run) {

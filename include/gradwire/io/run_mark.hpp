@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "gradwire/io/folder.hpp"
+#include "gradwire/io/tenure.hpp"
 
 namespace gradwire::detail {
 
@@ -13,9 +13,8 @@ namespace gradwire::detail {
 /// takes either over thus knows whether what it finds there is its own run's.
 class RunMark {
  public:
-  /// The file lies in `folder`, and its name begins with `prefix`.
-  explicit RunMark(Path folder, const std::string& prefix = "")
-      : folder_(folder.empty() ? "." : std::move(folder)), prefix_(prefix + ".gradwire-swarm-") {}
+  static RunMark inside(const Path& folder) { return {folder, ""}; }
+  static RunMark beside(const Path& path) { return {path.parent_path(), "." + path.filename().string()}; }
 
   [[nodiscard]] bool names(std::uint64_t run) const { return is_there(folder_ / text(prefix_, run)); }
 
@@ -26,7 +25,15 @@ class RunMark {
     File::to_write(folder_ / text(prefix_, run)).sync();
   }
 
+  /// That of the member whom the membership `number` has elected. A new run's `set` forgets it.
+  [[nodiscard]] Tenure tenure(std::uint64_t run, std::uint32_t number) const {
+    return {folder_ / text(prefix_, run, "-keeper-"), number};
+  }
+
  private:
+  RunMark(Path folder, const std::string& prefix)
+      : folder_(folder.empty() ? "." : std::move(folder)), prefix_(prefix + ".gradwire-swarm-") {}
+
   Path folder_;
   std::string prefix_;
 };

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <optional>
+#include <utility>
 
 #include "gradwire/io/draft.hpp"
+#include "gradwire/io/run_mark.hpp"
 
 namespace gradwire {
 namespace detail {
@@ -12,22 +16,56 @@ namespace detail {
 /// whether this one is such a keeper. See `Sites` for `place`.
 GRADWIRE_COLD inline bool keeps_for_swarm(AnyBackend& world, FunctionRef<Path()> place) {
   bool keeps = false;
-  with_joint_io(world, "save", [&](JointIo& io) { keeps = Sites(io, place).keeps(); });
+  // One that has gone, or wakes in an earlier election, must not remove this election's probe.
+  const auto place_of_probe = [&] { return place() += text(".", world.swarm()->number()); };
+  with_joint_io(world, "save", [&](JointIo& io) { keeps = Sites(io, place_of_probe).keeps(); });
   return keeps;
 }
 
+/// A save for which all ranks wait, and which leaves rank 0's folder whole.
+struct ForegroundSave {
+  /// See `Sites` for `place`.
+  ForegroundSave(Replica holder, FunctionRef<Path()> place)
+      : writer(std::move(holder)), io(writer.world, "save"), sites(io, place) {}
+
+  GRADWIRE_COLD Draft& write(const UserState& user, FunctionRef<CheckpointFolder()> folder,
+                             const Tenure& tenure) {
+    Contents contents(writer, user, sites);
+    draft.emplace(io, sites, folder, true, tenure).write(contents);
+    return *draft;
+  }
+
+  Replica writer;
+  JointIo io;
+  Sites sites;
+  std::optional<Draft> draft;
+};
+
 GRADWIRE_COLD inline void write_checkpoint(const Path& path, const Replica& replica, const UserState& user,
-                                           FunctionRef<Path()> place) {
-  JointIo io(replica.world, "save");
-  const Sites sites(io, place);
-  Contents contents(replica, user, sites);
-  Draft draft(
-      io, sites, [&] { return CheckpointFolder(path); }, true);
-  draft.write(contents);
+                                           FunctionRef<Path()> place, const Tenure& tenure = {}) {
+  ForegroundSave save(replica.among_fixed_ranks(), place);
+  Draft& draft = save.write(
+      user, [&] { return CheckpointFolder(path); }, tenure);
   draft.complete();
   draft.seal();
-  if (sites.keeps()) io.attempt([&] { io.block_on(0, [&] { CheckpointFolder(path).commit(); }); });
-  io.share();
+  const auto commit = [&] { CheckpointFolder(path).commit(); };
+  if (save.sites.keeps()) save.io.attempt([&] { save.io.block_on(0, commit); });
+  save.io.share();
+}
+
+/// The same in a swarm, where a keeper that dies or stalls may leave its folder to another.
+GRADWIRE_COLD inline void write_checkpoints_of_swarm(const Path& path, const Replica& replica,
+                                                     const UserState& user, FunctionRef<Path()> place) {
+  ChangingWorld& swarm = *replica.world.swarm();
+  for (std::optional<std::uint32_t> elected_in; elected_in != swarm.number(); replica.world.barrier()) {
+    const bool keeps = keeps_for_swarm(replica.world, place);
+    const bool takes_over = std::exchange(elected_in, swarm.number()).has_value();
+    if (!keeps) continue;
+    const Tenure tenure =
+        swarm.number() != 0 ? RunMark::beside(place()).tenure(swarm.run_id(), swarm.number()) : Tenure();
+    if (takes_over && swarm.number() != 0) tenure.begin();
+    tenure.exercise(swarm.channel(), [&] { write_checkpoint(path, replica, user, place, tenure); });
+  }
 }
 
 }  // namespace detail
@@ -45,14 +83,8 @@ GRADWIRE_COLD inline void save(const std::filesystem::path& path, const detail::
   replica.parameters.status().for_saves(&detail::PendingSaves::finish);
   replica.while_settled([&] {
     replica.require_common_weights("save");
-    if (!replica.world.swarm()) return detail::write_checkpoint(path, replica, user, place);
-    // A keeper that dies may leave its folder to another.
-    for (std::uint32_t found_in = UINT32_MAX; found_in != replica.world.swarm()->number();
-         replica.world.barrier()) {
-      const bool keeps = detail::keeps_for_swarm(replica.world, place);
-      found_in = replica.world.swarm()->number();
-      if (keeps) detail::write_checkpoint(path, replica.among_fixed_ranks(), user, place);
-    }
+    replica.world.swarm() ? detail::write_checkpoints_of_swarm(path, replica, user, place)
+                          : detail::write_checkpoint(path, replica, user, place);
   });
 }
 

@@ -14,7 +14,8 @@ namespace gradwire::detail {
 /// folder the run's.
 class SwarmKeeper {
  public:
-  explicit SwarmKeeper(const CheckpointKeeper& keeper) : keeper_(keeper), mark_(keeper.store().folder()) {}
+  explicit SwarmKeeper(const CheckpointKeeper& keeper)
+      : keeper_(keeper), mark_(RunMark::inside(keeper.store().folder())) {}
 
   /// All members call this together. It costs flights only when they have changed.
   bool keeps(AnyBackend& world) {
@@ -39,8 +40,17 @@ class SwarmKeeper {
       return false;
     }
     if (!again) claim(swarm);
+    if (is_member) {
+      tenure_ = mark_.tenure(swarm.run_id(), swarm.number());
+      tenure_.begin();
+    } else if (!again) {
+      tenure_ = {};  // It has the lock itself, so nobody else writes here.
+    }
     return true;
   }
+
+  /// After `lock`.
+  [[nodiscard]] const Tenure& tenure() const { return tenure_; }
 
   /// A founder has chosen what to resume. A newcomer has not, so its folder may hold any other run.
   GRADWIRE_COLD void claim(ChangingWorld& swarm) {
@@ -62,6 +72,7 @@ class SwarmKeeper {
   CheckpointKeeper keeper_;
   RunMark mark_;
   std::optional<std::uint32_t> elected_in_;  ///< The membership for which `keeps_` holds.
+  Tenure tenure_;
   bool keeps_ = false, has_claimed_ = false, has_found_other_run_ = false;
 };
 

@@ -38,6 +38,7 @@ inline std::string csv_text(std::string_view name) {
 }
 
 /// A log of lines. Each record reaches the system in one write, so a program that dies leaves whole lines.
+/// It appends, so a writer that was paused and replaced overwrites nothing when it wakes.
 class LineLog : public Log {
  protected:
   LineLog(const Path& path, Count every_steps) : Log(path, every_steps, Path(path) += lock_suffix) {}
@@ -51,38 +52,41 @@ class LineLog : public Log {
     const bool is_own = file_ && mark.step > 0;
     if (mark.lines == 0 && !is_own && file_size(path(), missing) > heading().size() && !missing)
       rename_path(path(), unused_path(path().string() + ".before-"));
-    file_ = std::make_unique<File>(File::to_change(path()));
+    file_ = std::make_unique<File>(File::to_append(path()));
     const std::int64_t wanted = std::exchange(mark.lines, 0);
     const std::uint64_t size = file_->size();
     std::string chunk;
-    end_ = 0;
+    std::uint64_t end = 0;
     for (std::uint64_t at = 0; at < size && mark.lines < wanted; at += chunk.size()) {
       chunk.resize(std::min<std::uint64_t>(size - at, 1 << 16));
       file_->read(at, std::as_writable_bytes(std::span(chunk)));
       for (std::size_t i = chunk.find('\n'); i != std::string::npos && mark.lines < wanted;
            i = chunk.find('\n', i + 1)) {
-        end_ = at + i + 1;
+        end = at + i + 1;
         ++mark.lines;
       }
     }
-    if (mark.lines + 1 == wanted && end_ < size) {  // An editor has taken away the last line's end.
-      end_ = size;
-      put("\n", mark);
+    if (end < size) {
+      const bool lacks_only_its_end = mark.lines + 1 == wanted;  // An editor may have taken that away.
+      lacks_only_its_end ? put("\n", mark) : file_->cut_to(end);
     }
-    file_->cut_to(end_);
     if (mark.lines == 0) put(heading(), mark);
   }
 
   void append(const LogRecord& record, Mark& mark) final { put(lines_of(record), mark); }
 
   void put(std::string_view lines, Mark& mark) {
-    file_->write(end_, bytes_in(lines));
-    end_ += lines.size();
+    const std::uint64_t end = file_->size();
+    try {
+      file_->write(end, bytes_in(lines));
+    } catch (const Error&) {
+      if (file_->size() > end) file_->cut_to(end);  // A full disk has taken a part of a line.
+      throw;
+    }
     mark.lines += std::ranges::count(lines, '\n');
   }
 
   std::unique_ptr<File> file_;
-  std::uint64_t end_ = 0;
 };
 
 }  // namespace detail

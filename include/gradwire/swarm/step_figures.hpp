@@ -48,7 +48,7 @@ inline StepSum sum_step_figures(Node& node, std::span<const MemberId> members, s
     node.use(poll);
     if (awaited.empty() || !has_quorum || clock.now() > patience) break;
   }
-  sum.is_oldest = present.front() == node.id();
+  sum.is_oldest = has_quorum && present.front() == node.id();
   return sum;
 }
 
