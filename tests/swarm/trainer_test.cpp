@@ -221,6 +221,32 @@ TEST_CASE("a dead member's batch is dealt again unless every fragment has shared
   }
 }
 
+TEST_CASE("a member that leaves stays until every fragment has shared its batches") {
+  /// All three weights get the same gradients.
+  struct Triplets : test::MeanModel {
+    std::array<MeanModel, 2> others;
+    double train_batch(const Floats& data, gw::Batch batch) {
+      for (MeanModel& other : others) other.train_batch(data, batch);
+      return MeanModel::train_batch(data, batch);
+    }
+  };
+  Members members;
+  members.found(2, [](gw::AnyBackend& world, Member& /*member*/) {
+    Triplets model;
+    model.params.add("second", model.others[0].w, model.others[0].g);
+    model.params.add("third", model.others[1].w, model.others[1].g);
+    gw::AnyStrategy strategy(
+        test::AnyLocal(world, model.params, gw::Dense{}, gw::Sgd{.lr = 0.1f}, {.period = 9, .fragments = 3}));
+    gw::Trainer(model, strategy, {.batch_size = 1, .leave_when = [] { return true; }})
+        .fit(test::counting(100));
+    CHECK(model.seen.size() == 3);
+    // The tensors now hold what the members have in common.
+    CHECK(model.w[0] > 0);
+    for (const test::MeanModel& other : model.others) CHECK(other.w[0] == doctest::Approx(model.w[0]));
+  });
+  members.finish();
+}
+
 TEST_CASE("a step's record has the mean of all members, and costs them no transaction") {
   const test::Folder root;
   Members members;

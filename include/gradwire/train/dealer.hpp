@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gradwire/comm/changing_world.hpp"
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/train/run_plan.hpp"
 
 namespace gradwire::detail {
@@ -23,7 +24,7 @@ struct Lot {
 /// message.
 ///
 /// A step has a lot for each seat. Lots count as done once an average, or a synchronous step, has shared what
-/// was learnt from them. Those of a member that dies or leaves before that, or that a slow member has not
+/// was learnt from them. Those of a member that dies before that, or that a slow member has not
 /// come to in a round that ends by the clock, are dealt again before any new ones.
 class Dealer {
  public:
@@ -79,19 +80,23 @@ class Dealer {
   [[nodiscard]] bool has_settled(const Attendance& attendance) const { return attendance.serial == settled_; }
 
   /// After an average or a synchronous step. A lot is shared once each of the `fragments` has been averaged
-  /// after it. A member that leaves in order hands over those that have not.
+  /// after it. A member that is to leave loses its seat, and the lots that it got after it had said so.
   void settle(const Attendance& attendance, std::span<const MemberId> members, std::int64_t fragments) {
     settled_ = attendance.serial;
     for (const Attendance::Entry& entry : attendance.entries) {
       for (Dealt& dealt : unshared_) {
-        if (dealt.member == entry.member && dealt.step <= entry.progress)
-          dealt.averages += entry.leaves != 0 ? fragments : 1;
+        if (dealt.member == entry.member && dealt.step <= entry.progress) ++dealt.averages;
       }
       if (entry.leaves != 0 && std::erase(seats_, entry.member) > 0) retired_.push_back(entry.member);
     }
     std::erase_if(unshared_, [&](const Dealt& dealt) { return dealt.averages >= fragments; });
-    std::erase_if(retired_, [&](MemberId member) { return !is_in(members, member); });
     unseat_all_but(members);
+  }
+
+  /// Whether the member has no seat, and all that it has learnt is shared.
+  [[nodiscard]] bool is_done_with(MemberId member) const {
+    return is_in(retired_, member) &&
+           !any_of(unshared_, [&](const Dealt& dealt) { return dealt.member == member; });
   }
 
   void seat_newcomers(std::span<const MemberId> members) {
@@ -149,11 +154,14 @@ class Dealer {
     return {pass, {cursor.fresh - length, cursor.fresh}};
   }
 
-  /// It takes back the unshared lots of all who have no seat then.
+  /// It takes back the unshared lots of all who have no seat then, but for those that a retired member is
+  /// still sharing.
   void unseat_all_but(std::span<const MemberId> members) {
-    std::erase_if(seats_, [&](MemberId member) { return !is_in(members, member); });
+    for (std::vector<MemberId>* list : {&seats_, &retired_})
+      std::erase_if(*list, [&](MemberId member) { return !is_in(members, member); });
     const auto is_orphan = [this](const Dealt& dealt) {
-      return !is_in(seats_, static_cast<MemberId>(dealt.member));
+      const auto member = static_cast<MemberId>(dealt.member);
+      return !is_in(seats_, member) && (dealt.averages == 0 || !is_in(retired_, member));
     };
     for (const Dealt& dealt : unshared_) {
       if (is_orphan(dealt)) returned_.push_back(dealt.lot);

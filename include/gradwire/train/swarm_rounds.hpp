@@ -45,7 +45,7 @@ class SwarmRounds {
 
   /// Once it is true, it stays so.
   bool wants_to_leave() { return leaves_ = leaves_ || (options_->leave_when && options_->leave_when()); }
-  /// Whether the others deal it nothing more.
+  /// Whether the others deal it nothing more, and have all that it has learnt.
   [[nodiscard]] bool has_said_goodbye() const { return has_said_goodbye_; }
 
   void forget_round() {
@@ -99,7 +99,7 @@ class SwarmRounds {
       dealer_->book(taken, deck(plan, at), at);
     }
     dealer_->settle(attendance, swarm_->members(), fragments);
-    has_said_goodbye_ = own != attendance.entries.end() && own->leaves != 0;
+    has_said_goodbye_ = dealer_->is_done_with(swarm_->self());
     forget_round();
     return std::max<std::int64_t>(steps_per_round_, 1);
   }
@@ -124,7 +124,7 @@ class SwarmRounds {
   std::int64_t steps_per_round_ = 0;
   std::int64_t ahead_ = 0;  ///< This member's steps that are not booked yet.
   bool starts_round_ = true, leaves_ = false, has_said_goodbye_ = false;
-  /// Its last average is under way. No checkpoint would hold what it learnt now, so it leaves its lots to
+  /// Its last averages are under way. No checkpoint would hold what it learnt now, so it leaves its lots to
   /// others.
   bool has_made_last_step_ = false;
 };
