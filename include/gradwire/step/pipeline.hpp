@@ -20,9 +20,9 @@
 #include "gradwire/step/overlap.hpp"
 #include "gradwire/step/owed_gradients.hpp"
 #include "gradwire/step/reducer.hpp"
-#include "gradwire/step/rolling_checksum.hpp"
 #include "gradwire/step/swarm_seat.hpp"
 #include "gradwire/step/table_guard.hpp"
+#include "gradwire/step/weight_checks.hpp"
 
 namespace gradwire::detail {
 
@@ -262,12 +262,9 @@ class Pipeline {
         step_(reducer_.context()),
         traces_(parameters),
         local_clip_norm_(options.local_clip_norm),
-        check_every_(options.check_every) {
+        checks_(step_, options, world.size() == 1 && !world.swarm()) {
     may_stop_sharding_ = !options.shard && !whole_matrices && step_.channel->spans_hosts();
     table_->status().checked = options.check_weights;
-    if (!options.check_weights || (world.size() == 1 && !world.swarm())) return;
-    checksum_.emplace(device(), tensors());
-    if (step_.sharded()) shard_checksum_ = checksum_of_shards(device(), tensors(), step_.plan.buckets());
   }
 
   /// What only one member held would die with it.
@@ -285,9 +282,7 @@ class Pipeline {
     // Forward and backward may have moved tensors. The means lie in the gradients that were bound.
     options.skip ? table_->follow_all() : table_->follow_weights();
     guard_.check_as_bound(*table_, device());
-    if (seat_) calls_ = step_.applied_steps;  // Newcomers have made fewer calls.
-    if (seat_ && checksum_) checksum_->set_turn(calls_);
-    if (check_every_ > 0 && calls_++ % check_every_ == 0) require_same_weights(channel(), parameters_);
+    checks_.compare_if_due(channel(), parameters_);
     undecided_ = exchanged_ && vote(options, optimizer);
     if (undecided_ && !seat_) conclude_buffers();
     if (undecided_) follow(step_.votes.verdict());
@@ -310,8 +305,7 @@ class Pipeline {
     if (!verdict.drifted) return verdict;
     table_->status().torn |=
         !std::same_as<D, Host> && !seat_;  // A GPU gathers the shards whatever the verdict.
-    checksum_->report(channel(), device(), tensors());
-    if (checks_shards()) shard_checksum_->report(channel(), device(), tensors());
+    checks_.report(channel());
     return verdict;
   }
 
@@ -361,11 +355,7 @@ class Pipeline {
 
   /// Ends the exchange, and takes the verdict unless a rank that overlapped turns out to skip.
   bool vote(const StepOptions& options, OptimizerPrint optimizer) {
-    const auto hash_weights = [this](double* total) {
-      device().side_by_side(checksum_ ? (checks_shards() ? 2 : 1) : 0, [&, this](std::size_t which) {
-        (which == 0 ? checksum_ : shard_checksum_)->add_next(device(), tensors(), total);
-      });
-    };
+    const auto hash_weights = [this](double* total) { checks_.add_to(total); };
     if (!reducer_.vote(hash_weights,
                        [&, this] { return step_.agreement.close(channel(), options, optimizer); }))
       return false;
@@ -381,8 +371,6 @@ class Pipeline {
       if (channel().template note_of<bool>(rank)) return step_.votes.veto(device());
     }
   }
-
-  [[nodiscard]] bool checks_shards() const { return shard_checksum_ && step_.sharded(); }
 
   /// The factor that limits the norm of this rank's gradient, or 1 if that is not finite. It waits for the
   /// device.
@@ -438,8 +426,7 @@ class Pipeline {
   bool may_stop_sharding_ = false;
   double local_clip_norm_;
   SkipRule skip_rule_;
-  std::int64_t check_every_, calls_ = 0;
-  std::optional<RollingChecksum<D>> checksum_, shard_checksum_;
+  WeightChecks<T, D> checks_;
   std::shared_ptr<std::function<bool()>> update_failed_;
   StepOptions begun_with_;
   Traffic sent_before_;
