@@ -1,6 +1,6 @@
 gpu_sources = files('loops_test.cpp', 'policies_test.cpp', 'collectives_test.cpp', 'sync_test.cpp', 'strategies_test.cpp', 'network_test.cpp',
   '../support/gpu_worlds.cpp', '../support/plain_product.cpp')
-emulated_sources = [gpu_sources, files('budget_test.cpp', 'stream_test.cpp', 'processes_test.cpp', 'swarm_test.cpp')]
+emulated_sources = [gpu_sources, files('budget_test.cpp', 'stream_test.cpp', 'failures_test.cpp', 'processes_test.cpp', 'swarm_test.cpp')]
 if get_option('bundle_tests')
   emulated_sources = custom_target(input: emulated_sources, output: 'emulated_bundle.cpp', command: bundle)
   gpu_sources = custom_target(input: gpu_sources, output: 'gpu_bundle.cpp', command: bundle)

@@ -3,7 +3,7 @@ if not torch_dep.found()
   subdir_done()
 endif
 
-torch_tests = executable('torch_tests', custom_target(input: ['parameters_test.cpp', 'roles_test.cpp', 'model_test.cpp'], output: 'torch_bundle.cpp', command: bundle),
+torch_tests = executable('torch_tests', custom_target(input: ['parameters_test.cpp', 'files_test.cpp', 'roles_test.cpp', 'model_test.cpp'], output: 'torch_bundle.cpp', command: bundle),
   dependencies: [test_dep, torch_dep, json_dep], link_with: test_main, override_options: ['optimization=0'])
 test('torch', torch_tests, env: {'OMP_NUM_THREADS': '1'}, suite: 'torch', timeout: long)
 
