@@ -26,6 +26,22 @@ TEST_CASE("codecs that drop much have feedback, and those that only round do not
   CHECK(gw::AnyCodec(gw::Threshold{}).traits().feedback);
 }
 
+TEST_CASE("a chain knows what share it keeps, unless that changes by step") {
+  const auto share = [](const gw::AnyCodec& codec) { return codec.traits().kept_share; };
+  CHECK(share(gw::parse_codec("topk:0.25+topk:0.5")) == 0.125);
+  CHECK(share(gw::TopK{.ratio = 0.25, .by_owner = true} | gw::TopK{0.5}) == 0.125);
+  CHECK(share(gw::Dgc{.ratio = 0.125}) == 0.125);
+  CHECK(share(gw::Dgc{.ratio = 0.001, .warm_up_steps = 100}) == 0);
+}
+
+TEST_CASE("a codec that derives from Dense has its own traits") {
+  struct Mine : gw::Dense {
+    bool feedback = true;
+  };
+  const gw::detail::CodecTraits traits = gw::AnyCodec(Mine{}).traits();
+  CHECK((traits.feedback && !traits.identity));
+}
+
 TEST_CASE("an unknown spec is quoted, with the known ones") {
   for (const std::string spec : {"",
                                  "zip",

@@ -344,7 +344,7 @@ TEST_CASE("a codec that derives from a built-in one is used as it is") {
     model.fill_gradient(1);
     gw::GradientSync(world, model.params, StillDense{}).average();
     CHECK((apart == Floats(5, 2) && model.g[0] == 1));
-    gw::GradientSync(world, model.params, First{{0.25}} | gw::Dense{}).average();
+    gw::GradientSync(world, model.params, First{{0.25}}).average();
     CHECK((apart == Floats(5, 0) && model.g[1] == 1 && model.g[2] == 0));
   });
 }

@@ -80,6 +80,9 @@ TEST_CASE("optimizer settings that differ between ranks are an error before anyt
         check_error<gw::Mismatch>([&] { by_rate.step(); }, {"rank 0 has lr 0.5, rank 1 has lr 0.25"});
         check_error<gw::Mismatch>([&] { by_momentum.step(); },
                                   {"rank 1 has that too, but computes another update"});
+        gw::DataParallel by_bound(world, model.params, gw::AnyCodec(gw::Dense{}),
+                                  gw::AnyOptimizer(gw::Lamb{.lower_bound = world.rank() == 1 ? 0.1f : 0.2f}));
+        check_error<gw::Mismatch>([&] { by_bound.step(); }, {"computes another update"});
         CHECK(model.w == Floats(10, 0));
       },
       {.sizes = {2}});

@@ -147,8 +147,11 @@ class BasicAnyCodec {
       return detail::unpack(device, at(step), message, length, indices, kept);
     }
 
-    [[nodiscard]] std::size_t factor_length(MatrixShape shape, std::size_t round) const override {
-      return detail::factor_length(codec, shape, round);
+    [[nodiscard]] std::size_t factor_length([[maybe_unused]] MatrixShape shape,
+                                            [[maybe_unused]] std::size_t round) const override {
+      std::size_t length = 0;
+      if constexpr (detail::HasRounds<C>) length = codec.factor_length(shape, round);
+      return length;
     }
     void find_factor([[maybe_unused]] D& device, [[maybe_unused]] MatrixShape shape,
                      [[maybe_unused]] std::size_t round, [[maybe_unused]] Values matrix,

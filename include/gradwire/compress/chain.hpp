@@ -92,7 +92,7 @@ struct Chain {
   using Builtin = Chain;
   GRADWIRE_COLD [[nodiscard]] detail::CodecTraits traits() const {
     const detail::CodecTraits first = detail::traits_of(selector);
-    const detail::CodecTraits second = detail::traits_of(codec);
+    const detail::CodecTraits second = detail::traits_of(detail::as_codec(codec));
     if (second.correction || second.rounds > 0) {
       throw InvalidArgument(detail::text(detail::in_quotes(second.description), " cannot follow ",
                                          detail::in_quotes(first.description), ": it needs whole tensors."));
@@ -104,12 +104,15 @@ struct Chain {
                                          detail::in_quotes(first.description),
                                          ", whose messages have a fixed size."));
     }
+    constexpr std::size_t many = 1U << 20U;
+    const std::size_t kept = selector.max_kept(many);
+    const bool warms_up = detail::codec_at(selector, 0).max_kept(many) != kept;
     return {.description = second.identity ? first.description : first.description + "+" + second.description,
             .feedback = true,
             .selects = true,
             .exact = detail::ExactSelector<S> && second.exact,
             .correction = first.correction,
-            .kept_share = static_cast<double>(selector.max_kept(1U << 20U)) * 0x1p-20,
+            .kept_share = warms_up ? 0 : static_cast<double>(kept) / many * second.kept_share,
             .by_owner = by_owner,
             .built_in = first.built_in && second.built_in};
   }

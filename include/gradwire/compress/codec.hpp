@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <type_traits>
 
 #include "gradwire/core/checks.hpp"
 #include "gradwire/core/error.hpp"
@@ -56,8 +57,8 @@ using Factors = std::span<const std::span<float>>;
 /// - `factor_length(shape, round)` is the length of a round's factor. With 0 for round 0, the tensor travels
 ///   dense.
 /// - `find_factor` writes this rank's `factors[round]`. Those of earlier rounds hold the ranks' means. The
-/// last
-///   factor starts as the mean of the step before, or as zeros. It may change others, alike on every rank.
+///   last factor starts as the mean of the step before, or as zeros. It may change others, alike on every
+///   rank.
 /// - `expand` writes some rows of the mean, from `first_row` on, once all factors are means.
 ///
 /// An optional `dense_steps` says how many first steps are not compressed.
@@ -69,6 +70,8 @@ concept MatrixCodec = requires(const C codec, D& device, MatrixShape shape, std:
   codec.find_factor(device, shape, round, matrix, factors);
   codec.expand(device, shape, factors, first_row, matrix);
 };
+
+struct Dense;
 
 namespace detail {
 
@@ -85,7 +88,7 @@ struct CodecTraits {
   std::optional<MomentumCorrection> correction{};
   std::size_t rounds = 0;  ///< Of a `MatrixCodec`, as is the next.
   std::int64_t dense_steps = 0;
-  double kept_share = 1;  ///< The most that it selects of many values.
+  double kept_share = 1;  ///< The most that it selects of many values, or 0 if that changes by step.
   bool by_owner = false;  ///< See `TopK`.
   /// It is known to work through the device's calls alone. Any other codec may launch kernels on a stream
   /// that it knows of, so a GPU must not hold back those around it.
@@ -112,12 +115,16 @@ concept KeepsBlockCalls = requires {
   requires& C::template decode<Host> == &C::Blocks::template decode<Host>;
 };
 
+/// One that derives from `Dense` only inherits them, and must not pass for the identity.
+template <class C>
+concept StatesItsTraits = requires(const C codec) {
+  { codec.traits() } -> std::convertible_to<CodecTraits>;
+} && (std::same_as<C, Dense> || !std::is_base_of_v<Dense, C>);
+
 /// Also checks the codec's settings.
 template <class C>
 CodecTraits traits_of(const C& codec) {
-  if constexpr (requires {
-                  { codec.traits() } -> std::convertible_to<CodecTraits>;
-                }) {
+  if constexpr (StatesItsTraits<C>) {
     CodecTraits traits = codec.traits();
     traits.built_in = traits.built_in && NamesItselfBuiltin<C>;
     return traits;

@@ -5,8 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
-#include "gradwire/compress/codec.hpp"
+#include "gradwire/compress/dense.hpp"
 #include "gradwire/device/tiles.hpp"
 
 namespace gradwire::detail {
@@ -44,7 +45,8 @@ decltype(auto) codec_at(const C& codec, [[maybe_unused]] std::int64_t step) {
 template <class C>
 auto as_codec(C codec) {
   if constexpr (LoneSelector<C>) {
-    return codec.as_chain();
+    return std::move(codec) |
+           Dense{};  // Its `as_chain` would slice one that derives from a built-in selector.
   } else {
     return codec;
   }
@@ -111,17 +113,6 @@ bool encode_weighed([[maybe_unused]] D& device, [[maybe_unused]] const C& codec,
   bool done = false;
   if constexpr (EncodesWeighed<C, D>) done = codec.encode_weighed(device, values, factor, room, seed);
   return done;
-}
-
-template <class C>
-concept HasFactors = requires(const C codec, MatrixShape shape) { codec.factor_length(shape, 0); };
-
-template <class C>
-std::size_t factor_length([[maybe_unused]] const C& codec, [[maybe_unused]] MatrixShape shape,
-                          [[maybe_unused]] std::size_t round) {
-  std::size_t length = 0;
-  if constexpr (HasFactors<C>) length = codec.factor_length(shape, round);
-  return length;
 }
 
 }  // namespace gradwire::detail

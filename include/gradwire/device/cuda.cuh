@@ -159,7 +159,7 @@ class Cuda {
     detail::require_room(std::min(indices.size(), kept.size()), values.size());
     if (values.empty()) return 0;
     const auto count = scratch<std::uint32_t>(1);
-    detail::GpuSelector(stream_).at_least(values, std::max(detail::key_of(least), 1U),
+    detail::GpuSelector(stream_).at_least(values, detail::least_key(least),
                                           {indices.data(), kept.data(), values.size(), count.span().data()});
     return read(count.span().data());
   }
@@ -173,6 +173,17 @@ class Cuda {
         stream_.blocks_for(detail::ceil_div(count, detail::block_threads)),
         detail::ScatterAddKernel{
             {values.data(), indices.data(), count}, factor, sums.data(), sums.size(), stray_->data()});
+  }
+
+  template <std::invocable F>
+  void once(const F& action) const {
+    stream_.launch(1, detail::OnceKernel<F>{action});
+  }
+
+  template <std::invocable<std::size_t> F>
+  void for_indices(std::size_t count, const F& action) const {
+    stream_.launch(stream_.blocks_for(detail::ceil_div(count, detail::block_threads)),
+                   detail::IndicesKernel<F>{action, count});
   }
 
   // For gradwire's own use.
@@ -231,17 +242,6 @@ class Cuda {
     if (found == 0) return;
     stray = 0;
     detail::refuse_index(static_cast<std::uint32_t>(found), found >> 32U);
-  }
-
-  template <std::invocable F>
-  void once(const F& action) const {
-    stream_.launch(1, detail::OnceKernel<F>{action});
-  }
-
-  template <std::invocable<std::size_t> F>
-  void for_indices(std::size_t count, const F& action) const {
-    stream_.launch(stream_.blocks_for(detail::ceil_div(count, detail::block_threads)),
-                   detail::IndicesKernel<F>{action, count});
   }
 
   void find_left(const Factored& m) const {

@@ -126,7 +126,7 @@ class Host {
                                             std::span<std::uint32_t> indices, std::span<float> kept) const {
     detail::require_room(std::min(indices.size(), kept.size()), values.size());
     detail::Selection selection{indices, kept};
-    detail::collect(isa_, values, {0, values.size()}, std::max(detail::key_of(least), 1U), selection);
+    detail::collect(isa_, values, {0, values.size()}, detail::least_key(least), selection);
     return selection.count;
   }
 
@@ -141,6 +141,18 @@ class Host {
         __builtin_prefetch(&sums[indices[i + ahead]]);
       sums[indices[i]] += factor * values[i];
     }
+  }
+
+  /// Calls `action()` on the device.
+  template <std::invocable F>
+  static void once(const F& action) {
+    action();
+  }
+
+  /// Calls `action(i)` for each i below `count`, in any order.
+  template <std::invocable<std::size_t> F>
+  static void for_indices(std::size_t count, const F& action) {
+    for (std::size_t i = 0; i < count; ++i) action(i);
   }
 
   // For gradwire's own use.
@@ -203,17 +215,6 @@ class Host {
   [[nodiscard]] int architecture() const { return static_cast<int>(isa_); }
 
   static bool holds(std::span<const std::byte> /*bytes*/) { return true; }
-
-  template <std::invocable F>
-  static void once(const F& action) {
-    action();
-  }
-
-  /// Calls `action(i)` for each i below `count`, in any order.
-  template <std::invocable<std::size_t> F>
-  static void for_indices(std::size_t count, const F& action) {
-    for (std::size_t i = 0; i < count; ++i) action(i);
-  }
 
   // Products with thin factors. They are templates so that only programs with `PowerSgd` compile them.
 

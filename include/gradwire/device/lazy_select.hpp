@@ -46,7 +46,7 @@ inline std::size_t select_at_least(Host& host, const LazyValues<Host>& lazy, flo
   require_room(into.values.size(), lazy.values.size());
   const Partition shares = host.thread_shares(lazy.values.size());
   collect_lazily(
-      host, lazy, into, [&](int number) { return shares[number]; }, nullptr, std::max(key_of(least), 1U));
+      host, lazy, into, [&](int number) { return shares[number]; }, nullptr, least_key(least));
   return into.count;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 // What selection by magnitude has in common on all devices.
 
 #include <cmath>
@@ -15,6 +16,9 @@ namespace gradwire::detail {
 
 /// A float's bits without the sign, which order as magnitudes do.
 GRADWIRE_INLINE std::uint32_t key_of(float x) { return to_bits(x) & magnitude_bits; }
+
+/// The key from which values are at `least` so large. Zeros never travel.
+inline std::uint32_t least_key(float least) { return std::max(key_of(least), 1U); }
 
 /// The key of the k-th largest magnitude, and how many of the k largest have just that key.
 struct Cutoff {

@@ -45,7 +45,7 @@ std::uint64_t fingerprint(const O& optimizer, Isa isa) {
   const std::array numbers{probe.squares[0], probe.squares[1], knobs_of(optimizer).momentum.value_or(0)};
   const Layout layout = updater(optimizer).layout();
   return hash_bytes(std::as_bytes(std::span(probe.rows).first(1 + layout.state_names.size())),
-                    hash_bytes(array_bytes(numbers), layout.matrix_settings));
+                    hash_bytes(array_bytes(numbers), layout.settings_hash));
 }
 
 /// Whether a gradient still moves the weights in the step after it. `told` is what `Step::has_momentum` says.
@@ -63,6 +63,13 @@ GRADWIRE_COLD bool adds_momentum(O optimizer, bool told) {
 }
 
 /// For gradients that `source` has given momentum already.
+GRADWIRE_COLD [[noreturn]] inline void refuse_second_momentum(std::string_view source,
+                                                              std::string_view optimizer) {
+  throw InvalidArgument(text(
+      source, " gives the gradients momentum, and the optimizer ", optimizer,
+      " would add its own. Turn that off, or leave it out of the formula where step.has_momentum is true."));
+}
+
 template <Real T, Optimizer O>
 GRADWIRE_COLD void require_no_second_momentum(const O& optimizer, std::string_view source) {
   if (adds_momentum<T>(optimizer, true)) refuse_second_momentum(source, updater(optimizer).layout().name());

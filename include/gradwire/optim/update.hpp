@@ -1,6 +1,6 @@
 #pragma once
 
-// Runs an optimizer's formula over ranges of tensors. This is all that is instantiated per optimizer.
+// Runs an optimizer's formula over ranges of tensors.
 
 #include <array>
 #include <cstddef>
@@ -60,12 +60,12 @@ struct Layout {
   bool layerwise = false;  ///< A job that measures must come before each update.
   bool needs_momentum_product = false;
   std::string_view (*name)() = nullptr;
-  double momentum = 0;  ///< Of the optimizer that updates elements, or 0 if that has none.
+  double momentum = 0;              ///< Of the optimizer that updates elements, or 0 if that has none.
+  std::uint64_t settings_hash = 0;  ///< Of those that a `Probe` may not show.
 
-  // A `MatrixOptimizer` fills in these, and all above but its name from its other optimizer.
+  // A `MatrixOptimizer` fills in these, and all above but its name and hash from its other optimizer.
   bool takes_matrices = false;
   std::span<const std::string_view> matrix_state_names{};
-  std::uint64_t matrix_settings = 0;  ///< A hash.
 };
 
 /// One step's work. Each state is one array, in which every range has its own stretch.
@@ -150,6 +150,20 @@ O for_tensor(O optimizer, const TensorOptions& options) {
   return optimizer;
 }
 
+/// A hash of the settings that an optimizer lists.
+template <class O>
+std::uint64_t hash_of_listed([[maybe_unused]] O optimizer) {
+  std::uint64_t hash = 0;
+  if constexpr (ListsSettings<O>) {
+    const auto hash_of = [](auto... settings) {
+      const std::array numbers{0.0, static_cast<double>(settings)...};
+      return hash_bytes(array_bytes(numbers));
+    };
+    hash = std::apply(hash_of, optimizer.settings());
+  }
+  return hash;
+}
+
 /// What a strategy asks of an optimizer. `MatrixUpdater` and `AnyOptimizer` have the same members.
 template <Formula O>
 struct Updater {
@@ -161,8 +175,12 @@ struct Updater {
     std::size_t used = O::state.size();
     if constexpr (requires { optimizer.states_used(); })
       used = std::min<std::size_t>(optimizer.states_used(), used);
-    return {std::span(state_names<O>).first(used), Layerwise<O>, NeedsMomentumProduct<O>, &optimizer_name<O>,
-            knobs_of(optimizer).momentum.value_or(0)};
+    return {std::span(state_names<O>).first(used),
+            Layerwise<O>,
+            NeedsMomentumProduct<O>,
+            &optimizer_name<O>,
+            knobs_of(optimizer).momentum.value_or(0),
+            hash_of_listed(optimizer)};
   }
 
   /// `job` has one state per name.
@@ -234,16 +252,10 @@ struct MatrixUpdater {
     layout.name = &optimizer_name<O>;
     layout.takes_matrices = true;
     layout.matrix_state_names = state_names<O>;
-    const auto add = [&](auto... settings) {
-      const std::array numbers{0.0, static_cast<double>(settings)...};
-      layout.matrix_settings = hash_bytes(array_bytes(numbers), layout.matrix_settings);
-    };
     const Knobs knobs = knobs_of(optimizer);
-    add(knobs.lr, knobs.momentum.value_or(0), knobs.weight_decay.value_or(0));
-    if constexpr (ListsSettings<O>) {
-      O copy = optimizer;
-      std::apply(add, copy.settings());
-    }
+    const std::array numbers{knobs.lr, knobs.momentum.value_or(0), knobs.weight_decay.value_or(0)};
+    layout.settings_hash =
+        hash_bytes(array_bytes(numbers), derive(layout.settings_hash, hash_of_listed(optimizer)));
     return layout;
   }
 
@@ -280,14 +292,6 @@ MatrixUpdater<O> updater(const O& optimizer) {
 template <ChosenAtRunTime O>
 const O& updater(const O& optimizer) {
   return optimizer;
-}
-
-/// For gradients that `source` has given momentum already.
-GRADWIRE_COLD [[noreturn]] inline void refuse_second_momentum(std::string_view source,
-                                                              std::string_view optimizer) {
-  throw InvalidArgument(text(
-      source, " gives the gradients momentum, and the optimizer ", optimizer,
-      " would add its own. Turn that off, or leave it out of the formula where step.has_momentum is true."));
 }
 
 /// Shows an optimizer's name, and the settings that schedules drive.

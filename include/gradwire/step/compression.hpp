@@ -59,7 +59,6 @@ struct Compression : CodecPlan<T, D> {
           return;
         }
       }
-      traits.block = 0;  // A codec that derives from `Dense` inherits one.
       exchange = std::make_unique<SparseExchange<decltype(as_codec(codec)), T, D>>(as_codec(codec));
     }
   }
