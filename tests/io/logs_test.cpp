@@ -86,6 +86,17 @@ TEST_CASE("a log goes on after an editor has saved it, or a crash has torn its l
   });
 }
 
+TEST_CASE("a log that could not be opened tries again at its next record") {
+  const Folder folder;
+  std::filesystem::create_directory(folder / "log.csv");
+  gw::CsvLog log(folder / "log.csv");
+  for (int tries = 0; tries < 2; ++tries)
+    check_error([&] { log.write({1, 1, {{"a", 1}}}); }, {"cannot write"});
+  std::filesystem::remove(folder / "log.csv");
+  log.write({1, 2, {{"a", 2}}});
+  CHECK(text_of(folder / "log.csv") == "epoch,step,name,value\n1,2,\"a\",2\n");
+}
+
 TEST_CASE("names stay text, and a NaN stays readable") {
   const Folder folder;
   const gw::LogRecord record{

@@ -16,6 +16,7 @@
 #include "gradwire/io/safetensors_writer.hpp"
 #include "gradwire/io/sites.hpp"
 #include "gradwire/io/tensor_chunks.hpp"
+#include "gradwire/step/soundness.hpp"
 
 namespace gradwire::detail {
 

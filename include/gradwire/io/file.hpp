@@ -98,8 +98,6 @@ class File {
     if (fd_ >= 0) ::close(fd_);
   }
 
-  [[nodiscard]] const Path& path() const { return path_; }
-
   [[nodiscard]] std::uint64_t size() const {
     struct stat status {};
     if (::fstat(fd_, &status) != 0) refuse("read");

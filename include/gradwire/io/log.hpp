@@ -131,7 +131,8 @@ class Log : public Callback {
  private:
   void prepare() {
     if (lock_) has_lock_ ? lock_->renew() : void(lock_->acquire());
-    if (!std::exchange(open_, true)) open(mark_);
+    if (!open_) open(mark_);
+    open_ = true;
     if (!std::exchange(drops_partial_, false)) return;
     mark_ = std::exchange(before_partial_, {});
     drop_partial(mark_);
@@ -144,7 +145,7 @@ class Log : public Callback {
     append_partial(record, mark_);
   }
 
-  /// On the other ranks, one of which continues the log if rank 0 is lost.
+  /// On a rank that does not write, and may have to continue the log later.
   void follow(std::int64_t step) {
     mark_ = {step, Mark::all_lines};
     before_partial_ = {};

@@ -27,7 +27,7 @@ inline std::string fixed(double number, int digits) {
 /// Formats a duration as 2:05 or 1:02:05.
 inline std::string clock_time(double seconds) {
   const std::int64_t whole = std::llround(std::min(seconds, 1e15));
-  const auto part = [](std::int64_t number) { return text(number < 10 ? ":0" : ":", number); };
+  const auto part = [](std::int64_t number) { return ":" + zero_padded(number, 2); };
   return (whole < 3600 ? text(whole / 60) : text(whole / 3600, part(whole / 60 % 60))) + part(whole % 60);
 }
 

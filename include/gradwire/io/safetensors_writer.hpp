@@ -22,7 +22,7 @@ class SafetensorsWriter {
   /// Puts bytes at an offset of the file.
   using Write = std::function<void(std::uint64_t, std::span<const std::byte>)>;
 
-  GRADWIRE_COLD SafetensorsWriter(Write write, std::vector<StoredArray> arrays, Metadata metadata = {})
+  GRADWIRE_COLD SafetensorsWriter(Write write, std::vector<StoredArray> arrays, Metadata metadata)
       : write_(std::move(write)), header_{{}, std::move(metadata)}, entries_(arrays.size()) {
     header_.metadata[version_key] = text(format_version);
     header_.metadata[header_key] = checksum_text(0);

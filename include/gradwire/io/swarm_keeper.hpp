@@ -44,7 +44,7 @@ class SwarmKeeper {
       tenure_ = mark_.tenure(swarm.run_id(), swarm.number());
       tenure_.begin();
     } else if (!again) {
-      tenure_ = {};  // It has the lock itself, so nobody else writes here.
+      tenure_.extend_to_latest();  // It has the lock, which the last keeper has thus given up.
     }
     return true;
   }
@@ -55,6 +55,7 @@ class SwarmKeeper {
   /// A founder has chosen what to resume. A newcomer has not, so its folder may hold any other run.
   GRADWIRE_COLD void claim(ChangingWorld& swarm) {
     has_claimed_ = true;
+    tenure_ = mark_.tenure(swarm.run_id(), swarm.number());
     if (mark_.names(swarm.run_id())) return;
     if (swarm.has_joined_late()) {
       std::optional<BestSoFar> none;

@@ -11,6 +11,7 @@
 #include "gradwire/io/safetensors.hpp"
 #include "gradwire/io/strides.hpp"
 #include "gradwire/step/replica_check.hpp"
+#include "gradwire/step/soundness.hpp"
 
 namespace gradwire::detail {
 

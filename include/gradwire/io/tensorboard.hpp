@@ -107,7 +107,8 @@ class TensorBoardLog final : public Log {
     };
     const std::string event = detail::proto::number(wall_time, Seconds(now()).count()) + fields;
     const std::string record = checked(detail::raw_bytes(std::uint64_t{event.size()})) + checked(event);
-    file_->write(std::exchange(end_, end_ + record.size()), detail::bytes_in(record));
+    file_->write(end_, detail::bytes_in(record));
+    end_ += record.size();
   }
 
   std::unique_ptr<detail::File> file_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <charconv>
 #include <cstdint>
 #include <filesystem>
@@ -33,6 +34,11 @@ class Tenure {
     for (const Path& entry : entries_of(stem_.parent_path())) {
       if (number_in(entry) < number_) std::filesystem::remove(entry, gone);
     }
+  }
+
+  /// It then lasts until the next one begins.
+  GRADWIRE_COLD void extend_to_latest() {
+    for (const Path& entry : entries_of(stem_.parent_path())) number_ = std::max(number_, number_in(entry));
   }
 
   [[nodiscard]] GRADWIRE_COLD bool has_ended() const {

@@ -71,9 +71,16 @@ class LineLog : public Log {
       lacks_only_its_end ? put("\n", mark) : file_->cut_to(end);
     }
     if (mark.lines == 0) put(heading(), mark);
+    size_ = file_->size();
   }
 
-  void append(const LogRecord& record, Mark& mark) final { put(lines_of(record), mark); }
+  void append(const LogRecord& record, Mark& mark) final {
+    if (file_->size() > size_) {  // Another writer's lines count too, or a resume would drop as many others.
+      mark.lines = Mark::all_lines;
+      open(mark);
+    }
+    put(lines_of(record), mark);
+  }
 
   void put(std::string_view lines, Mark& mark) {
     const std::uint64_t end = file_->size();
@@ -83,10 +90,12 @@ class LineLog : public Log {
       if (file_->size() > end) file_->cut_to(end);  // A full disk has taken a part of a line.
       throw;
     }
+    size_ = end + lines.size();
     mark.lines += std::ranges::count(lines, '\n');
   }
 
   std::unique_ptr<File> file_;
+  std::uint64_t size_ = 0;  ///< As this writer has left it.
 };
 
 }  // namespace detail
@@ -137,7 +146,7 @@ class DlLog final : public detail::LineLog {
     const std::int64_t micros =
         std::chrono::duration_cast<std::chrono::microseconds>(now.time_since_epoch()).count();
     const std::time_t seconds = micros / 1'000'000;
-    const std::string fraction = detail::text(1'000'000 + micros % 1'000'000).replace(0, 1, ".");
+    const std::string fraction = "." + detail::zero_padded(micros % 1'000'000, 6);
     std::tm utc{};
     std::array<char, 32> date{};
     date.at(std::strftime(date.data(), date.size(), "%Y-%m-%d %H:%M:%S", gmtime_r(&seconds, &utc))) = 0;

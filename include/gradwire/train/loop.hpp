@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/step/soundness.hpp"
 #include "gradwire/train/assigned_pass.hpp"
 #include "gradwire/train/callback_list.hpp"
 #include "gradwire/train/run_checks.hpp"

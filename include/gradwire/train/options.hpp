@@ -51,8 +51,8 @@ struct TrainerOptions {
   /// Is asked before each step. If it returns true on any rank, all end the run after that step, or within
   /// seconds where ranks step alone.
   std::function<bool()> stop_when{};
-  /// In a `Swarm`: is asked before each step. If it returns true, this member's `fit` ends once a step or an
-  /// average has told the others, who go on.
+  /// In a `Swarm`: is asked before each step. If it returns true, this member's `fit` ends once all that it
+  /// has learnt is shared. The others go on.
   std::function<bool()> leave_when{};
   /// These two are called on every rank, before any `Callback`.
   std::function<void(const StepReport&)> on_step{};

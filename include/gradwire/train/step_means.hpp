@@ -13,7 +13,7 @@ struct StepMeans {
   double loss, grad_norm;
   double bytes_sent;  ///< Since the run's first step.
   int ranks;
-  bool is_writer;  ///< This is rank 0, or in a swarm the next member once that has died.
+  bool is_writer;  ///< This is rank 0. In a swarm, see `StepSum::is_oldest`.
 };
 
 /// All ranks call this together. It costs one flight, and does not wait for an
