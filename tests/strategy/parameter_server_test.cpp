@@ -75,6 +75,22 @@ TEST_CASE("a synchronous server that waits for all is DataParallel") {
       of_size(4));
 }
 
+TEST_CASE("a server's threads do not change its bits") {
+  const auto weights_with = [](int threads) {
+    Floats weights;
+    gw::run_threads(2, [&](gw::AnyBackend& world) {
+      test::Model model({700'001, 5, 300'000});
+      AnyServer ps(world, model.params, gw::Dense{}, gw::Lamb{}, {}, {.threads = threads});
+      if (served(ps)) return;
+      model.set_gradient(test::normal(model.g.size(), 1));
+      CHECK(ps.step().applied);
+      weights = model.w;
+    });
+    return weights;
+  };
+  CHECK(weights_with(3) == weights_with(1));
+}
+
 TEST_CASE("one asynchronous worker is plain SGD, under each staleness policy") {
   test::on_every_backend(
       [](gw::AnyBackend& world) {

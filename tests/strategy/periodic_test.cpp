@@ -172,3 +172,37 @@ TEST_CASE("bad periods and pulls are refused") {
       },
       of_size(2));
 }
+
+TEST_CASE("a period's time is divided among the fragments that the model has tensors for") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    test::Model model({10});
+    const test::AnyLocal local(world, model.params, gw::Dense{}, gw::Sgd{},
+                               {.period = 30, .fragments = 6, .period_time = gw::Seconds(1)});
+    CHECK(local.steps_per_timed_round() == 30);
+  });
+}
+
+TEST_CASE("a rank gets its own weights back after an error in a look at the common ones") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    test::Bowl model;
+    test::AnyLocal local(world, model.params, gw::Dense{}, gw::Sgd{}, {.period = 4, .fragments = 2});
+    for (std::size_t step = 0; step < 2; ++step) {
+      model.backward(0, step);
+      local.step();
+    }
+    const std::vector<float> own = model.w;
+    CHECK_THROWS_AS(local.peek([] { throw test::Quit(); }), test::Quit);
+    CHECK(model.w == own);
+  });
+}
+
+TEST_CASE("to show its state does not count a warm-up's steps that were not applied") {
+  gw::run_threads(1, [](gw::AnyBackend& world) {
+    test::Bowl model;
+    test::AnyLocal local(world, model.params, gw::Dense{}, gw::Sgd{}, {.warm_up_steps = 5});
+    model.g[0] = test::nan();
+    CHECK_FALSE(local.step().applied);
+    local.visit_state([](const gw::State& /*state*/) {});
+    CHECK(local.steps() == 0);
+  });
+}

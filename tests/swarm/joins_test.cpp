@@ -223,3 +223,26 @@ TEST_CASE("where periods end by the clock, a fast member takes more steps and we
     CHECK(ledger.latest() == 6);
   }
 }
+
+TEST_CASE("a member of a LocalSgd that writes to its weights joins again when it was left behind") {
+  Members members;
+  std::atomic<bool> have_gone_on = false;
+  const auto work = [&](gw::AnyBackend& world, Member& member) {
+    test::Bowl model;
+    test::AnyLocal local(world, model.params, gw::Dense{}, gw::Sgd{}, {.period = 4});
+    for (bool has_lagged = false; !local.stopping(); test::sleep_ms(1)) {
+      model.w[0] += 1;
+      if (member.number == 2 && local.steps() == 7 && !std::exchange(has_lagged, true)) {
+        member.fate.is_silent = true;
+        test::wait_until([&] { return have_gone_on.load(); });
+        member.fate.is_silent = false;
+      }
+      local.step({.stop = member.number == 2 && local.steps() > 8});
+      if (world.size() == 2) have_gone_on = true;
+    }
+    CHECK(world.size() == 3);
+  };
+  members.found(3, work, {.silence = 1});
+  members.finish();
+  CHECK(members.have_said("now joins it again"));
+}

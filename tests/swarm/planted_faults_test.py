@@ -7,7 +7,7 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-HEADER = "gradwire/comm/membership.hpp"
+HEADER = "gradwire/swarm/membership.hpp"
 MAIN = """
 #include <iostream>
 #include "swarm/simulation.hpp"

@@ -51,7 +51,33 @@ TEST_CASE("only an empty join founds a run, and only the secret opens one") {
     test::check_error<gw::PeerFailure>(
         [&] { const gw::Swarm stranger({.listen = "127.0.0.1:0", .join = {address}, .secret = secret}); },
         {"turned away"});
-  const gw::Swarm friendly({.listen = "127.0.0.1:0", .join = {address}, .secret = "a secret of 16 bytes"});
+  const std::string foreign = "127.0.0.1:" + std::to_string(test::free_port());
+  const gw::Swarm other_job({.listen = foreign}, {.log = [](std::string_view /*line*/) {}});
+  const gw::Swarm friendly(
+      {.listen = "127.0.0.1:0", .join = {foreign, address}, .secret = "a secret of 16 bytes"});
   CHECK(friendly.is_newcomer());
   CHECK_FALSE(founder.is_newcomer());
+}
+
+TEST_CASE("a member that was left behind joins no other run that has got its members' ports") {
+  test::Members members;
+  std::atomic<bool> have_gone_on = false, knows = false, has_successor = false;
+  const auto work = [&](gw::AnyBackend& world, test::Member& member) {
+    test::Bowl model;
+    test::AnyStep dp(world, model.params, gw::Dense{}, gw::Sgd{});
+    dp.step();
+    const bool lags = member.number == 2;
+    member.fate.is_silent = lags;
+    if (lags) test::wait_until([&] { return have_gone_on.load(); });
+    member.fate.is_silent = false;
+    test::check_error<gw::PeerFailure>([&] { world.all_reduce(model.g); }, {"Call it again"});
+    (lags ? knows : have_gone_on) = true;
+    test::wait_until([&] { return (lags ? has_successor : knows).load(); });
+    if (lags) test::check_error<gw::Timeout>([&] { dp.step(); }, {"cannot reach the members"});
+  };
+  members.found(3, work, {.timeout = 3, .silence = 0.5});
+  for (const int number : {0, 1}) members[number].end.get();
+  const gw::Swarm successor({.listen = "127.0.0.1:" + std::to_string(members[0].port)});
+  has_successor = true;
+  members.finish();
 }

@@ -3,8 +3,8 @@
 // Runs the membership protocol among simulated processes. A seed decides every message's fate, every death
 // and every wrong suspicion.
 
-#include <gradwire/comm/membership.hpp>
 #include <gradwire/core/random.hpp>
+#include <gradwire/swarm/membership.hpp>
 #include <list>
 #include <stdexcept>
 #include <string>

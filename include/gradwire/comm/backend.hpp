@@ -192,8 +192,8 @@ class AnyBackend {
     return AnyBackend(channel().open("split", color, key));
   }
 
-  /// Zeroed host memory for collectives and tensors, on a cache line. Under `Mpi`, other ranks of this
-  /// host read it without a copy. All ranks call this together.
+  /// Zeroed host memory for collectives and tensors, on a cache line. Under `Mpi` and `Tcp`, other ranks of
+  /// this host read it without a copy. All ranks call this together.
   template <Element T>
   [[nodiscard]] Buffer<T> allocate(Count count) {
     if (count < 0) throw InvalidArgument(detail::text("cannot allocate ", std::int64_t{count}, " elements."));

@@ -51,11 +51,6 @@ class BatchingWire final : public Wire {
     receives_.noted.clear();
   }
 
-  int probe(Lane lane, std::span<const int> peers, Deadline& deadline) override {
-    return inner_->probe(lane, peers, deadline);
-  }
-  void add_absent(std::vector<int>& ranks) override { inner_->add_absent(ranks); }
-  void heed_failure(const Deadline& deadline) override { inner_->heed_failure(deadline); }
   void fail(const std::string& cause) override { inner_->fail(cause); }
 
  private:

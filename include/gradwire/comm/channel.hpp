@@ -5,7 +5,6 @@
 #include <cstring>
 #include <exception>
 #include <memory>
-#include <numeric>
 #include <string_view>
 #include <type_traits>
 #include <utility>
@@ -47,9 +46,8 @@ class Channel {
   GRADWIRE_COLD static std::unique_ptr<Channel> of_world(const std::shared_ptr<Link>& link,
                                                          std::unique_ptr<Route> route,
                                                          WaitPolicy wait_policy) {
-    std::vector<int> everyone(static_cast<std::size_t>(link->size()));
-    std::iota(everyone.begin(), everyone.end(), 0);
-    return std::make_unique<Channel>(link, 0, everyone, std::move(route), std::move(wait_policy));
+    return std::make_unique<Channel>(link, 0, all_ranks(static_cast<std::size_t>(link->size())),
+                                     std::move(route), std::move(wait_policy));
   }
 
   /// From now on it also moves data in that accelerator's memory. Null leaves it to the host's.

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,6 +20,13 @@
 #include "gradwire/core/function_ref.hpp"
 
 namespace gradwire::detail {
+
+/// The ranks from 0 to `size` - 1.
+inline std::vector<int> all_ranks(std::size_t size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
 
 /// A channel's separate streams of messages, so that one sent before a collective can be received after it.
 enum class Lane : std::uint8_t { collective, direct, go_ahead };

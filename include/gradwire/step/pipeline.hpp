@@ -16,6 +16,7 @@
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/core/copy.hpp"
 #include "gradwire/core/parameters.hpp"
+#include "gradwire/step/broadcast.hpp"
 #include "gradwire/step/buffer_backup.hpp"
 #include "gradwire/step/overlap.hpp"
 #include "gradwire/step/owed_gradients.hpp"

@@ -12,6 +12,7 @@
 
 #include "gradwire/comm/backend.hpp"
 #include "gradwire/comm/host_groups.hpp"
+#include "gradwire/step/broadcast.hpp"
 #include "gradwire/step/compression.hpp"
 
 namespace gradwire::detail {

@@ -3,12 +3,10 @@
 #pragma once
 
 #include <cstring>
-#include <limits>
 #include <span>
 #include <vector>
 
 #include "gradwire/comm/agreement.hpp"
-#include "gradwire/comm/byte_stream.hpp"
 #include "gradwire/core/algorithms.hpp"
 #include "gradwire/device/arithmetic.hpp"
 #include "gradwire/step/any_parameters.hpp"
@@ -77,6 +75,14 @@ GRADWIRE_COLD inline std::uint64_t checksum_of(const AnyParameters& parameters, 
   return sum;
 }
 
+/// Of all weights and buffers.
+GRADWIRE_COLD inline std::uint64_t checksum_of(const AnyParameters& parameters) {
+  std::uint64_t sum = 0;
+  parameters.for_each(
+      [&](const Tensor& tensor) { sum = derive(sum, checksum_of(parameters, tensor.weights)); });
+  return sum;
+}
+
 /// Part of an operation of `channel`. It throws a `Mismatch` that names the first tensor whose hash differs.
 GRADWIRE_COLD inline void require_same_hashes(Channel& channel, std::span<const Tensor> tensors,
                                               FunctionRef<std::uint64_t(const Tensor&)> hash_of) {
@@ -92,61 +98,6 @@ GRADWIRE_COLD inline void require_same_weights(Channel& channel, const AnyParame
   parameters.follow_weights();
   require_same_hashes(channel, parameters.tensors(),
                       [&](const Tensor& tensor) { return checksum_of(parameters, tensor.weights); });
-}
-
-/// Whether floats in host memory hold a NaN or positive infinity. Negative infinity may be a mask.
-GRADWIRE_COLD inline bool has_diverged(View values) {
-  const auto scan = [bytes = values.bytes()]<class Word>(Word infinity) {
-    bool diverged = false;
-    for (std::size_t at = 0; at < bytes.size(); at += sizeof(Word)) {
-      Word word = 0;
-      std::memcpy(&word, &bytes[at], sizeof word);
-      diverged |= word == infinity || (word & (std::numeric_limits<Word>::max() >> 1U)) > infinity;
-    }
-    return diverged;
-  };
-  switch (values.type()) {
-    case DType::f16: return scan(std::uint16_t{0x7c00});
-    case DType::bf16: return scan(std::uint16_t{0x7f80});
-    case DType::f32: return scan(infinity_bits);
-    default: return scan(std::uint64_t{0x7ff} << 52U);
-  }
-}
-
-/// The first tensor that trains and `has_diverged`, if any.
-GRADWIRE_COLD inline const Tensor* first_diverged(const AnyParameters& parameters) {
-  parameters.follow_weights();
-  for (const Tensor& tensor : parameters.tensors()) {
-    bool diverged = false;
-    read_in_chunks(parameters, tensor.options.frozen ? View() : tensor.weights,
-                   [&](View chunk, std::size_t /*place*/) { diverged |= has_diverged(chunk); });
-    if (diverged) return &tensor;
-  }
-  return nullptr;
-}
-
-GRADWIRE_COLD [[noreturn]] inline void refuse_torn_weights(std::string_view where = "") {
-  throw Error(text("a failure has left the weights", where,
-                   " partly written, so they are those of no step. Load a checkpoint."));
-}
-
-/// Gives all ranks rank 0's weights and buffers, also if `channel` does not reach their GPUs. It is part of
-/// an operation.
-GRADWIRE_COLD inline void broadcast_through_host(Channel& channel, const AnyParameters& parameters) {
-  const Buffer<std::byte> room = parameters.room_for_one();
-  std::size_t bytes = 0;
-  parameters.for_each([&](const Tensor& tensor) { bytes += tensor.weights.bytes().size(); });
-  const auto broadcast = [&](std::span<std::byte> message) { channel.host().broadcast(message, 0); };
-  ByteStream stream(bytes, broadcast);
-  if (channel.rank() != 0) parameters.status().torn = true;
-  parameters.for_each([&](const Tensor& tensor) {
-    channel.rank() == 0
-        ? stream.write(parameters.fetch(tensor.weights, room.span()).bytes())
-        : parameters.store(tensor.weights, room.span(), [&](View to) { stream.read(to.bytes()); });
-  });
-  parameters.status().restored_best = false;
-  fill_with(parameters.status().replaced, std::uint8_t{0});
-  parameters.table().note_rewrite();
 }
 
 }  // namespace gradwire::detail

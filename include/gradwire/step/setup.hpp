@@ -127,18 +127,6 @@ GRADWIRE_COLD inline void compare_architectures(Channel& channel, int own) {
   }
 }
 
-/// Gives all ranks rank 0's weights and buffers, unless they are known to be `equal`.
-GRADWIRE_COLD inline void broadcast_tensors(Channel& channel, TensorTable& table, bool equal = false) {
-  const std::size_t parameters = table.parameters().size();
-  const auto bytes_of = [&](std::size_t i) {
-    return (i < parameters ? table.parameters()[i] : table.buffers()[i - parameters]).weights.bytes();
-  };
-  if (channel.rank() != 0) table.status().torn = true;
-  if (!equal) channel.device().broadcast(parameters + table.buffers().size(), bytes_of, 0);
-  table.status().restored_best = false;
-  table.note_rewrite();
-}
-
 /// What ranks learn of each other in the one flight with which a sync starts.
 struct Introduction {
   bool same_processors = true, same_weights = true;
@@ -156,10 +144,7 @@ struct Introduction {
     Note own{derive(settings.hash(), agreement_on("", parameters.tensors()).hash(),
                     agreement_on("", parameters.buffers()).hash()),
              0, cores.id, processor};
-    if (options.broadcast && channel.size() > 1)
-      parameters.for_each([&](const Tensor& tensor) {
-        own.weights = derive(own.weights, checksum_of(parameters, tensor.weights));
-      });
+    if (options.broadcast && channel.size() > 1) own.weights = checksum_of(parameters);
     channel.meet(Call("set-up check"), own);
     const Link& link = channel.link();
     const auto is_near = [&](int rank) -> std::size_t {

@@ -17,9 +17,7 @@ namespace gradwire::detail {
 GRADWIRE_COLD inline void broadcast_in_swarm(ChangingWorld& swarm, const AnyParameters& parameters,
                                              bool any_will_do) {
   const std::vector<int> meant(swarm.members().begin(), swarm.members().end());
-  std::uint64_t hash = 0;
-  parameters.for_each(
-      [&](const Tensor& tensor) { hash = derive(hash, checksum_of(parameters, tensor.weights)); });
+  const std::uint64_t hash = checksum_of(parameters);
   bool differ = false, has_source = true;
   Packet first;
   swarm.jointly([&](Channel& members) {

@@ -42,6 +42,7 @@ class Anchor {
         model_(model),
         layout_(std::move(layout)),
         own_(own),
+        is_delayed_(delayed),
         values_(device().template allocate<T>(own.size())),
         sent_(device().template allocate<T>(delayed ? own.size() : 0)),
         deltas_(device().template allocate<T>(delayed ? layout_.longest_fragment() : 0)),
@@ -105,23 +106,23 @@ class Anchor {
   void launch(const Launch& launch, FunctionRef<bool(std::size_t index)> rests) {
     launch_ = launch;
     merging_ = {};
-    if (!background_) sent_ = {};  // It may have come from the checkpoint of a run with a delay.
+    if (!is_delayed_) sent_ = {};  // It may have come from the checkpoint of a run with a delay.
     std::size_t at = 0;
     for (std::size_t i = 0; i < layout_.tensors.size(); ++i) {
       const Range range = layout_.tensors[i].range;
       const bool takes_part = layout_.tensors[i].fragment == launch.fragment;
       under_way_[i] = takes_part ? 1 : 0;
-      if (takes_part && background_) convert<T>(device(), range.of(own_), range.of(sent_.span()));
+      if (takes_part && is_delayed_) convert<T>(device(), range.of(own_), range.of(sent_.span()));
       // Without a delay, nobody needs this rank's own weights any more, so the delta takes their place.
       View delta;
       if (takes_part) inherited_.give(i, merging_);
       if (takes_part && (!rests(i) || merging_.has(i)))
-        delta = background_ ? deltas_.span().subspan(std::exchange(at, at + range.size()), range.size())
+        delta = is_delayed_ ? deltas_.span().subspan(std::exchange(at, at + range.size()), range.size())
                             : range.of(own_);
       if (!same_view(delta, tensors_[{i}].gradient))
         tensors_.table()->rebind({i}, tensors_[{i}].weights, delta);
     }
-    if (!background_) return noting_failure([this] { average(outer_.optimizer()); });
+    if (!is_delayed_) return noting_failure([this] { average(outer_.optimizer()); });
     optimizer_at_launch_.emplace(outer_.optimizer());
     if (swarm() != nullptr) swarm()->before_launch();
     noting_failure([this] { background_->start(); });
@@ -184,7 +185,7 @@ class Anchor {
     if (!under_way()) outcome_ = Outcome();
     visit(stored_as(under_way() ? Storage::plain : Storage::blank,
                     state_of_fields<double>("outcome", outcome_, Spread::own)));
-    if (!background_ && !needs_sent()) sent_ = {};
+    if (!is_delayed_ && !needs_sent()) sent_ = {};
     if (swarm() != nullptr) inherited_.visit_state(visit);
   }
 
@@ -192,7 +193,11 @@ class Anchor {
   /// returns. It does so by skipping the outer step, so that an average without writes needs no flight for
   /// that.
   [[nodiscard]] Channel& call_for_comparison() {
-    noting_failure([this] { outer_.step({.skip = true}); });
+    noting_failure([this] {
+      // The public `step` would offer a swarm's newcomers the outer strategy alone.
+      outer_.queue_step({.skip = true}, outer_.optimizer(), [](StepContext<T, D>& /*step*/) {});
+      outer_.wait();
+    });
     return outer_.pipeline().channel();
   }
 
@@ -276,7 +281,7 @@ class Anchor {
       work();
     } catch (...) {
       if (swarm() == nullptr || !is_undone()) failure_ = std::current_exception();
-      if (!background_) std::ranges::fill(under_way_, std::uint8_t{0});
+      if (!is_delayed_) std::ranges::fill(under_way_, std::uint8_t{0});
       outcome_ = Outcome();
       throw;
     }
@@ -294,7 +299,7 @@ class Anchor {
   /// The weights that a tensor had at the launch. Without a delay the model still shows them.
   [[nodiscard]] View sent(std::size_t index) const {
     const FlatTensor& tensor = layout_.tensors[index];
-    return background_ ? View(tensor.range.of(sent_.span())) : model_[{tensor.slot}].weights;
+    return is_delayed_ ? View(tensor.range.of(sent_.span())) : model_[{tensor.slot}].weights;
   }
 
   /// A member that is left behind learns that from its next step, and until then has the anchor that it had.
@@ -337,7 +342,7 @@ class Anchor {
       const Range range = layout_.tensors[i].range;
       if (tensors_[{i}].gradient.empty()) continue;
       on.template accumulate<T>(squares_.data(), Delta{}, read_only(range.of(values_.span())),
-                                read_only(range.of(background_ ? sent_.span() : own_)),
+                                read_only(range.of(is_delayed_ ? sent_.span() : own_)),
                                 tensors_[{i}].gradient.template as<T>());
     }
     double squares = 0;
@@ -364,6 +369,8 @@ class Anchor {
   Parameters<T, D> model_;
   FlatLayout layout_;
   std::span<T> own_;
+  bool is_delayed_;  ///< The thread cannot ask `background_`, which is empty while it waits for the thread's
+                     ///< end.
   Buffer<T> values_;
   Buffer<T> sent_;    ///< With a delay: this rank's own weights at the launch.
   Buffer<T> deltas_;  ///< With a delay: those of one fragment.

@@ -176,7 +176,12 @@ class LocalModel {
     const Buffer<T> other = device().template allocate<T>(layout_.count);
     read(other.span());
     show(other.span());
-    use();
+    try {
+      use();
+    } catch (...) {
+      show_own();
+      throw;
+    }
     show_own();
   }
 
@@ -214,6 +219,7 @@ class LocalModel {
   [[nodiscard]] std::span<T> weights() const { return weights_.span(); }
   [[nodiscard]] const FlatLayout& layout() const { return layout_; }
   [[nodiscard]] const D& device() const { return parameters_.device(); }
+  [[nodiscard]] std::int64_t applied_steps() const { return stepper_.steps(); }
   [[nodiscard]] O& optimizer() { return stepper_.optimizer(); }
 
  private:

@@ -46,7 +46,7 @@ class LocalSgd {
                                        options.host_as_worker)),
         layout_(local_->layout().in_fragments(static_cast<std::size_t>(options.fragments))),
         schedule_(layout_, options.period, options.delay),
-        round_clock_(options.period_time / static_cast<double>(options.fragments)),
+        round_clock_(options.period_time / static_cast<double>(layout_.fragments)),
         anchor_(std::make_unique<Anchor>(
             world, parameters, layout_, local_->weights(), codec, std::move(outer), for_average(sync),
             options.delay > 0,
@@ -140,7 +140,7 @@ class LocalSgd {
         [&, this](const State& state) { visit(state.name == "sent" ? local_->of_worker(state) : state); },
         !local_->patch().empty());
     // A checkpoint of format 1 does not count steps, so they are taken to have made whole periods.
-    if (steps_ == 0)
+    if (steps_ == 0 && (!is_warming_up() || local_->applied_steps() > 0))
       steps_ = std::min<std::int64_t>(schedule_.warm_up_steps(), options_.warm_up_steps) +
                anchor_->averages() * options_.period + schedule_.steps_in_period();
   }
@@ -162,7 +162,7 @@ class LocalSgd {
   using Trainee = detail::LocalTrainee<LocalSgd>;
   [[nodiscard]] std::optional<std::int64_t> steps_per_timed_round() const {
     if (!round_clock_.is_set()) return std::nullopt;
-    return is_warming_up() ? 0 : options_.period / options_.fragments;
+    return is_warming_up() ? 0 : options_.period / fragments_in_use();
   }
   [[nodiscard]] std::int64_t fragments_in_use() const {
     return is_warming_up() ? 1 : static_cast<std::int64_t>(layout_.fragments);

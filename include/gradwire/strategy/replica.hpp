@@ -11,7 +11,9 @@
 #include "gradwire/core/algorithms.hpp"
 #include "gradwire/core/convert.hpp"
 #include "gradwire/core/copy.hpp"
+#include "gradwire/step/broadcast.hpp"
 #include "gradwire/step/replica_check.hpp"
+#include "gradwire/step/soundness.hpp"
 #include "gradwire/strategy/strategy.hpp"
 
 namespace gradwire {

@@ -108,8 +108,10 @@ class Applicant {
     const Membership& roster = node_->roster();
     if (roster.number > 0 && roster.members.empty())
       throw PeerFailure("the run has ended before this process could join it.");
-    if (const std::exception_ptr refusal = node_->switchboard().refusal(); refusal && roster.number == 0)
-      std::rethrow_exception(refusal);
+    // Another job may have got the port of one member, which matters only if no other answers.
+    const Switchboard& calls = node_->switchboard();
+    if (calls.refusal() && node_->contacts().empty() && !calls.is_dialing(Hello::none))
+      std::rethrow_exception(calls.refusal());
   }
 
   /// Each address gets a call of its own, since some may not be members'.

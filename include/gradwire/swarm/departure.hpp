@@ -23,11 +23,8 @@ GRADWIRE_COLD inline std::vector<MemberId> leave_membership(Node& node, Seconds 
     node.use([&] {
       MembershipProtocol& protocol = node.protocol();
       if (protocol.phase() == Phase::member) protocol.leave();
-      const bool has_quorum =
-          protocol.phase() == Phase::member &&
-          protocol.membership().is_quorum([&](MemberId member) { return node.reaches(member); });
       if (protocol.phase() == Phase::left) rest = protocol.membership().members;
-      over = protocol.phase() == Phase::left ? protocol.is_free() : !has_quorum;
+      over = protocol.phase() == Phase::left ? protocol.is_free() : !node.has_quorum();
     });
   }
   return rest;
@@ -75,6 +72,7 @@ class Estate {
       bequest.put_all(part.bytes());
     }
     node.use([&] {
+      node.takes_bequests = false;
       for (Packet& inherited : node.bequests) bequest.bytes() += inherited.bytes();
     });
     for (auto heir = rest.begin();

@@ -155,12 +155,12 @@ class SwarmMember : public ChangingWorld {
         wait_policy_(wait_policy),
         solo_(Channel::of_world(std::make_shared<SoloLink>(), std::make_unique<Route>(), wait_policy)),
         alone_(solo_) {
-    start_node();
+    start_node(0);
   }
 
   GRADWIRE_COLD ~SwarmMember() override {
     // A child of fork has no thread to join, so its copy of the node is never destroyed.
-    if (node_ && node_->engine()->in_forked_child()) std::construct_at(&node_);
+    if (node_->engine()->in_forked_child()) reset_after_fork(node_);
   }
 
   /// Within `Node::use`: a newcomer whom this member sponsors and who can enter now, or 0.
@@ -168,8 +168,6 @@ class SwarmMember : public ChangingWorld {
 
   [[nodiscard]] const SwarmSettings& settings() const { return settings_; }
   [[nodiscard]] const WaitPolicy& wait_policy() const { return wait_policy_; }
-  /// False only if `start_node` has failed.
-  [[nodiscard]] bool has_node() const { return node_ != nullptr; }
   [[nodiscard]] Node& node() const { return *node_; }
   [[nodiscard]] Transactions& transactions() { return *transactions_; }
   [[nodiscard]] const MemberView& shown() const { return shown_; }
@@ -178,14 +176,17 @@ class SwarmMember : public ChangingWorld {
   [[nodiscard]] bool has_failed() const { return failure_ != nullptr; }
   [[nodiscard]] bool has_loop() const { return leaves_ != nullptr; }
 
-  /// Makes this process an applicant, under a new id.
-  GRADWIRE_COLD void start_node() {
+  /// Makes this process an applicant, under a new id, to that `run`, or with 0 to any. If it cannot listen,
+  /// it keeps the old node.
+  GRADWIRE_COLD void start_node(std::uint64_t run) {
+    if (node_) node_->use([this] { node_->switchboard().stop_listening(); });
+    auto next = std::make_unique<Node>(settings_, wait_policy_);
+    next->use([&] { next->switchboard().set_run(run); });
     has_rejoined_ = has_rejoined_ || stage_ == Stage::behind;
     stage_ = Stage::applicant;
     shown_ = {solo_};
     transactions_.reset();
-    node_.reset();
-    node_ = std::make_unique<Node>(settings_, wait_policy_);
+    node_ = std::move(next);
     transactions_.emplace(*this, *node_, wait_policy_, [this] { heed_wish_to_leave(); });
   }
 

@@ -17,6 +17,7 @@
 
 #include "gradwire/comm/transport/tcp/progress.hpp"
 #include "gradwire/swarm/courier.hpp"
+#include "gradwire/swarm/membership.hpp"
 #include "gradwire/swarm/switchboard.hpp"
 
 namespace gradwire::detail {
@@ -99,6 +100,11 @@ class Node final : public MeshWarden {
   }
 
   [[nodiscard]] bool reaches(MemberId id) const { return id == id_ || is_in(reachable_, id); }
+  /// Whether it is a member, and reaches enough of the others to go on.
+  [[nodiscard]] bool has_quorum() const {
+    return protocol_.phase() == MembershipProtocol::Phase::member &&
+           protocol_.membership().is_quorum([this](MemberId member) { return reaches(member); });
+  }
   [[nodiscard]] bool is_neighbour(MemberId id) const { return is_in(neighbours_, id); }
   [[nodiscard]] std::map<MemberId, Contact>& contacts() { return contacts_; }
 
@@ -111,10 +117,11 @@ class Node final : public MeshWarden {
 
   /// What members that have left have handed over, and nobody has taken yet.
   std::vector<Packet> bequests;
+  /// Once it has packed its own, it gives no receipt for another, whose sender then tries the next heir.
+  bool takes_bequests = true;
 
   GRADWIRE_COLD void found() {
-    std::random_device random;
-    switchboard().set_run(derive(random(), random()) | 1U);
+    switchboard().set_run(draw_run_id());
     protocol_.found();
   }
 
@@ -313,6 +320,7 @@ class Node final : public MeshWarden {
         contact.letters.push_back(std::move(*letter));
         continue;
       }
+      if (!takes_bequests) continue;
       bequests.push_back(std::move(letter->body));
       contact.courier.send({Letter::Kind::receipt});
     }

@@ -38,8 +38,7 @@ inline StepSum sum_step_figures(Node& node, std::span<const MemberId> members, s
   const auto poll = [&] {
     const Membership& latest = node.protocol().membership();
     sum.members += static_cast<int>(std::erase_if(awaited, has_come));
-    has_quorum = node.protocol().phase() == MembershipProtocol::Phase::member &&
-                 latest.is_quorum([&](MemberId member) { return node.reaches(member); });
+    has_quorum = node.has_quorum();
     const auto is_given_up = [&](MemberId member) { return has_quorum && !is_in(latest.members, member); };
     std::erase_if(present, [&](MemberId member) { return is_in(awaited, member) && is_given_up(member); });
     std::erase_if(awaited, is_given_up);

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradwire/comm/membership.hpp"
+#include "gradwire/comm/member_id.hpp"
 #include "gradwire/comm/transport/tcp/acceptor.hpp"
 #include "gradwire/comm/transport/tcp/dial.hpp"
 #include "gradwire/comm/transport/tcp/meeting_point.hpp"
@@ -59,13 +59,14 @@ class Switchboard {
                        ". Give the Swarm another address to listen at."));
     }
     acceptor_.emplace(std::move(listener), make_stream_);
-    const bool everywhere = settings.listen.ip == Address().ip || settings.listen.ip == Address::v4({}).ip;
+    const bool everywhere = settings.listen.is_any();
     std::vector<Address> own = everywhere ? interface_addresses() : std::vector{settings.listen};
     if (everywhere) own.insert(own.begin(), Address::v4({127, 0, 0, 1}));
-    own.insert(own.begin(), Address());
-    for (std::size_t i = 0; i < std::min(own.size(), own_.card.addresses.size()); ++i)
-      own_.card.addresses[i] = own[i].with_port(acceptor_->port());
+    own_.card.list(std::move(own), acceptor_->port());
   }
+
+  /// Frees its port for another.
+  void stop_listening() { acceptor_.reset(); }
 
   [[nodiscard]] const Card& card() const { return own_.card; }
   /// It is 0 until the process has founded a run, or a member has answered it.
@@ -146,8 +147,7 @@ class Switchboard {
       if (for_any && dial.was_turned_away())
         throw PeerFailure(
             "a process was turned away from a swarm. The port belongs to another job, or they differ in "
-            "their "
-            "secret, their token or whether they encrypt.");
+            "their secret, their token or whether they encrypt.");
       return true;
     }
     const Hello heard = dial.handshake().heard();

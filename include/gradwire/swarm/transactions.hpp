@@ -4,7 +4,6 @@
 #include <array>
 #include <exception>
 #include <memory>
-#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -70,7 +69,7 @@ class Transactions {
   }
 
   /// Throws a `PeerFailure` if the transaction is undone.
-  void commit(MemberId joiner = 0) {
+  void commit(MemberId joiner) {
     Channel& members = *channel();
     members.run("a transaction", [&] { members.finish_meeting(); });
     bool voted = false, counts = false;
@@ -165,8 +164,7 @@ class Transactions {
 
   GRADWIRE_COLD void open_channels() {
     const auto link = std::make_shared<MembershipLink>(*world_, *node_, membership_);
-    std::vector<int> everyone(membership_.members.size());
-    std::iota(everyone.begin(), everyone.end(), 0);
+    const std::vector<int> everyone = all_ranks(membership_.members.size());
     for (std::size_t id = 0; id < channels_.size(); ++id)
       channels_[id] = std::make_shared<Channel>(link, static_cast<int>(id), everyone,
                                                 std::make_unique<Route>(), *wait_policy_);

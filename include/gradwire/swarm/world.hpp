@@ -42,7 +42,7 @@ class SwarmWorld final : public SwarmMember {
   SwarmWorld& operator=(const SwarmWorld&) = delete;
 
   GRADWIRE_COLD ~SwarmWorld() override {
-    if (has_node() && !node().engine()->in_forked_child()) depart();
+    if (!node().engine()->in_forked_child()) depart();
   }
 
   [[nodiscard]] bool has_joined_late() const override { return has_joined_late_; }
@@ -93,7 +93,8 @@ class SwarmWorld final : public SwarmMember {
     if ((has_loop() && !the_loop) || stage() != Stage::behind) throw;
     wait_policy().warn(channel().rank(),
                        "the swarm has gone on without this member, which now joins it again.");
-    start_anew();
+    own_run_ = run_id();
+    noting_failure([this] { start_anew(); });
     enter(trainee);
   }
 
@@ -193,7 +194,7 @@ class SwarmWorld final : public SwarmMember {
       }
     });
     sponsor_.finish();
-    start_node();
+    start_node(own_run_);
   }
 
   /// Returns false if it has no `trainee`, and the run has begun.
@@ -235,6 +236,7 @@ class SwarmWorld final : public SwarmMember {
 
   Sponsor sponsor_;
   std::vector<Address> known_;  ///< Of the members that it has met under earlier ids.
+  std::uint64_t own_run_ = 0;   ///< That which has left it behind. Another may have got its addresses.
   bool greets_ = false;         ///< The next transaction shows a newcomer.
   bool has_joined_late_ = false;
 

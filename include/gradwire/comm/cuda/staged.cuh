@@ -38,7 +38,7 @@ class StagedWire final : public Wire {
       if ((round + 1) * piece_bytes_ < longest) copy_out(sends, round + 1);
       // This also waits for the copies in that last read this round's buffers.
       for (deadline.renew(); copied_[round % 2].pending(); deadline.wait_for(Deadline::gpu))
-        heed_failure(deadline);
+        host_.heed_failure(deadline);
       move_pieces(lane, sends, receives, round, deadline);
       for (std::size_t i = 0; i < receives.size(); ++i) {
         const std::span<std::byte> to = piece(receives[i].bytes, round);
@@ -48,7 +48,6 @@ class StagedWire final : public Wire {
   }
 
   [[nodiscard]] Reach reach() const override { return host_.reach(); }
-  void heed_failure(const Deadline& deadline) override { host_.heed_failure(deadline); }
   /// The channel tells the host's wire itself.
   void fail(const std::string& /*cause*/) override {}
 

@@ -39,6 +39,7 @@ class Server {
         scheduler_(config, rpcs_),
         copies_(config, format_, shard_.weights()),
         used_(config.layout.tensors.size()) {
+    host_.set_threads(config.threads);
     fill(shard_.weights());
     for (int worker = 0; worker < config.workers; ++worker) {
       // An elastic worker's first exchange is then like any other, and costs the same after a resume.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gradwire/comm/packets.hpp"
+#include "gradwire/step/broadcast.hpp"
 #include "gradwire/step/replica_check.hpp"
 #include "gradwire/strategy/server/dispatcher.hpp"
 #include "gradwire/strategy/server/server.hpp"

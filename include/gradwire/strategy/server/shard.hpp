@@ -34,9 +34,7 @@ class ServerOptimizer {
 template <Real T, Optimizer O>
 class ServerOptimizerOf final : public ServerOptimizer<T> {
  public:
-  explicit ServerOptimizerOf(O optimizer) : optimizer_(std::move(optimizer)) {
-    updater(optimizer_).validate();
-  }
+  explicit ServerOptimizerOf(O optimizer) : optimizer_(std::move(optimizer)) {}
 
   std::uint64_t set_knobs(const Knobs& knobs) override {
     detail::set_knobs(optimizer_, knobs);

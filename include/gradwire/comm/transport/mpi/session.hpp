@@ -42,8 +42,9 @@ inline bool mpi_running() {
 }
 
 GRADWIRE_COLD [[noreturn]] inline void refuse_launcher(const Launcher& launcher) {
-  throw Mismatch(text("launcher and MPI library do not match: ", launcher.name, " started ", launcher.size,
-                      " ranks, which Mpi cannot join. Start them with mpiexec alone, or use Nccl{gpu}."));
+  throw Mismatch(
+      text("launcher and MPI library do not match: ", launcher.name, " started ", launcher.size,
+           " ranks, which Mpi cannot join. Start them with mpiexec alone, or use Tcp or Nccl{gpu}."));
 }
 
 /// Inside an MPI launcher, several processes of another would each claim the same MPI rank, and hang or

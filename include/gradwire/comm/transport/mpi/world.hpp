@@ -27,8 +27,8 @@ GRADWIRE_COLD inline std::unique_ptr<AfterFork> keep_launcher_socket_from_childr
   return disconnect_after_fork(*descriptor);
 }
 
-/// A duplicate of the user's communicator. Channels are tags on it, and only non-blocking point-to-point
-/// calls run over it: those alone can be given up at a deadline, and show which rank is late.
+/// A duplicate of the user's communicator. Channels are tags on it, and after its start only non-blocking
+/// point-to-point calls run over it: those alone can be given up at a deadline, and show which rank is late.
 class MpiWorld {
  public:
   MpiWorld(MPI_Comm original, const WaitPolicy& wait_policy) : wait_policy_(wait_policy) {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
-#include <numeric>
 #include <span>
 #include <string>
 #include <utility>
@@ -47,9 +46,8 @@ GRADWIRE_COLD inline std::shared_ptr<Communicator> duplicate(ncclComm_t theirs, 
   }
   gpu.download(shared, std::as_writable_bytes(std::span(&id, 1)));
 
-  std::vector<int> everyone(static_cast<std::size_t>(size));
-  std::iota(everyone.begin(), everyone.end(), 0);
-  return std::make_shared<Communicator>(gpu.queue(), id, std::move(everyone), rank, wait_policy, nullptr);
+  return std::make_shared<Communicator>(gpu.queue(), id, all_ranks(static_cast<std::size_t>(size)), rank,
+                                        wait_policy, nullptr);
 }
 
 /// Carries host memory over NCCL, and so waits for the stream. Each message starts with its channel and lane,

@@ -42,7 +42,8 @@ inline void settle(ncclComm_t comm, int rank, std::string_view attempt, Deadline
 
 using NcclCalls = FunctionRef<void(ncclComm_t, cudaStream_t)>;
 
-/// One rank's NCCL communicator, which all channels of a backend share, and the thread that watches it.
+/// One rank's NCCL communicator, and the thread that watches it. A backend's channels share one, except
+/// those of `open_for_data`.
 ///
 /// A kernel of NCCL spins for as long as a peer stays away, and with it whoever waits for the stream: the
 /// caller's own code too, or a cudaFree in a destructor. Only an abort ends that, and only another thread can

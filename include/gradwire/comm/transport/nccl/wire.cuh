@@ -94,8 +94,6 @@ class NcclWire final : public Wire {
   /// So much travels in one group, and is packed and unpacked in one launch.
   [[nodiscard]] std::size_t window_bytes() const override { return 128 << 20; }
 
-  void heed_failure(const Deadline& deadline) override { host_.wire().heed_failure(deadline); }
-
   void fail(const std::string& cause) override {
     if (!cause.empty()) nccl_->fail(cause);
   }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <memory>
-#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
@@ -192,8 +191,7 @@ class ProcessLink : public Link {
 
   /// All ranks call this once, before any channel opens. It talks on channel `id` of the `network`.
   GRADWIRE_COLD void share_memory(std::string_view network, int id) {
-    std::vector<int> everyone(static_cast<std::size_t>(size()));
-    std::iota(everyone.begin(), everyone.end(), 0);
+    const std::vector<int> everyone = all_ranks(static_cast<std::size_t>(size()));
     const std::vector<int> near = neighbours_among(everyone);
     if (near.size() > 1)
       neighbours_ = Neighbours::meet(*open_network(id, near), near, rank(), wait_policy_, network);

@@ -71,6 +71,9 @@ struct Address {
 
   [[nodiscard]] Address with_port(std::uint32_t other) const { return {ip, scope, other}; }
   [[nodiscard]] bool is_v4() const { return std::equal(ip.begin(), ip.begin() + 12, v4({}).ip.begin()); }
+  /// Whether it stands for every interface.
+  [[nodiscard]] bool is_any() const { return ip == Address().ip || ip == v4({}).ip; }
+
   [[nodiscard]] bool is_loopback() const {
     return is_v4() ? ip[12] == 127 : std::memcmp(ip.data(), &in6addr_loopback, ip.size()) == 0;
   }

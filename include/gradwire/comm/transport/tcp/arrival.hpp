@@ -6,7 +6,6 @@
 #include <cerrno>
 #include <memory>
 #include <optional>
-#include <random>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -55,8 +54,7 @@ class Reception {
       roster.cards[static_cast<std::size_t>(guest.rank)] = guest.card;
       roster.streams[static_cast<std::size_t>(guest.rank)] = std::move(guest.stream);
     }
-    std::random_device random;
-    meeting_->own.run = derive(random(), random()) | 1U;
+    meeting_->own.run = draw_run_id();
     for (std::size_t rank = 1; rank < roster.cards.size(); ++rank) {
       const Roster::Head head{meeting_->own.run, rank};
       meeting_->send(static_cast<int>(rank), *roster.streams[rank], std::as_bytes(std::span(&head, 1)),
@@ -155,18 +153,14 @@ class Arrival {
 
   static bool is_own(const Address& address) {
     const auto same_ip = [&](const Address& own) { return own.ip == address.ip; };
-    const bool every_interface = address.ip == Address().ip || address.ip == Address::v4({}).ip;
-    return every_interface || address.is_loopback() || std::ranges::any_of(interface_addresses(), same_ip);
+    return address.is_any() || address.is_loopback() || std::ranges::any_of(interface_addresses(), same_ip);
   }
 
   void open_own_port(const Address& of_rank_0) {
     if (meeting_->acceptor || !point_->listens) return;
     if (!listen(of_rank_0, 0)) throw Error(text("cannot listen for the other ranks: ", obstacle_, "."));
-    auto& addresses = meeting_->own.card.addresses;
-    std::vector<Address> own = point_->loopback_only ? std::vector<Address>() : interface_addresses();
-    own.insert(own.begin(), Address());
-    for (std::size_t i = 0; i < std::min(own.size(), addresses.size()); ++i)
-      addresses[i] = own[i].with_port(meeting_->acceptor->port());
+    meeting_->own.card.list(point_->loopback_only ? std::vector<Address>() : interface_addresses(),
+                            meeting_->acceptor->port());
   }
 
   /// Rank 0 may not be up yet, and its name may not resolve yet. Ranks that are left to the order of arrival

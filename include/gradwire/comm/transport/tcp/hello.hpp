@@ -2,14 +2,17 @@
 
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
 #include <memory>
+#include <random>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "gradwire/comm/transport/tcp/stream.hpp"
 #include "gradwire/core/random.hpp"
@@ -66,7 +69,19 @@ struct Card {
   /// The first is where rank 0 saw it, with the port on which it listens, or 0. The others are its
   /// interfaces, as far as they have that port.
   std::array<Address, 8> addresses{};
+
+  void list(std::vector<Address> interfaces, std::uint32_t port) {
+    interfaces.insert(interfaces.begin(), Address());
+    for (std::size_t i = 0; i < std::min(interfaces.size(), addresses.size()); ++i)
+      addresses[i] = interfaces[i].with_port(port);
+  }
 };
+
+/// It is never 0.
+inline std::uint64_t draw_run_id() {
+  std::random_device random;
+  return derive(random(), random()) | 1U;
+}
 
 struct Hello {
   /// In place of a rank: a dialer leaves its own to rank 0, or a listener has no place for the dialer.

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <exception>
 #include <memory>
-#include <numeric>
 #include <optional>
 #include <span>
 #include <utility>
@@ -33,7 +32,7 @@ class TcpLink final : public ProcessLink {
   TcpLink& operator=(const TcpLink&) = delete;
   GRADWIRE_COLD ~TcpLink() override {
     // A child of fork has no thread to join, so its copy of the engine is never destroyed.
-    engine_->in_forked_child() ? void(std::construct_at(&engine_)) : leave();
+    engine_->in_forked_child() ? reset_after_fork(engine_) : leave();
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -69,10 +68,8 @@ class TcpLink final : public ProcessLink {
   GRADWIRE_COLD std::unique_ptr<NetworkWire> open_network(int id, std::span<const int> members) override {
     std::vector<int> peers(members.begin(), members.end());
     std::erase(peers, rank_);
-    std::vector<int> in_mesh(hosts_.size());
-    std::iota(in_mesh.begin(), in_mesh.end(), 0);
     return std::make_unique<TcpWire>(engine_, static_cast<std::uint32_t>(id + 1), std::move(peers),
-                                     std::move(in_mesh), window_bytes_);
+                                     all_ranks(hosts_.size()), window_bytes_);
   }
 
   /// A socket that is closed too early is reset, and its last data is lost. So this waits until every peer

@@ -164,7 +164,6 @@ class Rendezvous {
   bool end_round(bool last) {
     Report report{{}, std::vector<std::uint8_t>(size())};
     while (!dials_.empty()) {
-      const std::size_t count = dials_.size();
       meeting_.await(dials_.front().said().to, [&, this] {
         bool any_over = false;
         for (auto dial = dials_.begin(); dial != dials_.end();) {
@@ -172,7 +171,7 @@ class Rendezvous {
           dial = over ? dials_.erase(dial) : std::next(dial);
           any_over = any_over || over;
         }
-        return any_over || dials_.size() != count;
+        return any_over;
       });
     }
     report.head.round_trip_us = static_cast<std::uint32_t>(1e6 * longest_round_trip_.count());
