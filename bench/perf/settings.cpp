@@ -110,7 +110,8 @@ std::variant<Settings, int> parse_settings(int argc, char** argv, std::string_vi
   CLI::App app(
       "Times and checks gradwire's collectives and codecs, with the flags and columns of nccl-tests.",
       "gradwire-perf");
-  CLI::App& advise = *app.add_subcommand("advise", "Ranks the codecs by step time on this link");
+  CLI::App& advise =
+      *app.add_subcommand("advise", "Ranks the codecs by step time on this link, and advises a strategy");
   add_advice(advise, settings);
   app.option_defaults()->always_capture_default();
   app.add_option("--backend", settings.backend,

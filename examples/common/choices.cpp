@@ -31,9 +31,7 @@ std::vector<std::string> split(const std::string& typed, char separator) {
 }
 
 double number_in(const std::string& typed, const std::string& flag) {
-  double number = 0;
-  std::istringstream in(typed);
-  if (in >> number && in.eof() && std::isfinite(number) && number >= 0) return number;
+  if (const auto number = gw::detail::parse_number(typed); number && *number >= 0) return *number;
   throw std::runtime_error(flag + " has \"" + typed + "\" where it needs a number of 0 or more. See --help.");
 }
 

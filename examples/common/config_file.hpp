@@ -5,7 +5,6 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstdint>
 #include <functional>
 #include <iomanip>
@@ -27,11 +26,6 @@ inline std::string settings_heading(const CLI::App& app) {
   return "# The settings of " + app.get_name() + ", version 2";
 }
 
-inline std::string lower_case(std::string typed) {
-  for (char& c : typed) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return typed;
-}
-
 /// TOML or INI as editors and people write it: with a byte order mark, in any case, with _ for -.
 class ConfigFile : public CLI::ConfigTOML {
  public:
@@ -49,7 +43,7 @@ class ConfigFile : public CLI::ConfigTOML {
     std::istringstream lines(text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text);
     std::vector<CLI::ConfigItem> entries = CLI::ConfigTOML::from_config(lines);
     for (CLI::ConfigItem& item : entries) {
-      item.name = lower_case(item.name);
+      item.name = CLI::detail::to_lower(item.name);
       std::ranges::replace(item.name, '_', '-');
       for (std::string& value : item.inputs) std::ranges::replace(value, hidden_hash, '#');
     }
@@ -133,7 +127,8 @@ class ConfigFile : public CLI::ConfigTOML {
 /// What was given stays as it was typed, and what is unset is left out. A default that follows from other
 /// flags is a comment, so that it follows them again.
 inline std::string config_of(CLI::App& app, const Settings& s) {
-  const std::set<std::string> derived{"device", "lr", "momentum", "loss-scale", "epochs", "watch", "goal"};
+  const std::set<std::string> derived{"device", "lr",   "momentum", "loss-scale", "epochs",
+                                      "watch",  "goal", "compress", "data-format"};
   for (CLI::Option* option :
        app.get_options([](const CLI::Option* o) { return o->count() == 0 && o->get_type_size() > 0; }))
     option->capture_default_str();
@@ -175,7 +170,7 @@ inline std::vector<std::pair<std::string, std::string>> shared_flags_of(const CL
     std::erase_if(value, [](char c) { return std::string_view("[]{} ").find(c) != std::string_view::npos; });
     if (const auto number = strict_flags::real_in(value); number && strict_flags::takes_real(*option))
       value = (std::ostringstream() << std::setprecision(15) << *number).str();
-    flags.emplace_back(option->get_name(), lower_case(value));
+    flags.emplace_back(option->get_name(), CLI::detail::to_lower(value));
   }
   return flags;
 }

@@ -178,7 +178,8 @@ void add_optimizer(CLI::App& app, Settings& s) {
   app.add_option("--lr", s.lr, "Before schedule and scaling. Each optimizer has a default of its own");
   app.add_option("--momentum", s.momentum,
                  "Or the first beta. Default: 0.9, 0.95 for muon, and 0 for rmsprop");
-  app.add_option("--weight-decay", s.weight_decay, "Unset, it is 0.01 for adamw, 0.1 for muon, and else 0");
+  app.add_option("--weight-decay", s.weight_decay,
+                 s.weight_decay ? "Default: 0" : "Unset, it is 0.01 for adamw, 0.1 for muon, and else 0");
   app.add_option("--beta2", s.beta2, "The second beta of adam, adamw, nadam, lion, lamb, or muon's AdamW");
   app.add_option("--adamw-lr-scale", s.adamw_lr_scale,
                  "Under muon, the rate of vectors and embeddings over that of matrices. Default: 0.5");

@@ -1,6 +1,7 @@
 #pragma once
 
-// What the programs print and write, beyond the library's logs. Only rank 0 calls it.
+// What the programs print and write, beyond the library's logs. Rank 0 calls it, and for the settings
+// so does each rank that keeps checkpoints.
 
 #include <cstdint>
 #include <gradwire/comm/backend.hpp>

@@ -28,21 +28,25 @@ inline bool is_given(const CLI::App& app, const std::string& name) {
 
 /// Those that concern one start alone, and those that a given flag outdates.
 inline std::set<std::string> not_inherited(const CLI::App& app, const std::vector<CLI::ConfigItem>& earlier) {
-  constexpr std::array outdates{std::pair{"backend", "ranks"},  std::pair{"backend", "address"},
-                                std::pair{"backend", "listen"}, std::pair{"backend", "min-ranks"},
-                                std::pair{"epochs", "steps"},   std::pair{"steps", "epochs"},
-                                std::pair{"watch", "goal"},     std::pair{"mode", "watch"},
-                                std::pair{"mode", "goal"},      std::pair{"rate-scaling", "rate-cap"}};
   std::set<std::string> names{"out", "epochs-per-run", "no-checkpoints", "join"};
-  for (const auto& [given, outdated] : outdates) {
+  for (const auto& [given, outdated] :
+       {std::pair{"epochs", "steps"}, std::pair{"steps", "epochs"}, std::pair{"watch", "goal"}}) {
     if (is_given(app, given)) names.insert(outdated);
   }
-  const auto changes = [&](const std::string& name) {
+  const auto saved = [&](const std::string& name) {
     const auto had = std::ranges::find(earlier, name, &CLI::ConfigItem::name);
-    return is_given(app, name) && had != earlier.end() && !had->inputs.empty() &&
-           lower_case(had->inputs.front()) != lower_case(app.get_option("--" + name)->results().back());
+    return had == earlier.end() || had->inputs.empty() ? "" : CLI::detail::to_lower(had->inputs.front());
   };
-  if (changes("compress")) names.insert({"residual-decay", "mean-over-senders"});
+  const auto changes = [&](const std::string& name) {
+    return is_given(app, name) &&
+           saved(name) != CLI::detail::to_lower(app.get_option("--" + name)->results().back());
+  };
+  if (changes("backend")) names.insert({"ranks", "address", "listen", "min-ranks", "period-time"});
+  if (changes("backend") && saved("backend") == "swarm") names.insert("silence");
+  if (changes("mode")) names.insert({"watch", "goal"});
+  if (changes("rate-scaling")) names.insert("rate-cap");
+  if (changes("compress") && !saved("compress").empty())
+    names.insert({"residual-decay", "mean-over-senders"});
   if (!changes("strategy")) return names;
   names.insert("overlap");
   for (const CLI::Option* option : app.get_options()) {
@@ -55,7 +59,7 @@ inline std::set<std::string> not_inherited(const CLI::App& app, const std::vecto
 /// Whether the flag holds points in time, which count epochs or steps as the length of the run does.
 inline bool holds_moments(const CLI::ConfigItem& flag) {
   if (flag.inputs.empty()) return false;
-  const std::string value = lower_case(flag.inputs.front());
+  const std::string value = CLI::detail::to_lower(flag.inputs.front());
   if (flag.name == "warm-up") return value.find_first_of("123456789") != std::string::npos;
   const auto has = [&](const char* kind) { return value.find(kind) != std::string::npos; };
   return (flag.name == "schedule" || flag.name == "momentum-schedule" || flag.name == "decay-schedule") &&

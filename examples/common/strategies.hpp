@@ -72,8 +72,7 @@ gradwire::BasicAnyOptimizer<float, D> outer_optimizer_of(const StrategySettings&
   const std::string name = s.outer_optimizer.empty() ? "nesterov" : s.outer_optimizer;
   auto optimizer = optimizer_named<D>(name);
   if (name == "sgd" || name == "nesterov") {
-    const gradwire::Sgd usual =
-        s.name == "diloco" ? gradwire::DiLoCoOptions().outer : gradwire::Sgd{.lr = 1, .momentum = 0.5f};
+    const gradwire::Sgd usual = gradwire::DiLoCoOptions().outer;
     optimizer.lr = usual.lr;
     optimizer.momentum = usual.momentum;
   }

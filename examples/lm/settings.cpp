@@ -5,6 +5,8 @@
 namespace lm {
 namespace {
 
+constexpr const char* default_schedule = "warmup:100*cosine";
+
 /// The sizes whose defaults follow from other flags.
 struct GivenSizes {
   std::optional<std::int64_t> layers, width, vocabulary, positions;
@@ -59,6 +61,7 @@ void finish(train::Settings& s, Settings& own, const GivenSizes& given) {
   if (!own.reads_text() && !own.prompt.empty())
     throw CLI::ValidationError("--prompt", "it needs text as --data");
   if (s.precision == "fp16") throw CLI::ValidationError("--precision", "it must be fp32 or bf16");
+  if (s.warm_up > 0 && s.schedule == default_schedule) s.schedule = "cosine";  // Or it would warm up twice.
   s.min_steps_per_epoch = s.steps_per_epoch.value_or(0);
 }
 
@@ -72,7 +75,7 @@ std::optional<int> parse_settings(int argc, const char* const* argv, train::Sett
   s.optimizer = "adamw";
   s.weight_decay = 0;
   s.clip_norm = 1;
-  s.schedule = "warmup:100*cosine";
+  s.schedule = default_schedule;
   s.steps = 1500;
   s.steps_per_epoch = 500;
   GivenSizes given;

@@ -74,6 +74,18 @@ class Resume(FilesCase):
         self.assertNotIn("frozen\n", output)
         self.assertGreater(self.read("summary.json")["accuracy"], 0.95)
 
+    def test_a_resume_keeps_what_a_repeated_flag_goes_with_and_derives_the_codec_again(self):
+        self.call("--epochs", 1, "--backend", "ring", "--ranks", 3)
+        self.call("--epochs", 2, "--resume", "--backend", "ring", "--strategy", "diloco")
+        self.assertEqual([self.read("summary.json")[key] for key in ("ranks", "compress")], [3, "two-bit"])
+        self.call("--epochs", 3, "--resume", "--strategy", "data-parallel")
+        self.assertEqual(self.read("summary.json")["compress"], "none")
+
+    def test_a_swarms_run_resumes_on_another_backend(self):
+        self.call("--epochs", 1, "--backend", "swarm", "--listen", "127.0.0.1:0", "--strategy", "local-sgd", "--silence", 9, "--period-time", 0.01)
+        self.call("--epochs", 2, "--resume", "--backend", "threads")
+        self.assertEqual(self.read("summary.json")["backend"], "threads")
+
     @needs_mpi
     def test_hosts_with_folders_of_their_own_resume_from_their_settings_and_without_any_one_folder(self):
         def on_three(*flags):
