@@ -139,11 +139,11 @@ TEST_CASE("a warning names all the ranks that have not arrived, and none that ha
       [](gw::AnyBackend& world) {
         world.barrier();
         const int before = warnings;
-        if (world.rank() % 2 == 1) std::this_thread::sleep_for(std::chrono::milliseconds(750));
+        if (world.rank() % 2 == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1400));
         world.barrier();
         if (world.rank() == 0) CHECK(warnings == before + 1);
       },
-      {.sizes = {4}, .options = {.timeout = gw::Seconds(1.1), .log = log}, .built_in_only = true});
+      {.sizes = {4}, .options = {.timeout = gw::Seconds(2), .log = log}, .built_in_only = true});
   CHECK(gw::detail::list_of_ranks(std::vector(20, 5)).ends_with("rank 5, rank 5 and 4 more"));
 }
 
@@ -165,7 +165,7 @@ TEST_CASE("ranks that wait for each other on two channels each name both calls, 
         CHECK(warnings.count(early) == before + 1);
         CHECK(warnings.count(first ? rest + ". Make" : early + theirs) > 0);
       },
-      {.sizes = {3}, .options = warnings.options(1.2), .built_in_only = true});
+      {.sizes = {3}, .options = warnings.options(3), .built_in_only = true});
 }
 
 TEST_CASE("a circle of waits through several ranks is named, also in recv_any") {

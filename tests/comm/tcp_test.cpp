@@ -9,6 +9,7 @@
 
 #include "support/checks.hpp"
 #include "support/ports.hpp"
+#include "support/processes.hpp"
 
 using test::check_error;
 
@@ -104,7 +105,7 @@ TEST_CASE("rank 0 relays while it is busy, and after its own last call") {
       if (world->rank() == 0) {
         pair.reset();
         if (ends) world.reset();
-        while (done < 2) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        test::wait_until([&] { return done == 2; });
         return;
       }
       std::vector<int> values(6 << 20, world->rank());

@@ -42,11 +42,11 @@ TEST_CASE("without a log, every backend prints that half of a deadline has passe
         [&](gw::AnyBackend& world) {
           world.barrier();
           if (world.rank() == 0)
-            expected += "gradwire: rank 0 waited in barrier for rank 1 for half of its 1 s.\n";
-          if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(750));
+            expected += "gradwire: rank 0 waited in barrier for rank 1 for half of its 2 s.\n";
+          if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1400));
           world.barrier();
         },
-        {.sizes = {2}, .options = {.timeout = gw::Seconds(1)}});
+        {.sizes = {2}, .options = {.timeout = gw::Seconds(2)}});
   });
   CHECK(printed == expected);
 }

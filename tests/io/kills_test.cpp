@@ -148,7 +148,7 @@ void survive_kills(int kills_in_each_setting) {
       for (std::int64_t reached = 0;; ++kills) {
         const Start start = kills < enough ? Start(folder, setting, kill_some) : Start(folder, setting);
         INFO(start.errors);
-        CHECK((start.resumed_at == 0 || start.resumed_at >= reached));
+        CHECK(((start.resumed_at == 0 && start.hash == 0) || start.resumed_at >= reached));
         CHECK_FALSE(says(start.errors, "whole"));
         reached = std::max(reached, start.resumed_at);
         if (start.hash != 0 || kills >= enough) {

@@ -176,8 +176,10 @@ class Signals(OutCase):
 
     def test_a_signal_that_a_launcher_repeats_still_saves(self):
         with self.running() as job:
-            job.send_signal(signal.SIGINT)
-            job.send_signal(signal.SIGTERM)
+            job.send_signal(signal.SIGSTOP)  # So the two arrive together, however long this takes to send them.
+            os.waitpid(job.pid, os.WUNTRACED)
+            for number in signal.SIGINT, signal.SIGTERM, signal.SIGCONT:
+                job.send_signal(number)
             self.assertIn("stopped and saved", job.communicate(timeout=60)[0])
 
     def test_sigterm_early_in_a_long_period_saves_long_before_its_end(self):

@@ -30,6 +30,8 @@ with open(sys.argv[1], "wb", buffering=0) as file:
         file.write(wire.recv(1 << 17))
 """
 
+LAST_PACKET = "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'the last packet', ('127.0.0.1', 9))"
+
 STRAYS = """
 import socket, time
 def call():
@@ -71,7 +73,7 @@ def end_job(job):
 class TcpCase(FilesCase):
     def start(self, *command, **environment):
         job = subprocess.Popen([str(word) for word in command], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-                               env={**os.environ, "GRADWIRE_TIMEOUT_S": "60", **environment}, text=True)
+                               env={**os.environ, "GRADWIRE_TIMEOUT_S": "60", **environment}, text=True, pipesize=1 << 20)
         self.addCleanup(end_job, job)
         return job
 
@@ -187,7 +189,11 @@ class OnTestHosts(HostsCase):
             self.assertIn("turned away", wrong.communicate()[0])
             self.finish(first, *(self.start_on(host, *command, GRADWIRE_ENCRYPT=encrypt) for host in hosts))
             self.assertEqual(self.read("summary.json")["weights_hash"], expected)
-            time.sleep(0.3)
+            self.finish(self.start_on(self.open, sys.executable, "-c", LAST_PACKET))
+            deadline = time.monotonic() + 60
+            while b"the last packet" not in link.read_bytes():
+                self.assertLess(time.monotonic(), deadline)
+                time.sleep(0.02)
             capture.terminate()
             seen = link.read_bytes()
             found = sum(weights in seen for weights in self.final_weights())

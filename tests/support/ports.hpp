@@ -15,8 +15,16 @@ struct Listener {
   int port = static_cast<int>(socket.own_address().port);
 };
 
-/// A loopback port on which nobody listened a moment ago.
-inline int free_port() { return Listener().port; }
+/// A loopback port on which nobody listens. It is left in TIME_WAIT, so that for a minute the system gives it
+/// only to a socket that names it.
+inline int free_port() {
+  Listener listener;
+  const auto caller = gradwire::detail::Socket::connect(loopback(listener.port), listener.poller);
+  listener.poller.sleep(std::chrono::seconds(5));
+  listener.poller.collect();
+  static_cast<void>(listener.socket.accept());
+  return listener.port;
+}
 
 /// Plain TCP over loopback, where each rank counts as a host of its own.
 inline gradwire::detail::MeetingPoint point_at(int port, int rank, int size) {

@@ -80,13 +80,13 @@ TEST_CASE(
                 [&](gw::AnyBackend& world, Member& member) {
                   test::Bowl model;
                   test::AnyStep dp(world, model.params, gw::Dense{}, gw::Sgd{});
-                  if (member.number == 0) test::sleep_ms(1200);
+                  if (member.number == 0) test::sleep_ms(1600);
                   CHECK(dp.step().samples == 3);
                   if (member.number == 0) return test::wait_until([&] { return over.load(); });
                   CHECK(dp.step().samples == 2);
                   over = true;
                 },
-                {.timeout = 3, .silence = 0.5});
+                {.timeout = 3, .silence = 1});
   members.finish();
 }
 
@@ -183,9 +183,9 @@ TEST_CASE("a member that is left behind in a collective is alone until its next 
     have_gone_on = true;
     CHECK(values[0] == (member.number == 2 ? 1 : 2));
     CHECK(world.size() == values[0]);
-    while (!dp.stopping()) dp.step({.stop = member.number == 2});
+    while (!dp.stopping()) dp.step({.stop = members.stops(member.number == 2)});
     CHECK(world.size() == 3);
   };
-  members.found(3, work, {.silence = 0.5});
+  members.found(3, work, {.silence = 1});
   members.finish();
 }

@@ -23,7 +23,7 @@ TEST_CASE(
       for (const Floats noise = test::normal(model.g.size(), 1); !dp.stopping();) {
         for (std::size_t i = 0; i < noise.size(); ++i) model.g[i] = model.w[i] + noise[i];
         std::ranges::copy(model.gradient(0), apart.begin());
-        dp.step({.stop = member.number == 2});
+        dp.step({.stop = members.stops(member.number == 2)});
         if (writes) model.w[50] += 1;
         ledger.note(dp.steps(), test::hash_of(model.w));
       }
@@ -109,7 +109,7 @@ TEST_CASE("a newcomer gets the program's own state, and fails alone if it does n
       world.swarm()->carry("velocity", {}, [&](gw::StateVisitor visit) { state.visit_state(visit); });
     for (int own_steps = 0; !sync.stopping(); ++own_steps) {
       model.backward(0, 0);
-      sync.average({.stop = member.number == 2 && own_steps == 20});
+      sync.average({.stop = members.stops(member.number == 2 && own_steps == 20)});
       for (std::size_t i = 0; i < velocity.size(); ++i)
         model.w[i] -= 0.01f * (velocity[i] = 0.99f * velocity[i] + model.g[i]);
       ledger.note(sync.steps(), test::hash_of(model.w));
@@ -138,7 +138,7 @@ TEST_CASE("what a codec holds back is not lost when members join and leave") {
       const Floats gradient = test::gradient_of(static_cast<std::size_t>(member.number),
                                                 static_cast<std::size_t>(++own_steps), count);
       model.set_gradient(gradient);
-      sync.average({.stop = phase == 3});
+      sync.average({.stop = members.stops(phase == 3)});
       const std::scoped_lock lock(mutex);
       put_in[sync.steps()].push_back(gradient);
       delivered[sync.steps()] = model.g;
@@ -237,7 +237,7 @@ TEST_CASE("a member of a LocalSgd that writes to its weights joins again when it
         test::wait_until([&] { return have_gone_on.load(); });
         member.fate.is_silent = false;
       }
-      local.step({.stop = member.number == 2 && local.steps() > 8});
+      local.step({.stop = members.stops(member.number == 2 && local.steps() > 8)});
       if (world.size() == 2) have_gone_on = true;
     }
     CHECK(world.size() == 3);

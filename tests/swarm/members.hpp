@@ -141,6 +141,11 @@ class Members {
     }
   }
 
+  /// For the `stop` of a step. A run that only one member can stop must also end if that one has failed.
+  [[nodiscard]] bool stops(bool wish) const {
+    return wish || std::chrono::steady_clock::now() - made_ > std::chrono::minutes(2);
+  }
+
   bool have_said(std::string_view words) { return warnings().find(words) != std::string::npos; }
 
   std::string warnings() {
@@ -149,6 +154,7 @@ class Members {
   }
 
  private:
+  std::chrono::steady_clock::time_point made_ = std::chrono::steady_clock::now();
   std::mutex mutex_;
   std::string warnings_;
   std::list<Member> members_;

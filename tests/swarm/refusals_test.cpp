@@ -75,7 +75,7 @@ TEST_CASE("a member that was left behind joins no other run that has got its mem
     test::wait_until([&] { return (lags ? has_successor : knows).load(); });
     if (lags) test::check_error<gw::Timeout>([&] { dp.step(); }, {"cannot reach the members"});
   };
-  members.found(3, work, {.timeout = 3, .silence = 0.5});
+  members.found(3, work, {.timeout = 3, .silence = 1});
   for (const int number : {0, 1}) members[number].end.get();
   const gw::Swarm successor({.listen = "127.0.0.1:" + std::to_string(members[0].port)});
   has_successor = true;

@@ -172,6 +172,7 @@ TEST_CASE("a member that takes over the log sets aside that of another run") {
   for (const int number : {0, 1, 2}) {
     run.await_size(3 - number);
     run.to_leave = number;
+    run.members[number].end.get();
   }
   run.members.finish();
   for (const int number : {1, 2}) {
@@ -315,7 +316,7 @@ TEST_CASE("a save goes on through a death, and a newcomer loads nothing") {
     }
     while (!dp.stopping()) {
       model.backward(0, 0);
-      dp.step({.stop = member.number == 3});
+      dp.step({.stop = members.stops(member.number == 3)});
       if (dp.steps() == 2) saved = true;
       if (dp.steps() != 1) continue;
       if (member.number == 0) member.fate.writes_left = 9;
