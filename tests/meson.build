@@ -81,6 +81,7 @@ on_threads_only = [
   'step/tiles_test.cpp',
   'step/traffic_test.cpp',
   'swarm/deaths_test.cpp',
+  'swarm/features_test.cpp',
   'swarm/joins_test.cpp',
   'swarm/keepers_test.cpp',
   'swarm/membership_test.cpp',

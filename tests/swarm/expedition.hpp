@@ -13,6 +13,8 @@ struct Expedition {
   bool resumes = false, shares_folder = false;
   const Folder* root = nullptr;
   std::optional<gw::Count> steps_per_epoch{};
+  std::optional<gw::Count> epochs_per_run{};
+  int writer = -1;  ///< The number of a member that writes to its weights after each step.
   std::atomic<std::int64_t> step = 0, step_of_second = 0;
   std::atomic<double> lr = 0;
   std::atomic<int> size = 0, to_leave = -1, to_die_scoring = -1;
@@ -47,6 +49,7 @@ struct Expedition {
       const auto on_step = [&, this](const gw::StepReport& report) {
         step = report.step;
         if (member.number == 1) step_of_second = report.step;
+        if (member.number == writer) model.w[0] += 1;
         lr = report.lr;
         size = world.size();
         if (!local) ledger.note(report.step, hash_of(model.w));
@@ -60,6 +63,7 @@ struct Expedition {
                            .batch_size = 2,
                            .schedule = gw::Cosine{},
                            .steps_per_epoch = steps_per_epoch,
+                           .epochs_per_run = epochs_per_run,
                            .leave_when = leaves,
                            .on_step = on_step});
       std::optional<gw::Checkpoints> checkpoints;
@@ -76,7 +80,7 @@ struct Expedition {
       });
       const std::vector<gw::EpochReport> reports = trainer.fit(counting(samples), counting(50));
       if (to_leave == member.number) return;
-      CHECK(trainer.position().epoch == epochs);
+      CHECK(trainer.position().epoch == epochs_per_run.value_or(epochs));
       CHECK(reports.back().validation.samples == 50);
       ledger.note(-1, hash_of(model.w));
     };

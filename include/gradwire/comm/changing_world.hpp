@@ -128,6 +128,9 @@ class ChangingWorld {
   virtual void enter_background() = 0;
   /// The program's thread does nothing but wait for that step from now on, so the step may ask the loop.
   virtual void before_join() = 0;
+  /// Makes transactions on the program's thread that other members make in the background. The program sees
+  /// what they find when those members do.
+  virtual void as_in_background(FunctionRef<void()> work) = 0;
   /// The program now sees what that step has found.
   virtual void after_landing() = 0;
 

@@ -107,12 +107,9 @@ class Checkpoints : public Callback {
     may_hold_partial_best_ = best_ && !run.world().is_newcomer();
     if (run.world().is_newcomer()) return;
     if (best_) best_->forget();
-    detail::Packet record =
-        !run.world().swarm() || in_swarm_.keeps(run.world()) ? start_folders(run) : detail::Packet();
-    if (run.world().swarm()) record = detail::broadcast_packet(run.world(), "save", record);
-    if (record.exhausted() || !best_) return;
-    best_->visit_state(
-        [&](const State& state) { detail::copy_into(record.take_bytes(), state.values.bytes()); });
+    if (!run.world().swarm() || in_swarm_.keeps(run.world())) start_folders(run);
+    if (run.world().swarm())
+      detail::with_joint_io(run.world(), "save", [this](detail::JointIo& io) { share_best(io); });
   }
 
   /// A member of a swarm that cannot save leaves the others to it.
@@ -179,6 +176,7 @@ class Checkpoints : public Callback {
   /// Settles, and calls `save` if this rank has a part in it. In a swarm, only keepers do.
   GRADWIRE_COLD void with_part_in(const detail::Replica& replica, detail::SaveOrder order, bool in_background,
                                   detail::FunctionRef<void(const detail::SaveOrder&)> save) const {
+    if (replica.world.is_newcomer()) return;  // The members wait for it in a step.
     replica.while_settled([&, this] {
       const auto& swarm = replica.world.swarm();
       replica.require_common_weights("save", in_background && options_.copy_in_memory && !swarm);
@@ -195,26 +193,38 @@ class Checkpoints : public Callback {
     });
   }
 
-  /// Returns the record of the best epoch that a keeper has found, if any.
-  detail::Packet start_folders(Run& run) {
+  /// Keepers recall the record of the best epoch, if their folders have one.
+  void start_folders(Run& run) {
     const detail::Replica writer = detail::Replica(run).among_fixed_ranks();
     detail::BackgroundSaves& background = prepare(run);
     detail::JointIo& io = background.io();
-    detail::Packet record;
     if (background.sites().keeps()) {
       io.attempt([&, this] {
         std::optional<BestSoFar> found = best_;
-        if (keeper_.start_run(run.world().channel(), saved_.step, found))
-          found->visit_state([&](const State& state) { record.put_all(state.values.bytes()); });
+        if (keeper_.start_run(run.world().channel(), saved_.step, found)) best_ = found;
         if (run.world().swarm()) in_swarm_.claim(*run.world().swarm());
       });
     }
-    std::vector<detail::Packet> records = io.share(std::move(record));
+    share_best(io);
     // To list the state of servers would cost as much as to save it.
     if (options_.copy_in_memory && writer->servers() == nullptr)
       background.touch_room(detail::Contents(writer, user_, background.sites()).bytes());
-    const auto first = std::ranges::find_if_not(records, &detail::Packet::exhausted);
-    return first != records.end() ? std::move(*first) : detail::Packet();
+  }
+
+  /// All ranks get the best of their records, so that no folder's best checkpoint gives way to a worse one.
+  void share_best(detail::JointIo& io) {
+    detail::Packet own;
+    visit_state([&](const State& state) { own.put_all(state.values.bytes()); });
+    std::vector<detail::Packet> records = io.share(std::move(own));
+    if (!best_) return;
+    BestSoFar theirs = *best_;
+    best_->forget();
+    for (detail::Packet& record : records) {
+      if (record.exhausted()) continue;
+      theirs.visit_state(
+          [&](const State& state) { detail::copy_into(record.take_bytes(), state.values.bytes()); });
+      best_->merge(theirs);
+    }
   }
 
   /// Costs a flight only the first time.

@@ -81,6 +81,8 @@ class LocalSgd {
     return detail::step_in<B>(*this, options, [this](const StepOptions& own, detail::Trainee* trainee) {
       stopping_ = false;
       take_writes();
+      // A newcomer starts from the anchor, and in the warm-up must have the members' very weights.
+      if (trainee != nullptr && is_warming_up() && !local_->patch().empty()) anchor_->reset();
       if (trainee != nullptr && !is_warming_up() && (has_just_landed_ || !anchor_->under_way()))
         swarm()->between_rounds(*trainee);
       return is_warming_up() ? step_together(own, trainee) : step_alone(own);
@@ -318,9 +320,12 @@ class LocalSgd {
   }
 
   void launch(std::size_t fragment, bool stop) {
-    if (!local_->patch().empty())
+    const auto compare_writes = [this] {
       local_->share_agreed_writes(anchor_->call_for_comparison(), anchor_->values(),
                                   [this](std::size_t index) { anchor_->forgive(index); });
+    };
+    if (!local_->patch().empty())
+      swarm() != nullptr&& options_.delay > 0 ? swarm()->as_in_background(compare_writes) : compare_writes();
     if (anchor_->pay_what_is_owed()) local_->show_own();
     try {
       anchor_->launch({fragment, StepOptions{.samples = schedule_.take_turn(fragment), .stop = stop}},

@@ -21,13 +21,16 @@ class LocalTrainee final : public Trainee {
   const Agreement& settings() override { return local_->together_->seat().settings; }
 
   void visit(StateVisitor visit) override {
-    constexpr std::array<std::string_view, 8> of_own_steps{"local",    "sent", "written", "has_writes",
-                                                           "activity", "owed", "samples", "earlier_samples"};
+    constexpr std::array<std::string_view, 9> of_own_steps{"residual", "local",      "sent",
+                                                           "written",  "has_writes", "activity",
+                                                           "owed",     "samples",    "earlier_samples"};
     visit_tensors(visit, true);
     const bool in_step = local_->is_warming_up();
     visit(loose_state("warm_up_step", std::span(&local_->together_->context().applied_steps, 1)));
     local_->visit_state([&](State state) {
-      if (is_feedback(state) || contains(of_own_steps, state.name)) return;
+      // An inner optimizer may have a state of the name "velocity" too.
+      if ((is_feedback(state) && state.name.starts_with("outer_")) || contains(of_own_steps, state.name))
+        return;
       if (in_step) state.spread = Spread::same;
       visit(state);
     });

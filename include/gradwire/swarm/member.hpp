@@ -124,6 +124,14 @@ class SwarmMember : public ChangingWorld {
   }
   void before_join() override { is_awaited_ = true; }
   void enter_background() override { background_ = std::this_thread::get_id(); }
+  void as_in_background(FunctionRef<void()> work) override {
+    before_launch();
+    before_join();
+    enter_background();
+    const auto come_back = [](SwarmMember* self) { self->background_ = std::thread::id(); };
+    const std::unique_ptr<SwarmMember, decltype(come_back)> at_end(this, come_back);
+    work();
+  }
   void after_landing() override {
     if (stage_ != Stage::member) return;
     shown_.show(*transactions_, *node_);

@@ -41,6 +41,11 @@ class BestSoFar {
     return offer(excused ? detail::not_a_number() : report[watch_.metric]);
   }
 
+  /// Takes the record of `other` if that is better.
+  void merge(const BestSoFar& other) {
+    if (other.record_.has_best != 0 && BestSoFar(*this).offer(other.record_.best)) record_ = other.record_;
+  }
+
   [[nodiscard]] std::int64_t offers_since_best() const { return static_cast<std::int64_t>(record_.since); }
   void forget() { record_ = {}; }
 

@@ -114,20 +114,16 @@ class Evaluator : public Callback {
     if (run.world().rank() == 0 && !busy()) run.peek([&, this] { offer(run.parameters(), report.step); });
   }
 
+  /// Rank 0 of a swarm may go, so there the others get each new best after its epoch.
+  void on_epoch(Run& run, const EpochReport& /*report*/) override {
+    if (run.world().swarm()) share_best(run.world(), [this] { return best_.step != shared_step_; });
+  }
+
   void on_end(Run& run) override {
-    AnyBackend& world = run.world();
-    if (world.rank() == 0) {
-      wait();
-      offer(run.parameters(), run.position().step);
-    }
-    detail::Packet best;
-    if (world.rank() == 0) visit_state([&](const State& state) { best.put_all(state.values.bytes()); });
-    best = detail::broadcast_packet(world, "evaluator", best);
-    visit_state([&](const State& state) {
-      const auto bytes = best.take_all<std::vector<std::byte>>();
-      if (bytes.size() != state.values.bytes().size())
-        throw Mismatch("the Evaluators of two ranks have twins with different tensors.");
-      Host::copy(bytes, state.values.bytes());
+    bool has_offered = false;
+    share_best(run.world(), [&, this] {
+      if (!std::exchange(has_offered, true)) offer(run.parameters(), run.position().step);
+      return true;
     });
   }
 
@@ -150,6 +146,26 @@ class Evaluator : public Callback {
   [[nodiscard]] bool busy() const {
     const std::scoped_lock lock(mutex_);
     return busy_;
+  }
+
+  /// Gives all ranks rank 0's best, if `sends` says so there once no snapshot is being scored.
+  void share_best(AnyBackend& world, detail::FunctionRef<bool()> sends) {
+    detail::Packet best;
+    world.jointly([&, this] {
+      detail::Packet own;
+      wait();
+      if (world.rank() == 0 && sends())
+        visit_state([&](const State& state) { own.put_all(state.values.bytes()); });
+      best = detail::broadcast_packet(world, "evaluator", own);
+    });
+    if (best.exhausted()) return;
+    visit_state([&](const State& state) {
+      const std::span<const std::byte> bytes = best.take_bytes();
+      if (bytes.size() != state.values.bytes().size())
+        throw Mismatch("the Evaluators of two ranks have twins with different tensors.");
+      Host::copy(bytes, state.values.bytes());
+    });
+    shared_step_ = best_.step;
   }
 
   void each_pair(const detail::AnyParameters& model, const Copy& copy,
@@ -216,7 +232,8 @@ class Evaluator : public Callback {
   std::vector<Result> results_;
   Buffer<std::byte> room_;
   Copy snapshot_, best_weights_;
-  std::int64_t step_ = 0;  ///< The step at which the snapshot was taken.
+  std::int64_t step_ = 0;          ///< The step at which the snapshot was taken.
+  std::int64_t shared_step_ = -1;  ///< That of the last best that all ranks have got.
   std::exception_ptr error_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -86,22 +86,24 @@ class TrainingLoop : public Run {
   std::vector<EpochReport> fit_on(BatchSource& train, BatchSource* validation) try {
     settle();
     RunPlan plan = start(train);
+    epochs_in_fit_ = 0;
     std::optional<SwarmRounds> rounds;
     if (const auto& swarm = world().swarm()) {
       rounds.emplace(*swarm, dealer_, options_, train.size().value(), agreement_on(train),
                      [this](StateVisitor visit) { visit_for_newcomer(visit); });
-      plan = plan.with(options_, dealer_.seats());
+      follow_seats(plan);
     }
     for (Callback* callback : callbacks_) callback->on_start(*this);
     std::vector<EpochReport> reports;
     const auto train_epochs = [&, this] {
-      while (!plan.run_over(at_) && std::ssize(reports) != options_.epochs_per_run.value_or(-1)) {
+      while (!plan.run_over(at_) && epochs_in_fit_ != options_.epochs_per_run.value_or(-1)) {
         if (on_any_rank(world(), "Trainer", wants_to_stop())) break;
         if (!train_epoch(plan, train, rounds)) {
           if (!rounds || !rounds->has_said_goodbye()) ending_bytes_ = settle_with_all_steps().bytes_sent;
           break;
         }
         reports.push_back(end_epoch(plan, validation));
+        ++epochs_in_fit_;
       }
     };
     rounds ? as_member(*rounds, plan, train_epochs) : train_epochs();
@@ -162,6 +164,7 @@ class TrainingLoop : public Run {
     visit_own_state(visit);
     dealer_.visit_state(visit);
     visit(loose_state("last_step", std::span(&last_step_, 1)));
+    visit(loose_state("epochs_in_fit", std::span(&epochs_in_fit_, 1)));
     Knobs knobs = stepper_.plain_knobs();
     visit(state_of_fields<std::byte>("knobs", knobs, Spread::same));
     if (world().is_newcomer()) strategy().set_knobs(knobs);
@@ -234,10 +237,11 @@ class TrainingLoop : public Run {
         return train_epochs();
       } catch (const LeftBehind&) {
         if (rounds.wants_to_leave()) return world().swarm()->leave();
+        stats_ = EpochStats(options_.untimed_steps);  // The run may be in a later epoch.
         strategy().rejoin();
         settled_ = false;
         rounds.forget_round();
-        plan = plan.with(options_, dealer_.seats());
+        follow_seats(plan);
       } catch (const Timeout&) {
         world().swarm()->leave();
         for (Callback* callback : callbacks_) {
@@ -336,14 +340,20 @@ class TrainingLoop : public Run {
       if (rounds.has_said_goodbye()) world().swarm()->leave();
       for (; steps > 0 && goes_on(); --steps) {
         rounds.advance(plan, at_);
-        if (dealer_.seats() > 0 && dealer_.seats() != plan.ranks())
-          time_schedules(plan = plan.with(options_, dealer_.seats()));
+        if (follow_seats(plan)) time_schedules(plan);
         report.step = at_.step;
         if (!rounds.has_said_goodbye()) announce(report);
       }
       if (strategy().stopping() || rounds.has_said_goodbye()) return PassEnd::stopped;
     }
     return PassEnd::reached;
+  }
+
+  /// Returns whether the plan has changed. There is no seat while all members are leaving.
+  bool follow_seats(RunPlan& plan) const {
+    if (dealer_.seats() == 0 || dealer_.seats() == plan.ranks()) return false;
+    plan = plan.with(options_, dealer_.seats());
+    return true;
   }
 
   void time_schedules(const RunPlan& plan) {
@@ -440,6 +450,7 @@ class TrainingLoop : public Run {
   std::uint64_t ending_bytes_ = 0;
   std::optional<StepMeans> means_;  ///< Of the latest step, once a callback has asked.
   std::int64_t last_step_ = -1;
+  std::int64_t epochs_in_fit_ = 0;  ///< In a swarm, those of the founders' `fit`.
   /// The assignments that this worker has computed, which is how far it has read its stream.
   std::int64_t assignments_in_pass_ = 0;
   bool settled_ = false;
