@@ -259,7 +259,7 @@ void resolve(const CLI::App& app, const Program& program, Settings& s) {
   if (!s.trains() && s.mode != "synthetic") s.strategy = {};  // These make no step.
   std::erase(s.freeze, "none");
   if (s.device.empty()) s.device = s.backend == "nccl" ? "cuda" : "cpu";
-  if (s.strategy.name == "diloco" && !is_given(app, "compress")) s.compress = "two-bit";
+  if (!is_given(app, "compress")) s.compress = usual_codec(s.strategy.name);
   const OptimizerDefaults& defaults =
       (program.optimizers.contains(s.optimizer) ? program.optimizers : optimizers).at(s.optimizer);
   if (!s.lr) s.lr = defaults.lr;

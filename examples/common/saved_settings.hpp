@@ -26,26 +26,34 @@ inline bool is_given(const CLI::App& app, const std::string& name) {
   return option != nullptr && option->count() > 0;
 }
 
+inline std::string usual_codec(const std::string& strategy) {
+  return strategy == "diloco" ? "two-bit" : "none";
+}
+
 /// Those that concern one start alone, and those that a given flag outdates.
 inline std::set<std::string> not_inherited(const CLI::App& app, const std::vector<CLI::ConfigItem>& earlier) {
   std::set<std::string> names{"out", "epochs-per-run", "no-checkpoints", "join"};
-  for (const auto& [given, outdated] :
-       {std::pair{"epochs", "steps"}, std::pair{"steps", "epochs"}, std::pair{"watch", "goal"}}) {
+  for (const auto& [given, outdated] : {std::pair{"epochs", "steps"}, std::pair{"steps", "epochs"},
+                                        std::pair{"watch", "goal"}, std::pair{"join", "listen"}}) {
     if (is_given(app, given)) names.insert(outdated);
   }
   const auto saved = [&](const std::string& name) {
     const auto had = std::ranges::find(earlier, name, &CLI::ConfigItem::name);
     return had == earlier.end() || had->inputs.empty() ? "" : CLI::detail::to_lower(had->inputs.front());
   };
+  const auto typed = [&](const std::string& name) {
+    return is_given(app, name) ? CLI::detail::to_lower(app.get_option("--" + name)->results().back()) : "";
+  };
   const auto changes = [&](const std::string& name) {
-    return is_given(app, name) &&
-           saved(name) != CLI::detail::to_lower(app.get_option("--" + name)->results().back());
+    return is_given(app, name) && saved(name) != typed(name);
   };
   if (changes("backend")) names.insert({"ranks", "address", "listen", "min-ranks", "period-time"});
   if (changes("backend") && saved("backend") == "swarm") names.insert("silence");
   if (changes("mode")) names.insert({"watch", "goal"});
   if (changes("rate-scaling")) names.insert("rate-cap");
-  if (changes("compress") && !saved("compress").empty())
+  const bool had_usual_codec = saved("compress").empty();
+  const bool repeats_it = had_usual_codec && typed("compress") == usual_codec(saved("strategy"));
+  if (is_given(app, "compress") ? changes("compress") && !repeats_it : had_usual_codec && changes("strategy"))
     names.insert({"residual-decay", "mean-over-senders"});
   if (!changes("strategy")) return names;
   names.insert("overlap");

@@ -76,7 +76,7 @@ class Resume(FilesCase):
 
     def test_a_resume_keeps_what_a_repeated_flag_goes_with_and_derives_the_codec_again(self):
         self.call("--epochs", 1, "--backend", "ring", "--ranks", 3)
-        self.call("--epochs", 2, "--resume", "--backend", "ring", "--strategy", "diloco")
+        self.call("--epochs", 2, "--resume", "--backend", "ring", "--strategy", "diloco", "--residual-decay", 0.9)
         self.assertEqual([self.read("summary.json")[key] for key in ("ranks", "compress")], [3, "two-bit"])
         self.call("--epochs", 3, "--resume", "--strategy", "data-parallel")
         self.assertEqual(self.read("summary.json")["compress"], "none")

@@ -102,13 +102,13 @@ class Lm(FilesCase):
         self.assertAlmostEqual(self.read("validate.json")["loss"], trained["loss"], places=5)
         self.fails(["--layout", "gpt2"], "multiple of 64")
 
-    @unittest.skipUnless(DICTIONARY.is_file(), "dict-gcide is not installed")
     def test_a_warm_up_takes_the_place_of_the_default_schedules(self):
         def weights(*flags):
             return self.summary("--schedule", *flags, "--warm-up", 4)["weights_hash"]
 
         self.assertEqual(weights("warmup:100*cosine"), weights("cosine"))
 
+    @unittest.skipUnless(DICTIONARY.is_file(), "dict-gcide is not installed")
     def test_the_default_is_the_reference_job(self):
         status, output = run(self.program, "--out", self.out, "--steps", 1, "--sample-bytes", 0)
         self.assertEqual(status, 0, output)
