@@ -34,6 +34,14 @@ TEST_CASE("a chain knows what share it keeps, unless that changes by step") {
   CHECK(share(gw::Dgc{.ratio = 0.001, .warm_up_steps = 100}) == 0);
 }
 
+TEST_CASE("a selector that derives from Dgc keeps its members through the warm-up") {
+  struct Mine : gw::Dgc {
+    int own = 7;
+  };
+  const Mine first = gw::detail::as_codec(Mine{{.ratio = 0.001, .warm_up_steps = 100}}).at_step(0).selector;
+  CHECK((first.own == 7 && first.ratio > 0.1));
+}
+
 TEST_CASE("a codec that derives from Dense has its own traits") {
   struct Mine : gw::Dense {
     bool feedback = true;

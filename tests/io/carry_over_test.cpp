@@ -208,3 +208,58 @@ TEST_CASE("a Trainer goes on from its position under another strategy") {
     step += 3;
   }
 }
+
+TEST_CASE("a LocalSgd with an average under way goes on with its tensors in another order") {
+  const Folder folder;
+  for (const bool resumes : {false, true}) {
+    gw::run_threads(1, [&](gw::AnyBackend& world) {
+      std::array<Floats, 2> weights{Floats(30, 5), Floats(20, 5)}, gradients{Floats(30), Floats(20)};
+      gw::Parameters params;
+      for (const std::size_t i : {resumes ? 1U : 0U, resumes ? 0U : 1U})
+        params.add(std::to_string(i), weights.at(i), gradients.at(i));
+      AnyLocal local(world, params, gw::Dense{}, gw::Sgd{.lr = 1}, {.period = 4, .delay = 2, .fragments = 2});
+      if (resumes) gw::load(folder / "run", local);
+      for (int step = 0; step < 3; ++step) {
+        for (Floats& gradient : gradients) std::ranges::fill(gradient, 1.0f);
+        local.step();
+      }
+      if (!resumes) return gw::save(folder / "run", local);
+      local.flush();
+      CHECK((weights[0] == Floats(30, -1) && weights[1] == Floats(20, -1)));
+    });
+  }
+}
+
+TEST_CASE("a stream goes on from its place when servers take over a run") {
+  const Folder folder;
+  WarningLog warnings;
+  for (const char* name : {"dp none", "server none"}) {
+    const auto rank = [&](gw::AnyBackend& world) {
+      MeanModel model;
+      gw::AnyStrategy strategy = strategy_named(name, world, model.params, gw::Sgd{});
+      if (served(strategy)) return;
+      gw::Checkpoints checkpoints(folder.path());
+      const float first = checkpoints.list().empty() ? 0 : 3;
+      gw::Trainer trainer(model, strategy, {.batch_size = 1, .steps = static_cast<int>(first) + 3});
+      trainer.add(checkpoints);
+      checkpoints.resume(trainer);
+      trainer.fit(Trickle{counting(100)});
+      CHECK(model.seen == counting(3, first));
+    };
+    gw::run_threads(ranks_for(name), rank, warnings.options());
+  }
+}
+
+TEST_CASE("the last checkpoint has the steps of an open period, also if a save was due at the last step") {
+  const Folder folder;
+  gw::run_threads(2, [&](gw::AnyBackend& world) {
+    MeanModel model, saved;
+    gw::AnyStrategy strategy = strategy_named("local none", world, model.params, gw::Sgd{.lr = 0.1f});
+    gw::Trainer trainer(model, strategy, {.batch_size = 1, .steps = 3});
+    gw::Checkpoints checkpoints(folder.path(), {.every_steps = 3, .every_epochs = 0});
+    trainer.add(checkpoints);
+    trainer.fit(counting(100));
+    gw::load_weights(checkpoints.list().at(0), saved.params);
+    CHECK(saved.w == model.w);
+  });
+}

@@ -206,3 +206,19 @@ TEST_CASE("to show its state does not count a warm-up's steps that were not appl
     CHECK(local.steps() == 0);
   });
 }
+
+TEST_CASE("an elastic exchange does not move a tensor without a gradient that shares a codec's block") {
+  gw::run_threads(2, [](gw::AnyBackend& world) {
+    test::Model model({3000, 3000});
+    model.params.rebind({1}, model.weights(1), {});
+    AnyElastic elastic(world, model.params, gw::Sign{}, gw::Sgd{.lr = 1}, {.period = 1});
+    if (served(elastic)) return;
+    for (int step = 0; step < 3; ++step) {
+      model.fill_gradient(1);
+      elastic.step();
+    }
+    CHECK(std::ranges::count(model.weights(1), 0.0f) == 3000);
+    elastic.settle();
+    CHECK((model.w[0] < 0 && std::ranges::count(model.weights(1), 0.0f) == 3000));
+  });
+}

@@ -109,3 +109,25 @@ TEST_CASE(
   members.start(work, {.timeout = 10});
   members.finish();
 }
+
+TEST_CASE("a newcomer's stop ends the run for all, also when an average is always under way") {
+  Members members;
+  std::atomic<bool> has_begun = false;
+  const auto work = [&](gw::AnyBackend& world, Member& member) {
+    test::MeanModel model;
+    gw::AnyStrategy strategy(
+        test::AnyLocal(world, model.params, gw::Dense{}, gw::Sgd{}, {.period = 2, .delay = 2}));
+    const auto stops = [&] {
+      has_begun = true;
+      return members.stops(member.number == 1);
+    };
+    gw::Trainer(model, strategy, {.epochs = 1'000'000, .batch_size = 1, .stop_when = stops})
+        .fit(test::counting(1000));
+    CHECK(world.size() == 2);
+    world.barrier();
+  };
+  members.found(1, work, {.timeout = 10});
+  test::wait_until([&] { return has_begun.load(); });
+  members.start(work, {.timeout = 10});
+  members.finish();
+}

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 #include <utility>
 
 #include "gradwire/compress/dense.hpp"
@@ -35,7 +36,14 @@ concept Overwrites =
 template <class C>
 decltype(auto) codec_at(const C& codec, [[maybe_unused]] std::int64_t step) {
   if constexpr (ChangesByStep<C>) {
-    return codec.at_step(step);
+    using Changed = std::remove_cvref_t<decltype(codec.at_step(step))>;
+    if constexpr (std::is_base_of_v<Changed, C> && !std::same_as<Changed, C>) {
+      C derived = codec;  // It has inherited `at_step`, and keeps all else that is its own.
+      static_cast<Changed&>(derived) = codec.at_step(step);
+      return derived;
+    } else {
+      return codec.at_step(step);
+    }
   } else {
     return codec;
   }

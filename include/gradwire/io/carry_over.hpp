@@ -58,6 +58,8 @@ class CarryOver {
       const StoredState* delta = then_ == Family::local_sgd ? find("residual", tensor) : nullptr;
       restarts_ = restarts_ || was_trained == tensor.options.frozen || (delta != nullptr && !wanted(*delta));
     }
+    for (const auto& [key, state] : catalogue.states())
+      restarts_ = restarts_ || (key.starts_with("order of tensors ") && !wanted(state));
   }
 
   /// Whether the strategy's own counts and periods start anew, from the mean of what the ranks had.
@@ -85,9 +87,9 @@ class CarryOver {
       return Start::weights;
     if (info.storage == Storage::zero_if_absent || info.storage == Storage::records)
       return info.optional ? Start::zeros : Start::nothing;
-    if (info.optional || info.name().ends_with("basis") || info.key == "outer_optimizer")
+    if (info.optional || info.name().ends_with("basis") ||
+        is_among(info.key, {"outer_optimizer", "trainer/turns"}))
       return Start::as_it_is;
-    if (info.key == "trainer/turns") return Start::zeros;
     return belongs_to_strategy(info.key) && (restarts_ || !info.tensor().empty()) ? Start::zeros
                                                                                   : Start::nothing;
   }

@@ -115,7 +115,10 @@ class Checkpoints : public Callback {
   /// A member of a swarm that cannot save leaves the others to it.
   void on_step(Run& run, const StepReport& report) override {
     if (background_ && background_->has_failed()) run.world().swarm() ? wait() : run.stop();
-    if (talks_at(report.step)) save_run(run, order_for(run, report.step));
+    if (!talks_at(report.step)) return;
+    save_run(run, order_for(run, report.step));
+    // If the run ends here, ranks that step alone first share their last steps, which the model's file lacks.
+    if (!detail::Replica(run)->in_lock_step()) saved_.step = -1;
   }
 
   [[nodiscard]] bool talks_at(std::int64_t step) const override { return is_due(step, options_.every_steps); }
@@ -133,7 +136,7 @@ class Checkpoints : public Callback {
     }
     if (const std::optional<bool> has_record = take_withdrawal(); has_record && has_lock_) {
       detail::BackgroundSaves& background = prepare(run);
-      if (background.sites().keeps())
+      if (background.sites().keeps() && !in_swarm_.tenure().has_ended())
         background.io().attempt([&, this] { keeper_.withdraw_partial_best(*has_record); });
       background.io().share();
     }

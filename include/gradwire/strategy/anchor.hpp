@@ -160,7 +160,7 @@ class Anchor {
   /// Whether an average has brought a rank's `stop` since the last call.
   bool take_stop() {
     join();
-    return std::exchange(heard_stop_, false);
+    return std::exchange(heard_stop_, std::uint8_t{0}) != 0;
   }
 
   /// An average that is under way has moved the anchor when this shows it, and lands as it would have. Ranks
@@ -208,10 +208,16 @@ class Anchor {
     join();
     outer_.pipeline().seat().forget_run();
     std::ranges::fill(owed_, std::uint8_t{0});
-    heard_stop_ = false;
+    heard_stop_ = 0;
   }
 
-  /// Afterwards: this rank's own weights start from the anchor, as if it had sent just that.
+  /// A newcomer must stop with the members when the average that is under way lands.
+  [[nodiscard]] State heard_stop() {
+    join();
+    return loose_state("heard_stop", std::span(&heard_stop_, 1));
+  }
+
+  /// Once it has that state: this rank's own weights start from the anchor, as if it had sent just that.
   GRADWIRE_COLD void enter_run() {
     convert<T>(device(), values_.span(), own_);
     if (!sent_.empty()) convert<T>(device(), values_.span(), sent_.span());
@@ -325,7 +331,7 @@ class Anchor {
       compare_no_writes_(outer_.pipeline().channel());
       result = take_step();
     }
-    heard_stop_ = heard_stop_ || outer_.stopping();
+    if (outer_.stopping()) heard_stop_ = 1;
     const auto bytes = static_cast<double>(outer_.bytes_sent() - bytes_sent_);
     outcome_ = Outcome{result.applied ? 1.0 : 0.0,
                        result.grad_norm,
@@ -384,7 +390,7 @@ class Anchor {
   Launch launch_;
   std::optional<Outer> optimizer_at_launch_;  ///< The user may change the original meanwhile.
   Outcome outcome_;
-  bool heard_stop_ = false;
+  std::uint8_t heard_stop_ = 0;
   std::uint64_t bytes_sent_ = 0;
   std::exception_ptr failure_;
   InheritedProgress inherited_, merging_;           ///< The second is in the average that is under way.

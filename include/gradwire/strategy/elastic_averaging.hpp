@@ -242,13 +242,15 @@ class ElasticAveraging : public detail::Service<T> {
     client.each_server([&](const detail::ShardFormat<T>& format, detail::Rpc& rpc) {
       if (!request.has_gradient()) return;
       const detail::Range range = format.range;
-      const detail::PushPayload pushed = format.split_push(rpc.room.span());
+      detail::PushPayload pushed = format.split_push(rpc.room.span());
+      for (std::size_t i = 0; i < pushed.used.size(); ++i) pushed.used[i] = local().rests(i) ? 0 : 1;
       format.take_probe(range.of(own), pushed.probe);
       const std::size_t bytes =
           format.push
               .encode(staging.host, range.of(move), {pushed.message, detail::derive(seed, range.begin)})
               .value();
-      format.push.decode_add(staging.host, pushed.message.first(bytes), detail::never, -1, range.of(own));
+      pushed.message = pushed.message.first(bytes);
+      format.add_push(staging.host, pushed, detail::never, -1, range.of(own));
       rpc.request.bytes = pushed.head_bytes + bytes;
     });
     this->connection().call("step");

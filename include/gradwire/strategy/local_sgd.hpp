@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "gradwire/optim/sgd.hpp"
@@ -134,6 +135,11 @@ class LocalSgd {
   GRADWIRE_COLD void visit_state(StateVisitor visit) {
     anchor_->join();
     take_writes();
+    // Some state goes by the tensors' places, so a checkpoint with another order starts a new period.
+    const std::string order = detail::text("order of tensors ", hash_of_order());
+    std::uint8_t nothing = 0;
+    visit(detail::stored_as(detail::Storage::zero_if_absent,
+                            detail::loose_state(order, std::span(&nothing, 1))));
     schedule_.visit_state(visit);
     visit(detail::stored_as(detail::Storage::zero_if_absent,
                             detail::loose_state("steps", std::span(&steps_, 1))));
@@ -221,6 +227,13 @@ class LocalSgd {
     return detail::MayBeSwarm<B> ? world_->swarm().get() : nullptr;
   }
   [[nodiscard]] bool is_warming_up() const { return schedule_.warm_up_steps() < options_.warm_up_steps; }
+
+  [[nodiscard]] std::uint64_t hash_of_order() const {
+    std::uint64_t hash = 0;
+    for (const detail::FlatTensor& tensor : layout_.tensors)
+      hash = detail::hash_bytes(detail::array_bytes(parameters_[{tensor.slot}].name), hash);
+    return hash;
+  }
 
   GRADWIRE_COLD void enrol(std::uint64_t products, bool broadcasts) {
     detail::Agreement& settings = together_->seat().settings;

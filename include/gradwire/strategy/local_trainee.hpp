@@ -27,6 +27,7 @@ class LocalTrainee final : public Trainee {
     visit_tensors(visit, true);
     const bool in_step = local_->is_warming_up();
     visit(loose_state("warm_up_step", std::span(&local_->together_->context().applied_steps, 1)));
+    visit(local_->anchor_->heard_stop());
     local_->visit_state([&](State state) {
       // An inner optimizer may have a state of the name "velocity" too.
       if ((is_feedback(state) && state.name.starts_with("outer_")) || contains(of_own_steps, state.name))

@@ -93,11 +93,13 @@ class TrainingLoop : public Run {
                      [this](StateVisitor visit) { visit_for_newcomer(visit); });
       follow_seats(plan);
     }
-    for (Callback* callback : callbacks_) callback->on_start(*this);
     std::vector<EpochReport> reports;
+    auto unstarted = callbacks_.begin();  // A member of a swarm may be left behind among them.
     const auto train_epochs = [&, this] {
+      for (; unstarted != callbacks_.end(); ++unstarted) (*unstarted)->on_start(*this);
       while (!plan.run_over(at_) && epochs_in_fit_ != options_.epochs_per_run.value_or(-1)) {
-        if (on_any_rank(world(), "Trainer", wants_to_stop())) break;
+        // The members wait for a newcomer in a step, so its stop rides with that.
+        if (!world().is_newcomer() && on_any_rank(world(), "Trainer", wants_to_stop())) break;
         if (!train_epoch(plan, train, rounds)) {
           if (!rounds || !rounds->has_said_goodbye()) ending_bytes_ = settle_with_all_steps().bytes_sent;
           break;
@@ -138,8 +140,11 @@ class TrainingLoop : public Run {
     own(state_of_fields<std::int64_t>("position", at_, Spread::same));
     own(loose_state("order", std::span(&order_, 1)));
     own(loose_state("trained", std::span(&trained_, 1), Spread::own));
-    if (strategy().servers() != nullptr)
+    if (strategy().servers() != nullptr) {
+      if (at_ != before)
+        assignments_in_pass_ = at_.steps_in_pass;  // For a checkpoint of a run without servers.
       own(loose_state("turns", std::span(&assignments_in_pass_, 1), Spread::own));
+    }
 
     const Spread results = strategy().in_lock_step() ? Spread::same : Spread::own;
     stats_.visit_state(own, results);

@@ -153,6 +153,10 @@ class PushScheduler {
     const Request& request = rpc(worker).request;
     const ServerOptions& options = config_->options;
     Reply& reply = rpc(worker).reply;
+    // Elastic workers that a load has put at a later step say so only here, unless a `Trainer` reassigns
+    // them.
+    if (config_->elastic && !options.asynchronous && !request.exhausted)
+      block_ = std::max(block_, request.step / config_->period);
     if (request.stop)
       stop_ = std::min(stop_, start_of(options.asynchronous ? (ticket_ + worker_count() - 1) / worker_count()
                                                             : block_ + 1));

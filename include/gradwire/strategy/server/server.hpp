@@ -146,7 +146,7 @@ class Server {
   void add_differences(std::span<const int> workers) {
     for (const int worker : workers) {
       if (rpc(worker).request.has_gradient())
-        format_.push.decode_add(host_, push_of(worker).message, never, 1, shard_.weights());
+        format_.add_push(host_, push_of(worker), never, 1, shard_.weights());
     }
     count_update();
   }
@@ -215,25 +215,10 @@ class Server {
       const PushPayload pushed = push_of(worker);
       for (std::size_t i = 0; i < used_.size(); ++i) used_[i] |= pushed.used[i];
       const auto weight = static_cast<T>(static_cast<double>(request.samples) / static_cast<double>(samples));
-      if (!mean.empty()) kept += add_push(pushed, request.pushes, weight, mean);
+      if (!mean.empty()) kept += format_.add_push(host_, pushed, request.pushes, weight, mean);
       count += format_.push.lossy();
     }
     lag_ = FeedbackLag(config_->codec.traits(), config_->sync)(kept, count);
-  }
-
-  /// Adds one push to `mean`. Unused tensors are left out, since a codec need not decode their zeros as
-  /// zeros. Returns the number of values that the codec has kept.
-  std::size_t add_push(const PushPayload& pushed, std::int64_t step, T weight, std::span<T> mean) {
-    if (std::ranges::count(pushed.used, 0) == 0)
-      return format_.push.decode_add(host_, pushed.message, step, weight, mean);
-    const auto sums = host_.scratch<T>(mean.size());
-    convert<T>(host_, mean, sums.span());
-    const std::size_t kept = format_.push.decode_add(host_, pushed.message, step, weight, sums.span());
-    for (std::size_t i = 0; i < pushed.used.size(); ++i) {
-      const Range part = shard_.within(config_->layout.tensors[i].range);
-      if (pushed.used[i] != 0) convert<T>(host_, part.of(sums.span()), part.of(mean));
-    }
-    return kept;
   }
 
   double squares_of(std::span<const T> mean, SumOverServers sum) {

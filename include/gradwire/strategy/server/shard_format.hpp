@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "gradwire/core/algorithms.hpp"
 #include "gradwire/strategy/server/coder.hpp"
 
 namespace gradwire::detail {
@@ -26,6 +27,7 @@ class ShardFormat {
       : range(config.shard(server)),
         push(config.codec, config, range),
         pull(config.options.pull_codec.value_or(Dense{}), config, range),
+        layout_(&config.layout),
         tensors_(config.layout.tensors.size()),
         sends_probe_(config.elastic),
         workers_(static_cast<std::size_t>(config.workers)) {
@@ -53,6 +55,22 @@ class ShardFormat {
             elements_in<float>(payload.first(probe_bytes())), payload.subspan(head_bytes()), head_bytes()};
   }
 
+  /// Adds `weight` times a push to the shard's `values`. Unused tensors are left out, since a codec need not
+  /// decode their zeros as zeros. Returns the number of values that the codec has kept.
+  std::size_t add_push(Host& host, const PushPayload& pushed, std::int64_t step, T weight,
+                       std::span<T> values) const {
+    if (!contains(pushed.used, 0)) return push.decode_add(host, pushed.message, step, weight, values);
+    const auto sums = host.scratch<T>(values.size());
+    convert<T>(host, values, sums.span());
+    const std::size_t kept = push.decode_add(host, pushed.message, step, weight, sums.span());
+    for (std::size_t i = 0; i < pushed.used.size(); ++i) {
+      const Range part = range.intersect(layout_->tensors[i].range);
+      if (pushed.used[i] != 0 && !part.empty())
+        convert<T>(host, part.within(range).of(sums.span()), part.within(range).of(values));
+    }
+    return kept;
+  }
+
   /// A probe is a small sample of the shard's weights, from which servers estimate distances between workers.
   [[nodiscard]] std::size_t probe_count() const { return probed_.size(); }
   void take_probe(std::span<const T> weights, std::span<float> probe) const {
@@ -68,6 +86,7 @@ class ShardFormat {
   [[nodiscard]] std::size_t probe_bytes() const { return sends_probe_ ? probed_.size() * sizeof(float) : 0; }
   [[nodiscard]] std::size_t head_bytes() const { return round_up(probe_bytes() + tensors_, cache_line); }
 
+  const FlatLayout* layout_;
   std::size_t tensors_;
   bool sends_probe_;
   std::size_t workers_;
