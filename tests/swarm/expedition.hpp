@@ -36,6 +36,14 @@ struct Expedition {
     return *root / std::to_string(shares_folder ? 0 : number);
   }
 
+  void after_step(const Member& member, Model& model, const gw::StepReport& report) {
+    step = report.step;
+    lr = report.lr;
+    if (member.number == 1) step_of_second = report.step;
+    if (member.number == writer) model.w[0] += 1;
+    if (!local) ledger.note(report.step, hash_of(model.w));
+  }
+
   Members::Work work() {
     return [this](gw::AnyBackend& world, Member& member) {
       Model model;
@@ -47,12 +55,8 @@ struct Expedition {
           local ? gw::AnyStrategy(AnyLocal(world, model.params, gw::Dense{}, optimizer, *local))
                 : gw::AnyStrategy(AnyStep(world, model.params, gw::Dense{}, optimizer));
       const auto on_step = [&, this](const gw::StepReport& report) {
-        step = report.step;
-        if (member.number == 1) step_of_second = report.step;
-        if (member.number == writer) model.w[0] += 1;
-        lr = report.lr;
         size = world.size();
-        if (!local) ledger.note(report.step, hash_of(model.w));
+        after_step(member, model, report);
       };
       const auto leaves = [&, this] {
         if (!hurries) sleep_ms(member.number == 1 ? 6 : 2);
