@@ -113,7 +113,8 @@ TEST_CASE(
       gw::Muon{
           .lr = 0.1f, .nesterov = false, .ns_steps = 7, .adjust_lr_fn = gw::Muon::AdjustLr::match_rms_adamw}};
   gw::run_threads(1, [&](gw::AnyBackend& world) {
-    for (const gw::Shape& shape : {gw::Shape{2, 2}, {12, 50}, {50, 12}, {20, 20}, {21, 30}, {6, 3, 3, 3}}) {
+    for (const gw::Shape& shape :
+         {gw::Shape{2, 2}, {12, 50}, {50, 12}, {20, 20}, {21, 30}, {6, 3, 3, 3}, {200, 130}}) {
       for (const gw::Muon& muon : variants) {
         INFO(gw::detail::describe(shape), ", ", muon.ns_steps, " iterations");
         Shaped model({{shape, {}}});

@@ -86,20 +86,28 @@ Matrix<T> newton_schulz(D& device, Matrix<T> x, Matrix<T> spare, const std::arra
     return Matrix<T>{room.span().data() + std::min(i * area, room.span().size()), side, side};
   };
   Matrix<T> gram = square(0), bracket = square(1), product = square(2), between = square(3);
+  // All square matrices here are polynomials in A, so their products are symmetric too.
+  const auto square_product = [&](auto... arguments) {
+    if constexpr (std::same_as<D, Host>) {
+      multiply_symmetric(device, arguments...);
+    } else {
+      multiply(device, arguments...);
+    }
+  };
   while (iterations > 0) {
-    tall ? multiply(device, x.t(), x, gram) : multiply(device, x, x.t(), gram);
+    tall ? square_product(x.t(), x, gram) : square_product(x, x.t(), gram);
     const int count = (iterations - 1) % in_a_row + 1;
     for (int i = 0; i < count; ++i) {
       if (i > 0) {
-        multiply(device, bracket, gram, between);
-        multiply(device, between, bracket, gram);
+        square_product(bracket, gram, between);
+        square_product(between, bracket, gram);
         if (i == 1) std::swap(product, bracket);
       }
       convert<T>(device, gram.values(), bracket.values());
-      multiply(device, gram, gram, bracket, T{coefficients[2]}, T{coefficients[1]});
+      square_product(gram, gram, bracket, T{coefficients[2]}, T{coefficients[1]});
       device.for_indices(side, AddToDiagonal<T>{bracket.data, side, coefficients[0]});
       if (i == 0) continue;
-      multiply(device, bracket, product, between);
+      square_product(bracket, product, between);
       std::swap(product, between);
     }
     const Matrix<T> all = count == 1 ? bracket : product;
