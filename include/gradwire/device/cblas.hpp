@@ -41,8 +41,8 @@ void multiply(const Host& /*host*/, Matrix<T> a, Matrix<T> b, Matrix<T> c, std::
   detail::multiply_block(a, b, c, alpha, beta, {0, c.rows}, c.columns);
 }
 
-/// For gradwire's own use: the same for a result that is known to be symmetric. It computes bands of rows up
-/// to the diagonal, and mirrors them.
+/// The same for a result that is known to be symmetric. It computes bands of rows up to the diagonal, and
+/// mirrors them.
 template <Real T>
 void multiply_symmetric(const Host& /*host*/, Matrix<T> a, Matrix<T> b, Matrix<T> c,
                         std::type_identity_t<T> alpha = 1, std::type_identity_t<T> beta = 0) {
