@@ -83,6 +83,58 @@ TEST_CASE("an Evaluator's best outlives the oldest member, who dies while it sco
   members.finish();
 }
 
+namespace {
+
+/// The first snapshot is the best. The oldest of three members goes long before the only epoch ends.
+void check_best_without_oldest(Expedition& run, bool dies) {
+  std::array<gw::Evaluator::Result, 3> best;
+  const auto work = [&](gw::AnyBackend& world, Member& member) {
+    test::MeanModel model, twin;
+    const gw::AnyOptimizer sgd = gw::Sgd{.lr = 0.01f};
+    gw::AnyStrategy strategy =
+        run.local ? gw::AnyStrategy(test::AnyLocal(world, model.params, gw::Dense{}, sgd, *run.local))
+                  : gw::AnyStrategy(test::AnyStep(world, model.params, gw::Dense{}, sgd));
+    gw::Evaluator evaluator(twin.params, [&] {
+      test::sleep_ms(1 + 5 * member.number);
+      return -double{twin.w[0]};
+    });
+    gw::Evaluator::Result& own = best.at(static_cast<std::size_t>(member.number));
+    bool goes = false;
+    const auto leaves = [&] {
+      test::sleep_ms(2);
+      return goes && !dies;
+    };
+    const auto on_step = [&](const gw::StepReport& report) {
+      if (member.number != 0 || report.step != 18) return;
+      evaluator.wait();
+      own = evaluator.best().value();
+      goes = true;
+      member.fate.is_cut = dies;
+    };
+    gw::Trainer trainer(model, strategy, {.batch_size = 1, .leave_when = leaves, .on_step = on_step});
+    trainer.add(evaluator);
+    trainer.fit(test::Floats(300, 1));
+    if (goes) return;
+    own = evaluator.best().value();
+    evaluator.restore_best(model.params);
+    CHECK(-double{model.w[0]} == own.score);
+  };
+  run.members.found(3, work, {.timeout = 4});
+  run.members.finish();
+  CHECK((best[0].step > 0 && best[0].step < 18));
+  for (const gw::Evaluator::Result& each : best) {
+    CHECK(each.step == best[0].step);
+    CHECK(each.score == best[0].score);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("an Evaluator's best outlives the oldest member, who leaves or dies within an epoch") {
+  for (const bool dies : {false, true})
+    test::for_all_strategies([&](Expedition& run) { check_best_without_oldest(run, dies); });
+}
+
 TEST_CASE(
     "a newcomer joins a warm-up whose weights are clamped, and its save before its first step does nothing") {
   const test::Folder root;

@@ -216,8 +216,9 @@ TEST_CASE("a dead member's batch is dealt again unless every fragment has shared
     const std::array both{1, 2};
     dealer.start({}, both);
     dealer.book([](int /*member*/) { return 1; }, deck, at);
-    for (int average = 0; average < averages; ++average) dealer.settle({1, {{1, 0, 1}, {2, 0, 1}}}, both, 2);
-    dealer.settle({2, {{1, 0, 1}}}, std::array{1}, 2);
+    for (int average = 0; average < averages; ++average)
+      dealer.settle({1, {{1, 0, 0, 1}, {2, 0, 0, 1}}}, both, 2);
+    dealer.settle({2, {{1, 0, 0, 1}}}, std::array{1}, 2);
     CHECK(dealer.lot_of(1, 0, deck, at).samples.begin == (averages == 1 ? 1 : 2));
   }
 }

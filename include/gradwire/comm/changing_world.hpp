@@ -39,7 +39,7 @@ class LeftBehind : public PeerFailure {
 struct Attendance {
   struct Entry {
     int member;
-    int leaves;  ///< 1 or 0. For this and the next, see `ChangingWorld::set_progress`.
+    std::int16_t leaves, is_busy;  ///< 1 or 0. For these and the next, see `ChangingWorld::set_progress`.
     std::int64_t progress;
   };
 
@@ -142,9 +142,9 @@ class ChangingWorld {
   /// Puts a loop in charge, or with nothing ends that. If `leaves` says so while members wait for others,
   /// this one resigns, and throws `LeftBehind`.
   virtual void set_loop(std::function<bool()> leaves) = 0;
-  /// What the attendance of the next step is to say of this member: how far it has come with that step, and
-  /// whether it then leaves. A step with a progress of -1 has none.
-  virtual void set_progress(std::int64_t progress, bool leaves) = 0;
+  /// What the attendance of the next step is to say of this member: how far it has come with that step,
+  /// whether it then leaves, and whether a callback is busy. A step with a progress of -1 has none.
+  virtual void set_progress(std::int64_t progress, bool leaves, bool is_busy) = 0;
   /// Whether the last step that was launched in the background says that this member leaves.
   [[nodiscard]] virtual bool has_announced_leave() const = 0;
   [[nodiscard]] virtual const Attendance& attendance() const = 0;

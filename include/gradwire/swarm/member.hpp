@@ -139,8 +139,9 @@ class SwarmMember : public ChangingWorld {
   }
 
   void set_loop(std::function<bool()> leaves) override { leaves_ = std::move(leaves); }
-  void set_progress(std::int64_t progress, bool leaves) override {
-    roll_call_.set_own({self(), leaves ? 1 : 0, progress});
+  void set_progress(std::int64_t progress, bool leaves, bool is_busy) override {
+    roll_call_.set_own(
+        {self(), static_cast<std::int16_t>(leaves), static_cast<std::int16_t>(is_busy), progress});
   }
   [[nodiscard]] bool has_announced_leave() const override { return roll_call_.own(true).leaves != 0; }
   [[nodiscard]] const Attendance& attendance() const override { return roll_call_.shown(); }

@@ -43,7 +43,7 @@ class RollCall {
   }
 
  private:
-  Attendance::Entry own_{0, 0, -1}, own_at_launch_ = own_;
+  Attendance::Entry own_{0, 0, 0, -1}, own_at_launch_ = own_;
   Attendance shown_, found_;
 };
 

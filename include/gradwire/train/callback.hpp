@@ -70,6 +70,10 @@ class Callback {
   virtual void visit_state(StateVisitor /*visit*/) {}
   /// Whether the callback saves the run, and so must come after the callbacks that change the run's state.
   [[nodiscard]] virtual bool goes_last() const { return false; }
+
+  /// For gradwire's own use: whether the callback is working on a thread of its own. The members of a swarm
+  /// learn that of each other with every step or average, from its attendance.
+  [[nodiscard]] virtual bool is_busy() const { return false; }
 };
 
 }  // namespace gradwire

@@ -38,6 +38,8 @@ class CallbackList {
                                [&](const Callback* callback) { return callback->talks_at(step); });
   }
 
+  [[nodiscard]] bool any_is_busy() const { return std::ranges::any_of(callbacks_, &Callback::is_busy); }
+
   /// Visits the state of `first`, which a checkpoint may lack too, and then that of the callbacks. Two of one
   /// kind get different keys.
   GRADWIRE_COLD void visit_state(FunctionRef<void(StateVisitor)> first, StateVisitor visit) const {

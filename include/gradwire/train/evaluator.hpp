@@ -23,6 +23,8 @@ namespace gradwire {
 /// Scores snapshots of a model on a thread of its own while training goes on, and keeps the best. As a
 /// callback it works on rank 0, and takes a snapshot whenever it is idle and that rank has the common
 /// weights. It also scores the final weights, and then gives all ranks the best.
+///
+/// Any member of a swarm may go, so there all members score the same snapshots, and no weights need travel.
 class Evaluator : public Callback {
  public:
   struct Result {
@@ -60,7 +62,7 @@ class Evaluator : public Callback {
   /// Takes a snapshot, unless the last one is still being scored, and returns whether it took one. It
   /// rethrows an exception of `score`.
   bool offer(const detail::AnyParameters& model, Count step) {
-    if (busy()) return false;
+    if (is_busy()) return false;
     rethrow();
     each_pair(model, snapshot_, [&](View values, std::span<std::byte> copy) {
       Host::copy(model.fetch(values, copy).bytes(), copy);
@@ -111,20 +113,32 @@ class Evaluator : public Callback {
   }
 
   void on_step(Run& run, const StepReport& report) override {
-    if (run.world().rank() == 0 && !busy()) run.peek([&, this] { offer(run.parameters(), report.step); });
-  }
-
-  /// Rank 0 of a swarm may go, so there the others get each new best after its epoch.
-  void on_epoch(Run& run, const EpochReport& /*report*/) override {
-    if (run.world().swarm()) share_best(run.world(), [this] { return best_.step != shared_step_; });
+    const auto& swarm = run.world().swarm();
+    if (swarm ? all_were_idle(swarm->attendance()) : run.world().rank() == 0 && !is_busy()) {
+      wait();  // A delayed average may have left before the last snapshot was taken.
+      run.peek([&, this] { offer(run.parameters(), report.step); });
+    }
   }
 
   void on_end(Run& run) override {
+    AnyBackend& world = run.world();
     bool has_offered = false;
-    share_best(run.world(), [&, this] {
-      if (!std::exchange(has_offered, true)) offer(run.parameters(), run.position().step);
-      return true;
+    detail::Packet best;
+    world.jointly([&, this] {
+      detail::Packet own;
+      wait();
+      if (world.rank() == 0) {
+        if (!std::exchange(has_offered, true)) offer(run.parameters(), run.position().step);
+        visit_state([&](const State& state) { own.put_all(state.values.bytes()); });
+      }
+      best = detail::broadcast_packet(world, "evaluator", own);
     });
+    take_state(best);
+  }
+
+  [[nodiscard]] bool is_busy() const override {
+    const std::scoped_lock lock(mutex_);
+    return busy_;
   }
 
   /// Waits for the scoring thread first, so that the best score and the best weights belong together.
@@ -143,21 +157,14 @@ class Evaluator : public Callback {
  private:
   using Copy = std::vector<Buffer<std::byte>>;
 
-  [[nodiscard]] bool busy() const {
-    const std::scoped_lock lock(mutex_);
-    return busy_;
+  /// Whether that step or average is a new one, and no member was busy when it began. All members see the
+  /// same attendance, so all decide alike.
+  bool all_were_idle(const detail::Attendance& attendance) {
+    return std::exchange(last_attendance_, attendance.serial) != attendance.serial &&
+           std::ranges::none_of(attendance.entries, [](const auto& entry) { return entry.is_busy != 0; });
   }
 
-  /// Gives all ranks rank 0's best, if `sends` says so there once no snapshot is being scored.
-  void share_best(AnyBackend& world, detail::FunctionRef<bool()> sends) {
-    detail::Packet best;
-    world.jointly([&, this] {
-      detail::Packet own;
-      wait();
-      if (world.rank() == 0 && sends())
-        visit_state([&](const State& state) { own.put_all(state.values.bytes()); });
-      best = detail::broadcast_packet(world, "evaluator", own);
-    });
+  void take_state(detail::Packet& best) {
     if (best.exhausted()) return;
     visit_state([&](const State& state) {
       const std::span<const std::byte> bytes = best.take_bytes();
@@ -165,7 +172,6 @@ class Evaluator : public Callback {
         throw Mismatch("the Evaluators of two ranks have twins with different tensors.");
       Host::copy(bytes, state.values.bytes());
     });
-    shared_step_ = best_.step;
   }
 
   void each_pair(const detail::AnyParameters& model, const Copy& copy,
@@ -232,8 +238,8 @@ class Evaluator : public Callback {
   std::vector<Result> results_;
   Buffer<std::byte> room_;
   Copy snapshot_, best_weights_;
-  std::int64_t step_ = 0;          ///< The step at which the snapshot was taken.
-  std::int64_t shared_step_ = -1;  ///< That of the last best that all ranks have got.
+  std::int64_t step_ = 0;              ///< The step at which the snapshot was taken.
+  std::uint64_t last_attendance_ = 0;  ///< The serial of the last one that `on_step` has seen.
   std::exception_ptr error_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -332,8 +332,8 @@ class TrainingLoop : public Run {
     const auto goes_on = [&, this, pass = at_.pass] { return at_.pass == pass && plan.has_step(at_); };
     while (goes_on()) {
       const std::int64_t fragments = strategy().fragments();
-      const SwarmRounds::Turn turn =
-          rounds.begin_step(plan, at_, strategy().steps_per_timed_round().value_or(0));
+      const SwarmRounds::Turn turn = rounds.begin_step(
+          plan, at_, strategy().steps_per_timed_round().value_or(0), callbacks_.any_is_busy());
       const auto fetch = [&] {
         return std::optional(train.fetch_lot(turn.lot, plan.shape_at(at_).batch_size));
       };

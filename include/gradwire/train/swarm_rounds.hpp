@@ -38,7 +38,7 @@ class SwarmRounds {
   SwarmRounds& operator=(const SwarmRounds&) = delete;
 
   ~SwarmRounds() {
-    swarm_->set_progress(-1, false);
+    swarm_->set_progress(-1, false, false);
     swarm_->set_loop(nullptr);
     swarm_->carry(name, {}, nullptr);
   }
@@ -53,11 +53,11 @@ class SwarmRounds {
     starts_round_ = true;
   }
 
-  /// `steps_per_round` is 0 unless this round ends by the clock.
-  Turn begin_step(const RunPlan& plan, const Position& at, std::int64_t steps_per_round) {
+  /// `steps_per_round` is 0 unless this round ends by the clock. See `Callback::is_busy` for the last.
+  Turn begin_step(const RunPlan& plan, const Position& at, std::int64_t steps_per_round, bool is_busy) {
     steps_per_round_ = steps_per_round;
     const MemberId self = swarm_->self();
-    swarm_->set_progress(dealer_->booked() + ahead_ + 1, wants_to_leave());
+    swarm_->set_progress(dealer_->booked() + ahead_ + 1, wants_to_leave(), is_busy);
     const std::int64_t in_round = starts_round_ ? 0 : ahead_ + 1,
                        counted = std::min(in_round, std::max<std::int64_t>(steps_per_round_ - 1, 0));
     Turn turn{dealer_->lot_of(self, ahead_, deck(plan, at), at), at,
@@ -74,7 +74,7 @@ class SwarmRounds {
   /// Moves the position's samples on, and returns by how many steps the run advances. See `Dealer::settle`
   /// for `fragments`.
   std::int64_t end_step(const RunPlan& plan, Position& at, std::int64_t fragments) {
-    swarm_->set_progress(-1, false);
+    swarm_->set_progress(-1, false, false);
     has_made_last_step_ = has_made_last_step_ || (leaves_ && swarm_->has_announced_leave());
     const Attendance& attendance = swarm_->attendance();
     const bool has_landed = !dealer_->has_settled(attendance), is_timed = steps_per_round_ > 0;
