@@ -261,6 +261,43 @@ TEST_CASE("a slow asynchronous worker that has loaded the same weights does not 
   }
 }
 
+TEST_CASE("an asynchronous worker that has stepped or pulled refuses loaded weights, and no update is lost") {
+  const Folder folder;
+  Net ones;
+  ones.fill_weights(1);
+  gw::save_weights(folder / "ones", ones.params);
+  for (const bool pulls : {false, true}) {
+    gw::run_threads(3, [&](gw::AnyBackend& world) {
+      Net net;
+      net.fill_weights(0);
+      gw::ParameterServer server(world, net.params, gw::Dense{}, gw::Sgd{.lr = 1},
+                                 {.asynchronous = true, .staleness = gw::Staleness::none});
+      if (server.is_server()) return void(server.serve());
+      const auto step = [&] {
+        net.fill_gradient(-1);
+        server.step();
+      };
+      const bool is_late = server.world().rank() == 1;
+      for (int i = 0; i < 5 && !is_late; ++i) step();
+      signal(server.world(), 0, 1);
+      if (is_late) {
+        pulls ? void(server.pull()) : step();
+        const float before = net.matrix[0];
+        gw::load_weights(folder / "ones", net.params);
+        check_error<gw::InvalidArgument>(step, {R"(tensor "matrix")", "settle"});
+        CHECK(before == (pulls ? 5 : 6));
+      }
+      signal(server.world(), 1, 0);
+      if (!is_late) {
+        server.pull();
+        CHECK(net.matrix[0] == (pulls ? 5 : 6));
+      }
+      server.settle();
+      CHECK(net.matrix[0] == 1);
+    });
+  }
+}
+
 TEST_CASE("what is written to a tensor that rests stays, whatever outer momentum it has") {
   run_job({Kind::local}, [](Net& net, gw::AnyStrategy& strategy) {
     take_steps(net, strategy, 6);

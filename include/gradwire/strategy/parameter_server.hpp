@@ -125,6 +125,7 @@ class ParameterServer : public detail::Service<T> {
   bool pull() {
     checked_connection();
     this->client().take_writes(!settled_);
+    this->staging().has_begun = true;
     return show_if(this->client().pull(false));
   }
 

@@ -57,7 +57,7 @@ class HostStaging {
 
   /// Leaves what the user has written to the tensors in `values`, as a patch, and returns the patch's range.
   /// While `in_training`, a worker that may have missed updates refuses any write but the loading of a
-  /// tensor.
+  /// tensor before it `has_begun`. Servers recognize such a load if another worker has made it already.
   Range take_writes(bool in_training) {
     const bool may_refuse = in_training && !config.in_full_rounds();
     parameters.follow_weights();
@@ -68,7 +68,7 @@ class HostStaging {
       double writes = 0;
       shown.count_writes(host, &writes);
       if (writes == 0 && !shown.replaced) continue;
-      if (may_refuse && !shown.replaced && is_finite(sum_of_squares<T>(host, shown.shown)))
+      if (may_refuse && (has_begun || !shown.replaced) && is_finite(sum_of_squares<T>(host, shown.shown)))
         refuse_write(tensor(flat));
       const Range more{all.empty() ? flat.range.begin : all.end, flat.range.end};
       all = {all.empty() ? more.begin : all.begin, more.end};
@@ -107,13 +107,14 @@ class HostStaging {
   std::vector<ShardFormat<T>> formats;  ///< One for each server.
   Buffer<T> values;
   std::vector<std::uint8_t> used;  ///< Holds 1 for each tensor of the layout that has a gradient.
+  bool has_begun = false;          ///< Whether the worker has made a step or a pull.
 
  private:
   GRADWIRE_COLD [[noreturn]] void refuse_write(const Tensor& written) const {
     config.refuse(
         text("cannot take over what was written to tensor ", in_quotes(written.name),
-             ", since that would undo the updates which this worker has missed. Write between settle and "
-             "unsettle, or replace all weights with broadcast_weights or publish."));
+             ", since that would undo the updates which this worker has missed. Write or load between "
+             "settle and unsettle, or replace all weights with broadcast_weights or publish."));
   }
 
   Buffer<std::byte> room_;

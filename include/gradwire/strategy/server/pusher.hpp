@@ -38,6 +38,7 @@ class Pusher {
   /// Fills the request and the payload for each server.
   void prepare(const StepOptions& options, const Knobs& knobs, std::uint64_t fingerprint) {
     validate(options);
+    staging_->has_begun = true;
     request_ = Request{.type = RequestType::push,
                        .skip = options.skip,
                        .stop = options.stop,
