@@ -17,7 +17,7 @@
 #include "gradwire/train/run_checks.hpp"
 #include "gradwire/train/scorer.hpp"
 #include "gradwire/train/stop_check.hpp"
-#include "gradwire/train/swarm_rounds.hpp"
+#include "gradwire/train/swarm_loop.hpp"
 
 namespace gradwire::detail {
 
@@ -87,12 +87,8 @@ class TrainingLoop : public Run {
     settle();
     RunPlan plan = start(train);
     epochs_in_fit_ = 0;
-    std::optional<SwarmRounds> rounds;
-    if (const auto& swarm = world().swarm()) {
-      rounds.emplace(*swarm, dealer_, options_, train.size().value(), agreement_on(train),
-                     [this](StateVisitor visit) { visit_for_newcomer(visit); });
-      follow_seats(plan);
-    }
+    std::optional<Member> member;
+    if (world().swarm()) member.emplace(*this, plan, train);
     std::vector<EpochReport> reports;
     auto unstarted = callbacks_.begin();  // A member of a swarm may be left behind among them.
     const auto train_epochs = [&, this] {
@@ -100,16 +96,16 @@ class TrainingLoop : public Run {
       while (!plan.run_over(at_) && epochs_in_fit_ != options_.epochs_per_run.value_or(-1)) {
         // The members wait for a newcomer in a step, so its stop rides with that.
         if (!world().is_newcomer() && on_any_rank(world(), "Trainer", wants_to_stop())) break;
-        if (!train_epoch(plan, train, rounds)) {
-          if (!rounds || !rounds->has_said_goodbye()) ending_bytes_ = settle_with_all_steps().bytes_sent;
+        if (!train_epoch(plan, train, member)) {
+          if (!member || !member->has_said_goodbye()) ending_bytes_ = settle_with_all_steps().bytes_sent;
           break;
         }
         reports.push_back(end_epoch(plan, validation));
         ++epochs_in_fit_;
       }
     };
-    rounds ? as_member(*rounds, plan, train_epochs) : train_epochs();
-    rounds.reset();
+    member ? member->run(train_epochs) : train_epochs();
+    member.reset();
     finished_ = plan.run_over(at_);
     stop_ = false;
     strategy().forget_stop();
@@ -129,6 +125,9 @@ class TrainingLoop : public Run {
   }
 
  private:
+  using Member = SwarmLoop<TrainingLoop>;
+  friend Member;
+
   [[nodiscard]] StrategyInterface& strategy() const { return *replica_; }
 
   /// All but the strategy's.
@@ -162,17 +161,6 @@ class TrainingLoop : public Run {
       });
     };
     callbacks_.visit_state(loss_scale, visit);
-  }
-
-  /// What a newcomer to a swarm needs beside the strategy's state, whose settings may be those of a schedule.
-  GRADWIRE_COLD void visit_for_newcomer(StateVisitor visit) {
-    visit_own_state(visit);
-    dealer_.visit_state(visit);
-    visit(loose_state("last_step", std::span(&last_step_, 1)));
-    visit(loose_state("epochs_in_fit", std::span(&epochs_in_fit_, 1)));
-    Knobs knobs = stepper_.plain_knobs();
-    visit(state_of_fields<std::byte>("knobs", knobs, Spread::same));
-    if (world().is_newcomer()) strategy().set_knobs(knobs);
   }
 
   Metrics score(BatchSource& data) {
@@ -234,29 +222,6 @@ class TrainingLoop : public Run {
   }
   void agree_on(const BatchSource& data) const { require_same_run(world(), agreement_on(data), at_.step); }
 
-  /// Goes on with `train_epochs` each time that this member has been left behind and has joined again. One
-  /// that gives up waiting for the others saves what it has.
-  GRADWIRE_COLD void as_member(SwarmRounds& rounds, RunPlan& plan, FunctionRef<void()> train_epochs) {
-    for (;;) {
-      try {
-        return train_epochs();
-      } catch (const LeftBehind&) {
-        if (rounds.wants_to_leave()) return world().swarm()->leave();
-        stats_ = EpochStats(options_.untimed_steps);  // The run may be in a later epoch.
-        strategy().rejoin();
-        settled_ = false;
-        rounds.forget_round();
-        follow_seats(plan);
-      } catch (const Timeout&) {
-        world().swarm()->leave();
-        for (Callback* callback : callbacks_) {
-          if (callback->goes_last()) callback->on_end(*this);
-        }
-        throw;
-      }
-    }
-  }
-
   /// Once this rank has asked for a stop, that holds until the end of the `fit`.
   [[nodiscard]] bool wants_to_stop() {
     if (!stop_ && options_.stop_when && options_.stop_when()) stop_ = true;
@@ -274,13 +239,13 @@ class TrainingLoop : public Run {
   }
 
   /// Returns false if the run was stopped.
-  bool train_epoch(RunPlan& plan, BatchSource& train, std::optional<SwarmRounds>& rounds) {
+  bool train_epoch(const RunPlan& plan, BatchSource& train, std::optional<Member>& member) {
     const SourceCloser closer(&train);
     unsettle();
     if (at_.steps_in_epoch == 0) trained_ = 0;
     while (plan.has_step(at_)) {
       RemoteConnection* servers = strategy().servers();
-      const PassEnd end = rounds               ? pass_in_swarm(*rounds, plan, train)
+      const PassEnd end = member               ? member->train_pass()
                           : servers != nullptr ? pass_by_assignments(*servers, plan, train)
                                                : pass_in_step(plan, train);
       if (end == PassEnd::stopped) return false;
@@ -324,41 +289,6 @@ class TrainingLoop : public Run {
       if (!strategy().in_lock_step() && plan.has_step(at_) && hears_of_a_stop()) return PassEnd::stopped;
     }
     return PassEnd::reached;
-  }
-
-  /// A stop rides with the next step or average. The plan follows the number of members.
-  PassEnd pass_in_swarm(SwarmRounds& rounds, RunPlan& plan, BatchSource& train) {
-    train.open(plan, at_);
-    const auto goes_on = [&, this, pass = at_.pass] { return at_.pass == pass && plan.has_step(at_); };
-    while (goes_on()) {
-      const std::int64_t fragments = strategy().fragments();
-      const SwarmRounds::Turn turn = rounds.begin_step(
-          plan, at_, strategy().steps_per_timed_round().value_or(0), callbacks_.any_is_busy());
-      const auto fetch = [&] {
-        return std::optional(train.fetch_lot(turn.lot, plan.shape_at(at_).batch_size));
-      };
-      BatchResults results;
-      StepReport report =
-          take_step({plan, turn.at, turn.data_rank, last_step_}, train, fetch, results).value();
-      note(report, results);
-      std::int64_t steps = rounds.end_step(plan, at_, fragments);
-      if (rounds.has_said_goodbye()) world().swarm()->leave();
-      for (; steps > 0 && goes_on(); --steps) {
-        rounds.advance(plan, at_);
-        if (follow_seats(plan)) time_schedules(plan);
-        report.step = at_.step;
-        if (!rounds.has_said_goodbye()) announce(report);
-      }
-      if (strategy().stopping() || rounds.has_said_goodbye()) return PassEnd::stopped;
-    }
-    return PassEnd::reached;
-  }
-
-  /// Returns whether the plan has changed. There is no seat while all members are leaving.
-  bool follow_seats(RunPlan& plan) const {
-    if (dealer_.seats() == 0 || dealer_.seats() == plan.ranks()) return false;
-    plan = plan.with(options_, dealer_.seats());
-    return true;
   }
 
   void time_schedules(const RunPlan& plan) {
