@@ -193,11 +193,8 @@ class Anchor {
   /// returns. It does so by skipping the outer step, so that an average without writes needs no flight for
   /// that.
   [[nodiscard]] Channel& call_for_comparison() {
-    noting_failure([this] {
-      // The public `step` would offer a swarm's newcomers the outer strategy alone.
-      outer_.queue_step({.skip = true}, outer_.optimizer(), [](StepContext<T, D>& /*step*/) {});
-      outer_.wait();
-    });
+    noting_failure(
+        [this] { step_outer({.skip = true}, outer_.optimizer(), [](StepContext<T, D>& /*step*/) {}); });
     return outer_.pipeline().channel();
   }
 
@@ -316,15 +313,21 @@ class Anchor {
     outcome_ = Outcome();
   }
 
+  /// The public `step` would offer a swarm's newcomers the outer strategy alone.
+  StepResult step_outer(const StepOptions& options, const Outer& optimizer,
+                        FunctionRef<void(StepContext<T, D>&)> inspect) {
+    outer_.queue_step(options, optimizer, inspect);
+    return outer_.wait();
+  }
+
   /// Ranks weigh by the samples that they have learnt from.
   void average(const Outer& optimizer) {
     const double to_centre = find_deltas(outer_.pipeline().device());
     if (swarm() != nullptr && merging_.most_samples() > 0) merge_inheritance(outer_.pipeline().device());
     double to_mean = 0;
     const auto take_step = [&, this] {
-      outer_.queue_step(launch_.options, optimizer,
+      return step_outer(launch_.options, optimizer,
                         [&, this](StepContext<T, D>& step) { to_mean = distance_to_mean(step); });
-      return outer_.wait();
     };
     StepResult result = take_step();
     if (outer_.pipeline().context().agreement.skipped()) {
