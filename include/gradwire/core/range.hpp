@@ -41,6 +41,12 @@ struct Range {
   /// The same indices, counted from the first of a range that holds them.
   [[nodiscard]] constexpr Range within(Range outer) const { return {begin - outer.begin, end - outer.begin}; }
 
+  /// Those of `other`'s indices that lie in this range, counted from its first.
+  [[nodiscard]] constexpr Range offsets_of(Range other) const {
+    const Range part = intersect(other);
+    return part.empty() ? Range{} : part.within(*this);
+  }
+
   template <class T>
   [[nodiscard]] constexpr std::span<T> of(std::span<T> all) const {
     return all.subspan(begin, size());

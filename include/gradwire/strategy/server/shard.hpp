@@ -130,10 +130,7 @@ class Shard {
   }
 
   /// The part of a range of the flat layout that lies in this shard, counted from the shard's start.
-  [[nodiscard]] Range within(Range flat) const {
-    const Range part = range_.intersect(flat);
-    return part.empty() ? Range{} : Range{part.begin - range_.begin, part.end - range_.begin};
-  }
+  [[nodiscard]] Range within(Range flat) const { return range_.offsets_of(flat); }
 
  private:
   const ServerConfig* config_;

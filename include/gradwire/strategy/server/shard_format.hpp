@@ -64,9 +64,8 @@ class ShardFormat {
     convert<T>(host, values, sums.span());
     const std::size_t kept = push.decode_add(host, pushed.message, step, weight, sums.span());
     for (std::size_t i = 0; i < pushed.used.size(); ++i) {
-      const Range part = range.intersect(layout_->tensors[i].range);
-      if (pushed.used[i] != 0 && !part.empty())
-        convert<T>(host, part.within(range).of(sums.span()), part.within(range).of(values));
+      const Range part = range.offsets_of(layout_->tensors[i].range);
+      if (pushed.used[i] != 0) convert<T>(host, part.of(sums.span()), part.of(values));
     }
     return kept;
   }
