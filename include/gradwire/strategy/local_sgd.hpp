@@ -337,8 +337,13 @@ class LocalSgd {
       local_->share_agreed_writes(anchor_->call_for_comparison(), anchor_->values(),
                                   [this](std::size_t index) { anchor_->forgive(index); });
     };
-    if (!local_->patch().empty())
-      swarm() != nullptr&& options_.delay > 0 ? swarm()->as_in_background(compare_writes) : compare_writes();
+    if (!local_->patch().empty()) {
+      if (swarm() != nullptr && options_.delay > 0) {
+        swarm()->as_in_background(compare_writes);
+      } else {
+        compare_writes();
+      }
+    }
     if (anchor_->pay_what_is_owed()) local_->show_own();
     try {
       anchor_->launch({fragment, StepOptions{.samples = schedule_.take_turn(fragment), .stop = stop}},
