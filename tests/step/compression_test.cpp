@@ -349,6 +349,19 @@ TEST_CASE("a codec that derives from a built-in one is used as it is") {
   });
 }
 
+TEST_CASE("a selector that derives from a built-in one keeps its own select in second place of a chain") {
+  const auto check = [](const auto& codec) {
+    gw::run_threads(2, [&](gw::AnyBackend& world) {
+      Model model({8});
+      std::iota(model.g.begin(), model.g.end(), 1.0f);
+      gw::GradientSync(world, model.params, codec).average();
+      CHECK(Floats(model.g.begin(), model.g.end()) == Floats{0, 0, 0, 0, 5, 6, 0, 0});
+    });
+  };
+  check(gw::TopK{0.5} | First{{0.5}});
+  check(gw::AnyCodec(gw::Threshold{5} | First{{0.5}}));
+}
+
 TEST_CASE("a sparse mean is right when one rank's message is much longer than the others'") {
   gw::run_threads(8, [](gw::AnyBackend& world) {
     Model model({1'000'000});

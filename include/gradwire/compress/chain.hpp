@@ -123,7 +123,7 @@ struct Chain {
                                          ". Add so large a tensor in parts."));
     }
     const std::size_t most = selector.max_kept(count);
-    return head_bytes(most, count) + codec.max_bytes(most);
+    return head_bytes(most, count) + detail::unsliced(codec).max_bytes(most);
   }
 
   template <Device D>
@@ -181,7 +181,8 @@ struct Chain {
     detail::require_room(std::min(indices.size(), kept.size()), count);
     detail::IndexCode(count, length)
         .decode(device, detail::elements_in<const std::uint32_t>(message).subspan(1), indices.first(count));
-    detail::decode(device, codec, message.subspan(head_bytes(count, length)), kept.first(count));
+    detail::decode(device, detail::unsliced(codec), message.subspan(head_bytes(count, length)),
+                   kept.first(count));
     return count;
   }
 
@@ -219,7 +220,7 @@ struct Chain {
     if constexpr (std::same_as<D, Host>) detail::require_rising(indices.span().first(count), length);
     detail::IndexCode(count, length).encode(device, indices.span(), words.subspan(1));
     const std::span<const float> chosen = kept.span().first(count);
-    return head + codec.encode(device, chosen, message.subspan(head), seed);
+    return head + detail::unsliced(codec).encode(device, chosen, message.subspan(head), seed);
   }
 };
 

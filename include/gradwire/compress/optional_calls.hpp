@@ -60,6 +60,16 @@ auto as_codec(C codec) {
   }
 }
 
+/// `as_codec`, but with no copy of a codec that is not a selector.
+template <class C>
+decltype(auto) unsliced(const C& codec) {
+  if constexpr (LoneSelector<C>) {
+    return as_codec(codec);
+  } else {
+    return codec;
+  }
+}
+
 template <class C, Device D>
 void decode(D& device, const C& codec, std::span<const std::byte> message, std::span<float> values) {
   if constexpr (Overwrites<C, D>) {
