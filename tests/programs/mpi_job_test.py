@@ -65,8 +65,9 @@ class MpiJob(unittest.TestCase):
 
     def test_workers_of_a_server_finish_without_one_that_has_left_or_is_stuck(self):
         self.assertEqual(run(JOB, "server", "return", processes=4), (0, "finished on 2 workers\n"))
-        status, output = run(JOB, "server", "stall", processes=4, timeout=60, GRADWIRE_TIMEOUT_S="4")
-        self.assertNotEqual(status, 0)
+        # The stuck worker sleeps past the timeout. MPICH's launcher kills it, but does not always report that in its status.
+        _, output = run(JOB, "server", "stall", processes=4, timeout=60, GRADWIRE_TIMEOUT_S="4")
+        self.assertIn("carry on without rank 1", output)
         self.assertIn("finished on 2 workers", output)
 
     def test_ranks_disagree(self):
