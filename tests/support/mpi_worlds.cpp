@@ -15,9 +15,9 @@ namespace {
 constexpr int processes = 7;
 
 /// MPI_Barrier would spin, and take the cores from the ranks at work.
-void wait_for_all() {
+void wait_for_all(MPI_Comm ranks = MPI_COMM_WORLD) {
   MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Ibarrier(MPI_COMM_WORLD, &request);
+  MPI_Ibarrier(ranks, &request);
   for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -46,6 +46,7 @@ void test::on_every_backend(const Body& body, const Worlds& worlds) {
         if (MPI_Comm comm = first_ranks(size); comm != MPI_COMM_NULL) {
           gw::Mpi world{comm, worlds.options};
           gw::AnyBackend backend = on_ring ? gw::AnyBackend(gw::Ring{world}) : gw::AnyBackend(world);
+          wait_for_all(comm);  // A test's fault must not reach a slow rank in its constructor.
           run_labelled(body, backend, on_ring ? "Ring over Mpi" : "Mpi");
         }
       } catch (const Quit&) {  // NOLINT(bugprone-empty-catch): see Quit
