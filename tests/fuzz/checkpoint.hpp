@@ -23,6 +23,8 @@ class Run {
     } catch (const gw::Error&) {
       require(hash() == before, "a load that was refused has changed the run");
     }
+    // A file that was signed anew may bring a rate that no save would write, and that the next call refuses.
+    dp_.optimizer() = gw::Adam{};
   }
 
  private:
