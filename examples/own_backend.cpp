@@ -52,6 +52,8 @@ void run_rank(Post post) {
 
 int main() {
   PostOffice office;
-  const std::jthread second(run_rank, Post{office, 1, 3}), third(run_rank, Post{office, 2, 3});
+  std::thread second(run_rank, Post{office, 1, 3}), third(run_rank, Post{office, 2, 3});
   run_rank(Post{office, 0, 3});
+  second.join();
+  third.join();
 }
