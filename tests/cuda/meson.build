@@ -31,7 +31,9 @@ endif
 emulated = static_library('emulated', emulated_sources, dependencies: [emulator_dep, network_dep], override_options: emulated_options)
 emulated_tests = executable('emulated_tests', gpu_main, counted_new,
   dependencies: emulator_dep, link_whole: emulated, link_with: thread_worlds, override_options: emulated_options)
-test('emulated', emulated_tests, args: '--test-suite-exclude=long', suite: ['emulated', 'emulated-short'], timeout: long)
+# Under the thread sanitizer the emulator keeps threads, and a child of such a process may start none.
+without_forks = get_option('b_sanitize') == 'thread' ? ['--source-file-exclude=*processes_test*'] : []
+test('emulated', emulated_tests, args: ['--test-suite-exclude=long', without_forks], suite: ['emulated', 'emulated-short'], timeout: long)
 test('emulated, long', emulated_tests, args: '--test-suite=long', suite: 'emulated-long', timeout: long)
 
 if mpi_dep.found()
