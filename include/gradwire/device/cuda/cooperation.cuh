@@ -5,7 +5,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
+#include "gradwire/core/math.hpp"
 #include "gradwire/device/cuda/runtime.cuh"
 
 namespace gradwire::detail {

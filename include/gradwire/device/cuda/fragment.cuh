@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "gradwire/core/dtype.hpp"
 #include "gradwire/device/cuda/runtime.cuh"
 
 namespace gradwire::detail {
