@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradwire/comm/backend.hpp"
 #include "gradwire/swarm/member_view.hpp"
 #include "gradwire/swarm/roll_call.hpp"
 #include "gradwire/swarm/step_figures.hpp"

@@ -7,6 +7,8 @@
 #include <set>
 #include <string>
 
+#include "gradwire/core/packet.hpp"
+#include "gradwire/core/state.hpp"
 #include "gradwire/step/replica_check.hpp"
 
 namespace gradwire::detail {
