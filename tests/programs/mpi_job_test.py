@@ -150,10 +150,12 @@ class MpiJob(unittest.TestCase):
         self.assertIn("rank 0 waited in step for rank 2, which may be a deadlock. Meanwhile rank 2 waited in serve for rank 1.", output)
 
     def test_a_forked_child_that_ends_leaves_the_job_alone(self):
+        # A child can free neither MPI's memory nor that of its parent's threads.
+        settings = {"processes": 3, "timeout": 60, "LSAN_OPTIONS": "detect_leaks=0"}
         for hosts in {}, {"MPIR_CVAR_NOLOCAL": "1"}:
             with self.subTest(hosts=hosts):
-                self.assertEqual(run(JOB, "fork", processes=3, timeout=60, **hosts), (0, "finished on 3 ranks\n"))
-                self.assertEqual(run(JOB, "server", "fork", processes=3, timeout=60, **hosts), (0, "finished on 2 workers\n"))
+                self.assertEqual(run(JOB, "fork", **settings, **hosts), (0, "finished on 3 ranks\n"))
+                self.assertEqual(run(JOB, "server", "fork", **settings, **hosts), (0, "finished on 2 workers\n"))
 
     def test_a_forked_child_does_not_hide_its_parents_death(self):
         # The child would live for 40 s.

@@ -9,10 +9,12 @@
 #include <memory>
 #include <span>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "gradwire/comm/link.hpp"
 #include "gradwire/comm/transport/mpi/session.hpp"
+#include "gradwire/comm/transport/never_free.hpp"
 
 namespace gradwire::detail {
 
@@ -79,7 +81,7 @@ class MessageQueue {
       if (request == MPI_REQUEST_NULL) continue;
       if (may_be_called) MPI_Request_free(&request);
       request = MPI_REQUEST_NULL;
-      static_cast<void>(buffers_.release());
+      if (buffers_) never_free(std::move(buffers_));
     }
     pieces_.clear();
     done_ = posted_ = oldest_ = 0;

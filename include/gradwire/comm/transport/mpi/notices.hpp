@@ -11,10 +11,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradwire/comm/deadline.hpp"
 #include "gradwire/comm/transport/mpi/session.hpp"
+#include "gradwire/comm/transport/never_free.hpp"
 
 namespace gradwire::detail {
 
@@ -33,7 +35,7 @@ class MpiNotices {
 
   /// MPI may still read the notices that have not left, so their memory is never freed.
   ~MpiNotices() {
-    if (!outgoing_->empty()) static_cast<void>(outgoing_.release());
+    if (!outgoing_->empty()) never_free(std::move(outgoing_));
   }
 
   /// Does not wait.

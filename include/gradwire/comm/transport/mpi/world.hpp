@@ -10,10 +10,12 @@
 #include <memory>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "gradwire/comm/posix/after_fork.hpp"
 #include "gradwire/comm/transport/mpi/notices.hpp"
+#include "gradwire/comm/transport/never_free.hpp"
 #include "gradwire/core/function_ref.hpp"
 
 namespace gradwire::detail {
@@ -46,7 +48,7 @@ class MpiWorld {
         probe_link(answers->probe, deadline);
     } catch (...) {
       // A collective cannot be cancelled, and writes its answer whenever the late rank comes.
-      static_cast<void>(answers.release());
+      never_free(std::move(answers));
       throw;
     }
     hosts_ = std::move(answers->hosts);

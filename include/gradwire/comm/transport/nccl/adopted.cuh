@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "gradwire/comm/transport/nccl/communicator.cuh"
+#include "gradwire/comm/transport/never_free.hpp"
 #include "gradwire/device/cuda.cuh"
 
 namespace gradwire::detail {
@@ -41,8 +42,8 @@ GRADWIRE_COLD inline std::shared_ptr<Communicator> duplicate(ncclComm_t theirs, 
     while (gpu.queue().busy()) deadline.wait_for(Deadline::gpu);
   } catch (...) {
     // Freeing would wait for the broadcast, which only the caller may abort.
-    [[maybe_unused]] const auto* const leaked = room.release();
-    throw;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
+    never_free(std::move(room));
+    throw;
   }
   gpu.download(shared, std::as_writable_bytes(std::span(&id, 1)));
 
