@@ -161,6 +161,8 @@ gw::detail::Agreement Job::agreement() const {
 }
 
 OutputLock Job::join(gw::AnyBackend& world) const {
+  // Until the ranks have met there is nothing to save, so a signal ends the process at once.
+  if (settings_.trains() && (!settings_.no_checkpoints || world.swarm())) catch_stop_signals();
   if (world.is_newcomer()) return {};
   gw::detail::Agreement all = agreement();
   all.add("--resume", settings_.resume ? "it on" : "it off");

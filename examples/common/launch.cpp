@@ -123,11 +123,7 @@ int run_program(const std::string& name, const std::function<std::optional<int>(
   Settings settings;
   settings.program = name;
   if (const std::optional<int> status = parse(settings)) return *status;
-  launch(settings, [&](const Settings& resolved) {
-    std::unique_ptr<Job> job = make_job(resolved);
-    if (resolved.trains() && (!resolved.no_checkpoints || resolved.backend == "swarm")) catch_stop_signals();
-    return job;
-  });
+  launch(settings, make_job);
   return stop_signal == 0 ? 0 : 128 + stop_signal;
 } catch (const gw::Error& error) {
   complain(error.what());

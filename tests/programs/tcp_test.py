@@ -60,6 +60,11 @@ def free_ports(count):
     raise AssertionError("no port is free")
 
 
+def listens(port):
+    with socket.socket() as caller:
+        return caller.connect_ex(("127.0.0.1", port)) == 0
+
+
 def end_job(job):
     """A launcher needs SIGTERM to end its ranks, and a job that a failed test has stopped needs more."""
     with job:
@@ -95,6 +100,16 @@ class OnLoopback(TcpCase):
         self.has_the_bits_of_threads(3)
         self.assertNotIn(SECRET, output)
         self.assertEqual([file for file in self.out.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()], [])
+
+    def test_one_signal_ends_a_process_that_waits_for_the_others(self):
+        for flags in ["--ranks", 2, "--address"], ["--backend", "swarm", "--min-ranks", 2, "--listen"]:
+            port = free_ports(1)
+            with self.subTest(flags):
+                job = self.start(*self.command(*flags, f"127.0.0.1:{port}"), GRADWIRE_SECRET=SECRET)
+                while job.poll() is None and not listens(port):
+                    time.sleep(0.02)
+                job.terminate()
+                self.assertEqual(job.wait(timeout=20), -signal.SIGTERM)
 
     def test_a_plain_environment_with_a_server_and_a_resume(self):
         world = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1))}
