@@ -80,6 +80,7 @@ on_threads_only = [
   'step/per_host_test.cpp',
   'step/tiles_test.cpp',
   'step/traffic_test.cpp',
+  'swarm/backlog_test.cpp',
   'swarm/deaths_test.cpp',
   'swarm/features_test.cpp',
   'swarm/joins_test.cpp',

@@ -8,13 +8,12 @@
 #pragma once
 
 #include <algorithm>
-#include <deque>
-#include <numeric>
 #include <set>
 #include <string>
 #include <utility>
 
 #include "gradwire/step/trainee.hpp"
+#include "gradwire/swarm/backlog.hpp"
 #include "gradwire/swarm/node.hpp"
 #include "gradwire/swarm/state_transfer.hpp"
 
@@ -32,7 +31,7 @@ class Sponsor {
   /// Within `Node::use`.
   static bool has_applicant(Node& node) { return applicant_at(node) != node.contacts().end(); }
 
-  [[nodiscard]] bool wants_records() const { return snapshot_bytes_ > 0 && !has_sent_digest_; }
+  [[nodiscard]] bool wants_records() const { return backlog_.has_snapshot() && !has_sent_digest_; }
 
   /// At the start of a step, or among founders without a `trainee`.
   GRADWIRE_COLD void take_application(Node& node, Trainee* trainee) {
@@ -49,24 +48,21 @@ class Sponsor {
         contact.courier.send({Letter::Kind::refusal, Packet(trainee->settings().facts())});
       }
     });
-    if (newcomer_ == 0 || trainee == nullptr || !trainee->replays() || snapshot_bytes_ > 0) return;
+    if (newcomer_ == 0 || trainee == nullptr || !trainee->replays() || backlog_.has_snapshot()) return;
     Packet snapshot = pack(*trainee, [](const State& /*state*/) { return Packing::whole; });
-    snapshot_bytes_ = snapshot.bytes().size();
+    backlog_.add_snapshot(snapshot.bytes().size());
     send(node, {Letter::Kind::snapshot, std::move(snapshot)});
   }
 
-  void record(Node& node, Packet step) { send(node, {Letter::Kind::record, std::move(step)}); }
+  void record(Node& node, Packet step) {
+    backlog_.add(step.bytes().size());
+    send(node, {Letter::Kind::record, std::move(step)});
+  }
 
-  /// Within `Node::use`: the newcomer for whom the members should wait now, if any. That is one who has
-  /// nearly caught up, or whose records have come to weigh more than the state.
+  /// Within `Node::use`: the newcomer for whom the members should wait now, if any.
   MemberId ready(Node& node) {
-    constexpr std::size_t little = 256 << 10;
-    if (newcomer_ == 0 || !read_letters(node) || unconfirmed_.empty()) return newcomer_;
-    const std::size_t behind = std::reduce(unconfirmed_.begin(), unconfirmed_.end());
-    const bool has_snapshot = confirmed_ > 0;
-    falls_behind_ = behind - (has_snapshot ? 0 : snapshot_bytes_) > std::max(snapshot_bytes_, 2 * little);
-    return falls_behind_ || (has_snapshot && behind <= std::max(2 * unconfirmed_.back(), little)) ? newcomer_
-                                                                                                  : 0;
+    if (newcomer_ == 0 || !read_letters(node)) return 0;
+    return backlog_.is_short() || backlog_.is_hopeless() ? newcomer_ : 0;
   }
 
   /// Goes on with the entry of `newcomer` for a moment. The first call asks `extras` for what else it is to
@@ -75,7 +71,7 @@ class Sponsor {
                                 int rank) {
     if (newcomer != newcomer_) return Entry::failed;
     if (!std::exchange(has_sent_digest_, true)) {
-      if (falls_behind_)
+      if (backlog_.is_hopeless())
         wait_policy_.warn(rank, "a newcomer cannot catch up with the run, so the members wait for it.");
       send_digest(node, trainee, extras());
     }
@@ -85,7 +81,7 @@ class Sponsor {
       });
       if (newcomer_ == 0) return Entry::failed;
       if (!wants_) continue;
-      if (wants_->empty() && unconfirmed_.empty()) return Entry::done;
+      if (wants_->empty() && backlog_.empty()) return Entry::done;
       if (!wants_->empty() && trainee != nullptr) send_patch(node, *trainee, rank);
     }
     return Entry::under_way;
@@ -107,7 +103,6 @@ class Sponsor {
   }
 
   void send(Node& node, Letter letter) {
-    if (letter.kind != Letter::Kind::digest) unconfirmed_.push_back(letter.body.bytes().size());
     node.use([&, this] {
       if (Contact* contact = node.correspondent(newcomer_)) contact->courier.send(std::move(letter));
     });
@@ -134,6 +129,7 @@ class Sponsor {
     if (patch.bytes().size() > 1 << 20)
       wait_policy_.warn(rank, text("the members wait while a newcomer gets ", patch.bytes().size() >> 20U,
                                    " MiB that it cannot replay."));
+    backlog_.add(patch.bytes().size());
     send(node, {Letter::Kind::patch, std::move(patch)});
   }
 
@@ -147,9 +143,8 @@ class Sponsor {
     if (std::exchange(moved_, contact->courier.moved()) != moved_) moved_at_ = clock_.now();
     for (; !contact->letters.empty(); contact->letters.pop_front()) {
       Letter& letter = contact->letters.front();
-      if (letter.kind == Letter::Kind::receipt && !unconfirmed_.empty()) {
-        unconfirmed_.pop_front();
-        ++confirmed_;
+      if (letter.kind == Letter::Kind::receipt) {
+        backlog_.confirm_oldest();
       } else if (letter.kind == Letter::Kind::wants) {
         for (wants_.emplace(); !letter.body.exhausted();) wants_->insert(letter.body.take_all());
       }
@@ -165,10 +160,8 @@ class Sponsor {
   WaitPolicy wait_policy_;
   RunningClock clock_{longest_stall};
   MemberId newcomer_ = 0;
-  std::size_t snapshot_bytes_ = 0;
-  std::deque<std::size_t> unconfirmed_;  ///< The lengths of the letters that have no receipt yet.
-  std::size_t confirmed_ = 0;
-  bool falls_behind_ = false, has_sent_digest_ = false;
+  Backlog backlog_;
+  bool has_sent_digest_ = false;
   std::optional<std::set<std::string>> wants_;
   std::uint64_t moved_ = 0;
   Seconds moved_at_{};
