@@ -184,6 +184,72 @@ TEST_CASE("the folder of an earlier job does not count, and a draft that was not
   CHECK(says(warnings.take(), "from the host of rank 1"));
 }
 
+TEST_CASE("a checkpoint that only some hosts have committed outlives a failed save of the same step") {
+  for (const bool in_background : {true, false}) {
+    const Folder root;
+    const auto rank = [&](gw::AnyBackend& world) {
+      const fs::path own = path_on(root, {0, 1, 2}, world);
+      Mixed saved(world, 2), resumed(world, 0);
+      gw::Checkpoints checkpoints(own);
+      checkpoints.start_save(saved.dp, 2);
+      checkpoints.wait();
+      if (world.rank() > 0) fs::rename(own / "step-000000002", own / "step-000000002.gradwire-new");
+
+      checkpoints.resume(resumed.dp);
+      resumed.w[0] = nan();
+      const auto save_again = [&] {
+        in_background ? checkpoints.start_save(resumed.dp, 2) : checkpoints.save(resumed.dp, 2);
+        checkpoints.wait();
+      };
+      check_error(save_again, {"is not finite"});
+      checkpoints.resume(resumed.dp);
+      CHECK((resumed.all() == saved.all()));
+    };
+    WarningLog warnings;
+    gw::run_threads(3, rank, warnings.options());
+    CHECK(warnings.take() == "");
+  }
+}
+
+TEST_CASE("a best checkpoint that only some hosts have committed is loaded, and the next fit commits it") {
+  for (const int steps : {3, 4}) {  // An epoch has two.
+    const Folder root;
+    const auto rank = [&](gw::AnyBackend& world) {
+      const fs::path own = path_on(root, {0, 1}, world);
+      const auto fit_to = [&](int last) {
+        Job job(world, {.batch_size = 1, .steps = last});
+        gw::Checkpoints checkpoints(own, {.best = gw::Watch{}});
+        job.trainer.add(checkpoints);
+        checkpoints.resume(job.trainer);
+        job.trainer.fit(Floats(4, 10), Floats{10});
+      };
+      const auto step_in = [&](const char* name) {
+        Job job(world, {.batch_size = 1});
+        gw::Checkpoints checkpoints(own, {.best = gw::Watch{}});
+        job.trainer.add(checkpoints);
+        gw::load(own / name, job.trainer);
+        return job.trainer.position().step;
+      };
+      fit_to(2);
+      if (world.rank() == 0) fs::copy(own / "best", root / "first");
+      fit_to(steps);
+      const Names committed = names_in(own);
+      if (world.rank() == 0) {
+        fs::remove_all(own / "best-whole-epoch");
+        fs::rename(own / "best", own / "best.gradwire-new");
+        fs::rename(root / "first", own / "best");
+      }
+      CHECK(step_in("best") == steps);
+      fit_to(steps);
+      CHECK((step_in("best") == steps && names_in(own) == committed));
+      if (steps == 3) CHECK(step_in("best-whole-epoch") == 2);
+    };
+    WarningLog warnings;
+    gw::run_threads(2, rank, warnings.options());
+    CHECK_FALSE(says(warnings.take(), "no host"));
+  }
+}
+
 TEST_CASE("what ranks are meant to hold alike comes from rank 0, whoever has written a copy") {
   const Folder root;
   gw::run_threads(2, [&](gw::AnyBackend& world) {

@@ -6,13 +6,16 @@
 #include <iterator>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "gradwire/io/checkpoint_store.hpp"
 #include "gradwire/io/draft.hpp"
 #include "gradwire/io/path_lock.hpp"
+#include "gradwire/io/stamps.hpp"
 #include "gradwire/train/early_stopping.hpp"
 
 namespace gradwire::detail {
@@ -52,23 +55,47 @@ class CheckpointKeeper {
   }
   void unlock() const { lock_->release(); }
 
+  /// A job that ends between the commits of its sites leaves some with a draft of what the others have
+  /// committed. This commits those drafts. All ranks call it together before any draft is dropped or
+  /// replaced, and their next `share` throws its error.
+  GRADWIRE_COLD void finish_commits(JointIo& io, const Sites& sites) const {
+    if (!sites.are_several()) return;
+    std::set<std::string> names = from_keepers(io, sites, [this](Packet& own) {
+      for (const CheckpointFolder& folder : store_.with_drafts())
+        own.put_all(folder.path().filename().string());
+    });
+    if (names.empty()) return;
+    names.insert(whole_best_name);
+    const auto key = [](std::string_view name, const std::string& id) { return text(name, "/", id); };
+    const std::set<std::string> committed = from_keepers(io, sites, [&, this](Packet& own) {
+      for (const std::string& name : names) {
+        if (const std::string id = id_in(store_.place_of(name)); !id.empty()) own.put_all(key(name, id));
+      }
+    });
+    on_keepers(io, sites, [&, this] {
+      for (const std::string& name : names) {
+        const std::string draft = id_in(folder_of(name).draft()), present = id_in(store_.place_of(name));
+        if (draft != present && committed.contains(key(name, draft)))
+          commit(io.world().channel(), name,
+                 name == best_name && committed.contains(key(whole_best_name, present)));
+      }
+    });
+  }
+
   /// All ranks call this together, once they have written the draft. Nothing is pruned before all sites have
   /// committed.
   GRADWIRE_COLD void carry_out(const SaveOrder& order, Draft& draft, JointIo& io, const Sites& sites) const {
     const Channel& channel = io.world().channel();
-    const auto on_keepers = [&](FunctionRef<void()> work) {
-      if (sites.keeps()) io.attempt([&] { io.block_on(0, work); });
-    };
     draft.complete();
     if (order.step && order.is_best) draft.copy_to([this] { return folder_of(best_name); });
     draft.seal();
-    on_keepers([&, this] {
+    on_keepers(io, sites, [&, this] {
       if (order.is_best) commit(channel, best_name, order.is_partial);
       if (order.step) commit(channel, order.first_name(), false);
     });
     const bool prunes = !io.share_any(!order.prunes);
     if (!order.step) return;
-    on_keepers([&, this] {
+    on_keepers(io, sites, [&, this] {
       const std::vector<Path> later = store_.later_than(*order.step);
       const std::vector<CheckpointFolder> interrupted = store_.with_drafts();
       order.tenure.require();  // So neither list has anything of the next keeper's.
@@ -103,6 +130,21 @@ class CheckpointKeeper {
  private:
   /// Holds the best whole epoch while "best" holds an epoch that was cut short.
   static constexpr const char* whole_best_name = "best-whole-epoch";
+
+  static void on_keepers(JointIo& io, const Sites& sites, FunctionRef<void()> work) {
+    if (sites.keeps()) io.attempt([&] { io.block_on(0, work); });
+  }
+
+  /// All ranks get the words that any keeper has put.
+  static std::set<std::string> from_keepers(JointIo& io, const Sites& sites, FunctionRef<void(Packet&)> put) {
+    Packet own;
+    on_keepers(io, sites, [&] { put(own); });
+    std::set<std::string> words;
+    for (Packet& packet : io.share(std::move(own))) {
+      while (!packet.exhausted()) words.insert(packet.take_all());
+    }
+    return words;
+  }
 
   /// Anything else that has the name is moved away only now that the save has succeeded.
   void commit(const Channel& channel, const std::string& name, bool keeps_whole_best) const {

@@ -61,6 +61,7 @@ class Checkpoints : public Callback {
     with_part_in(replica, order_for(replica, step), false, [&, this](const detail::SaveOrder& order) {
       detail::ForegroundSave save(replica.among_fixed_ranks(), [this] { return keeper_.place_of_probe(); });
       lock(save.io, save.sites);
+      keeper_.finish_commits(save.io, save.sites);
       const auto folder = [&, this] { return keeper_.folder_of(order.first_name()); };
       keeper_.carry_out(order, save.write(user_, folder, order.tenure), save.io, save.sites);
     });
@@ -201,6 +202,7 @@ class Checkpoints : public Callback {
     const detail::Replica writer = detail::Replica(run).among_fixed_ranks();
     detail::BackgroundSaves& background = prepare(run);
     detail::JointIo& io = background.io();
+    keeper_.finish_commits(io, background.sites());
     if (background.sites().keeps()) {
       io.attempt([&, this] {
         std::optional<BestSoFar> found = best_;
@@ -264,11 +266,15 @@ class Checkpoints : public Callback {
       const auto contents = std::make_shared<detail::Contents>(writer, user_, sites);
       const auto draft = std::make_shared<detail::Draft>(
           io, sites, [&, this] { return keeper_.folder_of(order.first_name()); }, false, order.tenure);
-      copies ? io.attempt([&] { contents->copy_to(background.room()); }) : draft->write(*contents);
+      const auto write = [contents, draft, keeper = keeper_, &io, &sites] {
+        keeper.finish_commits(io, sites);
+        draft->write(*contents);
+      };
+      copies ? io.attempt([&] { contents->copy_to(background.room()); }) : write();
       background.tells_steps = tells_steps;
-      background.start([contents, draft, copies, order, keeper = keeper_, &io, &sites] {
+      background.start([write, draft, copies, order, keeper = keeper_, &io, &sites] {
         order.tenure.exercise(io.world().channel(), [&] {
-          if (copies) draft->write(*contents);
+          if (copies) write();
           keeper.carry_out(order, *draft, io, sites);
         });
       });

@@ -33,10 +33,10 @@ class Draft {
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
 
-  /// A draft stays if another site may have committed its own, since a load then needs both. After the
-  /// tenure, its name may be that of the next keeper's.
+  /// A draft stays if another site may have committed its own, since a load then needs both. Before
+  /// `write` its name may be that of such a draft, and after the tenure that of the next keeper's.
   GRADWIRE_COLD ~Draft() {
-    if (!sites_->keeps() || durable_ || (sealed_ && !io_->in_touch())) return;
+    if (!sites_->keeps() || !started_ || durable_ || (sealed_ && !io_->in_touch())) return;
     try {
       tenure_.require();
       for (const CheckpointFolder& folder : folders_) folder.drop_draft();
@@ -236,8 +236,9 @@ class Draft {
     if (any) exchange(*io_, outgoing, incoming);
   }
 
-  void start_draft(const CheckpointFolder& folder) const {
+  void start_draft(const CheckpointFolder& folder) {
     tenure_.require();
+    started_ = true;
     folder.start_draft();
   }
 
@@ -252,7 +253,7 @@ class Draft {
   std::vector<CheckpointFolder> folders_;  ///< Is empty on a rank that cannot write.
   std::vector<RankFile> rank_files_;       ///< Of all ranks.
   std::list<Output> outputs_;
-  bool sealed_ = false, durable_ = false;
+  bool started_ = false, sealed_ = false, durable_ = false;
 };
 
 }  // namespace gradwire::detail

@@ -7,23 +7,17 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
-#include "gradwire/io/folder.hpp"
-#include "gradwire/io/format.hpp"
 #include "gradwire/io/joint_io.hpp"
-#include "gradwire/io/safetensors.hpp"
+#include "gradwire/io/stamps.hpp"
 
 namespace gradwire::detail {
 
 /// The files in which this rank has found damage, and the error of each.
 using Damage = std::map<Path, std::string>;
-
-/// The time at which a state file was saved, or 0 if it does not say.
-inline std::size_t time_of(const SafetensorsReader& state) {
-  return natural_in(state.metadata(time_key).value_or("")).value_or(0);
-}
 
 /// The files of one checkpoint, as the ranks find them together. Every rank knows each file's header, and who
 /// can read it. The `leader`'s folder decides which checkpoint that is.
@@ -51,7 +45,8 @@ class Inventory {
   static constexpr std::size_t model = 0, state = 1;  ///< Their places among the files.
 
   /// All ranks call this together. The leader is the `preferred` rank if its folder opens, and else the one
-  /// whose folder was saved last. Files with `damage` count as missing.
+  /// whose folder was saved last. A folder gives way to one that has committed its draft. Files with `damage`
+  /// count as missing.
   GRADWIRE_COLD Inventory(JointIo& io, Path path, int preferred, Damage damage)
       : io_(&io), path_(std::move(path)), damage_(std::move(damage)) {
     files_.push_back({std::string(model_file)});
@@ -74,6 +69,14 @@ class Inventory {
  private:
   enum class Finding : std::uint8_t { nothing, damaged, sound };
 
+  /// What one rank has found at its path.
+  struct Report {
+    Finding finding;
+    std::size_t time;
+    std::string words;  ///< The id of a sound checkpoint, and else the cause.
+    std::string draft;  ///< The id of a draft beside a sound checkpoint, if there is one.
+  };
+
   [[nodiscard]] std::unique_ptr<SafetensorsReader> open(const Path& path) const {
     if (const auto known = damage_.find(path); known != damage_.end()) throw DamagedFile(known->second);
     if (!is_there(path)) {
@@ -82,11 +85,6 @@ class Inventory {
                              ". For a file of weights, use load_weights."));
     }
     return std::make_unique<SafetensorsReader>(path);
-  }
-
-  /// Formats 1 and 2 have no id.
-  static std::string id_of(const SafetensorsReader& file) {
-    return std::string(file.metadata(id_key).value_or(file.metadata(header_key).value_or("")));
   }
 
   void open_common(const Path& folder) {
@@ -124,29 +122,32 @@ class Inventory {
     own.put(finding);
     own.put(finding == Finding::sound ? time_of(*files_[state].local) : 0);
     own.put_all(finding == Finding::sound ? id_of(*files_[state].local) : cause);
+    own.put_all(finding == Finding::sound ? id_in(folder_->draft()) : "");
     return own;
   }
 
   void choose_leader(int preferred) {
-    std::vector<Packet> packets = io_->share(look_for_common());
-    std::string cause;
-    std::optional<std::size_t> latest;
-    std::optional<std::string> first_damage;
-    for (int rank = 0; rank < io_->size(); ++rank) {
-      Packet& packet = packets[static_cast<std::size_t>(rank)];
-      const auto found = packet.take<Finding>();
-      const auto saved_at = packet.take<std::size_t>();
-      const std::size_t time = rank == preferred ? SIZE_MAX : saved_at;
-      const std::string words = packet.take_all();
-      if (rank == 0) cause = words;
-      if (found == Finding::damaged && !first_damage) first_damage = words;
-      if (found != Finding::sound || (latest && time <= *latest)) continue;
-      latest = time;
-      leader_ = rank;
-      id_ = words;
+    std::vector<Report> reports;
+    for (Packet& packet : io_->share(look_for_common()))
+      reports.push_back(
+          {packet.take<Finding>(), packet.take<std::size_t>(), packet.take_all(), packet.take_all()});
+    const auto at = [&](int rank) -> const Report& { return reports[static_cast<std::size_t>(rank)]; };
+    const auto standing = [&](int rank) {
+      return std::tuple(at(rank).finding == Finding::sound, rank == preferred, at(rank).time);
+    };
+    for (int rank = 1; rank < io_->size(); ++rank) {
+      if (standing(rank) > standing(leader_)) leader_ = rank;
     }
-    if (!latest) first_damage ? throw DamagedFile(*first_damage) : throw Error(cause);
-    if (first_damage) complaints_.push_back(*first_damage);
+    const auto damaged = std::ranges::find(reports, Finding::damaged, &Report::finding);
+    if (at(leader_).finding != Finding::sound)
+      damaged != reports.end() ? throw DamagedFile(damaged->words) : throw Error(at(0).words);
+    if (damaged != reports.end()) complaints_.push_back(damaged->words);
+
+    const Report& chosen = at(leader_);
+    const auto ahead = std::ranges::find(reports, chosen.draft, &Report::words);
+    if (ahead != reports.end() && chosen.draft != chosen.words)
+      leader_ = static_cast<int>(ahead - reports.begin());
+    id_ = at(leader_).words;
   }
 
   /// A site that a kill kept from committing has the files in its draft, and one that has gone on may have
@@ -158,11 +159,7 @@ class Inventory {
     files_[state].local = nullptr;
     for (const Path& folder :
          folder_ ? std::vector{folder_->path(), folder_->retired(), folder_->draft()} : std::vector<Path>()) {
-      try {
-        if (!holds_checkpoint(folder) || id_of(SafetensorsReader(folder / state_file)) != id_) continue;
-      } catch (const Error&) {
-        continue;
-      }
+      if (id_in(folder) != id_) continue;
       try {
         open_common(folder);
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the leader has these two files

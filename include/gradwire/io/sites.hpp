@@ -63,6 +63,7 @@ class Sites {
   [[nodiscard]] bool can_write(int rank) const { return at(rank).writes; }
   /// Whether this rank is a keeper.
   [[nodiscard]] bool keeps() const { return keeper_of(rank_) == rank_; }
+  [[nodiscard]] bool are_several() const { return keeper_after(0) != 0; }
 
   /// The keeper of the next site, which is on another host if any is. With one site, it is the same.
   [[nodiscard]] int keeper_after(int keeper) const {
