@@ -9,6 +9,8 @@ using namespace test;
 
 namespace {
 
+constexpr float largest_value = std::numeric_limits<float>::max();
+
 /// All ranks draw the same.
 class Dice {
  public:
@@ -52,12 +54,11 @@ class Dice {
 };
 
 void check_promises(gw::AnyBackend& world, std::uint64_t seed) {
-  constexpr float largest = std::numeric_limits<float>::max();
   Dice dice(seed);
   Model model(dice.sizes());
   const std::size_t count = model.g.size();
   const std::string spec = dice.spec();
-  const float peak = dice.one_of({1e-42f, 1e-37f, 1e-20f, 1.0f, 3.0f, 7e4f, 1e20f, 1e34f, largest});
+  const float peak = dice.one_of({1e-42f, 1e-37f, 1e-20f, 1.0f, 3.0f, 7e4f, 1e20f, 1e34f, largest_value});
   INFO("seed ", seed, ", ", spec, ", values up to ", peak);
   gw::GradientSync sync(world, model.params, gw::parse_codec(spec),
                         {.seed = seed, .bucket_bytes = dice.one_of({1, 5000, 1 << 20}), .feedback = true});
@@ -74,7 +75,7 @@ void check_promises(gw::AnyBackend& world, std::uint64_t seed) {
     const bool applied = sync.average().applied;
     CHECK(same_on_all_ranks(world, model.g));
     CHECK(same_on_all_ranks(world, std::vector<int>{applied}));
-    CHECK((applied || peak == largest));  // Only then can float itself overflow.
+    CHECK((applied || peak == largest_value));  // Only then can float itself overflow.
     if (!applied) CHECK(all_state(sync) == before);
     for (std::size_t i = 0; i < count && applied; ++i) owed[i] += mean[i] - double{model.g[i]};
   }
@@ -101,4 +102,30 @@ TEST_CASE("so it is on many more" * doctest::test_suite("soak")) {
         for (std::uint64_t seed = 25; seed < 500; ++seed) check_promises(world, 1000 * size_of(world) + seed);
       },
       {.sizes = {1, 2, 3, 4, 5, 6, 7}, .built_in_only = true, .over_tcp = false});
+}
+
+TEST_CASE(
+    "all ranks skip a step of PowerSgd whose residual overflows, though their votes have left by then") {
+  const auto rank = [](gw::AnyBackend& world) {
+    Model model({400});
+    gw::GradientSync sync(world, model.params, gw::PowerSgd{.rank = 1}, {.dense_below = 0});
+    const auto check_skipped = [&] {
+      const std::vector<std::byte> before = all_state(sync);
+      CHECK_FALSE(sync.average().applied);
+      CHECK(all_state(sync) == before);
+      model.fill_gradient(0);
+    };
+    // The first elements cancel. The factors have a value in their place, and so one rank's residual
+    // overflows.
+    model.g[0] = std::array{largest_value, -largest_value, 0.0f}[rank_of(world)];
+    model.g[1] = model.g[20] = model.g[21] = 1e36f;
+    check_skipped();
+
+    // Every 320th step takes the mean of the residuals, and here their sum overflows.
+    for (int step = 1; step < 320; ++step) CHECK(sync.average().applied);
+    for (std::size_t row = 0; row < 20; ++row) model.g[21 * row] = 1.3e38f;
+    check_skipped();
+    CHECK(sync.average().applied);
+  };
+  on_every_backend(rank, {.sizes = {3}, .built_in_only = true});
 }

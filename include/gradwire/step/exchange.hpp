@@ -54,8 +54,9 @@ class Exchange {
 
   /// Encodes a bucket and sends it on its way. Its mean is complete once the scheduler has been drained.
   virtual void submit(std::size_t bucket) = 0;
-  /// Work that is too rare to be pipelined, once all means are complete.
-  virtual void conclude() {}
+  /// Work that is too rare to be pipelined, once all means are complete. It returns true, on all ranks
+  /// alike, if some may have found a fault since `unreported` fell to 0.
+  [[nodiscard]] virtual bool conclude() { return false; }
 
   /// Writes a tile of a mean that is neither plain nor sparse. Several threads may call it at once.
   virtual void expand(D& /*worker*/, std::size_t /*tile*/, std::span<float> /*values*/) const {}

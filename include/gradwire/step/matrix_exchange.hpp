@@ -74,16 +74,21 @@ class MatrixExchange final : public Exchange<T, D> {
   /// Only the mean of the ranks' residuals is ever delivered. Where ranks' gradients differ in the same way
   /// at every step, the residuals drift apart, and their mean loses its precision. So now and then all ranks
   /// take that mean, which adds a thirty-second to what the steps between have sent.
-  void conclude() override {
+  [[nodiscard]] bool conclude() override {
+    bool may_have_overflowed = has_huge_mean();
     for (std::size_t index = 0; index < arrays_.size() && !is_dense_step(); ++index) {
       const std::span<float> residual = step->feedback[index].residual.next();
       if (residual.empty() || !step->agreement.uses_any(step->bucket(index))) continue;
       std::size_t sent = 0;
       for (std::size_t round = 0; round < rounds(); ++round) sent += array(index, round).size();
       const auto period = static_cast<std::int64_t>(32 * residual.size() / sent);
-      if (period > 0 && (step->applied_steps + 1) % period == 0)
-        step->channel->device().all_reduce(std::as_writable_bytes(residual), mean_);
+      if (period == 0 || (step->applied_steps + 1) % period != 0) continue;
+      step->channel->device().all_reduce(std::as_writable_bytes(residual), mean_);
+      weigh(step->device, residual, 1, {}, residual,
+            &step->votes.findings(step->bucket(index).tiles.begin)->faults);
+      may_have_overflowed = true;
     }
+    return may_have_overflowed;
   }
 
   void expand(D& worker, std::size_t tile, std::span<float> values) const override {
@@ -102,6 +107,12 @@ class MatrixExchange final : public Exchange<T, D> {
   [[nodiscard]] bool is_dense_step() const { return step->applied_steps < step->codec.dense_steps; }
   [[nodiscard]] Factors factors_of(const Member& member) const {
     return std::span(factors_[member.slot]).first(rounds());
+  }
+
+  /// A finite input less the mean overflows only where the mean is 2^103 or more, which is half a unit in the
+  /// last place of the largest float. A GPU's vote comes after that subtraction in any case.
+  [[nodiscard]] bool has_huge_mean() const {
+    return VoteCounter<D>::votes_early && step->votes.common_squares() >= 0x1p205;
   }
 
   /// One round's factors of all matrices of a bucket. The last are carried to the next step.

@@ -65,8 +65,12 @@ class Stage {
     if (VoteCounter<D>::votes_early) cast();
     if (!goes_on()) return false;
     drain();
-    if (step_.codec_exchange) step_.codec_exchange->conclude();
-    if (!VoteCounter<D>::votes_early) cast();
+    const bool has_late_findings = step_.codec_exchange && step_.codec_exchange->conclude();
+    if (!VoteCounter<D>::votes_early) {
+      cast();
+    } else if (has_late_findings) {
+      step_.votes.cast_again(*step_.channel, step_.device, step_.own_weight());
+    }
     step_.votes.decide(*step_.channel, step_.device, ceiling);
     return true;
   }

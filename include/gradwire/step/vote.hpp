@@ -132,6 +132,12 @@ class VoteCounter {
     send(channel);
   }
 
+  /// Replaces a vote that has left before all findings were complete. All ranks must do so.
+  GRADWIRE_COLD void cast_again(Channel& channel, const D& device, double weight) {
+    channel.device().group().finish(ticket_);
+    cast(channel, device, weight);
+  }
+
   /// Sends what an `earlier` vote has decided, in which this rank has taken part with other ranks.
   void relay(Channel& channel, const D& device, const VoteCounter& earlier) {
     device.once(RelayVote{earlier.verdict(), earlier.checksum(), static_cast<std::uint32_t>(channel.rank()),
@@ -162,6 +168,11 @@ class VoteCounter {
   Verdict wait(Channel& channel) {
     channel.wait_while([&] { return readback_.pending(); });
     return readback_.value();
+  }
+
+  /// Only on the host. It is the same on all ranks.
+  [[nodiscard]] double common_squares() const {
+    return AllFindings{first(), count_}.sum(&Findings::common_squares);
   }
 
   // These point into the device's memory.
