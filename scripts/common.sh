@@ -11,6 +11,13 @@ cores=$(getconf _NPROCESSORS_ONLN)
 
 results=build/results
 
+# record NAME COMMAND...: runs a check, and notes among the results whether it has passed.
+record() {
+  echo "== $1"
+  "${@:2}" || { echo fail >"$results/$1.status" && return 1; }
+  echo pass >"$results/$1.status"
+}
+
 # provide FOLDER COMMAND...: runs a command that installs into the folder, unless an earlier one has finished.
 # A failure counts among the results.
 provide() {
