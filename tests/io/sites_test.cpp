@@ -42,6 +42,24 @@ Names with_common(std::initializer_list<const char*> parts) {
   return names;
 }
 
+/// Resumes and trains up to a step. On two ranks an epoch has two steps, and each improves on the last.
+void fit_with_best(gw::AnyBackend& world, const fs::path& folder, int last_step) {
+  Job job(world, {.batch_size = 1, .steps = last_step});
+  gw::Checkpoints checkpoints(folder, {.best = gw::Watch{}});
+  job.trainer.add(checkpoints);
+  checkpoints.resume(job.trainer);
+  job.trainer.fit(Floats(4, 10), Floats{10});
+}
+
+/// Loads one of that run's checkpoints.
+std::int64_t step_in(gw::AnyBackend& world, const fs::path& checkpoint) {
+  Job job(world, {.batch_size = 1});
+  gw::Checkpoints checkpoints(checkpoint.parent_path(), {.best = gw::Watch{}});
+  job.trainer.add(checkpoints);
+  gw::load(checkpoint, job.trainer);
+  return job.trainer.position().step;
+}
+
 }  // namespace
 
 TEST_CASE("each rank writes where it lives, and a save that is waited for is whole on rank 0") {
@@ -212,42 +230,57 @@ TEST_CASE("a checkpoint that only some hosts have committed outlives a failed sa
 }
 
 TEST_CASE("a best checkpoint that only some hosts have committed is loaded, and the next fit commits it") {
-  for (const int steps : {3, 4}) {  // An epoch has two.
+  for (const int steps : {3, 4}) {
     const Folder root;
     const auto rank = [&](gw::AnyBackend& world) {
       const fs::path own = path_on(root, {0, 1}, world);
-      const auto fit_to = [&](int last) {
-        Job job(world, {.batch_size = 1, .steps = last});
-        gw::Checkpoints checkpoints(own, {.best = gw::Watch{}});
-        job.trainer.add(checkpoints);
-        checkpoints.resume(job.trainer);
-        job.trainer.fit(Floats(4, 10), Floats{10});
-      };
-      const auto step_in = [&](const char* name) {
-        Job job(world, {.batch_size = 1});
-        gw::Checkpoints checkpoints(own, {.best = gw::Watch{}});
-        job.trainer.add(checkpoints);
-        gw::load(own / name, job.trainer);
-        return job.trainer.position().step;
-      };
-      fit_to(2);
+      fit_with_best(world, own, 2);
       if (world.rank() == 0) fs::copy(own / "best", root / "first");
-      fit_to(steps);
+      fit_with_best(world, own, steps);
       const Names committed = names_in(own);
       if (world.rank() == 0) {
         fs::remove_all(own / "best-whole-epoch");
         fs::rename(own / "best", own / "best.gradwire-new");
         fs::rename(root / "first", own / "best");
       }
-      CHECK(step_in("best") == steps);
-      fit_to(steps);
-      CHECK((step_in("best") == steps && names_in(own) == committed));
-      if (steps == 3) CHECK(step_in("best-whole-epoch") == 2);
+      CHECK(step_in(world, own / "best") == steps);
+      fit_with_best(world, own, steps);
+      CHECK((step_in(world, own / "best") == steps && names_in(own) == committed));
+      if (steps == 3) CHECK(step_in(world, own / "best-whole-epoch") == 2);
     };
     WarningLog warnings;
     gw::run_threads(2, rank, warnings.options());
     CHECK_FALSE(says(warnings.take(), "no host"));
   }
+}
+
+TEST_CASE("the best whole epoch is loaded as the best as soon as rank 0's host has put it back") {
+  const Folder root;
+  const auto rank = [&](gw::AnyBackend& world) {
+    const fs::path own = path_on(root, {0, 1}, world);
+    fit_with_best(world, own, 3);
+    if (world.rank() == 0) {
+      fs::remove_all(own / "best");
+      fs::rename(own / "best-whole-epoch", own / "best");
+    }
+    CHECK(step_in(world, own / "best") == 2);
+  };
+  WarningLog warnings;
+  gw::run_threads(2, rank, warnings.options());
+  CHECK(warnings.take() == "");
+}
+
+TEST_CASE("no other host withdraws a partial best before rank 0's has") {
+  const Folder root;
+  gw::run_threads(2, [&](gw::AnyBackend& world) {
+    const fs::path own = path_on(root, {0, 1}, world);
+    fit_with_best(world, own, 3);
+    for (const char* name : {"best", "best-whole-epoch"}) {  // The user's folders of one name cannot merge.
+      if (world.rank() == 0) fs::create_directories(own / name / "notes/a");
+    }
+    check_error([&] { fit_with_best(world, own, 4); }, {"notes"});
+    CHECK(fs::exists(own / "best-whole-epoch/state.safetensors"));
+  });
 }
 
 TEST_CASE("what ranks are meant to hold alike comes from rank 0, whoever has written a copy") {

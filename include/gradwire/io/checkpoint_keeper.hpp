@@ -20,8 +20,6 @@
 
 namespace gradwire::detail {
 
-inline constexpr const char* best_name = "best";
-
 /// What one save does to a run's folder.
 struct SaveOrder {
   std::optional<std::int64_t> step;  ///< It becomes the checkpoint of that step, and older ones are pruned.
@@ -102,8 +100,8 @@ class CheckpointKeeper {
       set_aside(channel, later);
       store_.prune(prunes ? keep_ : 0);
       for (const CheckpointFolder& folder : interrupted) folder.drop_draft();
-      if (order.withdraws) withdraw_partial_best(*order.withdraws);
     });
+    if (order.withdraws) return withdraw_partial_best(io, sites, *order.withdraws);
     io.share();
   }
 
@@ -121,16 +119,20 @@ class CheckpointKeeper {
   }
 
   /// If "best" holds a partial epoch that the run has since gone on with, this puts back the best whole
-  /// epoch, or removes "best" if there is none.
-  void withdraw_partial_best(bool has_record) const {
-    if (is_taken(store_.folder() / whole_best_name)) return store_.replace(best_name, whole_best_name);
-    if (!has_record) store_.remove(best_name);
+  /// epoch, or removes "best" if there is none. All ranks call it together. Rank 0's site goes first, since a
+  /// load asks the others for the checkpoint that it finds there.
+  GRADWIRE_COLD void withdraw_partial_best(JointIo& io, const Sites& sites, bool has_record) const {
+    const auto withdraw = [&, this] {
+      if (is_taken(store_.folder() / whole_best_name)) return store_.replace(best_name, whole_best_name);
+      if (!has_record) store_.remove(best_name);
+    };
+    if (io.rank() == 0) on_keepers(io, sites, withdraw);
+    if (sites.are_several()) io.share();
+    if (io.rank() != 0) on_keepers(io, sites, withdraw);
+    io.share();
   }
 
  private:
-  /// Holds the best whole epoch while "best" holds an epoch that was cut short.
-  static constexpr const char* whole_best_name = "best-whole-epoch";
-
   static void on_keepers(JointIo& io, const Sites& sites, FunctionRef<void()> work) {
     if (sites.keeps()) io.attempt([&] { io.block_on(0, work); });
   }

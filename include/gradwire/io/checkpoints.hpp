@@ -137,9 +137,8 @@ class Checkpoints : public Callback {
     }
     if (const std::optional<bool> has_record = take_withdrawal(); has_record && has_lock_) {
       detail::BackgroundSaves& background = prepare(run);
-      if (background.sites().keeps() && !in_swarm_.tenure().has_ended())
-        background.io().attempt([&, this] { keeper_.withdraw_partial_best(*has_record); });
-      background.io().share();
+      if (!in_swarm_.tenure().has_ended())
+        keeper_.withdraw_partial_best(background.io(), background.sites(), *has_record);
     }
     ends_within_epoch_ = order.is_partial = !report.whole;
     if (order.is_best && report.whole) best_ = offered;

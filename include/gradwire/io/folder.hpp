@@ -20,6 +20,10 @@ inline constexpr std::string_view model_file = "model.safetensors";
 inline constexpr std::string_view state_file = "state.safetensors";
 inline constexpr std::string_view retired_suffix = ".gradwire-old";
 
+inline constexpr const char* best_name = "best";
+/// Holds the best whole epoch while "best" holds an epoch that was cut short.
+inline constexpr const char* whole_best_name = "best-whole-epoch";
+
 /// The files that belong to one rank are named by one of these and its number.
 inline constexpr std::string_view shard_prefix = "shard-", own_prefix = "rank-";
 
@@ -70,6 +74,15 @@ class CheckpointFolder {
 
   /// Returns the folder that holds the checkpoint's files now.
   [[nodiscard]] Path current() const { return !is_there(path_) && is_there(retired()) ? retired() : path_; }
+
+  /// Lists where this site may have the files of a checkpoint that another site has under this name. A kill
+  /// may have kept it from committing its draft, or from putting back the best whole epoch, or it may have
+  /// gone on.
+  [[nodiscard]] std::vector<Path> places() const {
+    std::vector<Path> all{path_, retired(), draft()};
+    if (path_.filename() == best_name) all.push_back(path_.parent_path() / whole_best_name);
+    return all;
+  }
 
   void require_replaceable() const {
     const auto is_ours = [](const Path& entry) {

@@ -150,15 +150,13 @@ class Inventory {
     id_ = at(leader_).words;
   }
 
-  /// A site that a kill kept from committing has the files in its draft, and one that has gone on may have
-  /// them in its retired folder.
+  /// Where this rank has the files of the leader's checkpoint.
   [[nodiscard]] std::optional<Path> find_folder() {
     if (files_[state].local && id_of(*files_[state].local) == id_)
       return files_[state].local->path().parent_path();
     files_[model].local = nullptr;
     files_[state].local = nullptr;
-    for (const Path& folder :
-         folder_ ? std::vector{folder_->path(), folder_->retired(), folder_->draft()} : std::vector<Path>()) {
+    for (const Path& folder : folder_ ? folder_->places() : std::vector<Path>()) {
       if (id_in(folder) != id_) continue;
       try {
         open_common(folder);
