@@ -229,6 +229,34 @@ TEST_CASE("a checkpoint that only some hosts have committed outlives a failed sa
   }
 }
 
+TEST_CASE("so it does when a save has a path of its own, whichever host is rank 0 afterwards") {
+  const Folder root;
+  WarningLog warnings;
+  const auto killed_and_failed = [&](gw::AnyBackend& world) {
+    const fs::path own = path_on(root, {0, 1, 2}, world);
+    Mixed model(world, 1);
+    gw::save(own / "earlier", model.dp);
+    model.train(1);
+    gw::save(own / "latest", model.dp);
+    if (world.rank() != 1) {
+      fs::rename(own / "latest", own / "latest.gradwire-new");
+      fs::rename(own / "earlier", own / "latest");
+    }
+    model.w[0] = nan();
+    check_error([&] { gw::save(own / "latest", model.dp); }, {"is not finite"});
+  };
+  gw::run_threads(3, killed_and_failed);
+  for (const Folders& folders : {Folders{0, 1, 2}, Folders{1, 2, 0}, Folders{2, 0, 1}}) {
+    const auto rank = [&](gw::AnyBackend& world) {
+      Mixed saved(world, 2), resumed(world, 0);
+      gw::load(path_on(root, folders, world) / "latest", resumed.dp);
+      CHECK((resumed.all() == saved.all()));
+    };
+    CHECK_NOTHROW(gw::run_threads(3, rank, warnings.options()));
+    CHECK(warnings.take() == "");
+  }
+}
+
 TEST_CASE("a best checkpoint that only some hosts have committed is loaded, and the next fit commits it") {
   for (const int steps : {3, 4}) {
     const Folder root;

@@ -58,19 +58,19 @@ class CheckpointKeeper {
   /// replaced, and their next `share` throws its error.
   GRADWIRE_COLD void finish_commits(JointIo& io, const Sites& sites) const {
     if (!sites.are_several()) return;
-    std::set<std::string> names = from_keepers(io, sites, [this](Packet& own) {
+    std::set<std::string> names = sites.from_keepers(io, [this](Packet& own) {
       for (const CheckpointFolder& folder : store_.with_drafts())
         own.put_all(folder.path().filename().string());
     });
     if (names.empty()) return;
     names.insert(whole_best_name);
     const auto key = [](std::string_view name, const std::string& id) { return text(name, "/", id); };
-    const std::set<std::string> committed = from_keepers(io, sites, [&, this](Packet& own) {
+    const std::set<std::string> committed = sites.from_keepers(io, [&, this](Packet& own) {
       for (const std::string& name : names) {
         if (const std::string id = id_in(store_.place_of(name)); !id.empty()) own.put_all(key(name, id));
       }
     });
-    on_keepers(io, sites, [&, this] {
+    sites.on_keepers(io, [&, this] {
       for (const std::string& name : names) {
         const std::string draft = id_in(folder_of(name).draft()), present = id_in(store_.place_of(name));
         if (draft != present && committed.contains(key(name, draft)))
@@ -87,13 +87,13 @@ class CheckpointKeeper {
     draft.complete();
     if (order.step && order.is_best) draft.copy_to([this] { return folder_of(best_name); });
     draft.seal();
-    on_keepers(io, sites, [&, this] {
+    sites.on_keepers(io, [&, this] {
       if (order.is_best) commit(channel, best_name, order.is_partial);
       if (order.step) commit(channel, order.first_name(), false);
     });
     const bool prunes = !io.share_any(!order.prunes);
     if (!order.step) return;
-    on_keepers(io, sites, [&, this] {
+    sites.on_keepers(io, [&, this] {
       const std::vector<Path> later = store_.later_than(*order.step);
       const std::vector<CheckpointFolder> interrupted = store_.with_drafts();
       order.tenure.require();  // So neither list has anything of the next keeper's.
@@ -126,28 +126,13 @@ class CheckpointKeeper {
       if (is_taken(store_.folder() / whole_best_name)) return store_.replace(best_name, whole_best_name);
       if (!has_record) store_.remove(best_name);
     };
-    if (io.rank() == 0) on_keepers(io, sites, withdraw);
+    if (io.rank() == 0) sites.on_keepers(io, withdraw);
     if (sites.are_several()) io.share();
-    if (io.rank() != 0) on_keepers(io, sites, withdraw);
+    if (io.rank() != 0) sites.on_keepers(io, withdraw);
     io.share();
   }
 
  private:
-  static void on_keepers(JointIo& io, const Sites& sites, FunctionRef<void()> work) {
-    if (sites.keeps()) io.attempt([&] { io.block_on(0, work); });
-  }
-
-  /// All ranks get the words that any keeper has put.
-  static std::set<std::string> from_keepers(JointIo& io, const Sites& sites, FunctionRef<void(Packet&)> put) {
-    Packet own;
-    on_keepers(io, sites, [&] { put(own); });
-    std::set<std::string> words;
-    for (Packet& packet : io.share(std::move(own))) {
-      while (!packet.exhausted()) words.insert(packet.take_all());
-    }
-    return words;
-  }
-
   /// Anything else that has the name is moved away only now that the save has succeeded.
   void commit(const Channel& channel, const std::string& name, bool keeps_whole_best) const {
     const Path place = store_.place_of(name);

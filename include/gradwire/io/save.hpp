@@ -3,10 +3,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
+#include <string>
 #include <utility>
 
 #include "gradwire/io/draft.hpp"
 #include "gradwire/io/run_mark.hpp"
+#include "gradwire/io/stamps.hpp"
 
 namespace gradwire {
 namespace detail {
@@ -41,15 +44,29 @@ struct ForegroundSave {
   std::optional<Draft> draft;
 };
 
+/// A job that ends between the commits of its sites leaves some with a draft of what the others have
+/// committed. This commits those drafts, which the next save would drop. All ranks call it together.
+GRADWIRE_COLD inline void finish_commit(const Path& path, JointIo& io, const Sites& sites) {
+  if (!sites.are_several()) return;
+  const std::set<std::string> committed = sites.from_keepers(io, [&](Packet& own) {
+    if (const std::string id = id_in(CheckpointFolder(path).current()); !id.empty()) own.put_all(id);
+  });
+  sites.on_keepers(io, [&] {
+    const CheckpointFolder folder(path);
+    const std::string draft = id_in(folder.draft());
+    if (draft != id_in(folder.current()) && committed.contains(draft)) folder.commit();
+  });
+}
+
 GRADWIRE_COLD inline void write_checkpoint(const Path& path, const Replica& replica, const UserState& user,
                                            FunctionRef<Path()> place, const Tenure& tenure = {}) {
   ForegroundSave save(replica.among_fixed_ranks(), place);
+  finish_commit(path, save.io, save.sites);
   Draft& draft = save.write(
       user, [&] { return CheckpointFolder(path); }, tenure);
   draft.complete();
   draft.seal();
-  const auto commit = [&] { CheckpointFolder(path).commit(); };
-  if (save.sites.keeps()) save.io.attempt([&] { save.io.block_on(0, commit); });
+  save.sites.on_keepers(save.io, [&] { CheckpointFolder(path).commit(); });
   save.io.share();
 }
 

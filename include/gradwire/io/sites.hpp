@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
+#include <set>
 #include <span>
+#include <string>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "gradwire/io/file.hpp"
@@ -76,6 +79,22 @@ class Sites {
       if (next == keeper) next = other;
     }
     return next;
+  }
+
+  /// Runs `work`, which may block, if this rank is a keeper. The next `share` throws its error.
+  void on_keepers(JointIo& io, FunctionRef<void()> work) const {
+    if (keeps()) io.attempt([&] { io.block_on(0, work); });
+  }
+
+  /// All ranks call this together, and get the words that any keeper has put.
+  std::set<std::string> from_keepers(JointIo& io, FunctionRef<void(Packet&)> put) const {
+    Packet own;
+    on_keepers(io, [&] { put(own); });
+    std::set<std::string> words;
+    for (Packet& packet : io.share(std::move(own))) {
+      while (!packet.exhausted()) words.insert(packet.take_all());
+    }
+    return words;
   }
 
  private:
